@@ -1,0 +1,1 @@
+"""Prefect flows, the Hydra entry point and the command line."""

@@ -1,0 +1,1 @@
+"""The server that holds the target, and our side of its protocol."""

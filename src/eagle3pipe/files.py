@@ -1,0 +1,116 @@
+"""Stored files: written whole or not at all, versioned, and named by what decides their content."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from eagle3pipe.errors import Refusal
+
+FORMAT = 1
+PARTIAL = ".partial"
+
+
+def fingerprint(value: object) -> str:
+    """A short stable name for a JSON value."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, link or folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def size_of(path: Path) -> int:
+    """Bytes in a file or under a folder. Files that vanish meanwhile count as nothing."""
+    total = 0
+    for entry in path.rglob("*") if path.is_dir() else [path]:
+        try:
+            total += 0 if entry.is_dir() else entry.lstat().st_size
+        except FileNotFoundError:
+            continue
+    return total
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to fill with a file or folder; then sync it and rename it to `path`.
+
+    A crash leaves the old content or the new, never a part. A folder cannot be swapped in one step,
+    so a crash while replacing one may leave neither.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(path.name + PARTIAL)
+    remove(temporary)
+    try:
+        yield temporary
+        if not temporary.is_symlink():
+            for entry in [*temporary.rglob("*"), temporary]:
+                if not entry.is_symlink():
+                    sync(entry)
+            if temporary.is_dir():
+                discard(path)
+        temporary.replace(path)
+        sync(path.parent)
+    finally:
+        remove(temporary)
+
+
+def discard(path: Path) -> None:
+    """Delete an artifact so that a crash midway leaves nothing that passes for a whole one."""
+    doomed = path.with_name(f"{path.name}.old{PARTIAL}")
+    remove(doomed)
+    if path.exists():
+        path.rename(doomed)
+        remove(doomed)
+
+
+def link(path: Path, to: Path) -> None:
+    """Point `path` at `to` with a relative link, which survives moving the run folder."""
+    with atomic(path) as temporary:
+        temporary.symlink_to(os.path.relpath(to, path.parent))
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Store an object atomically, with the format version."""
+    with atomic(path) as temporary:
+        temporary.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` stored, without its format version."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        version = int(content.pop("format"))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Refusal(
+            f"{path} is damaged or was not written by eagle3pipe ({error!r}). "
+            "Restore it, or delete it to have it made again."
+        ) from error
+    check_format(version, path)
+    return content
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise Refusal(
+            f"{path} has format version {version}, and this eagle3pipe reads up to {FORMAT}. "
+            "Upgrade eagle3pipe, or choose another run.dir."
+        )

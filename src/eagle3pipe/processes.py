@@ -1,0 +1,74 @@
+"""Processes that we started, told apart from strangers that inherited their pid."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Process:
+    """A pid with its birth, which no later process shares. Safe to store and to read back."""
+
+    pid: int
+    birth: str
+
+    @staticmethod
+    def of(pid: int) -> "Process":
+        return Process(pid, _birth(pid) or "")
+
+    @property
+    def alive(self) -> bool:
+        return _birth(self.pid) == self.birth
+
+    def signal(self, number: int) -> None:
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+def _birth(pid: int) -> str | None:
+    """Boot id and start tick: unlike a wall-clock start time, they hold when the clock is set."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return None
+    return None if state == "Z" else f"{boot}:{fields[18]}"
+
+
+def carrying(variable: str, value: str) -> list[Process]:
+    """Every process that inherited this environment mark, also after its parent has died."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(variable) == value:
+                found.append(Process.of(process.pid))
+    return [process for process in found if process.alive]
+
+
+def end(processes: list[Process], grace: float) -> None:
+    """Ask the processes to exit, kill those still there after `grace` seconds, and wait for them."""
+    for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 60.0)):
+        for process in processes:
+            process.signal(number)
+        deadline = time.monotonic() + patience
+        while any(process.alive for process in processes) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def home() -> Path:
+    """Where things that outlive a run are registered: engines and the local Prefect server."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return Path(os.environ.get("EAGLE3PIPE_HOME") or state / "eagle3pipe").absolute()

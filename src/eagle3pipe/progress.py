@@ -1,0 +1,54 @@
+"""How a stage says how far it is. Whoever runs the stages decides where that is shown."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Progress:
+    """One piece of long work. `total` is None while unknown."""
+
+    label: str
+    total: float | None
+    unit: str
+    done: float = 0
+    note: str = ""
+    ended: bool = False
+    started: float = field(default_factory=time.monotonic)
+    done_at_start: float = 0
+
+    def update(self, done: float, total: float | None = None, note: str | None = None) -> None:
+        self.done = done
+        self.total = self.total if total is None else total
+        self.note = self.note if note is None else note
+        for watcher in watchers:
+            watcher(self)
+
+    def advance(self, amount: float = 1, note: str | None = None) -> None:
+        self.update(self.done + amount, note=note)
+
+    @property
+    def rate(self) -> float:
+        return (self.done - self.done_at_start) / max(time.monotonic() - self.started, 1e-9)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return max(self.total - self.done, 0) / self.rate if self.total and self.rate > 0 else None
+
+
+# Called on every update, from any thread, so each must be quick.
+watchers: list[Callable[[Progress], None]] = []
+
+
+@contextmanager
+def track(label: str, total: float | None, unit: str, done: float = 0) -> Iterator[Progress]:
+    """`done` is what an earlier run finished; it does not count towards the rate."""
+    progress = Progress(label, total, unit, done, done_at_start=done)
+    progress.update(done)
+    try:
+        yield progress
+    finally:
+        progress.ended = True
+        progress.update(progress.done)

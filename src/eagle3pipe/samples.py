@@ -1,0 +1,25 @@
+"""What preparation hands to extraction."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One sequence as the server sees it."""
+
+    input_ids: list[int]
+    loss_mask: list[int]  # 1 where the target wrote the token, or would have
+
+
+@dataclass(frozen=True)
+class Sample:
+    # 32 hex digits, from the content alone (tokens, mask, `generate`, `conversation`): a sample keeps
+    # its id, and so its shard, when rows are added or moved.
+    id: str
+    source: str
+    row: int
+    held_out: bool
+    input_ids: list[int]  # the whole text; with `generate`, the first prompt only
+    loss_mask: list[int]
+    generate: bool  # the target is still to write the answers
+    conversation: str | None = None  # JSON for rendering later prompts, if `generate` and there are any

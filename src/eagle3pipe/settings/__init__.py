@@ -1,0 +1,57 @@
+"""The typed settings of a run, one file for each section."""
+
+from pathlib import Path
+from typing import Literal, get_args
+
+from pydantic import NonNegativeInt
+
+from eagle3pipe.settings.data import DataSettings
+from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.settings.evaluate import EvaluateSettings
+from eagle3pipe.settings.fields import Duration, Section
+from eagle3pipe.settings.hardware import HardwareSettings
+from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.settings.preflight import PreflightSettings
+from eagle3pipe.settings.shards import ShardSettings
+from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
+
+StageName = Literal["preflight", "prepare", "fetch", "extract", "train", "export", "evaluate"]
+STAGES: tuple[StageName, ...] = get_args(StageName)
+
+
+class RunSettings(Section):
+    dir: str | None = None
+    """The run folder. Default: `runs/<model>`, so repeating a command resumes it."""
+
+
+class Settings(Section):
+    model: ModelSettings
+    run: RunSettings = RunSettings()
+    until: StageName = "evaluate"
+    """The last stage to run."""
+    redo: StageName | None = None
+    """A stage to run again although it is done."""
+    retries: dict[StageName, NonNegativeInt] = {}  # noqa: RUF012
+    """`retries.<stage>`: attempts after a failure."""
+    timeouts: dict[StageName, Duration | None] = {}  # noqa: RUF012
+    """`timeouts.<stage>`: longest time for one attempt."""
+    retry_delay: Duration = 10
+    """Wait before the first retry; it doubles with each further one."""
+    hardware: HardwareSettings = HardwareSettings()
+    preflight: PreflightSettings = PreflightSettings()
+    data: DataSettings = DataSettings()
+    engine: EngineSettings = EngineSettings()
+    shards: ShardSettings = ShardSettings()
+    draft: DraftSettings = DraftSettings()
+    train: TrainSettings = TrainSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+    wandb: WandbSettings = WandbSettings()
+
+    @property
+    def model_name(self) -> str:
+        custom = self.model.name == "custom"
+        return Path(self.model.path).absolute().name if custom else self.model.name
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.run.dir or f"runs/{self.model_name}").expanduser().absolute()

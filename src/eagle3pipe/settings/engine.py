@@ -1,0 +1,38 @@
+from typing import Literal
+
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt
+
+from eagle3pipe.settings.fields import Duration, Section
+
+
+class EngineSettings(Section):
+    backend: Literal["transformers", "vllm"] = "transformers"
+    """The server that holds the target: the embedded one for small models, or vLLM."""
+    python: str | None = None
+    """vLLM's interpreter. Default: the one that `scripts/install-engine` built, else this one."""
+    tensor_parallel_size: PositiveInt = 1
+    """GPUs that vLLM spreads the target over."""
+    devices: list[NonNegativeInt] | None = None
+    """GPUs that the engine may use. Default: all."""
+    args: list[str] = Field(default_factory=list)
+    """More arguments for `vllm serve`."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """More environment variables for the engine."""
+    urls: list[str] = Field(default_factory=list)
+    """Running vLLM servers to extract from, instead of starting one."""
+    keep: bool = False
+    """Leave the engine up after extraction."""
+    idle_timeout: Duration = 600
+    """An engine that no run has used for this long stops itself."""
+    load_timeout: Duration = 3600
+    """Longest wait for the model to load."""
+    request_timeout: Duration = 1800
+    """Longest wait for one answer and its states."""
+    concurrency: PositiveInt = 64
+    """Experimental. Requests in flight to each server."""
+    handover_dir: str | None = None
+    """Folder through which the engine hands states over. Default: one in `/dev/shm`."""
+    handover_size: ByteSize = ByteSize(2 * 10**9)
+    """Experimental. Most bytes that requests in flight may put there."""
+    max_set_aside: float = Field(0.01, ge=0, le=1)
+    """Share of samples that may be set aside because the engine always fails on them."""

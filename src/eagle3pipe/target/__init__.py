@@ -1,0 +1,1 @@
+"""What is known about the target model without loading it."""

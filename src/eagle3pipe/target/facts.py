@@ -1,0 +1,106 @@
+"""The target as a run folder keeps it: its small files, and the facts read from them."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.errors import Refusal
+
+TENSORS_FILE = "tensors.safetensors"
+
+
+@dataclass(frozen=True)
+class Target:
+    path: str  # hub id, or absolute local folder, which may be absent on this machine
+    revision: str  # hub commit; for a local model, its fingerprint
+    fingerprint: str  # of the contents
+    folder: Path  # in the run folder: configs, index, tokenizer and remote code, but no weight files
+    weight_files: dict[str, int]  # name to bytes, as the hub lists them or as found locally
+
+    @property
+    def local(self) -> bool:
+        return Path(self.path).is_absolute()
+
+    @property
+    def tensors(self) -> Path:
+        """Written by the fetch stage: `embed_tokens` [V, H], `lm_head` [V, H] and `norm` [H].
+
+        `norm` is the plain multiplier of an RMS norm.
+        """
+        return self.folder / TENSORS_FILE
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_model_json(self.folder / "config.json", self.path)
+
+    @cached_property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part, which multimodal models such as Kimi-K2.5 nest."""
+        return {**self.config, **(self.config.get("text_config") or {})}
+
+    def dimension(self, key: str) -> int:
+        value = self.text_config.get(key)
+        if not isinstance(value, int) or value < 1:
+            raise Refusal(
+                f"config.json of {self.path} has {key}={value!r}, and a positive number is needed. "
+                "model.path must be a decoder-only model of the Llama kind (RMS norm, separate head)."
+            )
+        return value
+
+    @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or [""])[0])
+
+    @property
+    def hidden_size(self) -> int:
+        return self.dimension("hidden_size")
+
+    @property
+    def num_layers(self) -> int:
+        return self.dimension("num_hidden_layers")
+
+    @property
+    def num_heads(self) -> int:
+        return self.dimension("num_attention_heads")
+
+    @property
+    def vocab_size(self) -> int:
+        return self.dimension("vocab_size")
+
+    @property
+    def max_positions(self) -> int:
+        return self.dimension("max_position_embeddings")
+
+    @property
+    def norm_eps(self) -> float:
+        return float(self.text_config.get("rms_norm_eps", 1e-6))
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of stored states: four layers in bfloat16."""
+        return 4 * self.hidden_size * 2
+
+    def layer_ids(self, chosen: list[int] | None) -> list[int]:
+        """The three layers that feed the draft, then the last, all counted as vLLM counts them."""
+        count = self.num_layers
+        ids = chosen or [2, count // 2, count - 3]
+        if not 0 <= ids[0] < ids[1] < ids[2] < count:
+            what = f"model.layer_ids={ids} are" if chosen else f"the default layers {ids} are"
+            raise Refusal(
+                f"{what} not three rising ids below the model's {count} layers. "
+                f"Set model.layer_ids to three rising ids from 0 to {count - 1}; the last layer is added."
+            )
+        return [*ids, count]
+
+
+def read_model_json(path: Path, model: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        cause = "is missing" if isinstance(error, FileNotFoundError) else f"is unreadable ({error})"
+        raise Refusal(f"{path.name} of {model} {cause}. Download it again, or check model.path.") from error
+    if not isinstance(content, dict):
+        raise Refusal(f"{path.name} of {model} is not a JSON object. Download it again.")
+    return content

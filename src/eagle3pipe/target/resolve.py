@@ -1,0 +1,132 @@
+"""From `model.path` to a Target in the run folder. No weights are downloaded or loaded."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import atomic, fingerprint, read_json, write_json
+from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.target.facts import Target
+
+log = logging.getLogger(__name__)
+
+_SMALL_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
+_PROBES, _PROBE_BYTES = 16, 4096
+
+
+def resolve_target(model: ModelSettings, run_dir: Path) -> Target:
+    """A hub model is resolved once for a run folder. A local one is looked at again whenever it is there."""
+    folder = Path(model.path).expanduser()
+    if folder.is_dir():
+        return _remember(_from_folder(folder.resolve(), run_dir), model, run_dir)
+    known = _recall(model, run_dir)
+    if known is not None:
+        if known.local:
+            log.warning("%s is not on this machine; using what the run folder keeps of it.", model.path)
+        return known
+    if folder.exists() or model.path.startswith((".", "/", "~")) or model.path.count("/") > 1:
+        raise Refusal(f"model.path={model.path} is not a folder. Give the model's folder, or its hub id.")
+    return _remember(_from_hub(model, run_dir), model, run_dir)
+
+
+def stored_target(folder: Path) -> Target:
+    """The Target whose `folder` this is."""
+    return Target(folder=folder, **read_json(folder / "target.json"))
+
+
+def _pins(run_dir: Path) -> dict[str, str]:
+    path = run_dir / "target" / "pins.json"
+    return read_json(path)["pins"] if path.exists() else {}
+
+
+def _recall(model: ModelSettings, run_dir: Path) -> Target | None:
+    folder = run_dir / "target" / _pins(run_dir).get(f"{model.path}@{model.revision}", "none")
+    return stored_target(folder) if (folder / "target.json").exists() else None
+
+
+def _remember(target: Target, model: ModelSettings, run_dir: Path) -> Target:
+    pins, key = _pins(run_dir), f"{model.path}@{model.revision}"
+    if pins.get(key) != target.fingerprint:
+        write_json(run_dir / "target" / "pins.json", {"pins": {**pins, key: target.fingerprint}})
+    return target
+
+
+def _keep(
+    path: str, revision: str, name: str, small: list[Path], weights: dict[str, int], run: Path
+) -> Target:
+    folder = run / "target" / name
+    record = {"path": path, "revision": revision, "fingerprint": name, "weight_files": weights}
+    if not (folder / "target.json").exists():
+        with atomic(folder) as temporary:
+            temporary.mkdir()
+            for file in small:
+                shutil.copyfile(file, temporary / file.name)
+            write_json(temporary / "target.json", record)
+    elif read_json(folder / "target.json") != record:  # the same model has moved
+        write_json(folder / "target.json", record)
+    return stored_target(folder)
+
+
+def _from_folder(folder: Path, run_dir: Path) -> Target:
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    small = [path for path in files if path.suffix in _SMALL_SUFFIXES]
+    weights = [path for path in files if path.suffix == ".safetensors"]
+    try:
+        digests = {path.name: xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in small}
+        name = fingerprint(digests | {path.name: _weights_digest(path) for path in weights})
+    except OSError as error:
+        raise Refusal(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
+    return _keep(
+        str(folder), name, name, small, {path.name: path.stat().st_size for path in weights}, run_dir
+    )
+
+
+def _weights_digest(path: Path) -> str:
+    """The header and a few spread pieces: a fine-tuned model has the same header as its base."""
+    size = path.stat().st_size
+    digest = xxhash.xxh3_64(str(size).encode())
+    with path.open("rb") as file:
+        digest.update(file.read(min(int.from_bytes(file.read(8), "little"), 2**26)))
+        for probe in range(_PROBES):
+            file.seek(size * probe // _PROBES)
+            digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()
+
+
+@contextmanager
+def _hub_errors(model: ModelSettings) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise Refusal(
+            f"model.path={model.path} is not a local folder, and the hub did not give it ({cause}). "
+            "Check the name and the network, run `hf auth login` if the model is gated, "
+            "or set model.path to a folder that holds it."
+        ) from error
+
+
+def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
+    import huggingface_hub as hub
+
+    with _hub_errors(model):
+        if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
+            cached = Path(hub.snapshot_download(model.path, revision=model.revision, allow_patterns="*.json"))
+            commit, sizes = cached.name, {path.name: path.stat().st_size for path in cached.iterdir()}
+        else:
+            info = hub.model_info(model.path, revision=model.revision, files_metadata=True, timeout=20)
+            commit, sizes = str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or []}
+        top = {name: size for name, size in sizes.items() if "/" not in name}
+        small = [
+            Path(hub.hf_hub_download(model.path, name, revision=commit))
+            for name in top
+            if name.endswith(_SMALL_SUFFIXES)
+        ]
+    weights = {name: size for name, size in top.items() if name.endswith(".safetensors")}
+    return _keep(model.path, commit, fingerprint([model.path, commit]), small, weights, run_dir)
