@@ -1,30 +1,76 @@
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from eagle3pipe.settings.fields import Section
 
 
 class DraftSettings(Section):
+    """One Llama layer of the target's width. With `train.init_from`, that draft's own shape is kept."""
+
     vocab_size: PositiveInt | None = 32000
     """Tokens that the draft can propose, the most frequent ones. `null`: the target's whole vocabulary."""
+    heads: PositiveInt | None = None
+    """Attention heads. Default: as many as the target has."""
+    kv_heads: PositiveInt | None = None
+    """Key and value heads. Default: as many as the target has, but at most 8."""
+    head_dim: PositiveInt | None = Field(None, multiple_of=2)
+    """Size of one head. Default: the target's, and 128 for a target with latent attention (MLA)."""
+    mlp_size: PositiveInt | None = None
+    """Inner size of the MLP. Default: the target's, but at most four times its width."""
+    rope_theta: PositiveFloat = 1e6
+    """Experimental. Base of the draft's own rotary embedding, which is never scaled."""
+    input_norm: Literal["per_layer", "joint", "none"] = "per_layer"
+    """Experimental. RMS norm of the three layers' states: each alone (speculators' `fc_norm`), all
+    together (`norm_before_fc`), or not at all."""
+    norm_before_residual: bool = True
+    """Experimental. The residual stream starts from the normalised state."""
+    norm_output: bool = True
+    """Experimental. Each draft position hands the next its state after the final norm."""
 
 
 class TrainSettings(Section):
     epochs: PositiveInt = 4
     """Passes over the samples."""
     max_steps: PositiveInt | None = None
-    """Stop after this many optimizer steps, even within an epoch."""
+    """Stop after this many optimizer steps, even within an epoch. The schedule ends there too."""
     lr: PositiveFloat = 1e-3
     """Peak learning rate."""
+    warmup: float = Field(0.02, ge=0, lt=1)
+    """Experimental. Share of the training over which the learning rate rises; it then falls linearly."""
+    batch_tokens: PositiveInt = 8192
+    """Tokens in one optimizer step, over all ranks and whatever their number."""
+    micro_batch_tokens: PositiveInt = 8192
+    """Most tokens that a rank works on at once; it decides memory. A longer sample goes alone, and whole."""
+    train_head: bool = True
+    """Experimental. Train the draft's output head, which starts as the target's."""
+    seed: NonNegativeInt = 0
+    """Decides the first weights and the order of samples."""
+    init_from: str | None = None
+    """A draft to start from, local or on the hub. Its shape, vocabulary and layers are kept."""
     checkpoint_every: PositiveInt = 500
-    """Steps between checkpoints."""
+    """Steps between checkpoints. The held-out samples are measured at each."""
+    keep_checkpoints: PositiveInt = 2
+    """Checkpoints to keep. If the newest is damaged, training resumes from the one before."""
+    max_skipped_steps: NonNegativeInt = 10
+    """Steps with a non-finite loss or gradient that are skipped before training gives up."""
     nproc: PositiveInt = 1
     """Training ranks on each node."""
     devices: list[NonNegativeInt] | None = None
     """GPUs that training may use. Default: all."""
-    init_from: str | None = None
-    """A draft to start from, local or on the hub."""
+    nnodes: PositiveInt = 1
+    """Training nodes, which share the run folder. The log gives the command for the other nodes."""
+    rendezvous: str | None = Field(None, pattern=r"^[^\s:]+:\d{1,5}$")
+    """With several nodes, `HOST:PORT` at which the others reach this one."""
+
+    @model_validator(mode="after")
+    def _nodes_can_meet(self) -> Self:
+        if self.nnodes > 1 and self.rendezvous is None:
+            raise ValueError(
+                f"train.nnodes={self.nnodes} needs train.rendezvous=HOST:PORT, "
+                "an address of this node that the others can reach"
+            )
+        return self
 
 
 class WandbSettings(Section):
@@ -32,3 +78,5 @@ class WandbSettings(Section):
     """`auto` is `online` if you are logged in to W&B, else `offline`."""
     project: str = "eagle3pipe"
     """The W&B project."""
+    entity: str | None = None
+    """The W&B team or user. Default: your own default."""
