@@ -1,0 +1,1 @@
+"""What lies between a packed batch and updated weights. `training.learner` is the way in."""
