@@ -1,8 +1,16 @@
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
-from eagle3pipe.settings.fields import Section
+from eagle3pipe.settings.fields import Duration, Section
 
 
 class PreflightSettings(Section):
     waive: list[str] = Field(default_factory=list)
     """Ids of failed checks to go past."""
+    rehearse: bool = False
+    """Before the real load, start vLLM with dummy weights and a few layers, and extract one sample."""
+    probe_timeout: Duration = 600
+    """Experimental. Longest wait for one probe, such as the trial training step."""
+    prefill_rate: PositiveFloat | None = None
+    """Experimental. Prefill tokens a second that the plan assumes. Default: a guess from the hardware."""
+    decode_rate: PositiveFloat | None = None
+    """Experimental. The same for generation, over all requests in flight."""

@@ -1,0 +1,2 @@
+# Whatever this machine has.
+name: auto

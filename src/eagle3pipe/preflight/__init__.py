@@ -1,0 +1,1 @@
+"""Finds, without the weights, what would otherwise fail after the load."""

@@ -1,0 +1,53 @@
+"""What a check finds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["pass", "warn", "fail", "skip"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One row of the report."""
+
+    id: str
+    status: Status
+    message: str
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a check's function returns; the runner adds the id."""
+
+    status: Status
+    message: str
+    fix: str = ""
+
+
+class CannotRun(Exception):
+    """Raised inside a check, with the reason, to make it `skip`."""
+
+
+def worst(problems: list[Finding], otherwise: str) -> Finding:
+    """Every problem in one finding, so that fixing one does not uncover the next. No problem is a pass."""
+    if not problems:
+        return Finding("pass", otherwise)
+    ordered = sorted(problems, key=lambda problem: problem.status != "fail")
+    message = " ".join(dict.fromkeys(problem.message for problem in ordered))
+    return Finding(ordered[0].status, message, " ".join(dict.fromkeys(p.fix for p in ordered if p.fix)))
+
+
+def refused(error: Exception) -> Finding:
+    """A refusal's last sentence is its fix."""
+    text = str(error).strip()
+    for separator in (". ", "; "):
+        cause, found, fix = text.rpartition(separator)
+        if found:
+            return Finding("fail", f"{cause}.", fix)
+    return Finding("fail", text, "Correct what the message names.")
+
+
+def some(items: list[str], most: int = 5) -> str:
+    """A list for a message, cut short if it is long."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
