@@ -1,6 +1,6 @@
 from typing import Literal
 
-from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt
+from pydantic import ByteSize, Field, JsonValue, NonNegativeInt, PositiveInt
 
 from eagle3pipe.settings.fields import Duration, Section
 
@@ -14,8 +14,10 @@ class EngineSettings(Section):
     """GPUs that vLLM spreads the target over."""
     devices: list[NonNegativeInt] | None = None
     """GPUs that the engine may use. Default: all."""
+    flags: dict[str, JsonValue] = Field(default_factory=dict)
+    """Options of `vllm serve` by name, as presets set them: `true` for a switch, `null` to drop one."""
     args: list[str] = Field(default_factory=list)
-    """More arguments for `vllm serve`."""
+    """More arguments for `vllm serve`. They win over `engine.flags`, and leave the others in place."""
     env: dict[str, str] = Field(default_factory=dict)
     """More environment variables for the engine."""
     urls: list[str] = Field(default_factory=list)
