@@ -1,0 +1,47 @@
+# @package _global_
+# Kimi-K2.5 with its own INT4 weights, on eight 96 GB SM120 cards. See docs/kimi.md.
+model:
+  name: kimi_k25
+  path: moonshotai/Kimi-K2.5
+  layer_ids: [2, 30, 58]  # the last layer, 61, is always added
+  trust_remote_code: true  # the tokenizer is Python code that comes with the model
+
+hardware:
+  env:
+    # With IOMMU or ACS on, the first all-reduce between PCIe cards can hang. This goes through host memory.
+    NCCL_P2P_DISABLE: "1"
+
+data:
+  path: mlabonne/open-perfectblend  # chat, maths, code and instructions; only its prompts are used
+  max_samples: 20000  # a token's states take 57 kB, so about 2.5 TB
+  max_length: 4096
+  max_new_tokens: 2048  # answers begin with reasoning
+  temperature: 0.6  # greedy reasoning can loop, and loops teach the draft nothing
+  top_p: 0.95
+
+engine:
+  backend: vllm
+  tensor_parallel_size: 8
+  flags:
+    gpu_memory_utilization: 0.93  # the weights take three quarters of a card; states need room on their way out
+    max_num_seqs: 128  # the cache holds no more, and CUDA graphs for larger batches would take from it
+    disable_custom_all_reduce: true  # vLLM's own all-reduce needs the peer-to-peer path that is off above
+  idle_timeout: 24h  # a run that fails in the evening still finds the model loaded in the morning
+  load_timeout: 2h  # about 18 minutes from a local disk; network storage takes longer
+  handover_size: 16GB  # 64 requests of 4,096 tokens
+
+shards:
+  max_tokens: 65536  # 3.8 GB
+
+# Kimi's own attention is MLA, whose sizes say nothing about a good Llama layer.
+draft:
+  heads: 64
+  kv_heads: 8
+  head_dim: 128
+  mlp_size: 12288
+
+train:
+  nproc: 8
+  batch_tokens: 65536  # 8,192 for each rank
+  lr: 3e-4
+  checkpoint_every: 250
