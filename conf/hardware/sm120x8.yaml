@@ -4,3 +4,5 @@ name: sm120x8
 gpus: 8
 gpu_memory: 95GiB  # a little of the nominal 96 is never available
 capability: "12.0"
+env:
+  NCCL_P2P_DISABLE: "1"  # with IOMMU or ACS on, the first all-reduce over PCIe can hang
