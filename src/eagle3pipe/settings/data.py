@@ -1,19 +1,51 @@
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from eagle3pipe.settings.fields import Section
 
+Part = Literal["messages", "prompt", "context", "answer", "system", "reasoning", "tools"]
+Role = Literal["system", "user", "assistant", "tool", "function_call"]
 
-class DataSettings(Section):
+
+class Source(Section):
+    """One dataset, and how to read it."""
+
     path: str | None = None
     """File, folder, glob or hub dataset. Default: the bundled prompts."""
+    config: str | None = None
+    """Configuration (subset) of a hub dataset."""
+    split: str | None = None
+    """Split of a hub dataset or of a dataset folder. Default: `train`, or the only one."""
+    columns: dict[Part, str] = {}  # noqa: RUF012
+    """`data.columns.<part>`: the column that holds `messages`, `prompt`, `context`, `answer`, `system`,
+    `reasoning` or `tools`. Default: found by its name."""
+    roles: dict[str, Role] = {}  # noqa: RUF012
+    """`data.roles.<name>`: what a speaker of the dataset is: `system`, `user`, `assistant`, `tool` or
+    `function_call`."""
+
+
+class MixedSource(Source):
+    path: str
+    """File, folder, glob or hub dataset."""
+    weight: PositiveFloat = 1.0
+    """Its share of the rows read, relative to the other weights."""
+
+
+class DataSettings(Source):
+    mix: list[MixedSource] = []  # noqa: RUF012
+    """Several datasets in place of `data.path`, each with `path` and optionally `weight`, `config`,
+    `split`, `columns` and `roles`."""
     max_samples: PositiveInt | None = None
     """Most samples to use, the held-out split included."""
     max_length: int = Field(2048, ge=8)
     """Most tokens in a sample, prompt and answer together."""
     responses: Literal["generate", "keep"] = "generate"
     """`generate`: the target writes the answers (better drafts). `keep`: use the dataset's."""
+    held_out: float = Field(0.1, gt=0, lt=1)
+    """Share of the prompts that is kept out of training."""
+    max_held_out: PositiveInt = 512
+    """Number of held-out samples from which on every new prompt is used for training."""
     max_rejected: float = Field(0.2, ge=0, le=1)
     """Share of rejected rows above which the run stops."""
     max_new_tokens: PositiveInt = 512
@@ -24,3 +56,19 @@ class DataSettings(Section):
     """Nucleus of that sampling."""
     seed: int = 0
     """Seed of that sampling."""
+
+    @model_validator(mode="after")
+    def _one_way_to_name_the_data(self) -> Self:
+        if self.mix and self.path is not None:
+            raise ValueError("data.path and data.mix are both set; add data.path=null to use the mix")
+        return self
+
+    @property
+    def sources(self) -> list[MixedSource | Source]:
+        """The entries of a mix add to `data.columns` and `data.roles`, which hold for all of them."""
+        return [
+            entry.model_copy(
+                update={"columns": self.columns | entry.columns, "roles": self.roles | entry.roles}
+            )
+            for entry in self.mix
+        ] or [Source(**self.model_dump(include=set(Source.model_fields)))]

@@ -1,0 +1,81 @@
+"""CSV and TSV. The header is the line that names the most known columns; it settles the separator."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import TextIO
+
+from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
+from eagle3pipe.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, quoted, too_large
+from eagle3pipe.errors import Refusal
+
+_SEPARATORS = ",;\t|"
+_HEADER_LINES = 20
+
+
+def read_csv(text: TextIO, name: str, usual_separator: str, named: Iterable[str]) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = _lines(text, name)
+    head = list(islice(lines, _HEADER_LINES))
+    if not any(line.strip() for line in head):
+        return
+    known = KNOWN_NAMES | set(map(plain_name, named))
+    index, separator = _find_header(head, usual_separator, known, name)
+    padded = separator + " " in head[index]
+    reader = csv.reader(chain(head[index:], lines), delimiter=separator, skipinitialspace=padded, strict=True)
+    header = _names(head[index], separator)
+    if twice := [column for column in header if column in known and header.count(column) > 1]:
+        raise Refusal(f"{name} has two columns named {quoted(twice[0])} in line {index + 1}. Rename one.")
+    while True:
+        line = index + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            detail = (
+                f"{error} by line {index + reader.line_num}; quote such a cell and double the quotes in it"
+            )
+            yield Row(
+                name, line, too_large() if "field limit" in str(error) else BadRow("broken CSV", detail)
+            )
+            continue
+        if not any(cell.strip() for cell in cells) or _is_header(cells, header):
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
+            detail = (
+                f"{len(cells)} cells under {len(header)} columns; quote cells that hold {quoted(separator)}"
+            )
+            yield Row(name, line, BadRow("broken CSV", detail))
+        else:
+            yield Row(name, line, dict(zip(header, cells, strict=False)))
+
+
+def _lines(text: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(16 * MAX_ROW_CHARACTERS), ""), 1):
+        if len(line) == 16 * MAX_ROW_CHARACTERS:
+            raise Refusal(f"Line {number} of {name} is too large: {too_large().detail}.")
+        yield line
+
+
+def _is_header(cells: list[str], header: list[str]) -> bool:
+    """Also a repeated one, in files that were joined."""
+    return len(cells[0]) < 200 and [plain_name(cell.lstrip("\ufeff")[:200]) for cell in cells] == header
+
+
+def _names(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
+    return [plain_name(cell[:200]) for cell in cells]
+
+
+def _find_header(head: list[str], usual: str, known: set[str], name: str) -> tuple[int, str]:
+    candidates = [(index, separator) for index in range(len(head)) for separator in usual + _SEPARATORS]
+    scores = [len(known.intersection(_names(head[index], separator))) for index, separator in candidates]
+    if not max(scores):
+        first = next(line for line in head if line.strip())
+        raise Refusal(
+            f"{name} is not JSON, and none of its first {_HEADER_LINES} lines is a header with a column such "
+            f"as prompt, question or messages; it starts with {quoted(first.strip())}. Add a header, or name "
+            "the columns with +data.columns.prompt=NAME and +data.columns.answer=NAME."
+        )
+    return candidates[scores.index(max(scores))]

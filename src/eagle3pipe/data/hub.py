@@ -1,0 +1,54 @@
+"""Hub datasets, and local copies of their repositories, streamed by the `datasets` library."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.data.locations import choose_split
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.settings.data import Source
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def latest_commit(name: str, setting: str) -> str:
+    import huggingface_hub
+
+    try:
+        return str(huggingface_hub.dataset_info(name, timeout=20).sha)
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        raise Refusal(
+            f"{setting}={name} is not a local file or folder, and the hub did not give it ({_cause(error)}). "
+            f"Check the name and the network, run `hf auth login` if it is gated, or set {setting} to a file."
+        ) from error
+
+
+def _open(source: Source, commit: str | None, setting: str) -> Any:
+    import datasets
+
+    try:
+        path = str(Path(str(source.path)).expanduser())
+        splits = datasets.load_dataset(path, source.config, revision=commit, streaming=True)
+    except Exception as error:
+        raise Refusal(
+            f"{setting}={source.path} does not load as a dataset ({_cause(error)}). "
+            "Check the name, data.config and the network, and run `hf auth login` if it is gated."
+        ) from error
+    return splits[choose_split([str(name) for name in splits], source, setting)]
+
+
+def stream_rows(source: Source, commit: str | None, setting: str) -> Iterator[dict[str, Any]]:
+    dataset = _open(source, commit, setting)
+    try:
+        yield from dataset.decode(False) if dataset.features else dataset  # images are rejected, not opened
+    except Exception as error:  # mostly the network, so worth another attempt
+        raise StageFailure(f"Reading {setting}={source.path} broke off ({_cause(error)}).") from error
+
+
+def count_rows(source: Source) -> int | None:
+    """As the dataset's card states it."""
+    dataset = _open(source, None, "data.path")
+    split = (dataset.info.splits or {}).get(str(dataset.split))
+    return (split.num_examples or None) if split else None

@@ -1,0 +1,96 @@
+"""What decides the content of a SampleSet. Cheap: files are hashed once, and the hub is asked once."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from eagle3pipe.data.locations import NotFound, locate
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import fingerprint, read_json, write_json
+from eagle3pipe.settings.data import DataSettings, Source
+from eagle3pipe.settings.evaluate import EvaluateSettings
+from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.target.facts import Target
+
+log = logging.getLogger(__name__)
+
+
+def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_dir: Path) -> dict[str, Any]:
+    inputs: dict[str, Any] = {
+        "model.path contents": target.fingerprint,
+        "model.thinking": model.thinking,
+        "model.trust_remote_code": model.trust_remote_code,
+    }
+    for index, source in enumerate(data.sources):
+        name = f"data.mix.{index}" if data.mix else "data"
+        inputs[f"{name}.path contents"] = _contents(source, run_dir, "data.path")
+        inputs |= {f"{name}.{key}": value for key, value in source.without("path").items()}
+    for key in ("max_samples", "max_length", "responses", "held_out", "max_held_out"):
+        inputs[f"data.{key}"] = getattr(data, key)
+    return inputs
+
+
+def evaluation_inputs(evaluate: EvaluateSettings, run_dir: Path) -> dict[str, Any]:
+    path = evaluate.path
+    contents = None if path is None else _contents(Source(path=path), run_dir, "evaluate.path")
+    return {"evaluate.path contents": contents, "evaluate.max_samples": evaluate.max_samples}
+
+
+def pinned_commit(source: Source, run_dir: Path, setting: str = "data.path") -> str | None:
+    """The commit of a hub dataset that this run folder reads; None for local files."""
+    if locate(source, setting).files:
+        return None
+    memory = _recall(run_dir)
+    name = str(source.path)
+    if name not in memory["commits"]:
+        from eagle3pipe.data.hub import latest_commit
+
+        memory["commits"][name] = latest_commit(name, setting)
+        write_json(_memory_path(run_dir), memory)
+    return str(memory["commits"][name])
+
+
+def _memory_path(run_dir: Path) -> Path:
+    return run_dir / "samples" / "sources.json"
+
+
+def _recall(run_dir: Path) -> dict[str, Any]:
+    path = _memory_path(run_dir)
+    return read_json(path) if path.exists() else {"files": {}, "sources": {}, "commits": {}}
+
+
+def _contents(source: Source, run_dir: Path, setting: str) -> str:
+    memory, key = _recall(run_dir), f"{setting}={source.path} {source.split}"
+    try:
+        files = locate(source, setting).files
+    except NotFound:
+        if key not in memory["sources"]:
+            raise
+        files = []
+    if not files:
+        if key not in memory["sources"]:
+            return f"{source.path}@{pinned_commit(source, run_dir, setting)}"
+        log.warning("%s is not on this machine; using what the run folder keeps of it.", source.path)
+        return str(memory["sources"][key])
+    before = fingerprint(memory)
+    memory["sources"][key] = fingerprint([_digest(file, memory["files"]) for file in files])
+    if fingerprint(memory) != before:
+        write_json(_memory_path(run_dir), memory)
+    return str(memory["sources"][key])
+
+
+def _digest(file: Path, known: dict[str, Any]) -> str:
+    try:
+        status, name = file.stat(), str(file.absolute())
+        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        if name not in known or known[name]["stamp"] != stamp:
+            digest = xxhash.xxh3_128()
+            with file.open("rb") as stream:
+                while block := stream.read(2**22):
+                    digest.update(block)
+            known[name] = {"stamp": stamp, "digest": digest.hexdigest()}
+    except OSError as error:
+        raise Refusal(f"Cannot read {file}: {error.strerror}. Check its permissions.") from error
+    return str(known[name]["digest"])

@@ -1,0 +1,37 @@
+"""Samples in the terminal, with what the draft learns from highlighted."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from rich.console import Console
+from rich.text import Text
+
+from eagle3pipe.data.chat import Chat
+from eagle3pipe.samples import Sample
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Characters that a terminal would obey are spelled out."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def show_samples(samples: Iterable[Sample], chat: Chat, console: Console) -> None:
+    """Where there is no colour, as in a pipe, supervised text stands between ⟦ and ⟧."""
+    coloured = console.color_system is not None and not console.no_color
+    for sample in samples:
+        side = "held out" if sample.held_out else "training"
+        state = "the target writes the answer" if sample.generate else f"{sum(sample.loss_mask)} supervised"
+        title = f"{sample.source}:{sample.row}  {sample.id}  {side}, {len(sample.input_ids)} tokens, {state}"
+        text, start = Text(), 0
+        for supervised, run in groupby(sample.loss_mask):
+            end = start + len(list(run))
+            piece = printable(chat.decode(sample.input_ids[start:end]))
+            if supervised:
+                text.append(piece if coloured else f"⟦{piece}⟧", "black on green")
+            else:
+                text.append(piece)
+            start = end
+        console.print(Text(printable(title), "bold"), text, Text(), sep="\n", soft_wrap=True)

@@ -1,0 +1,104 @@
+"""JSON Lines and JSON documents, told apart by their content, since their names often lie."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import TextIO
+
+from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
+from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, too_large
+from eagle3pipe.data.shapes import MESSAGES_AS_TEXT
+from eagle3pipe.errors import Refusal
+
+_MAX_VALUE_CHARACTERS = 2**27  # in a document, where a value cannot be skipped without parsing it
+_BLOCK = 2**16
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def read_json_rows(text: TextIO, name: str) -> Iterator[Row]:
+    head = text.read(_BLOCK)
+    first, _, rest = head.lstrip().partition("\n")
+    spread_object = first.startswith("{") and not first.rstrip().endswith("}") and rest[:1] not in ("{", "")
+    if spread_object or (first.startswith("[") and not MESSAGES_AS_TEXT.match(first)):
+        rows = _document(head, text, name)
+    else:
+        rows = _lines(head, text, name)
+    start = list(islice(rows, 2))
+    yield from _unwrapped(start[0]) if len(start) == 1 else chain(start, rows)
+
+
+def _unwrapped(row: Row) -> list[Row]:
+    """A file's only object may be an envelope such as {"version": 1, "data": [rows]}."""
+    try:
+        value = _DECODER.decode(row.content) if isinstance(row.content, str) else None
+    except (ValueError, RecursionError):
+        value = None
+    if isinstance(value, dict):
+        lists = [
+            entries
+            for entries in value.values()
+            if isinstance(entries, list) and entries and isinstance(entries[0], dict)
+            if KNOWN_NAMES & set(map(plain_name, entries[0])) and not {"role", "from"} & set(entries[0])
+        ]
+        if len(lists) == 1:
+            return [_row(row.file, number, json.dumps(entry)) for number, entry in enumerate(lists[0], 1)]
+    return [row]
+
+
+def _row(name: str, number: int, content: str) -> Row:
+    return Row(name, number, content if len(content) <= MAX_ROW_CHARACTERS else too_large())
+
+
+def _lines(head: str, text: TextIO, name: str) -> Iterator[Row]:
+    *whole, begun = head.split("\n")
+    for number, line in enumerate(chain(whole, _bounded_lines(begun, text)), 1):
+        # Files joined with `cat` have byte-order marks inside; lines cut from an array end in commas.
+        if len(line) > MAX_ROW_CHARACTERS or (line := line.strip().lstrip("\ufeff").removesuffix(",")):
+            yield _row(name, number, line)
+
+
+def _bounded_lines(begun: str, text: TextIO) -> Iterator[str]:
+    """Of an overlong line, only enough to see that it is."""
+    while line := begun + (piece := text.readline(MAX_ROW_CHARACTERS + 1)):
+        while piece and not piece.endswith("\n"):
+            piece = text.readline(_BLOCK)
+        yield line.removesuffix("\n")
+        begun = ""
+
+
+def _document(buffer: str, text: TextIO, name: str) -> Iterator[Row]:
+    """The entries of arrays, or objects one after another, without holding the whole file."""
+    position, number, lines_before, in_array, ended = 0, 0, 0, False, False
+    while True:
+        gap = _BETWEEN_VALUES.match(buffer, position)
+        position = gap.end() if gap else position
+        if buffer.startswith("]" if in_array else "[", position):
+            position, in_array = position + 1, not in_array
+            continue
+        if ended and position == len(buffer) and not in_array:
+            return
+        try:
+            end = _DECODER.raw_decode(buffer, position)[1]
+            if end < len(buffer) or ended:  # a number may go on in the next block
+                number += 1
+                yield _row(name, number, buffer[position:end])
+                position = end
+                continue
+        except RecursionError:
+            raise Refusal(f"Row {number + 1} of {name} has over {MAX_NESTING} levels. Remove it.") from None
+        except ValueError as error:
+            place = getattr(error, "pos", position)
+            cut_short = place > len(buffer) - 16 or str(error).startswith("Unterminated")
+            if ended or not cut_short:
+                line = lines_before + buffer.count("\n", 0, place) + 1
+                raise Refusal(
+                    f"{name} is not valid JSON at line {line}, in row {number + 1} "
+                    f"({getattr(error, 'msg', error)}). Correct it there, or check that the file is whole."
+                ) from None
+        if len(buffer) - position > _MAX_VALUE_CHARACTERS:
+            raise Refusal(f"Row {number + 1} of {name} is too large to read. Write the file as JSON Lines.")
+        lines_before += buffer.count("\n", 0, position)
+        more = text.read(max(_BLOCK, len(buffer) - position))
+        buffer, position, ended = buffer[position:] + more, 0, not more

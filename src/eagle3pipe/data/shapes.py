@@ -1,0 +1,182 @@
+"""From a row of any usual shape to a conversation, or to tokens if it holds them already."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from eagle3pipe.data.columns import Columns, is_blank
+from eagle3pipe.data.messages import (
+    MEDIA,
+    ROLE_KEYS,
+    Message,
+    as_list,
+    as_text,
+    is_answer,
+    read_messages,
+    read_tools,
+)
+from eagle3pipe.data.rows import BadRow, Row, check_limits, parse_json, quoted
+from eagle3pipe.samples import Tokens
+from eagle3pipe.settings.data import Part, Source
+
+MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+
+    @property
+    def answers(self) -> list[int]:
+        """Indexes of the assistant's turns. A greeting before the first prompt is only context."""
+        first = [message["role"] for message in self.messages].index("user")
+        return [index for index in range(first, len(self.messages)) if is_answer(self.messages[index])]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to understand the rows of one source."""
+
+    source: Source
+    answers: bool  # whether answer columns are wanted; if not, nothing in them can spoil a row
+    joint: str = "\n"  # between the text parts of a message
+    borrowed: bool = False  # the column names were given for another dataset, so rows may lack them
+
+
+def read_row(row: Row, reading: Reading) -> Conversation | Tokens:
+    columns = _columns(row, reading)
+    if not is_blank(columns.fields.get("input_ids")) and not columns.named:
+        has_text = any(columns.names(part) for part in ("messages", "prompt", "context"))
+        if "loss_mask" in columns.fields or not has_text:
+            return _tokens(columns.fields)
+    for medium in MEDIA:
+        if not all(is_blank(columns.fields.get(name)) for name in (medium, medium + "s")):
+            raise BadRow(f"{medium} content", f"only text can be used, and the row has a column of {medium}s")
+    messages = _messages(columns, reading)
+    if not any(message["role"] == "user" for message in messages):
+        raise BadRow("no prompt", "no message is the user's")
+    if any(message["role"] == "user" and is_blank(message["content"]) for message in messages):
+        raise BadRow("empty prompt", "a message of the user has no text")
+    messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
+    if messages[0]["role"] != "system" and (system := columns.get("system")) is not None:
+        messages.insert(0, {"role": "system", "content": as_text(system, "the system prompt")})
+    return Conversation(messages, read_tools(columns.get("tools")))
+
+
+def _columns(row: Row, reading: Reading) -> Columns:
+    if isinstance(row.content, BadRow):
+        raise row.content
+    if isinstance(row.content, str):
+        value = parse_json(row.content)
+    else:
+        check_limits(value := row.content)
+    if isinstance(value, str | list):
+        value = {"prompt" if isinstance(value, str) else "messages": value}
+    if not isinstance(value, dict):
+        raise BadRow("wrong type", f"a row must be an object, and is {quoted(value)}")
+    columns = Columns(value, reading.source.columns)
+    needed: tuple[Part, ...] = ("messages", "prompt", "answer") if reading.answers else ("messages", "prompt")
+    for part in needed:
+        if part in columns.named and not columns.names(part):
+            if reading.borrowed:
+                return Columns(value, {})
+            raise BadRow(
+                "missing column",
+                f"data.columns.{part}={columns.named[part]} is not among {quoted(list(value))}",
+            )
+    return columns
+
+
+def _messages(columns: Columns, reading: Reading) -> list[Message]:
+    chosen_prompt = "prompt" in columns.named and "messages" not in columns.named
+    listed = None if chosen_prompt else columns.get("messages")
+    messages = _prompt(columns, reading) if listed is None else _listed(listed, reading)
+    if not messages:
+        raise BadRow("no messages", "the list of messages is empty")
+    if not reading.answers or is_answer(messages[-1]) or not columns.names("answer"):
+        return messages
+    answer = columns.get("answer")
+    if _holds_messages(answer):
+        added = _listed(answer, reading)
+        return messages + added if is_answer(added[0]) else added  # preference sets repeat the prompt
+    if answer is None and listed is not None:
+        return messages
+    message = {"role": "assistant", "content": as_text(answer, "the answer")}
+    if (reasoning := columns.get("reasoning")) is not None:
+        message["reasoning_content"] = as_text(reasoning, "the reasoning")
+    return [*messages, message]
+
+
+def _listed(value: object, reading: Reading) -> list[Message]:
+    roles = {name.strip().lower(): role for name, role in reading.source.roles.items()}
+    return read_messages(value, roles, reading.joint)
+
+
+def _holds_messages(value: object) -> bool:
+    if isinstance(value, str):
+        return bool(MESSAGES_AS_TEXT.match(value)) and value.rstrip().endswith("]")
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and any(key.lower() in ROLE_KEYS for key in first)
+
+
+def _prompt(columns: Columns, reading: Reading) -> list[Message]:
+    prompt, context = columns.get("prompt"), columns.get("context")
+    if prompt is None and columns.names("context") != ["context"]:  # `input` alone is the prompt
+        prompt, context = context, None
+    if prompt is None:
+        if columns.names("messages"):
+            return []
+        if columns.names("prompt") or {"input", "inputs"} & set(columns.fields):
+            raise BadRow("empty prompt", "the prompt has no text")
+        raise BadRow(
+            "unknown columns",
+            f"none of {quoted(list(columns.fields))} is known to hold a prompt; "
+            "name it with +data.columns.prompt=NAME or +data.columns.messages=NAME",
+        )
+    if _holds_messages(prompt):
+        return _listed(prompt, reading)
+    if isinstance(prompt, list):  # a benchmark's turns, each to be answered
+        turns = [turn.get("content", turn) if isinstance(turn, dict) else turn for turn in prompt]
+        if any(isinstance(columns.fields[name], list) for name in columns.names("answer")):
+            raise BadRow("wrong type", "prompts and answers are both lists; write one row for each pair")
+    else:
+        turns = [prompt]
+    texts = [as_text(turn, "the prompt") for turn in turns]
+    if context is not None:
+        texts[0] += "\n\n" + as_text(context, "the input or context")
+    return (
+        _history(columns.fields.get("history"), reading)
+        + [
+            message
+            for text in texts
+            for message in ({"role": "user", "content": text}, {"role": "assistant", "content": ""})
+        ][:-1]
+    )
+
+
+def _history(value: object, reading: Reading) -> list[Message]:
+    """Alpaca's earlier turns, as pairs of prompt and answer."""
+    if is_blank(value):
+        return []
+    if _holds_messages(value):
+        return _listed(value, reading)
+    pairs = as_list(value, "the history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRow("wrong type", f"the history must be pairs of prompt and answer, and is {quoted(value)}")
+    return [
+        {"role": role, "content": as_text(text, "the history")}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _tokens(fields: dict[str, Any]) -> Tokens:
+    if is_blank(fields.get("loss_mask")):
+        raise BadRow("bad tokens", "input_ids need a loss_mask beside them")
+    ids, mask = as_list(fields["input_ids"], "input_ids"), as_list(fields["loss_mask"], "loss_mask")
+    if len(ids) != len(mask):
+        raise BadRow("bad tokens", f"input_ids has {len(ids)} entries and loss_mask {len(mask)}")
+    if not all(type(token) is int for token in ids) or not all(flag in (0, 1) for flag in mask):
+        raise BadRow("bad tokens", "input_ids must be whole numbers, and loss_mask 0 or 1")
+    return Tokens(ids, [int(flag) for flag in mask])

@@ -1,0 +1,153 @@
+"""The rows of a source, one at a time and in bounded memory, whatever its format."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from eagle3pipe.data import hub
+from eagle3pipe.data.csv_files import read_csv
+from eagle3pipe.data.json_files import read_json_rows
+from eagle3pipe.data.locations import BUNDLED, JSON_SUFFIXES, locate, suffix_of
+from eagle3pipe.data.rows import Row
+from eagle3pipe.errors import Refusal
+from eagle3pipe.settings.data import Source
+
+_TABLES = (".parquet", ".arrow")
+_ESTIMATE_BYTES = 2**22
+
+
+def read_source(source: Source, commit: str | None, setting: str = "data.path") -> Iterator[Row]:
+    location = locate(source, setting)
+    if location.kind == "repository":
+        yield from _numbered(str(source.path), hub.stream_rows(source, commit, setting))
+    elif location.kind == "saved":
+        for first in location.files[:1]:
+            yield from _numbered(str(first.parent), chain.from_iterable(map(_table_rows, location.files)))
+    else:
+        for path in location.files:
+            yield from (row for row, _ in _read_file(path, source))
+
+
+def interleave(streams: list[Iterator[Row]], weights: list[float]) -> Iterator[tuple[int, Row]]:
+    """Rows with the index of their stream. Every prefix is in proportion, until a stream runs out."""
+    taken = dict.fromkeys(range(len(streams)), 0)
+    while taken:
+        index = min(taken, key=lambda index: (taken[index] + 0.5) / weights[index])
+        if (row := next(streams[index], None)) is None:
+            del taken[index]
+        else:
+            taken[index] += 1
+            yield index, row
+
+
+def estimate_rows(source: Source) -> int | None:
+    """Exact for Parquet and for small files; else scaled up from the first megabytes."""
+    location = locate(source, "data.path")
+    if location.kind == "repository":
+        return hub.count_rows(source)
+    rows, read = 0, 0
+    for path in location.files:
+        size = path.stat().st_size
+        if suffix_of(path) in _TABLES:
+            rows += sum(batch.num_rows for batch in _batches(path, counting=True))
+        else:
+            for _, position in _read_file(path, source):
+                rows += 1
+                if position > _ESTIMATE_BYTES:
+                    size = position
+                    break
+        read += size
+        if read > _ESTIMATE_BYTES:
+            break
+    return round(rows * sum(path.stat().st_size for path in location.files) / max(read, 1))
+
+
+def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
+    """Each row, and how many bytes of a text file have been read."""
+    name = "bundled prompts" if path == BUNDLED else str(path)
+    if suffix_of(path) in _TABLES:
+        yield from ((row, 0) for row in _numbered(name, _table_rows(path)))
+        return
+    if suffix_of(path) in (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz"):
+        raise Refusal(f"{name} is a workbook or an archive. Save it as CSV, or unpack it, and give that.")
+    try:
+        with path.open("rb") as raw, io.BufferedReader(_decompressed(raw, path), 2**16) as data:
+            head = data.peek(4096)[:4096]
+            encoding = json.detect_encoding(head)
+            start = head.decode(encoding, "ignore").lstrip()
+            if start.startswith("version https://git-lfs"):
+                raise Refusal(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+            # Undecodable bytes travel with their row, which is then rejected by its line.
+            text = io.TextIOWrapper(data, encoding, errors="surrogateescape")
+            if suffix_of(path) in JSON_SUFFIXES or start.startswith(("{", "[{", "[\n", "[\r")):
+                rows = read_json_rows(text, name)
+            else:
+                rows = read_csv(
+                    text, name, "," if suffix_of(path) == ".csv" else "\t", source.columns.values()
+                )
+            for row in rows:
+                yield row, raw.tell()
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        raise Refusal(
+            f"Cannot read {name} ({error}). Check that it is whole and what its name says."
+        ) from error
+
+
+def _decompressed(raw: IO[bytes], path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix in (".zst", ".zstd"):
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(raw, "zstd")  # unlike zstandard, it notices a cut-off file
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+    return openers[suffix](raw) if suffix in openers else raw
+
+
+def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        if suffix_of(path) == ".parquet":
+            with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+                yield from [file.metadata] if counting else file.iter_batches(256, use_threads=False)
+            return
+        with pyarrow.OSFile(str(path)) as file:
+            seekable = file.read(6) == b"ARROW1"
+            file.seek(0)
+            if seekable:
+                reader = pyarrow.ipc.open_file(file)
+                yield from map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                yield from pyarrow.ipc.open_stream(file)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise Refusal(
+            f"Cannot read {path} ({error}). Check that it is whole and what its name says."
+        ) from error
+
+
+def _table_rows(path: Path) -> Iterator[dict[str, Any]]:
+    for batch in _batches(path):
+        for start in range(0, batch.num_rows, 256):
+            yield from batch.slice(start, 256).to_pylist()
+
+
+def _numbered(name: str, records: Iterator[dict[str, Any]]) -> Iterator[Row]:
+    for number, record in enumerate(records, 1):
+        yield Row(name, number, {column: _without_nulls(value) for column, value in record.items()})
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each object the keys of all the others, which would show in tools and their calls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_without_nulls(entry) for entry in value]
+    return value
