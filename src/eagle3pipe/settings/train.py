@@ -3,6 +3,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from eagle3pipe.settings.fields import Section
+from eagle3pipe.settings.step import StepSettings
 
 
 class DraftSettings(Section):
@@ -29,7 +30,7 @@ class DraftSettings(Section):
     """Experimental. Each draft position hands the next its state after the final norm."""
 
 
-class TrainSettings(Section):
+class TrainSettings(StepSettings):
     epochs: PositiveInt = 4
     """Passes over the samples."""
     max_steps: PositiveInt | None = None

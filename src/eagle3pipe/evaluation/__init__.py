@@ -1,0 +1,1 @@
+"""How many tokens the draft gets accepted."""

@@ -1,0 +1,181 @@
+"""Acceptance length, by replaying vLLM's greedy decode loop on stored answers.
+
+Accuracy averaged over all tokens oversells a draft: a server skips the easy stretches that it has
+accepted, and starts each draft just where the last one failed.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.progress import track
+from eagle3pipe.shards.file import DamagedShard, Sequence
+from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.target.facts import Target
+
+_EXAMPLES = 6
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One request to a server."""
+
+    sample_id: str
+    prompt_ids: list[int]
+    answer_ids: list[int]
+    runs: list[int]  # accepted tokens of each draft
+
+    @property
+    def accepted(self) -> list[bool]:
+        """For each token, whether it came from the draft."""
+        marks = [False] + [mark for run in self.runs for mark in [True] * run + [False]]
+        return marks[: len(self.answer_ids)]
+
+
+def accepted_runs(answer: list[int], proposals: list[list[int]]) -> list[int]:
+    """The decode loop. `proposals[i]` is the draft that follows `answer[i]`.
+
+    The first token comes from the prefill, undrafted. After that each draft yields its accepted
+    tokens and one of the target's own, and a draft is made as long as a token is still to come.
+    """
+    runs, newest = [], 0
+    while newest < len(answer) - 1:
+        draft = proposals[newest]
+        truth = answer[newest + 1 : newest + 1 + len(draft)]
+        run = next((n for n, token in enumerate(truth) if token != draft[n]), len(truth))
+        runs.append(run)
+        newest += run + 1
+    return runs
+
+
+def replay_sequence(model: Any, sequence: Sequence, draft_tokens: int) -> list[Answer]:
+    """Each supervised stretch is one answer, whose prompt is all that comes before it."""
+    import torch
+
+    from eagle3pipe.evaluation.proposals import propose
+
+    mask = np.concatenate([[False, False], sequence.loss_mask[1:], [False]])
+    spans = np.flatnonzero(mask[1:] != mask[:-1]).reshape(-1, 2).tolist()
+    if not spans:
+        return []
+    device, ids = model.fc.weight.device, sequence.input_ids.tolist()
+    after = [index for start, stop in spans for index in range(start, stop)]
+    states = sequence.states_tensor()[:, :3].flatten(1).to(device)
+    on_device = (torch.tensor(values, device=device) for values in (ids, after))
+    proposals = dict(zip(after, propose(model, states, *on_device, draft_tokens).tolist(), strict=True))
+    answers = []
+    for start, stop in spans:
+        runs = accepted_runs(ids[start:stop], [proposals[index] for index in range(start, stop)])
+        answers.append(Answer(sequence.sample_id, ids[:start], ids[start:stop], runs))
+    return answers
+
+
+def summarise(answers: Iterable[Answer], draft_tokens: int) -> dict[str, Any]:
+    by_sample: dict[str, list[int]] = {}
+    examples: list[dict[str, Any]] = []
+    tokens = 0
+    for answer in answers:
+        by_sample.setdefault(answer.sample_id, []).extend(answer.runs)
+        tokens += len(answer.answer_ids)
+        if len(examples) < _EXAMPLES:
+            shown = {"prompt_ids": answer.prompt_ids, "answer_ids": answer.answer_ids}
+            examples.append({**shown, "accepted": answer.accepted})
+    runs = np.array([run for sample in by_sample.values() for run in sample])
+    if not len(runs):
+        raise Refusal(
+            "No evaluation prompt has an answer of two tokens or more, so there is nothing to draft. "
+            "Give other prompts in evaluate.path, or raise data.max_length."
+        )
+    return {
+        "acceptance_length": 1 + float(runs.mean()),
+        "acceptance_by_position": [float((runs > position).mean()) for position in range(draft_tokens)],
+        "confidence_interval": _interval(np.array([(sum(s), len(s)) for s in by_sample.values() if s])),
+        "samples": len(by_sample),
+        "tokens": tokens,
+        "drafts": len(runs),
+        "accepted": int(runs.sum()),
+        "draft_tokens": draft_tokens,
+        "examples": examples,
+    }
+
+
+def _interval(counts: npt.NDArray[np.int64]) -> list[float]:
+    """95%, by resampling whole samples, since the drafts of one are alike. `counts`: accepted, drafts."""
+    generator = np.random.default_rng(0)
+    sums = np.array([generator.choice(counts, len(counts)).sum(axis=0) for _ in range(_RESAMPLES)])
+    return [float(value) for value in 1 + np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975])]
+
+
+def evaluate_draft(
+    draft: Path, target: Target, store: ShardStore, sample_ids: list[str], draft_tokens: int
+) -> dict[str, Any]:
+    """The content of evaluation.json. On a GPU it works in a child, which takes its memory with it."""
+    import torch
+
+    with track("evaluate", len(sample_ids), "samples") as progress:
+        if not torch.cuda.is_available():
+            return _evaluate(draft, target, store, sample_ids, draft_tokens, progress.update)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            evaluation = child.submit(
+                _evaluate_in_child, draft, target, store, sample_ids, draft_tokens
+            ).result()
+        if isinstance(evaluation, tuple):
+            raise DamagedShard(*evaluation)
+        progress.update(len(sample_ids))
+        return evaluation
+
+
+def _evaluate_in_child(*arguments: Any) -> dict[str, Any] | tuple[Path, str]:
+    try:
+        return _evaluate(*arguments)
+    except DamagedShard as damaged:  # which cannot be pickled
+        return damaged.path, damaged.reason
+
+
+def _evaluate(
+    draft: Path,
+    target: Target,
+    store: ShardStore,
+    sample_ids: list[str],
+    draft_tokens: int,
+    on_progress: Callable[[int], None] = lambda _: None,
+) -> dict[str, Any]:
+    from eagle3pipe.training.model import load_draft
+
+    model = _placed(load_draft(draft))
+    found = model.config.eagle_aux_hidden_state_layer_ids, model.hidden_size
+    if found != (store.layer_ids[:3], target.hidden_size):
+        raise Refusal(
+            f"{draft} reads layers {found[0]} of width {found[1]}, and {store.folder} holds layers "
+            f"{store.layer_ids[:3]} of width {target.hidden_size}. Run with redo=export."
+        )
+
+    def answers() -> Iterable[Answer]:
+        done = set()
+        for sequence in store.sequences(sample_ids):
+            yield from replay_sequence(model, sequence, draft_tokens)
+            done.add(sequence.sample_id)
+            on_progress(len(done))
+
+    return summarise(answers(), draft_tokens)
+
+
+def _placed(model: Any) -> Any:
+    """On a GPU with room for it. If an engine fills them all, on the CPU."""
+    import torch
+
+    needed = sum(parameter.nbytes for parameter in model.parameters()) + 8 * 2**30
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        if torch.cuda.mem_get_info(index)[0] > needed:
+            return model.to(torch.device("cuda", index))
+    return model.float()

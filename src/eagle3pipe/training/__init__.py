@@ -1,0 +1,1 @@
+"""From shards to a trained draft. `launch` starts the ranks, and each of them runs `loop`."""

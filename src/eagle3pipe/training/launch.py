@@ -1,0 +1,186 @@
+"""Starting the ranks, hearing from them, and making sure that none is left. Imports no torch."""
+
+import json
+import logging
+import os
+import secrets
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.files import write_json
+from eagle3pipe.processes import Process, carrying, end
+from eagle3pipe.progress import track
+from eagle3pipe.training import rank
+from eagle3pipe.training.job import Job, read_position, save_job
+from eagle3pipe.training.tracking import following_metrics
+
+log = logging.getLogger(__name__)
+
+MARK = "EAGLE3PIPE_TRAINING"
+ATTEMPT_FILE = "attempt.json"  # there while the first node wants the others to run
+Outcome = Literal["finished", "needs_round", "damaged"]
+
+
+class TrainerProcess:
+    """The ranks of one node."""
+
+    def __init__(self, process: subprocess.Popen[bytes], log_path: Path, mark: str, step: int) -> None:
+        self.process = process
+        self.log_path = log_path
+        self._mark = mark
+        self._outcome: Outcome | Literal["stopped"] | None = None
+        self._errors: list[dict[str, Any]] = []
+        # The caller's context tells its log handlers which stage a line belongs to.
+        self._listener = threading.Thread(target=copy_context().run, args=(self._listen, step), daemon=True)
+        self._listener.start()
+
+    def wait(self, timeout: float | None) -> Outcome | None:
+        """None while it is still running. Raises the root cause if it failed."""
+        try:
+            status = self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+        self.close()
+        if self._errors:  # when one rank fails, the others fail for having lost it
+            error = min(self._errors, key=lambda error: not error["named"])
+            if error["kind"] == "refusal":
+                raise Refusal(error["text"])
+            raise StageFailure(f"Training failed: {error['text']}", self.log_path)
+        if self._outcome == "stopped":
+            raise StageFailure(
+                "The trainer was told to stop from outside, and saved its work.", self.log_path
+            )
+        if self._outcome is None:
+            how = (
+                f"was killed by {signal.Signals(-status).name}"
+                if status < 0
+                else f"exited with status {status}"
+            )
+            hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+            raise StageFailure(f"The trainer {how}.{hint}", self.log_path)
+        return self._outcome
+
+    def close(self) -> None:
+        _end_training(self._mark)
+        self.process.kill()
+        self.process.wait()
+        self._listener.join(30)
+
+    def _listen(self, step: int) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as lines, ExitStack() as stack:
+            progress = None
+            for event in filter(None, map(_event, lines)):
+                if event["kind"] == "log":
+                    log.log(event["level"], "%s", event["text"])
+                elif event["kind"] == "progress":
+                    progress = progress or stack.enter_context(track("train", event["total"], "steps", step))
+                    progress.update(event["done"], event["total"], event["note"])
+                elif event["kind"] == "outcome":
+                    self._outcome = event["outcome"]
+                else:
+                    self._errors.append(event)
+
+
+def _event(line: bytes) -> dict[str, Any] | None:
+    """None for whatever else a library prints."""
+    text = line.decode(errors="replace")
+    with suppress(ValueError):
+        return json.loads(text.removeprefix(rank.EVENT)) if text.startswith(rank.EVENT) else None
+    return None
+
+
+@contextmanager
+def running_trainer(folder: Path, job: Job) -> Iterator[TrainerProcess]:
+    """Leaving the block for any reason makes the ranks checkpoint and exit."""
+    folder = folder.resolve()
+    _end_training(_mark(folder, 0))  # ranks of a killed pipeline may still be saving
+    save_job(folder, job)
+    with following_metrics(folder, job), ExitStack() as stack:
+        if job.train.nnodes > 1:
+            write_json(folder / ATTEMPT_FILE, {"attempt": secrets.token_hex(8)})
+            stack.callback((folder / ATTEMPT_FILE).unlink, missing_ok=True)
+            command = shlex.join([sys.executable, "-m", "eagle3pipe.training.node", str(folder)])
+            for node in range(1, job.train.nnodes):
+                log.info(
+                    "Unless it is running there already, run this on node %d: %s %d", node, command, node
+                )
+        yield stack.enter_context(running_node(folder, job, 0))
+
+
+@contextmanager
+def running_node(folder: Path, job: Job, node: int) -> Iterator[TrainerProcess]:
+    mark, log_path = _mark(folder, node), folder / (f"train-node{node}.log" if node else "train.log")
+    _end_training(mark)
+    step = read_position(folder).step
+    with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch, log_path.open("ab") as log_file:
+        launcher, env = _launcher(job, node, Path(scratch))
+        env |= {MARK: mark, rank.OWNER: json.dumps(astuple(Process.of(os.getpid())))}
+        process = subprocess.Popen(
+            [sys.executable, *launcher, "-m", rank.__name__, str(folder)],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log_file,
+            start_new_session=True,  # Ctrl-C reaches the ranks through us: torchrun would soon kill them
+        )
+        trainer = TrainerProcess(process, log_path, mark, step)
+        try:
+            yield trainer
+        finally:
+            trainer.close()
+
+
+def _mark(folder: Path, node: int) -> str:
+    return f"{node}:{folder}"
+
+
+def _launcher(job: Job, node: int, scratch: Path) -> tuple[list[str], dict[str, str]]:
+    """What goes between `python` and the rank's module, and the environment."""
+    train = job.train
+    host, _, port = (train.rendezvous or "").partition(":")
+    defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if train.nnodes == 1 else {}
+    if train.nnodes == 1 or host in ("127.0.0.1", "localhost"):
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if train.nproc > 1:  # torchrun would give each rank one thread
+        defaults["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // train.nproc, 1))
+    env = {**defaults, **os.environ, **job.env}
+    if train.devices is not None:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, train.devices))
+    if train.nnodes == train.nproc == 1:  # torchrun would only add its own start-up time
+        return [], env | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    torchrun = ["-m", "torch.distributed.run", f"--nnodes={train.nnodes}", f"--nproc-per-node={train.nproc}"]
+    torchrun.append(f"--log-dir={scratch}")
+    if train.nnodes > 1:
+        meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
+        return [*torchrun, *meeting, "--rdzv-conf=timeout=3600"], env
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch / 'agent'}"]
+    return [*torchrun, *meeting, "--local-addr=127.0.0.1"], env | {rank.MEETING_FILE: str(scratch / "ranks")}
+
+
+def _end_training(mark: str) -> None:
+    """First the ranks, which checkpoint; then torchrun and whatever they started."""
+    try:
+        end([process for process in carrying(MARK, mark) if _is_rank(process)], rank.GRACE)
+    finally:  # a second Ctrl-C gives up on the checkpoint
+        end(carrying(MARK, mark), 5)
+
+
+def _is_rank(process: Process) -> bool:
+    with suppress(psutil.Error):
+        found = psutil.Process(process.pid)
+        return rank.__name__ in found.cmdline() and "torch.distributed.run" not in found.cmdline()
+    return False

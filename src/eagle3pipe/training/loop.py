@@ -1,0 +1,258 @@
+"""The training loop that every rank runs: rounds, steps, validation and checkpoints."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import islice, tee
+from pathlib import Path
+from typing import Any, Literal
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from eagle3pipe.errors import StageFailure
+from eagle3pipe.files import sync
+from eagle3pipe.shards.file import DamagedShard
+from eagle3pipe.shards.rounds import Round, read_round
+from eagle3pipe.shards.store import Location, ShardStore
+from eagle3pipe.training.checkpoints import Cursor, new_checkpoint, verified_checkpoint
+from eagle3pipe.training.job import Job
+from eagle3pipe.training.learner import Batch, StepResult
+from eagle3pipe.training.loader import Loaded, Loader
+from eagle3pipe.training.metrics import append_metrics, mark_start, metrics_path
+from eagle3pipe.training.model import FROZEN_HEAD_FILE, HEAD
+from eagle3pipe.training.packing import Step, learning_rate, pack, plan_steps, row_plan, row_tokens, share_of
+from eagle3pipe.training.ranks import Ranks, peak_memory
+from eagle3pipe.training.start import Trainee, first_trainee, resumed_trainee
+
+log = logging.getLogger(__name__)
+
+Outcome = Literal["finished", "needs_round", "damaged", "stopped"]
+# Told the steps done, an estimate of all steps, and a note.
+OnStep = Callable[[int, int, str], None]
+
+
+class _Pause(Exception):
+    """Raised on all ranks at the same point, between steps."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+@dataclass(frozen=True)
+class _Work:
+    round: Round
+    located: dict[str, list[Location]]
+    held_out: list[Location]
+
+
+def train(folder: Path, job: Job, ranks: Ranks, stop: threading.Event, on_step: OnStep) -> Outcome:
+    """Go on from the newest checkpoint. Once `stop` is set on any rank, all checkpoint and return."""
+    return _Loop(folder, job, ranks, stop, on_step).run()
+
+
+class _Loop:
+    trainee: Trainee  # once the first round is there
+
+    def __init__(self, folder: Path, job: Job, ranks: Ranks, stop: threading.Event, on_step: OnStep) -> None:
+        self.folder, self.job, self.ranks, self.stop, self.on_step = folder, job, ranks, stop, on_step
+        self.settings = job.train
+        self.store, self.validation_store = ShardStore(job.shards), ShardStore(job.validation_shards)
+        self.resumed = ranks.on_first(lambda: verified_checkpoint(folder))
+        self.cursor = self.saved = self.resumed.cursor if self.resumed else Cursor()
+        self.last_step_finite = True
+
+    def run(self) -> Outcome:
+        if self.cursor.finished:
+            return "finished"
+        try:
+            self.ranks.on_first(lambda: mark_start(self.folder, self.cursor.step))
+            work = self._await_round()
+            self.trainee = self._start(work)
+            while True:
+                self._train_round(work)
+                self._validate(work)
+                finished = work.round.last or self.cursor.step == self.settings.max_steps
+                self.cursor = replace(
+                    self.cursor, round=work.round.index + 1, round_step=0, finished=finished
+                )
+                self._save()
+                if finished:
+                    return "finished"
+                work = self._await_round()
+        except _Pause as pause:
+            if self.cursor != self.saved and self.last_step_finite:
+                self._save()
+            return pause.outcome
+
+    def _start(self, work: _Work) -> Trainee:
+        if self.resumed is not None:
+            log.info("Resuming from step %d.", self.cursor.step)
+            return resumed_trainee(self.folder / self.resumed.path.name, self.job, self.ranks)
+        started = first_trainee(self.folder, self.job, self.store, work.located, self.ranks)
+        if isinstance(started, dict):
+            raise self._condemn(self.store, started)
+        return started
+
+    def _await_round(self) -> _Work:
+        while True:
+            if any(self.ranks.gather(self.stop.is_set())):
+                raise _Pause("stopped")
+            found = self.ranks.on_first(self._find_round)
+            if isinstance(found, _Work):
+                return found
+            if found is not None or not self.job.wait_for_rounds:
+                raise _Pause(found or "needs_round")
+            time.sleep(0.2)
+
+    def _find_round(self) -> _Work | Outcome | None:
+        round_ = read_round(self.folder, self.cursor.round)
+        if round_ is None:
+            return None
+        located = self.store.locate(round_.sample_ids)
+        if missing := set(round_.sample_ids) - located.keys():
+            raise StageFailure(
+                f"Round {round_.index} of {self.folder} has {len(missing)} samples that no shard in "
+                f"{self.store.folder} holds. Restore the shards' records, or run with redo=train."
+            )
+        if any(at.shard.state != "ready" for sequences in located.values() for at in sequences):
+            return "needs_round"  # damaged earlier, or retired before we went back to an older checkpoint
+        held_out = self.validation_store.locate(self.job.validation_ids)
+        return _Work(round_, located, [at for sample_id in sorted(held_out) for at in held_out[sample_id]])
+
+    def _train_round(self, work: _Work) -> None:
+        done, limit = self.cursor.round_step, self.settings.max_steps
+        end = None if limit is None else done + limit - self.cursor.step
+        steps, to_read = tee(islice(plan_steps(work.round, work.located, self.settings), done, end))
+        loader = Loader(self.store, pinned=self.ranks.device.type == "cuda")
+        mine = (share_of(step.rows, self.ranks.rank, self.ranks.count) for step in to_read)
+        checkpoint_due, began = False, time.monotonic()
+        with closing(loader.stream(mine)) as stream:
+            for step, loaded in zip(steps, stream, strict=True):
+                if checkpoint_due and self.last_step_finite:
+                    self._validate(work)
+                    self._save()
+                    checkpoint_due, began = False, time.monotonic()
+                sample_ids = self._agree(self.store, loaded.damage, loaded.sample_ids)
+                self._step(step, loaded, sample_ids, began)
+                checkpoint_due |= self.cursor.step % self.settings.checkpoint_every == 0
+                began = time.monotonic()
+
+    def _agree(self, store: ShardStore, damage: dict[str, str], sample_ids: list[str]) -> list[str]:
+        """Pause if any rank has a reason to; else return the samples that all have read."""
+        stops, damages, read = zip(*self.ranks.gather((self.stop.is_set(), damage, sample_ids)), strict=True)
+        if any(damages):
+            raise self._condemn(store, {name: reason for found in damages for name, reason in found.items()})
+        if any(stops):
+            raise _Pause("stopped")
+        return sorted(sample_id for ids in read for sample_id in ids)
+
+    def _condemn(self, store: ShardStore, damage: Mapping[str, str]) -> _Pause:
+        for name, reason in damage.items() if self.ranks.rank == 0 else []:
+            log.warning("%s", DamagedShard(store.path(name), reason))
+            store.condemn(store.shard(name), reason)
+        return _Pause("damaged")
+
+    def _step(self, step: Step, loaded: Loaded, sample_ids: list[str], began: float) -> None:
+        settings, before = self.settings, self.cursor
+        limit = settings.max_steps or math.inf
+        start, stop = max(step.start, before.step / limit), max(step.stop, (before.step + 1) / limit)
+        lr = learning_rate(settings, (start + stop) / 2)
+        result = self.trainee.learner.step(loaded.batches, lr, loaded.upcoming)
+        tokens = sum(map(row_tokens, step.rows))
+        self.last_step_finite = finite = math.isfinite(result.loss + result.grad_norm)
+        self.cursor = cursor = replace(
+            before,
+            step=before.step + 1,
+            round_step=before.round_step + 1,
+            tokens=before.tokens + tokens,
+            skipped=before.skipped + (not finite),
+        )
+        self._record(
+            "train",
+            result,
+            epoch=step.epoch,
+            round=cursor.round,
+            lr=lr,
+            grad_norm=result.grad_norm,
+            skipped=result.skipped,
+            tokens=cursor.tokens,
+            tokens_per_second=tokens / (time.monotonic() - began),
+            memory_bytes=peak_memory(self.ranks.device),
+            sample_ids=sample_ids,
+        )
+        self.on_step(cursor.step, round(cursor.step / (stop or 1)), f"loss {result.loss:.3f}")
+        if not finite:
+            log.warning("Step %d is skipped: its loss or gradient is not finite.", cursor.step)
+            if cursor.skipped > settings.max_skipped_steps:
+                raise self._diverged(
+                    f"{cursor.skipped} steps had a non-finite loss or gradient, "
+                    f"and train.max_skipped_steps is {settings.max_skipped_steps}"
+                )
+
+    def _validate(self, work: _Work) -> None:
+        if not work.held_out:
+            return
+        rows = islice(
+            pack(work.held_out, row_plan(self.settings)[1]), self.ranks.rank, None, self.ranks.count
+        )
+        loader = Loader(self.validation_store, pinned=self.ranks.device.type == "cuda")
+        damage: dict[str, str] = {}
+
+        def batches() -> Iterator[Batch]:
+            with closing(loader.stream([row] for row in rows)) as stream:
+                for loaded in stream:
+                    damage.update(loaded.damage)
+                    if self.stop.is_set():
+                        return
+                    yield from loaded.batches
+
+        result = self.trainee.learner.measure(batches())
+        self._agree(self.validation_store, damage, [])
+        self._record("validation", result)
+        if not math.isfinite(result.loss):
+            raise self._diverged(f"The held-out loss at step {self.cursor.step} is not finite")
+        accuracy = ", ".join(f"{value:.1%}" for value in result.accuracy_by_position)
+        log.info(
+            "Step %d: held-out loss %.3f, accuracy by position %s.", self.cursor.step, result.loss, accuracy
+        )
+
+    def _diverged(self, finding: str) -> StageFailure:
+        intact = f" The checkpoint of step {self.saved.step} is intact." if self.saved.step else ""
+        return StageFailure(f"{finding}.{intact} Lower train.lr; the same shards are used again.")
+
+    def _record(self, kind: str, result: StepResult, **more: Any) -> None:
+        if self.ranks.rank == 0:
+            by_position = {
+                "loss_by_position": result.loss_by_position,
+                "accuracy_by_position": result.accuracy_by_position,
+            }
+            append_metrics(self.folder, kind, self.cursor.step, loss=result.loss, **by_position, **more)
+
+    def _save(self) -> None:
+        trainee = self.trainee
+        try:
+            with ExitStack() as stack:
+
+                def begin() -> str:
+                    sync(metrics_path(self.folder))
+                    path = stack.enter_context(
+                        new_checkpoint(self.folder, self.cursor, self.settings.keep_checkpoints)
+                    )
+                    trainee.blueprint.save(path)
+                    if trainee.frozen_head is not None:
+                        save_file({HEAD: trainee.frozen_head}, path / FROZEN_HEAD_FILE)
+                    return path.name
+
+                trainee.learner.save(self.folder / self.ranks.on_first(begin))
+        except (OSError, SafetensorError) as error:
+            raise StageFailure(
+                f"The checkpoint of step {self.cursor.step} could not be written in {self.folder} ({error}). "
+                "Earlier ones are intact; free some space there and repeat the command."
+            ) from error
+        self.ranks.gather(None)  # a rank that left now would have torchrun end the one still writing
+        self.saved = self.cursor

@@ -1,0 +1,104 @@
+"""One training rank: `python -m eagle3pipe.training.rank FOLDER`, as `launch` starts it.
+
+Its standard error is the training's log. On standard output it sends events to whoever started it: a
+pipe still works when the disk is full.
+"""
+
+import errno
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.processes import Process
+from eagle3pipe.training.job import load_job
+
+log = logging.getLogger("eagle3pipe")
+
+EVENT = "eagle3pipe-event "
+OWNER = "EAGLE3PIPE_TRAINING_OWNER"
+MEETING_FILE = "EAGLE3PIPE_MEETING_FILE"
+GRACE = 600.0  # seconds for a last checkpoint; Kimi's takes 30 GB
+
+
+def _send(kind: str, **content: Any) -> None:
+    with suppress(OSError):  # the owner may be dead, and the checkpoint is still to be written
+        os.write(1, f"\n{EVENT}{json.dumps({'kind': kind, **content})}\n".encode())
+
+
+class _Relay(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _send("log", level=record.levelno, text=record.getMessage())
+
+
+def _outlive_nobody() -> None:
+    """Stop as on SIGTERM once the pipeline or torchrun is gone, however it went."""
+    needed = [Process(*json.loads(os.environ[OWNER])), Process.of(os.getppid())]
+    while all(process.alive for process in needed):
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _run(folder: Path, first: bool) -> str:
+    from eagle3pipe.training.loop import train
+    from eagle3pipe.training.ranks import join_ranks
+
+    ranks = join_ranks(os.environ.get(MEETING_FILE))
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):  # until here there was nothing to save
+        signal.signal(number, lambda *_: stop.set())
+
+    def on_step(done: int, total: int, note: str) -> None:
+        if first:
+            _send("progress", done=done, total=total, note=note)
+
+    return train(folder, load_job(folder), ranks, stop, on_step)
+
+
+def explain(error: Exception) -> str:
+    """The cause in one line, with the fix where we know one."""
+    if isinstance(error, Refusal | StageFailure):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"The disk is full ({error}). Checkpoints are intact; free some space and repeat the command."
+    cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:500]}"
+    if isinstance(error, MemoryError) or "out of memory" in cause:
+        return (
+            f"{cause} Lower train.micro_batch_tokens, data.max_length or draft.vocab_size, "
+            "and see that no engine holds the GPU."
+        )
+    return cause
+
+
+def main(folder: Path) -> int:
+    threading.Thread(target=_outlive_nobody, daemon=True).start()
+    rank, first = os.environ["RANK"], os.environ["LOCAL_RANK"] == "0"
+    logging.basicConfig(format=f"%(asctime)s rank {rank} %(levelname)s %(message)s")
+    log.setLevel(logging.INFO if first else logging.ERROR)
+    if first:
+        log.addHandler(_Relay())
+    try:
+        outcome = _run(folder, first)
+    except Exception as error:
+        kind = "refusal" if isinstance(error, Refusal) else "failure"
+        _send(kind, text=explain(error), named=isinstance(error, Refusal | StageFailure))
+        logging.getLogger().error(
+            "%s", explain(error), exc_info=not isinstance(error, Refusal | StageFailure)
+        )
+        return 1
+    _send("outcome", outcome=outcome)
+    return 0
+
+
+if __name__ == "__main__":
+    # Python's own exit would wait for collectives that a dead rank never joins.
+    os._exit(main(Path(sys.argv[1])))

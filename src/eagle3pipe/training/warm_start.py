@@ -1,0 +1,256 @@
+"""`train.init_from`: a speculators-format or `LlamaForCausalLMEagle3` draft to start from.
+
+Only JSON and safetensors are read, so nothing in a stranger's draft can run.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import fingerprint, read_json, write_json
+from eagle3pipe.target.facts import Target
+from eagle3pipe.target.weights import read_header
+from eagle3pipe.training.checkpoints import file_digest
+from eagle3pipe.training.shape import Shape, tensor_shapes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+_WEIGHTS = "model*.safetensors"
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_ARCHITECTURES = {"LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "LlamaForCausalLM"}
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    source: str  # as the user wrote it
+    commit: str | None  # on the hub
+    digest: str  # of the contents
+    config: dict[str, Any]
+    files: dict[str, list[int]]  # weight files; for local ones, the size and time when they were hashed
+
+    def _refusal(self, problem: str, fix: str = "Choose a draft that was made for this target.") -> Refusal:
+        return Refusal(f"train.init_from={self.source} cannot be used: {problem}. {fix}")
+
+    def layer_ids(self, target: Target) -> list[int]:
+        """The layers that the draft was trained on, counted as vLLM counts them."""
+        nested = self.config.get("eagle_config") or {}
+        # At the top level they are vLLM's own key. Under `eagle_config` they are SGLang's and TorchSpec's,
+        # which name a layer by its output and so count one lower.
+        ids, shift = (
+            (self.config[_LAYER_IDS], 0) if self.config.get(_LAYER_IDS) else (nested.get(_LAYER_IDS), 1)
+        )
+        if not ids:
+            return target.layer_ids(None)[:3]
+        three = isinstance(ids, list) and len(ids) == 3 and all(isinstance(layer, int) for layer in ids)
+        if not three or not 0 <= ids[0] + shift < ids[1] + shift < ids[2] + shift < target.num_layers:
+            raise self._refusal(
+                f"its layers {ids} are not three rising ones of the target's {target.num_layers}"
+            )
+        return [layer + shift for layer in ids]
+
+    def check_layers(self, layer_ids: list[int], target: Target) -> None:
+        own = self.layer_ids(target)
+        if own != layer_ids[:3]:
+            raise self._refusal(
+                f"it reads layers {own}, as vLLM counts them, and model.layer_ids is {layer_ids[:3]}",
+                "Leave model.layer_ids unset, or set it to the draft's.",
+            )
+
+    def shape(self, target: Target) -> Shape:
+        config = self.config
+        speculators = "speculators_model_type" in config
+        layer = config.get("transformer_layer_config") if speculators else config
+        known = config.get("speculators_model_type") == "eagle3" or (
+            not speculators and _ARCHITECTURES & set(config.get("architectures") or [])
+        )
+        if not known or not isinstance(layer, dict):
+            raise self._refusal("it is neither speculators' eagle3 nor a LlamaForCausalLMEagle3")
+        nested = config.get("eagle_config") or {}
+        needed = {
+            "hidden_size": target.hidden_size,
+            "vocab_size": target.vocab_size,
+            "num_hidden_layers": 1,
+            "model_type": "llama",
+            "hidden_act": "silu",
+            "attention_bias": False,
+            "mlp_bias": False,
+        }
+        for key, value in needed.items():
+            if layer.get(key, value) != value:
+                raise self._refusal(
+                    f"it has {key}={layer[key]!r}, and {value!r} is needed",
+                    "Choose a draft of one plain Llama layer that was made for this target.",
+                )
+        if "sliding_attention" in (layer.get("layer_types") or []):
+            log.warning("%s has a sliding window; it is trained and exported without one.", self.source)
+        joint = nested.get("norm_before_fc", config.get("norm_before_fc"))
+        try:
+            heads = int(layer["num_attention_heads"])
+            rope = dict(layer.get("rope_parameters") or layer.get("rope_scaling") or {})
+            rope.setdefault("rope_type", rope.pop("type", "default"))
+            rope.setdefault("rope_theta", layer.get("rope_theta", 10000.0))
+            return Shape(
+                vocab_size=int(config.get("draft_vocab_size") or target.vocab_size),
+                heads=heads,
+                kv_heads=int(layer.get("num_key_value_heads") or heads),
+                head_dim=int(layer.get("head_dim") or target.hidden_size // heads),
+                mlp_size=int(layer["intermediate_size"]),
+                rope=rope,
+                norm_eps=float(layer.get("rms_norm_eps", 1e-6)),
+                input_norm="per_layer" if config.get("fc_norm") else "joint" if joint else "none",
+                # Where the key is absent, this is what vLLM assumes for each format.
+                norm_before_residual=bool(config.get("norm_before_residual", speculators)),
+                norm_output=bool(config.get("norm_output")),
+            )
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise self._refusal(f"its config.json is incomplete ({error!r})", "Download it again.") from error
+
+    def weights(self, target: Target) -> tuple[dict[str, Tensor], list[int]]:
+        """Its weights under speculators' names, and the rising ids of its head's rows."""
+        import torch
+        from safetensors.torch import load_file
+
+        from eagle3pipe.training.model import EMBEDDING, HEAD, TargetTensors
+        from eagle3pipe.training.vocabulary import mapped_ids
+
+        shape, stored = self.shape(target), {}
+        for path in map(self._path, self.files):
+            read_header(path)
+            stored |= {_our_name(name): tensor for name, tensor in load_file(path).items()}
+        try:
+            ids = mapped_ids(stored, shape.vocab_size, target.vocab_size)
+        except ValueError as error:
+            raise self._refusal(str(error), "Download it again, or choose another.") from error
+        weights = {}
+        for name, size in tensor_shapes(shape, target.hidden_size).items():
+            if name == HEAD and name not in stored:  # it shares the target's
+                continue
+            if name not in stored or stored[name].shape != size:
+                found = f"has shape {list(stored[name].shape)}" if name in stored else "is missing"
+                raise self._refusal(f"its {name} {found}, and its config.json promises {list(size)}")
+            if stored[name].element_size() < 2 or not stored[name].isfinite().all():
+                raise self._refusal(f"its {name} is quantized or not finite", "Choose an unquantized draft.")
+            weights[name] = stored.pop(name)
+        unused = {name for name in stored if not name.startswith("verifier_") and "rotary_emb" not in name}
+        if unused := unused - {EMBEDDING, "d2t", "t2d"}:
+            raise self._refusal(f"its config.json has no place for {', '.join(sorted(unused))}")
+        own, theirs = stored.get(EMBEDDING), TargetTensors.load(target).embedding
+        if own is not None and not torch.equal(own.bfloat16(), theirs.bfloat16()):
+            log.warning("%s has an embedding of its own; training uses the target's.", self.source)
+        if HEAD in weights and ids != sorted(ids):
+            weights[HEAD] = weights[HEAD][torch.tensor(ids).argsort()]
+        return weights, sorted(ids)
+
+    def _path(self, name: str) -> Path:
+        if self.commit is None:
+            return Path(self.source).expanduser() / name
+        import huggingface_hub as hub
+
+        with _hub_errors(self.source):
+            return Path(hub.hf_hub_download(self.source, name, revision=self.commit))
+
+
+def _our_name(name: str) -> str:
+    return name.removeprefix("model.").replace("midlayer.", "layers.0.")
+
+
+def layer_ids_of(
+    init_from: str | None, target: Target, run_dir: Path, chosen: list[int] | None = None
+) -> list[int] | None:
+    """The three layers to extract: the warm start's if there is one, else `chosen` (model.layer_ids).
+
+    Refuses a draft that does not fit the target, or that reads other layers than the chosen.
+    """
+    if init_from is None:
+        return chosen
+    warm = find_warm_start(init_from, run_dir)
+    warm.shape(target)
+    if chosen is not None:
+        warm.check_layers(chosen, target)
+    return warm.layer_ids(target)
+
+
+def find_warm_start(source: str, run_dir: Path) -> WarmStart:
+    """A hub draft is resolved once for a run folder. A local one is looked at whenever it is there."""
+    record = run_dir / "init_from.json"
+    known = read_json(record)["drafts"] if record.exists() else {}
+    earlier = WarmStart(**known[source]) if source in known else None
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        found = _from_folder(source, folder, earlier)
+    elif earlier is not None:
+        return earlier
+    elif folder.exists() or source.startswith((".", "/", "~")) or source.count("/") != 1:
+        raise Refusal(f"train.init_from={source} is not a folder. Give the draft's folder, or its hub id.")
+    else:
+        found = _from_hub(source)
+    if found != earlier:
+        write_json(record, {"drafts": {**known, source: asdict(found)}})
+    return found
+
+
+def _from_folder(source: str, folder: Path, earlier: WarmStart | None) -> WarmStart:
+    config = _read_config(source, folder / "config.json")
+    paths = [folder / name for name in _weight_files(source, [path.name for path in folder.iterdir()])]
+    for path in paths:
+        read_header(path)
+    files = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in paths}
+    if earlier is not None and (earlier.config, earlier.files) == (config, files):
+        return earlier
+    return WarmStart(source, None, fingerprint([config, *map(file_digest, paths)]), config, files)
+
+
+def _from_hub(source: str) -> WarmStart:
+    import huggingface_hub as hub
+
+    with _hub_errors(source):
+        config = Path(hub.hf_hub_download(source, "config.json"))
+        commit = config.parent.name
+        if hub.constants.HF_HUB_OFFLINE:
+            names = [path.name for path in config.parent.iterdir()]
+        else:
+            names = [file.rfilename for file in hub.model_info(source, revision=commit).siblings or []]
+    files: dict[str, list[int]] = {name: [] for name in _weight_files(source, names)}
+    return WarmStart(source, commit, fingerprint([source, commit]), _read_config(source, config), files)
+
+
+@contextmanager
+def _hub_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise Refusal(
+            f"train.init_from={source} is not a local folder, and the hub did not give it ({cause}). "
+            "Check the name and the network, or give a folder that holds the draft."
+        ) from error
+
+
+def _weight_files(source: str, names: list[str]) -> list[str]:
+    found = sorted(name for name in names if fnmatch(name, _WEIGHTS) and "/" not in name)
+    if not found:
+        raise Refusal(
+            f"train.init_from={source} has no model.safetensors. Pickled weights such as pytorch_model.bin "
+            "can run code and are never read; if you trust them, convert them to safetensors."
+        )
+    return found
+
+
+def _read_config(source: str, path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError) as error:
+        raise Refusal(
+            f"train.init_from={source} has no readable config.json ({error}). Give the draft's own folder."
+        ) from error

@@ -1,0 +1,128 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import DynamicCache
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.evaluation import proposals
+from eagle3pipe.evaluation.replay import Answer, accepted_runs, evaluate_draft, replay_sequence, summarise
+from eagle3pipe.shards.file import HEADER_BYTES, DamagedShard
+from eagle3pipe.training.model import load_draft
+from tests.training.runs import TRAIN_IDS, Run, flip_bit, sequences, states_of, target_model
+
+
+def draft_by_decoding(draft, states, ids, count):
+    """Token by token through speculators' own layer, each proposal fed back, as a server does it."""
+    if draft.input_norm is not None:
+        states = draft.input_norm(states)
+    if draft.fc_norm is not None:
+        states = torch.cat(
+            [norm(part) for norm, part in zip(draft.fc_norm, states.chunk(3, -1), strict=True)], -1
+        )
+    hidden, tokens, positions = draft.fc(states), ids[:, 1:], torch.arange(ids.shape[1] - 1)[None]
+    cache, proposed = DynamicCache(), []
+    for _ in range(count):
+        joined = torch.cat([draft.embed_tokens(tokens), hidden], -1)
+        angles = draft.rotary_emb(joined, positions)
+        hidden = draft.layers[0](joined, past_key_values=cache, position_embeddings=angles)[:, -1:]
+        tokens = draft.lm_head(draft.norm(hidden)).argmax(-1)
+        tokens = tokens if draft.d2t is None else tokens + draft.d2t[tokens]
+        hidden = draft.norm(hidden) if draft.config.norm_output else hidden
+        positions = positions[:, -1:] + 1
+        proposed.append(int(tokens))
+    return proposed
+
+
+@torch.no_grad()
+def draft_and_verify(model, draft, prompt, max_tokens, count):
+    """The generated tokens, and how many each draft contributed."""
+    ids, runs = [*prompt, int(model(torch.tensor([prompt])).logits[0, -1].argmax())], []
+    while (room := len(prompt) + max_tokens - len(ids)) > 0:
+        known = torch.tensor([ids])
+        proposed = draft_by_decoding(
+            draft, states_of(model, known)[:, :-1, :3].flatten(2).float(), known, count
+        )
+        verdicts = model(torch.tensor([ids + proposed])).logits[0, len(ids) - 1 :].argmax(-1).tolist()
+        run = 0
+        while run < min(count, room) and proposed[run] == verdicts[run]:
+            run += 1
+        ids += verdicts[: run + 1][:room]
+        runs.append(run)
+    return ids[len(prompt) :], runs
+
+
+@pytest.mark.parametrize(
+    ("count", "shape"),
+    [
+        (3, {"heads": 4, "kv_heads": 2}),
+        (4, {"vocab_size": None, "input_norm": "joint", "norm_before_residual": False, "norm_output": False}),
+    ],
+)
+def test_replay_equals_a_literal_draft_and_verify_loop(target, tmp_path, monkeypatch, count, shape):
+    monkeypatch.setattr(proposals, "_ROWS", 7)
+    monkeypatch.setattr(proposals, "_STATE_ROWS", 11)
+    run = Run(tmp_path, target, draft=shape, epochs=25, lr=1e-2)
+    run.train()
+    folder, chosen, runs = run.export(), sequences(target.path)[:6], []
+    draft = load_draft(folder)
+    for sequence in chosen:
+        ids = sequence.input_ids.tolist()
+        answer, literal = draft_and_verify(target_model(target.path), draft, ids[:5], len(ids) - 5, count)
+        assert replay_sequence(draft, sequence, count) == [
+            Answer(sequence.sample_id, ids[:5], answer, literal)
+        ]
+        runs += literal
+    assert {0, 1, count} <= set(runs), "the draft must be good enough to tell, and not perfect"
+    evaluation = evaluate_draft(folder, target, run.store, TRAIN_IDS[:6], count)
+    assert (evaluation["drafts"], evaluation["accepted"], evaluation["samples"]) == (len(runs), sum(runs), 6)
+    low, high = evaluation["confidence_interval"]
+    assert low < evaluation["acceptance_length"] == 1 + sum(runs) / len(runs) < high
+
+
+@pytest.mark.parametrize(
+    ("answer", "runs", "marks"),
+    [
+        ("a", [], "."),
+        ("ab", [1], ".+"),
+        ("abcd", [2], ".++."),
+        ("abcde", [2, 0], ".++.."),
+        ("axbc", [0, 2], "..++"),
+    ],
+)
+def test_the_first_token_is_not_drafted_and_the_last_may_be(answer, runs, marks):
+    assert accepted_runs(list(answer), [list("bc")] * len(answer)) == runs
+    assert Answer("id", [], list(answer), runs).accepted == [mark == "+" for mark in marks]
+
+
+def test_positions_are_shares_of_all_drafts():
+    evaluation = summarise([Answer("a", [1], [2] * 7, [0, 3, 1]), Answer("b", [1], [2] * 2, [0])], 3)
+    assert evaluation["acceptance_by_position"] == [0.5, 0.25, 0.25]
+    assert (evaluation["acceptance_length"], evaluation["tokens"]) == (2, 9)
+    with pytest.raises(Refusal, match="nothing to draft"):
+        summarise([Answer("a", [1], [2], [])], 3)
+
+
+@pytest.fixture
+def trained(target, tmp_path):
+    run = Run(tmp_path, target, max_steps=1)
+    run.train()
+    return run
+
+
+def test_each_turn_is_a_request_of_its_own(trained, target):
+    sequence = sequences(target.path)[4]
+    ids, mask = sequence.input_ids.tolist(), sequence.loss_mask & ~np.isin(np.arange(32), [12, 13, 14])
+    answers = replay_sequence(load_draft(trained.export()), replace(sequence, loss_mask=mask), 3)
+    assert [(a.prompt_ids, a.answer_ids) for a in answers] == [(ids[:5], ids[5:12]), (ids[:15], ids[15:])]
+
+
+def test_states_that_are_damaged_or_of_other_layers_are_not_measured(trained, target):
+    folder = trained.export()
+    flip_bit(trained.store.path("shard-000000"), HEADER_BYTES)
+    with pytest.raises(DamagedShard):
+        evaluate_draft(folder, target, trained.store, TRAIN_IDS, 3)
+    trained.store.layer_ids = [1, 4, 5, 8]
+    with pytest.raises(Refusal, match=r"reads layers \[2, 4, 5\]"):
+        evaluate_draft(folder, target, trained.store, TRAIN_IDS, 3)

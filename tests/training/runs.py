@@ -1,0 +1,160 @@
+"""Tiny trainings on a tiny model's real states."""
+
+import json
+import threading
+import time
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+
+from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
+from eagle3pipe.shards.file import Sequence
+from eagle3pipe.shards.rounds import Round, publish_round
+from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.training.checkpoints import newest_checkpoint
+from eagle3pipe.training.job import Job, read_metrics, save_job
+
+LAYERS = [2, 4, 5, 8]
+TRAIN_IDS = [f"{number:032x}" for number in range(24)]
+HELD_OUT_IDS = [f"{number:032x}" for number in range(24, 28)]
+
+
+@cache
+def target_model(path):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(path).eval()
+
+
+@torch.no_grad()
+def states_of(model, ids):
+    """[B, T, 4, H] in bfloat16, as an engine captures them."""
+    last = []
+    hook = model.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
+    hidden = model(ids, output_hidden_states=True).hidden_states
+    hook.remove()
+    return torch.stack([*(hidden[layer] for layer in LAYERS[:3]), last[0]], dim=2).bfloat16()
+
+
+@cache
+def sequences(path):
+    """Greedy answers of varied lengths to random prompts."""
+    model, count = target_model(path), len(TRAIN_IDS + HELD_OUT_IDS)
+    ids = torch.randint(3, 9, (count, 5), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        for _ in range(27):
+            ids = torch.cat([ids, model(ids).logits[:, -1].argmax(-1, keepdim=True)], dim=1)
+    states, made = states_of(model, ids).view(torch.uint16).numpy(), []
+    for number, sample_id in enumerate(TRAIN_IDS + HELD_OUT_IDS):
+        length = 12 + number * 5 % 21
+        tokens = ids[number, :length].numpy().astype(np.int32)
+        made.append(Sequence(sample_id, tokens, np.arange(length) >= 5, states[number, : length - 1]))
+    return made
+
+
+def write_shards(store, made, per_shard=4):
+    for start in range(0, len(made), per_shard):
+        writer = store.writer(store.next_number())
+        for sequence in made[start : start + per_shard]:
+            writer.add(sequence)
+        store.commit(writer)
+
+
+def rebuild(store, shard, target):
+    """What extraction does with a pending or retired shard."""
+    writer = store.writer(shard)
+    for sequence in sequences(target.path):
+        if sequence.sample_id in shard.sample_ids:
+            writer.add(sequence)
+    store.commit(writer)
+
+
+def flip_bit(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+class Run:
+    """A run folder with shards, and one training in it. Without `rounds` it has a lone round."""
+
+    def __init__(self, folder, target, made=None, rounds=None, draft=None, **train):
+        self.target = target
+        self.dir = folder
+        self.folder = folder / "checkpoints" / "training"
+        self.store = ShardStore.create(folder / "shards", target.path, target.revision, LAYERS, 64)
+        write_shards(self.store, made or sequences(target.path))
+        defaults = {"epochs": 2, "batch_tokens": 128, "micro_batch_tokens": 64, "lr": 3e-3}
+        settings = TrainSettings(**(defaults | train))
+        self.job = Job(
+            name="tiny",
+            target=target.folder,
+            shards=self.store.folder,
+            validation_shards=self.store.folder,
+            validation_ids=HELD_OUT_IDS,
+            train=settings,
+            draft=DraftSettings(**{"vocab_size": 200, **(draft or {})}),
+            wandb=WandbSettings(mode="disabled"),
+            env={},
+            settings={"train": {"lr": settings.lr}},
+            wait_for_rounds=False,
+        )
+        for round_ in [Round(0, 0, settings.epochs, TRAIN_IDS, 0, 1)] if rounds is None else rounds:
+            publish_round(self.folder, round_)
+
+    def change(self, **train):
+        self.job = replace(self.job, train=self.job.train.model_copy(update=train))
+
+    def train(self, stop_at=None):
+        """In this process, which saves a child's imports."""
+        from eagle3pipe.training.loop import train
+        from eagle3pipe.training.ranks import Ranks
+
+        stop = threading.Event()
+
+        def on_step(done, total, note):
+            if done == stop_at:
+                stop.set()
+
+        save_job(self.folder, self.job)
+        return train(self.folder, self.job, Ranks(torch.device("cpu")), stop, on_step)
+
+    def export(self):
+        from eagle3pipe.export import export_draft
+
+        export_draft(self.folder, self.target, self.dir / "draft", "vllm serve tiny")
+        return self.dir / "draft"
+
+    def weights(self):
+        from eagle3pipe.training.model import checkpoint_weights
+
+        return checkpoint_weights(newest_checkpoint(self.folder).path)
+
+    def metrics(self, kind="train"):
+        return [record for record in read_metrics(self.folder) if record["kind"] == kind]
+
+    def samples_by_epoch(self):
+        epochs = {}
+        for record in self.metrics():
+            epochs.setdefault(record["epoch"], []).extend(record["sample_ids"])
+        return [sorted(ids) for ids in epochs.values()]
+
+
+def assert_same(ours, theirs, tolerance=0):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def wait_until(condition, seconds=600, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(pause)
+    return found
