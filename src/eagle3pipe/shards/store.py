@@ -61,7 +61,10 @@ class ShardStore:
 
     def shards(self) -> list[Shard]:
         """Every recorded shard, oldest first."""
-        return [Shard(**read_json(path)) for path in sorted(self.folder.glob("shard-*.json"))]
+        return [self.shard(path.stem) for path in sorted(self.folder.glob("shard-*.json"))]
+
+    def shard(self, name: str) -> Shard:
+        return Shard(**read_json(self.folder / f"{name}.json"))
 
     def locate(self, sample_ids: Collection[str]) -> dict[str, list[Location]]:
         """The sequences of those of the samples that some shard is recorded to hold."""
@@ -108,31 +111,39 @@ class ShardStore:
 
     def retire(self, shard: Shard) -> Shard:
         """Free a shard's space on purpose."""
-        return self._drop(replace(shard, state="retired"))
+        retired = self._record(replace(shard, state="retired", damage=None))
+        self.path(shard.name).unlink(missing_ok=True)
+        return retired
 
     def condemn(self, shard: Shard, damage: str) -> Shard:
         """Mark a damaged shard, so that the next extraction prefills it again."""
-        return self._drop(replace(shard, state="pending", damage=damage))
+        return self._record(replace(shard, state="pending", damage=damage))
+
+    def damage(self, shard: Shard) -> str | None:
+        """Read the whole file, and say what is wrong with it."""
+        try:
+            reader = self.reader(shard)
+            for index in range(len(reader)):
+                reader.read(index)
+        except DamagedShard as damaged:
+            return damaged.reason
+        return None
 
     def check(self, shard: Shard, thorough: bool) -> Shard:
-        """Returns a ready shard as it is if it is whole, and condemned if not.
+        """Record the shard as ready if it is whole, and condemn it if not.
 
         Unless `thorough`, a file with the size and time it had when last checked is not read.
         """
-        path = self.path(shard.name)
         try:
-            stat = path.stat()
-            if thorough or (stat.st_size, stat.st_mtime_ns) != (shard.size, shard.checked_mtime):
-                reader = self.reader(shard)
-                for index in range(len(reader)):
-                    reader.read(index)
+            stat = self.path(shard.name).stat()
         except FileNotFoundError:
-            return self.condemn(shard, "it is missing")
-        except DamagedShard as damaged:
-            return self.condemn(shard, damaged.reason)
-        if stat.st_mtime_ns == shard.checked_mtime:
+            return self.condemn(shard, shard.damage or "it is missing")
+        if not thorough and (stat.st_size, stat.st_mtime_ns) == (shard.size, shard.checked_mtime):
             return shard
-        return self._record(replace(shard, checked_mtime=stat.st_mtime_ns))
+        if damage := self.damage(shard):
+            return self.condemn(shard, damage)
+        whole = replace(shard, state="ready", damage=None, checked_mtime=stat.st_mtime_ns)
+        return shard if whole == shard else self._record(whole)
 
     def sweep(self) -> None:
         """Delete what a killed writer left: partial files, and shards that no record calls ready."""
@@ -143,9 +154,4 @@ class ShardStore:
 
     def _record(self, shard: Shard) -> Shard:
         write_json(self.folder / f"{shard.name}.json", asdict(shard))
-        return shard
-
-    def _drop(self, shard: Shard) -> Shard:
-        self._record(shard)
-        self.path(shard.name).unlink(missing_ok=True)
         return shard

@@ -98,8 +98,8 @@ def missing_weights(target: Target) -> dict[str, int]:
     return {name: size for name, size in target.weight_files.items() if not (folder / name).exists()}
 
 
-def download_weights(target: Target) -> Path:
-    """Make `weights_folder` complete. The hub client resumes a broken download."""
+def download_weights(target: Target, whole: bool = True) -> Path:
+    """Make `weights_folder` complete, or just enough for `copy_tensors`. A broken download resumes."""
     folder = weights_folder(target)
     if target.local:
         if not folder.is_dir():
@@ -111,9 +111,13 @@ def download_weights(target: Target) -> Path:
     ours = {"target.json", target.tensors.name}
     small = {path.name: 0 for path in target.folder.iterdir() if path.is_file() and path.name not in ours}
     missing = {name: 0 for name in small if not (folder / name).exists()} | missing_weights(target)
+    total = sum(target.weight_files.values())
+    if not whole:
+        needed = {file for _, file in needed_tensors(target).values()}
+        missing = {name: size for name, size in missing.items() if name in needed}
+        total = sum(missing.values())
     if not missing:
         return folder
-    total = sum(target.weight_files.values())
     pool = ThreadPoolExecutor(8)
     try:
         with track("download", total / 1e6, "MB", (total - sum(missing.values())) / 1e6) as progress:

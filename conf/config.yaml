@@ -1,0 +1,25 @@
+# Every other default is in the schema, src/eagle3pipe/settings; docs/settings.md lists them all.
+defaults:
+  - _self_
+  - hardware: auto
+
+# Attempts after a failure. A refusal is never retried.
+retries:
+  preflight: 0
+  prepare: 1
+  fetch: 5
+  extract: 3
+  train: 3
+  export: 1
+  evaluate: 1
+retry_delay: 10s
+
+# For one attempt. The long stages have no limit: their requests and the model load have their own.
+timeouts:
+  preflight: 1h
+  prepare: 24h
+  fetch: null
+  extract: null
+  train: null
+  export: 2h
+  evaluate: 12h

@@ -1,0 +1,108 @@
+"""The `eagle3pipe` command. Only what a command needs is imported, so that small ones answer at once."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from eagle3pipe.errors import Refusal, StageFailure
+from flows.presets import describe_presets
+
+_EXAMPLES = """examples:
+  eagle3pipe train +model=smollm2_135m
+  eagle3pipe train +model=kimi_k25 --detach
+  eagle3pipe train +model=custom model.path=/models/mine data.path=chats.jsonl
+  eagle3pipe train +model=kimi_k25 hardware=sm120x8 until=preflight
+  eagle3pipe status runs/kimi_k25
+
+After any failure, repeat the command. docs/settings.md lists every setting."""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    epilog, raw = f"presets:\n{describe_presets()}\n\n{_EXAMPLES}", argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="eagle3pipe",
+        description="Train an EAGLE-3 draft model for speculative decoding.",
+        epilog=epilog,
+        formatter_class=raw,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def command(
+        name: str, help: str, group: "argparse._SubParsersAction" = commands, run: str = ""
+    ) -> argparse.ArgumentParser:
+        sub = group.add_parser(name, help=help, description=help, formatter_class=raw, allow_abbrev=False)
+        sub.set_defaults(run=run or name.replace("-", "_"))
+        return sub
+
+    def takes_settings(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        sub.add_argument("overrides", nargs="*", metavar="NAME=VALUE", help="+model=PRESET, and settings")
+        sub.add_argument("--config-dir", type=Path, help="a folder with your own presets, as model/NAME.yaml")
+        return sub
+
+    def takes_run(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        sub.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+        return sub
+
+    train = takes_settings(command("train", "run or resume the pipeline"))
+    train.add_argument("--detach", action="store_true", help="run in the background, surviving the terminal")
+    train.epilog = epilog
+    status = takes_run(command("status", "show how far a run is"))
+    inspect = takes_run(command("inspect", "show the samples, with the supervised text highlighted"))
+    takes_run(command("verify", "check every shard"))
+    clean = takes_run(command("clean", "list superseded artifacts, and remove them when confirmed"))
+    clean.add_argument("--yes", action="store_true", help="remove them without asking")
+    take_in = takes_run(
+        command("import", "take in hidden states that speculators extracted", run="import_states")
+    )
+    take_in.add_argument("states", type=Path, metavar="STATES_DIR", help="the hs_N.safetensors files")
+    take_in.add_argument("dataset", type=Path, metavar="DATASET_DIR", help="the prepared dataset they are of")
+    takes_settings(take_in)
+    engine = commands.add_parser("engine", help="list or stop resident engines, or print a replica's command")
+    actions = engine.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    engines = command("list", "list the resident engines", actions, "engine_list")
+    command("stop", "stop the resident engines", actions, "engine_stop")
+    takes_settings(
+        command("command", "print the line that starts a replica for engine.urls", actions, "engine_command")
+    )
+    check = command("check-api", "check one package's calls against another's source")
+    check.add_argument("client", type=Path, metavar="CLIENT_DIR")
+    check.add_argument("library", type=Path, metavar="LIBRARY_DIR")
+    ui = command("ui", "start the Prefect UI with past runs, and print its address")
+    ui.add_argument("--stop", action="store_true", help="stop the local Prefect server instead")
+    takes_settings(command("deploy", "let runs be started from the Prefect UI, with these defaults"))
+    for sub in (status, inspect, engines):
+        sub.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    parser = build_parser()
+    options, more = parser.parse_known_args(arguments)
+    if more and hasattr(options, "overrides"):  # argparse takes no positionals after a flag
+        options.overrides += more
+    elif more:
+        parser.error(f"unrecognized arguments: {' '.join(more)}")
+    if not hasattr(options, "run"):
+        parser.print_help()
+        sys.exit(2)
+    from flows import commands
+    from flows.console import errors, say
+
+    try:
+        status = getattr(commands, options.run)(options)
+        sys.stdout.flush()
+    except (Refusal, StageFailure) as error:
+        say(str(error), "bold red", errors)
+        status = 2 if isinstance(error, Refusal) else 1
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # such as into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

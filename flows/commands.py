@@ -1,0 +1,204 @@
+"""What each command of the command line does. Each returns its exit status."""
+
+import json
+import shlex
+from argparse import Namespace
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.redaction import hide
+from eagle3pipe.units import show_bytes
+from flows.console import console, say, showing
+
+
+def train(options: Namespace) -> int:
+    from flows.config import load_settings
+
+    settings = load_settings(options.overrides, options.config_dir)
+    from flows import invocation
+
+    if options.detach:
+        own_presets = ["--config-dir", str(options.config_dir)] if options.config_dir else []
+        return invocation.detach(settings, [*options.overrides, *own_presets])
+    return invocation.train(settings, options.overrides)
+
+
+def status(options: Namespace) -> int:
+    from eagle3pipe.pipeline.status import run_status
+
+    found = run_status(options.run_dir)
+    if options.json:
+        print(json.dumps(found))
+        return 0
+    for name, state in found["stages"].items():
+        say(f"{name:<11}{state}", {"done": "green", "failed": "red", "running": "bold"}.get(state))
+    say(
+        f"\n{found['samples']:,} samples and {found['tokens']:,} tokens extracted; "
+        f"training step {found['step']:,}; model loads: {found['engine_loads']}"
+    )
+    return 0
+
+
+def inspect(options: Namespace) -> int:
+    from eagle3pipe.pipeline.record import RunRecord
+    from eagle3pipe.pipeline.upkeep import answered_samples, chat_of
+
+    record = RunRecord.load(options.run_dir)
+    if options.json:
+        for sample in answered_samples(record):
+            print(
+                json.dumps(
+                    {key: getattr(sample, key) for key in ("id", "source", "row", "input_ids", "loss_mask")}
+                )
+            )
+        return 0
+    from eagle3pipe.data.inspection import show_samples
+    from eagle3pipe.data.tokenizer import forgo_torch
+
+    forgo_torch()
+    show_samples(answered_samples(record), chat_of(record), console)
+    return 0
+
+
+def verify(options: Namespace) -> int:
+    from eagle3pipe.pipeline.upkeep import verify_shards
+
+    with showing():
+        count, damaged = verify_shards(options.run_dir)
+    for path, damage in damaged.items():
+        say(f"{path}: {damage}", "red")
+    if damaged:
+        say(f"{len(damaged)} of {count} shards are damaged. Repeat the run's command to prefill them again.")
+    else:
+        say(f"All {count} shards are whole.")
+    return int(bool(damaged))
+
+
+def clean(options: Namespace) -> int:
+    from eagle3pipe.files import discard, size_of
+    from eagle3pipe.pipeline.record import RunRecord, hold
+    from eagle3pipe.pipeline.upkeep import superseded
+
+    RunRecord.load(options.run_dir)
+    with hold(options.run_dir) as record:
+        sizes = {path: size_of(path) for path in superseded(record)}
+        if not sizes:
+            say("Nothing is superseded.")
+            return 0
+        for path, size in sizes.items():
+            say(f"{show_bytes(size):>10}  {path}")
+        total = show_bytes(sum(sizes.values()))
+        if not (
+            options.yes or _confirmed(f"Remove these {total}, which the latest settings do not use? [y/N] ")
+        ):
+            say("Nothing was removed. Add --yes to remove them without being asked.")
+            return 0
+        for path in sizes:
+            discard(path)
+    say(f"Removed {total}.")
+    return 0
+
+
+def _confirmed(question: str) -> bool:
+    try:
+        return input(question).strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        return False
+
+
+def import_states(options: Namespace) -> int:
+    from eagle3pipe.pipeline.importing import import_hidden_states
+    from flows.config import load_settings
+    from flows.invocation import open_run
+
+    implied = [f"run.dir={options.run_dir}", f"data.path={options.dataset}", "data.responses=keep"]
+    settings = load_settings([*options.overrides, *implied], options.config_dir)
+    with open_run(settings) as run:
+        taken, left = import_hidden_states(run, options.states)
+    say(f"Imported {taken:,} samples; {left:,} others and the evaluation prompts are left for the engine.")
+    own_presets = ["--config-dir", str(options.config_dir)] if options.config_dir else []
+    say(f"To train: eagle3pipe train {shlex.join([*options.overrides, *implied, *own_presets])}")
+    return 0
+
+
+def engine_list(options: Namespace) -> int:
+    from eagle3pipe.engine.registry import list_engines
+
+    engines = list_engines()
+    if options.json:
+        print(json.dumps([{"pid": each.pid, "model": each.model, "url": each.url} for each in engines]))
+        return 0
+    for each in engines:
+        say(f"pid {each.pid}  {each.model}  {each.url}  log: {each.log}")
+    if not engines:
+        say("No engine is up.")
+    return 0
+
+
+def engine_stop(options: Namespace) -> int:
+    from eagle3pipe.engine.registry import registered
+
+    engines = registered()
+    for each in engines:
+        each.stop()
+        say(f"Stopped the engine for {each.model} (pid {each.pid}).")
+    if not engines:
+        say("No engine is up.")
+    return 0
+
+
+def engine_command(options: Namespace) -> int:
+    from eagle3pipe.engine.backends import replica_command
+    from eagle3pipe.pipeline.run import with_layers_of_warm_start
+    from eagle3pipe.target.resolve import resolve_target
+    from flows.config import load_settings
+
+    settings = with_layers_of_warm_start(load_settings(options.overrides, options.config_dir))
+    say(replica_command(settings, resolve_target(settings.model, settings.run_dir)))
+    return 0
+
+
+def check_api(options: Namespace) -> int:
+    from eagle3pipe.preflight.api import calls
+
+    mismatches = calls.check_api(options.client, options.library)
+    for mismatch in mismatches:
+        say(str(mismatch))
+    say(f"{len(mismatches) or 'No'} mismatch{'' if len(mismatches) == 1 else 'es'} found.")
+    return 2 if mismatches else 0
+
+
+def ui(options: Namespace) -> int:
+    from flows.server import find_or_start, stop_local
+
+    if options.stop:
+        say("Stopped the local Prefect server." if stop_local() else "The local Prefect server is not up.")
+        return 0
+    with showing():
+        server = find_or_start()
+    if not server.answers():
+        say("Starting the local Prefect server.")
+    server.wait()
+    say(f"The Prefect UI is at {server.address('/runs')}")
+    return 0
+
+
+def deploy(options: Namespace) -> int:
+    from flows.config import load_settings
+    from flows.server import find_or_start
+
+    overrides = options.overrides or ["+model=smollm2_135m"]
+    load_settings(overrides, options.config_dir)
+    if any(hide(override) != override for override in overrides):
+        raise Refusal(
+            "The UI would show a secret in these overrides. Export it as an environment variable instead."
+        )
+    with showing():
+        server = find_or_start()
+    server.wait()
+    server.connect()
+    from flows.deployment import serve
+
+    say(f"Start runs at {server.address('/deployments')}\nThey run here, for as long as this command does.")
+    serve(overrides, options.config_dir)
+    return 0

@@ -1,0 +1,114 @@
+"""From command-line overrides to typed settings. Hydra composes, and the schema validates."""
+
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.settings import STAGES, Settings
+from flows.presets import CONF, describe_presets, presets
+
+_GROUPS = ("model", "hardware")
+
+
+def load_settings(overrides: list[str], config_dir: Path | None = None) -> Settings:
+    """`config_dir` holds the user's own presets, in `model/` and `hardware/`."""
+    if config_dir is not None and not config_dir.is_dir():
+        raise Refusal(f"--config-dir {config_dir} is not a folder. Give one that holds model/NAME.yaml.")
+    pairs = [_split(override) for override in overrides]
+    chosen = {key: value for key, value in pairs if key in _GROUPS}
+    if "model" not in chosen:
+        raise Refusal(f"Choose a model with +model=NAME:\n{describe_presets(config_dir)}")
+    for group, name in chosen.items():
+        if name not in (known := presets(group, config_dir)):
+            raise Refusal(
+                f"There is no {group} preset {name!r}.{_suggest(name, known)} There are: {', '.join(known)}."
+            )
+    arguments = [f"+model={chosen['model']}", f"hardware={chosen.get('hardware', 'auto')}"]
+    arguments += [_as_hydra(key, value) for key, value in pairs if key not in _GROUPS]
+    if config_dir is not None:
+        arguments.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            content: Any = OmegaConf.to_container(compose("config", arguments), resolve=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+        raise Refusal(f"The settings cannot be composed: {str(error).strip()}{cause}") from error
+    if isinstance(content.get("model"), dict):
+        content["model"]["name"] = chosen["model"]
+    try:
+        return Settings.model_validate(content)
+    except ValidationError as error:
+        raise Refusal("\n".join(dict.fromkeys(_explain(each) for each in error.errors()))) from error
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals or not key.lstrip("+") or key.startswith(("-", "~")):
+        raise Refusal(f"{override!r} is not a setting. Write NAME=VALUE, such as train.lr=1e-4; see --help.")
+    return key.lstrip("+"), value
+
+
+def _as_hydra(key: str, value: str) -> str:
+    """Any key passes, since the schema judges it; a path with spaces or commas needs no second quoting."""
+    try:
+        plain = not OverridesParser.create().parse_override(f"++{key}={value}").is_sweep_override()
+    except HydraException:
+        plain = value.startswith(("[", "{"))  # a broken list is an error, not a path
+    return f"++{key}={value if plain else _quoted(value)}"
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"
+
+
+def section_of(annotation: Any) -> type[BaseModel] | None:
+    """The section that a field holds, directly or in a list."""
+    for kind in (annotation, *get_args(annotation)):
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            return kind
+    return None
+
+
+def _names(section: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        if inner := section_of(field.annotation):
+            yield from _names(inner, f"{prefix}{name}.")
+
+
+def _suggest(wrong: str, right: Any) -> str:
+    close = difflib.get_close_matches(wrong, right, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _explain(error: ErrorDetails) -> str:
+    name, value = ".".join(str(part) for part in error["loc"] if part != "[key]"), error["input"]
+    if error["type"] == "extra_forbidden":
+        while isinstance(value, dict) and value:
+            key, value = next(iter(value.items()))
+            name += f".{key}"
+        leaf, names = name.rpartition(".")[2], list(_names())
+        elsewhere = [each for each in names if each.rpartition(".")[2] == leaf]
+        hint = _suggest(name, elsewhere or names) or (f" Did you mean {elsewhere[0]}?" if elsewhere else "")
+        return f"There is no setting {name}.{hint or ' docs/settings.md lists them all.'}"
+    if error["type"] == "missing":
+        return f"{name} is not set. Add {name}=… to the command."
+    problem = error["msg"].removeprefix("Value error, ")
+    if "[key]" in error["loc"]:
+        return f"There is no setting {name}.{_suggest(str(value), STAGES)}"
+    if error["type"] == "list_type":
+        return f"{name}={value} must be a list. Write '{name}=[{value}]'."
+    if isinstance(value, dict):
+        return f"{name}: {problem}."
+    return f"{name}={value}: {problem[0].lower()}{problem[1:]}."

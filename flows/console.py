@@ -1,0 +1,152 @@
+"""The terminal and the run's log file: log lines, progress, and the preflight table."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import rich.progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from eagle3pipe import progress
+from eagle3pipe.preflight.check import Check
+from eagle3pipe.progress import Progress
+from eagle3pipe.redaction import hide
+from eagle3pipe.units import show_duration
+
+console = Console(markup=False, highlight=False, emoji=False)
+errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LINE_SECONDS = 15  # between plain progress lines
+_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+
+
+def plain(text: str) -> str:
+    """Text that cannot steer a terminal or give a secret away."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", hide(text))
+
+
+def say(text: str, style: str | None = None, to: Console = console) -> None:
+    with suppress(OSError, SystemExit):  # a closed terminal or pipe is no reason to stop a run
+        to.print(plain(text), style=style, soft_wrap=True)
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        say(f"{time.strftime('%H:%M:%S')} {record.getMessage()}", "yellow" if warning else None)
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))
+
+
+def describe(work: Progress) -> str:
+    parts = [f"{work.done:,.0f}" + (f" of {work.total:,.0f}" if work.total else "") + f" {work.unit}"]
+    if not work.done and not work.total:
+        parts = [f"{show_duration(time.monotonic() - work.started)} so far"]
+    elif work.rate > 0:
+        parts.append(f"{work.rate:,.{0 if work.rate >= 100 else 2}f} {work.unit}/s")
+    if work.note:
+        parts.append(work.note)
+    if not work.ended and work.seconds_left is not None:
+        parts.append(f"{show_duration(work.seconds_left)} left")
+    return ", ".join(parts)
+
+
+class _Bars:
+    def __init__(self) -> None:
+        self._display = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description:<8}", markup=False),
+            rich.progress.BarColumn(24),
+            rich.progress.TextColumn("{task.fields[state]}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            transient=True,
+        )
+        self._tasks: dict[int, rich.progress.TaskID] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, work: Progress) -> None:
+        with self._lock, suppress(OSError):
+            if id(work) not in self._tasks:
+                self._tasks[id(work)] = self._display.add_task(work.label, total=work.total, state="")
+                self._display.start()
+            task = self._tasks[id(work)]
+            self._display.update(task, completed=work.done, total=work.total, state=plain(describe(work)))
+            if work.ended:
+                self._display.remove_task(self._tasks.pop(id(work)))
+                if not self._tasks:
+                    self._display.stop()
+                if work.done > work.done_at_start:
+                    say(f"{time.strftime('%H:%M:%S')} {work.label}: {describe(work)}")
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._shown: dict[int, float] = {}
+
+    def __call__(self, work: Progress) -> None:
+        now = time.monotonic()
+        due = now - self._shown.setdefault(id(work), now) >= _LINE_SECONDS
+        if due or (work.ended and work.done > work.done_at_start):
+            self._shown[id(work)] = now
+            say(f"{time.strftime('%H:%M:%S')} {work.label}: {describe(work)}")
+        if work.ended:
+            self._shown.pop(id(work), None)
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    loggers = [logging.getLogger(name) for name in ("eagle3pipe", "flows")]
+    for logger in loggers:
+        logger.setLevel(logging.DEBUG)
+        logger.propagate = False
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+@contextmanager
+def showing() -> Iterator[None]:
+    """Show log lines and progress: bars on a terminal, plain lines elsewhere."""
+    logging.raiseExceptions = False  # a full disk has a message of its own
+    watcher = _Bars() if console.is_terminal else _Lines()
+    progress.watchers.append(watcher)
+    try:
+        with logging_to(_Terminal(logging.INFO)):
+            yield
+    finally:
+        progress.watchers.remove(watcher)
+
+
+@contextmanager
+def logging_to_file(path: Path) -> Iterator[None]:
+    """Tracebacks go here, and never to the terminal."""
+    path.parent.mkdir(exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
+    with logging_to(handler):
+        yield
+
+
+def show_checks(checks: list[Check]) -> None:
+    table = Table("check", "status", box=None, pad_edge=False)
+    table.add_column("found", overflow="fold")
+    for check in checks:
+        found = Text(plain(check.message))
+        if check.fix and check.status != "pass":
+            found.append(f"\nFix: {plain(check.fix)}", "bold")
+        table.add_row(check.id, Text(check.status, _STYLES[check.status]), found)
+    with suppress(OSError, SystemExit):
+        (console if console.is_terminal else Console(width=160, highlight=False)).print(table)

@@ -1,0 +1,111 @@
+"""One `train` command from start to exit status: the lock, preflight, the flow, and the closing words."""
+
+import logging
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from eagle3pipe.engine.registry import list_engines
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.pipeline.record import hold
+from eagle3pipe.pipeline.run import Run, disk_errors
+from eagle3pipe.report.summary import summary_lines
+from eagle3pipe.settings import Settings
+from flows.console import errors, logging_to_file, say, show_checks, showing
+from flows.server import find_or_start
+from flows.stopping import Stopped, stop_on_signals
+
+log = logging.getLogger(__name__)
+
+
+def log_path(settings: Settings) -> Path:
+    return settings.run_dir / "logs" / "run.log"
+
+
+@contextmanager
+def open_run(settings: Settings) -> Iterator[Run]:
+    with (
+        disk_errors(settings),
+        hold(settings.run_dir) as record,
+        logging_to_file(log_path(settings)),
+        showing(),
+    ):
+        log.info("Run folder: %s", settings.run_dir)
+        yield Run(settings, record)
+
+
+def train(settings: Settings, overrides: list[str]) -> int:
+    stop_on_signals()
+    stage = "The run"
+    try:
+        with open_run(settings) as run:
+            server = find_or_start()  # it starts while preflight works
+            if run.checks:
+                show_checks(run.checks)
+            if any(check.status == "fail" for check in run.checks) and not server.answers():
+                run.run_stage("preflight")  # refuses, without keeping the user waiting for the UI
+            server.wait()
+            server.connect()
+            from flows.pipeline import run_as_flow
+
+            outcome = run_as_flow(run, overrides, server)
+            if outcome.error is not None:
+                stage = f"Stage {outcome.stage}"
+                raise outcome.error
+            say("")
+            for label, value in summary_lines(run):
+                say(f"{label + ':':<20}{value}")
+            return 0
+    except KeyboardInterrupt as stopped:
+        say("Stopped. Finished work is kept.", "bold", errors)
+        _say_how_to_resume()
+        return 128 + (stopped.number if isinstance(stopped, Stopped) else signal.SIGINT)
+    except StageFailure as failure:
+        say(f"{stage} failed: {failure}", "bold red", errors)
+        say(f"Log: {log_path(settings)}" + (f" and {failure.log}" if failure.log else ""), to=errors)
+        _say_how_to_resume()
+        return 1
+    except Refusal as refusal:
+        say(str(refusal), "bold red", errors)
+        _say_what_is_running()
+        return 2
+
+
+def _say_how_to_resume() -> None:
+    _say_what_is_running()
+    program = "python -m flows.train" if sys.argv[0].endswith("train.py") else "eagle3pipe"
+    say(f"To resume, repeat the command: {program} {shlex.join(sys.argv[1:])}", to=errors)
+
+
+def _say_what_is_running() -> None:
+    for engine in list_engines():
+        say(
+            f"The engine for {engine.model} is still up (pid {engine.pid}), so resuming will not load the "
+            "model again. To free it: eagle3pipe engine stop",
+            to=errors,
+        )
+
+
+def detach(settings: Settings, arguments: list[str]) -> int:
+    """Start the same command in a session of its own, which a dropped connection does not reach."""
+    output = settings.run_dir / "logs" / "console.log"
+    with disk_errors(settings), hold(settings.run_dir):
+        output.parent.mkdir(exist_ok=True)
+    with output.open("ab") as file:
+        child = subprocess.Popen(
+            [sys.executable, "-m", "flows.train", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    folder = shlex.quote(str(settings.run_dir))
+    say(f"Running detached, as pid {child.pid}.")
+    say(f"  follow:  tail -f {shlex.quote(str(output))}")
+    say(f"  look in: eagle3pipe ui, or eagle3pipe status {folder}")
+    say(f"  stop:    kill {child.pid}")
+    return 0

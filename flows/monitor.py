@@ -1,0 +1,149 @@
+"""What the Prefect UI shows beside the graph: log lines, progress and tables. It also watches for a cancel.
+
+Every call to the server happens on one background thread and may fail, so an outage costs only the view.
+"""
+
+import logging
+import os
+import queue
+import re
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import UUID
+
+from prefect import get_client, get_run_logger
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.runtime import task_run
+from prefect.states import Crashed
+
+from eagle3pipe import progress
+from eagle3pipe.preflight.check import Check
+from eagle3pipe.progress import Progress
+from flows.console import describe, logging_to, plain
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 3
+
+
+class Monitor(logging.Handler):
+    def __init__(self, flow_run: UUID) -> None:
+        super().__init__(logging.INFO)
+        self._flow_run = flow_run
+        self._task_run: str | None = None
+        self._logger = get_run_logger()
+        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
+        self._moved: dict[str, tuple[Progress, str | None]] = {}  # by label, with the task it belongs to
+        self._bars: dict[str, UUID] = {}
+        self._cancelled = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._serve, daemon=True)
+        thread.start()
+        progress.watchers.append(self._note)
+        try:
+            with logging_to(self):
+                yield
+        finally:
+            progress.watchers.remove(self._note)
+            self._calls.put(None)
+            thread.join(10)
+
+    @contextmanager
+    def in_task(self) -> Iterator[None]:
+        """Lines and progress, from whichever thread, then belong to the current task."""
+        outer = self._logger
+        self._logger, self._task_run = get_run_logger(), task_run.id
+        try:
+            yield
+        finally:
+            self._logger, self._task_run = outer, None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._logger.log(record.levelno, "%s", plain(record.getMessage())[:10_000])
+
+    def mark_crashed(self, flow_run: str) -> None:
+        """A run that was killed could not say so itself."""
+
+        def mark(client: Any) -> None:
+            if not client.read_flow_run(flow_run).state.is_final():
+                state = Crashed(message="Its process was killed; a later run resumed the folder.")
+                client.set_flow_run_state(flow_run, state, force=True)
+
+        self._calls.put(mark)
+
+    def show_checks(self, checks: list[Check]) -> None:
+        rows = [[check.id, check.status, check.message, check.fix] for check in checks]
+        self._publish("preflight", _table(["check", "status", "found", "fix"], rows))
+
+    def show_summary(self, lines: list[tuple[str, str]]) -> None:
+        self._publish("summary", _table(["result", " "], [list(line) for line in lines]))
+
+    def _publish(self, key: str, markdown: str) -> None:
+        artifact = self._artifact(key, "markdown", markdown, self._task_run)
+        self._calls.put(lambda client: client.create_artifact(artifact))
+
+    def _artifact(
+        self, key: str, kind: str, data: Any, task: Any, description: str | None = None
+    ) -> ArtifactCreate:
+        return ArtifactCreate(
+            key=key,
+            type=kind,
+            data=data,
+            description=description,
+            flow_run_id=self._flow_run,
+            task_run_id=task,
+        )
+
+    def _note(self, work: Progress) -> None:
+        self._moved[work.label] = work, self._task_run
+
+    def _serve(self) -> None:
+        with get_client(sync_client=True) as client:
+            while True:
+                try:
+                    call = self._calls.get(timeout=_TICK_SECONDS)
+                except queue.Empty:
+                    call = self._watch_for_cancel
+                for each in filter(None, [call, self._update_bars]):
+                    try:
+                        each(client)
+                    except Exception as error:
+                        log.debug("The Prefect server was not reached: %r", error)
+                if call is None:
+                    return
+
+    def _watch_for_cancel(self, client: Any) -> None:
+        """Prefect enforces a cancel only on deployed runs."""
+        state = client.read_flow_run(self._flow_run).state
+        if (state.is_cancelling() or state.is_cancelled()) and not self._cancelled:
+            self._cancelled = True
+            log.warning("The run was cancelled in the Prefect UI.")
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def _update_bars(self, client: Any) -> None:
+        for label in list(self._moved):
+            work, task = self._moved.pop(label)
+            percent = min(100 * work.done / work.total, 100.0) if work.total else 100.0 * work.ended
+            text = _text(f"{label}: {describe(work)}")
+            if label in self._bars:
+                client.update_artifact(self._bars[label], ArtifactUpdate(data=percent, description=text))
+            else:
+                key = re.sub(r"[^a-z0-9]+", "-", label.lower())
+                self._bars[label] = client.create_artifact(
+                    self._artifact(key, "progress", percent, task, text)
+                ).id
+
+
+def _text(text: str) -> str:
+    """Markdown that shows as exactly this text."""
+    return re.sub(r"[!-/:-@\[-`{-~]", lambda match: f"&#{ord(match[0])};", plain(text)).replace("\n", "<br>")
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,155 @@
+"""The Prefect server: the user's own if PREFECT_API_URL is set, else a local one that outlives the run."""
+
+import getpass
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import httpx
+
+from eagle3pipe.engine.registry import locked
+from eagle3pipe.errors import StageFailure
+from eagle3pipe.files import read_json, write_json
+from eagle3pipe.processes import Process, end, free_port, home
+
+log = logging.getLogger(__name__)
+
+_USUAL_PORT = 4200
+_START_SECONDS = 600
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    api: str
+    process: Process | None = None  # of the local one
+
+    @property
+    def ui(self) -> str:
+        named = None if self.process else os.environ.get("PREFECT_UI_URL")
+        return named or self.api.removesuffix("/").removesuffix("/api")
+
+    def answers(self) -> bool:
+        """The local one is asked something that needs its database, which may have been deleted."""
+        try:
+            if self.process is None:
+                return httpx.get(f"{self.api.rstrip('/')}/health", timeout=10).status_code < 500
+            return httpx.post(f"{self.api}/flows/count", timeout=30, trust_env=False, verify=False).is_success
+        except (httpx.HTTPError, httpx.InvalidURL):
+            return False
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process and not self.answers():
+            if not self.process.alive or time.monotonic() > deadline:
+                raise StageFailure(
+                    f"The local Prefect server did not start. Its folder {_folder()} holds only the history "
+                    "that the UI shows, so you may delete it. Or set PREFECT_API_URL to another server.",
+                    _folder() / "server.log",
+                )
+            time.sleep(0.3)
+        if self.process:
+            (_folder() / "answered").touch()
+
+    def connect(self) -> None:
+        """Point Prefect at this server. It reads its settings on import, so call this before."""
+        os.environ.update(_NO_TELEMETRY, PREFECT_API_URL=self.api)
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # we show our own lines
+        os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+        os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
+        if self.process:
+            os.environ["PREFECT_HOME"] = str(_folder())
+            os.environ["no_proxy"] = ",".join(
+                filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
+            )
+
+    def address(self, path: str = "") -> str:
+        """With the tunnel to open first, if the user has come over SSH."""
+        url, ssh = httpx.URL(self.ui), os.environ.get("SSH_CONNECTION", "").split()
+        if len(ssh) != 4 or url.host not in ("127.0.0.1", "localhost"):
+            return self.ui + path
+        port = "" if ssh[3] == "22" else f" -p {ssh[3]}"
+        tunnel = f"ssh -N -L {url.port}:127.0.0.1:{url.port}{port} {getpass.getuser()}@{ssh[2]}"
+        return f"{self.ui}{path}  (from your own machine, first run: {tunnel})"
+
+
+def find_or_start() -> Server:
+    """Returns at once; a local server that is still starting is awaited with `wait`."""
+    if api := os.environ.get("PREFECT_API_URL"):
+        if Server(api).answers():
+            return Server(api)
+        log.warning("PREFECT_API_URL=%s does not answer; using a local Prefect server instead.", api)
+    with locked(_folder() / "start.lock"):
+        server = _local()
+        if server is not None and server.process is not None:
+            starting = not (_folder() / "answered").exists()
+            if starting or ((_folder() / "prefect.db").exists() and server.answers()):
+                return server
+            end([server.process], grace=5)
+        return _start()
+
+
+def stop_local() -> bool:
+    server = _local()
+    if server is None or server.process is None:
+        return False
+    end([server.process], grace=10)
+    return True
+
+
+def _folder() -> Path:
+    return home() / "prefect"
+
+
+def _local() -> Server | None:
+    if not (_folder() / "server.json").exists():
+        return None
+    record = read_json(_folder() / "server.json")
+    process = Process(**record["process"])
+    return Server(record["api"], process) if process.alive else None
+
+
+def _start() -> Server:
+    folder, port = _folder(), _port()
+    (folder / "answered").unlink(missing_ok=True)
+    if not (folder / "prefect.db").exists():
+        for orphan in folder.glob("prefect.db-*"):
+            orphan.unlink()
+    api = f"http://127.0.0.1:{port}/api"
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    env |= _NO_TELEMETRY | {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api}
+    env["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = f"http://127.0.0.1:{port},http://localhost:{port}"
+    command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    with (folder / "server.log").open("wb") as output:
+        child = subprocess.Popen(
+            command,
+            env=env,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    process = Process.of(child.pid)
+    write_json(folder / "server.json", {"api": api, "process": asdict(process)})
+    return Server(api, process)
+
+
+def _port() -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", _USUAL_PORT))
+        except OSError:
+            return free_port()
+    return _USUAL_PORT

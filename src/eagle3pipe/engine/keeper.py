@@ -1,0 +1,55 @@
+"""The detached parent of an engine. It registers the server, and ends it when it has been idle too long.
+
+Usage, by `resident.py` alone: python -m eagle3pipe.engine.keeper ORDERS COMMAND...
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from eagle3pipe.engine.registry import MARK, RECORD, Resident, in_use
+from eagle3pipe.files import write_json
+from eagle3pipe.processes import Process
+
+
+def main() -> None:
+    orders, command = json.loads(sys.argv[1]), sys.argv[2:]
+    folder, record = Path(orders["folder"]), orders["record"]
+    if os.fork():  # leave the pipeline's process tree, which a scheduler may kill as a whole
+        return
+    # vLLM's workers rename themselves; without SPT_NOENV that would overwrite the mark.
+    env = {**os.environ, MARK: record["id"], "SPT_NOENV": "1"}
+    server = subprocess.Popen(command, env=env)
+    try:
+        write_json(folder / RECORD, {**record, "server": asdict(Process.of(server.pid))})
+    except OSError:
+        server.kill()  # nobody could ever find it
+        raise
+    if orders["loads"]:
+        with suppress(OSError):
+            Path(orders["loads"], record["id"]).touch()
+    resident = Resident.read(folder)
+    assert resident is not None
+    # The starter passed its lock on, so no second engine starts before this one is on record.
+    os.close(orders["lock"])
+
+    last_used = time.monotonic()
+    while (folder / RECORD).exists():
+        with suppress(subprocess.TimeoutExpired):
+            print(f"eagle3pipe: the server ended with status {server.wait(0.5)}.")
+            break
+        if in_use(folder):
+            last_used = time.monotonic()
+        elif time.monotonic() - last_used > float((folder / "idle_timeout").read_text()):
+            print("eagle3pipe: stopping, since no run has used this engine for engine.idle_timeout.")
+            break
+    resident.stop()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""An engine's log, brought to the user: its important lines as they come, and the cause of its death."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from eagle3pipe.engine.server_log import root_cause
+from eagle3pipe.errors import StageFailure
+
+log = logging.getLogger("eagle3pipe.engine.server")
+
+_IMPORTANT = re.compile(
+    r"\b\w*(Error|Exception): |\bCRITICAL\b|Model loading took|KV cache size|Maximum concurrency"
+    r"|startup complete|^eagle3pipe: "
+)
+_MOST_LINES = 200  # a server that fails every request must not flood the run's log
+_TAIL_BYTES = 2**22
+
+
+@contextmanager
+def relay_log(path: Path) -> Iterator[None]:
+    """While the block runs, repeat the important new lines in our own log."""
+    done = threading.Event()
+
+    def follow() -> None:
+        seen: set[str] = set()
+        with path.open(errors="replace") as file:
+            file.seek(0, 2)
+            while not done.wait(0.5) and len(seen) < _MOST_LINES:
+                for line in map(str.strip, file.readlines()):
+                    if _IMPORTANT.search(line) and line not in seen and len(seen) < _MOST_LINES:
+                        seen.add(line)
+                        log.info("engine: %s", line.removeprefix("eagle3pipe: ")[:400])
+
+    threading.Thread(target=follow, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def why_it_died(path: Path, what: str) -> StageFailure:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        text = file.read().decode(errors="replace")
+    if "eagle3pipe: the server ended with status -9" in text and "Traceback" not in text:
+        return StageFailure(f"{what}: it was killed (SIGKILL), by hand or for lack of memory.", path)
+    return StageFailure(f"{what}: {root_cause(text)}", path)

@@ -1,0 +1,97 @@
+"""The engines that are up on this machine, each in a folder named by its fingerprint."""
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle3pipe.files import read_json
+from eagle3pipe.processes import Process, carrying, end, home
+
+MARK = "EAGLE3PIPE_ENGINE"  # in the environment of every process of an engine, with its id
+RECORD = "engine.json"
+
+
+@dataclass(frozen=True)
+class Resident:
+    folder: Path
+    id: str  # of this start
+    server: Process
+    url: str
+    model: str
+    gpus: list[str] | None  # None: all of them
+    handover: str | None
+
+    @staticmethod
+    def read(folder: Path) -> "Resident | None":
+        try:
+            record = read_json(folder / RECORD)
+        except FileNotFoundError:
+            return None
+        return Resident(folder, **{**record, "server": Process(**record["server"])})
+
+    @property
+    def pid(self) -> int:
+        return self.server.pid
+
+    @property
+    def key(self) -> str:
+        return (self.folder / "key").read_text()
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "engine.log"
+
+    def stop(self) -> None:
+        """End the server and all its workers. A process has freed its GPU memory once it is gone."""
+        if self.server.alive:
+            end([self.server], grace=30)
+        while workers := carrying(MARK, self.id):
+            end(workers, grace=5)
+            if any(worker.alive for worker in workers):
+                return  # stuck in a driver; the record stays, so that stopping can be tried again
+        with locked(engines_folder() / "start.lock"):
+            current = Resident.read(self.folder)
+            if current is not None and current.id == self.id:
+                if self.handover:
+                    shutil.rmtree(self.handover, ignore_errors=True)
+                (self.folder / RECORD).unlink()
+
+
+@contextmanager
+def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[int]:
+    """Hold a lock, which may be shared, and yield its descriptor. The lock goes when its holders die."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        fcntl.flock(file, mode)
+        yield file.fileno()
+
+
+def in_use(folder: Path) -> bool:
+    """Whether any run is attached to the engine in this folder."""
+    try:
+        with locked(folder / "users.lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return False
+    except BlockingIOError:
+        return True
+
+
+def engines_folder() -> Path:
+    return home() / "engines"
+
+
+def registered() -> list[Resident]:
+    """Also those whose server has died, and whose workers may still be there."""
+    found = (Resident.read(path.parent) for path in sorted(engines_folder().glob(f"*/{RECORD}")))
+    return [resident for resident in found if resident is not None]
+
+
+def list_engines() -> list[Resident]:
+    return [resident for resident in registered() if resident.server.alive]
+
+
+def loads_of(run_dir: Path) -> set[str]:
+    """The ids of the engines that were started for a run folder."""
+    return {path.name for path in (run_dir / "loads").glob("*")}

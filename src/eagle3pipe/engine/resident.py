@@ -1,0 +1,173 @@
+"""Start an engine that outlives the pipeline, or attach to the one that is already there."""
+
+import fcntl
+import json
+import logging
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from eagle3pipe.engine.client import healthy
+from eagle3pipe.engine.launch import Launch
+from eagle3pipe.engine.log_tail import relay_log, why_it_died
+from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, locked, registered
+from eagle3pipe.engine.server_log import load_progress
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.files import atomic, fingerprint
+from eagle3pipe.processes import free_port
+from eagle3pipe.progress import track
+from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.target.facts import Target
+from eagle3pipe.units import show_duration
+
+log = logging.getLogger(__name__)
+
+_HUNG_SECONDS = 180  # an engine that once answered and is silent for this long is given up
+_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def find_engine(launch: Launch, target: Target) -> Resident | None:
+    resident = Resident.read(_folder(launch, target))
+    return resident if resident is not None and resident.server.alive else None
+
+
+@contextmanager
+def use_engine(
+    launch: Launch, target: Target, engine: EngineSettings, run_dir: Path | None = None
+) -> Iterator[Resident]:
+    """Yield the engine once it answers. It stays up afterwards. A load is counted in `run_dir`."""
+    folder = _folder(launch, target)
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    for dead in registered():
+        if not dead.server.alive:
+            dead.stop()  # its workers may still hold GPU memory
+    alone = not in_use(folder)
+    with locked(folder / "users.lock", fcntl.LOCK_SH):
+        with locked(engines_folder() / "start.lock") as lock:
+            with atomic(folder / "idle_timeout") as temporary:
+                temporary.write_text(str(engine.idle_timeout))
+            resident = find_engine(launch, target)
+            if resident is None:
+                _start(launch, target, folder, lock, run_dir)
+            else:
+                log.info(
+                    "Attached to the resident engine (pid %d); the model is not loaded again.", resident.pid
+                )
+        resident = resident or _started(folder)
+        if alone and launch.handover:
+            for stray in launch.handover.glob("*.safetensors*"):  # of requests whose run was killed
+                stray.unlink(missing_ok=True)
+        with relay_log(resident.log):
+            _wait_until_healthy(resident, engine)
+            yield resident
+
+
+def release(resident: Resident) -> None:
+    """Stop an engine that this run is done with, unless another run is using it."""
+    if in_use(resident.folder):
+        log.info("The engine (pid %d) stays up: another run is using it.", resident.pid)
+    else:
+        resident.stop()
+        log.info("Stopped the engine (pid %d).", resident.pid)
+
+
+def _folder(launch: Launch, target: Target) -> Path:
+    return engines_folder() / fingerprint([target.fingerprint, launch.command, launch.env])
+
+
+def _gpus(env: dict[str, str]) -> list[str] | None:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    return None if visible is None else [gpu for gpu in visible.split(",") if gpu]
+
+
+def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Path | None) -> None:
+    env = {**os.environ, **_QUIET, "PYTHONUNBUFFERED": "1", **launch.env}
+    # vLLM compiles kernels after the load, with tools that lie beside its interpreter.
+    env["PATH"] = os.pathsep.join([str(Path(launch.command[0]).parent), env.get("PATH", os.defpath)])
+    gpus = _gpus(env)
+    for other in list_engines():
+        if [] not in (gpus, other.gpus) and (not gpus or not other.gpus or set(gpus) & set(other.gpus)):
+            raise Refusal(
+                f"An engine with other settings holds the GPUs (pid {other.pid}, {other.model}). Repeat the "
+                "settings that started it, or stop it with `eagle3pipe engine stop` and load the model anew."
+            )
+    if launch.handover:
+        launch.handover.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if launch.handover.stat().st_uid != os.getuid():
+            raise Refusal(f"{launch.handover} belongs to another user. Set engine.handover_dir.")
+    if run_dir:
+        (run_dir / "loads").mkdir(parents=True, exist_ok=True)
+    key, port = secrets.token_urlsafe(32), free_port()
+    with atomic(folder / "key") as temporary:
+        temporary.touch(mode=0o600)
+        temporary.write_text(key)
+    (folder / "answered").unlink(missing_ok=True)
+    if (folder / "engine.log").exists():
+        (folder / "engine.log").replace(folder / "engine.before.log")
+    record = {
+        "id": secrets.token_hex(8),
+        "url": f"http://127.0.0.1:{port}",
+        "model": target.path,
+        "gpus": gpus,
+        "handover": launch.handover and str(launch.handover),
+    }
+    orders = {
+        "folder": str(folder),
+        "record": record,
+        "lock": lock,
+        "loads": run_dir and str(run_dir / "loads"),
+    }
+    keeper = [sys.executable, "-m", "eagle3pipe.engine.keeper", json.dumps(orders)]
+    with (folder / "engine.log").open("ab") as output:
+        subprocess.run(
+            [*keeper, *launch.command, "--host", "127.0.0.1", "--port", str(port)],
+            env={**env, "VLLM_API_KEY": key},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+
+
+def _started(folder: Path) -> Resident:
+    with locked(engines_folder() / "start.lock"):  # the keeper holds it until the engine is on record
+        resident = Resident.read(folder)
+    if resident is None:
+        raise why_it_died(folder / "engine.log", "The engine did not start")
+    log.info("Started the engine (pid %d). Its log: %s", resident.pid, resident.log)
+    return resident
+
+
+def _wait_until_healthy(resident: Resident, engine: EngineSettings) -> None:
+    if healthy(resident.url):
+        return
+    answered = resident.folder / "answered"
+    loading = not answered.exists()
+    patience = engine.load_timeout if loading else _HUNG_SECONDS
+    deadline = time.monotonic() + patience
+    with track("load", None, "files") as progress:
+        while not healthy(resident.url):
+            if not resident.server.alive:
+                resident.stop()
+                raise why_it_died(resident.log, "The engine died" + (" while loading" if loading else ""))
+            if time.monotonic() > deadline:
+                if not loading:
+                    resident.stop()
+                    raise why_it_died(resident.log, "The engine stopped answering and was ended")
+                raise StageFailure(
+                    f"The engine is still loading after engine.load_timeout ({show_duration(patience)}). It "
+                    "was left running: repeat the command to wait longer, or run `eagle3pipe engine stop`.",
+                    resident.log,
+                )
+            progress.update(*(load_progress(resident.log.read_text(errors="replace")) or (0, None)))
+            time.sleep(0.5)
+    answered.touch()

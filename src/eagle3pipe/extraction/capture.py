@@ -1,0 +1,62 @@
+"""One sample through the engine: a prefill of known tokens, or the target's own answers turn by turn."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from eagle3pipe.engine.client import Request, RequestFailed
+from eagle3pipe.engine.handover import States
+from eagle3pipe.engine.pool import Pool
+from eagle3pipe.extraction.answers import Answer
+from eagle3pipe.extraction.split import Split
+from eagle3pipe.files import fingerprint
+from eagle3pipe.samples import Sample, Tokens
+from eagle3pipe.shards.file import Sequence
+
+NextPrompt = Callable[[Sample, list[list[int]]], list[int] | None]
+
+
+def known_tokens(split: Split, sample: Sample) -> list[Tokens] | None:
+    """None while the answers remain to be generated."""
+    if not sample.generate:
+        return [Tokens(sample.input_ids, sample.loss_mask)]
+    answer = split.answers.get(sample.id)
+    return answer.sequences if answer else None
+
+
+def as_sequence(sample_id: str, tokens: Tokens, states: States) -> Sequence:
+    return Sequence(sample_id, np.array(tokens.input_ids, np.int32), np.array(tokens.loss_mask, bool), states)
+
+
+async def prefill(pool: Pool, sample_id: str, known: list[Tokens]) -> list[Sequence]:
+    return [
+        as_sequence(sample_id, tokens, (await pool.complete(Request(tokens.input_ids[:-1]))).states)
+        for tokens in known
+    ]
+
+
+async def generate(pool: Pool, split: Split, sample: Sample, next_prompt: NextPrompt) -> list[Sequence]:
+    """The answers go to the split's store. A turn that is cut off ends the conversation."""
+    sampling, stop = split.sampling, tuple(split.samples.stop_token_ids)
+    answers: list[list[int]] = []
+    pieces: list[tuple[Tokens, States]] = []
+    prompt: list[int] | None = sample.input_ids
+    cut_off = False
+    while prompt is not None and len(prompt) < sampling.max_length:
+        most = min(sampling.max_new_tokens, sampling.max_length - len(prompt))
+        seed = int(fingerprint([sampling.seed, sample.id, len(answers)]), 16) % 2**31
+        completion = await pool.complete(
+            Request(prompt, most, sampling.temperature, sampling.top_p, seed, stop)
+        )
+        mask = [0] * len(prompt) + [1] * len(completion.answer)
+        if pieces and prompt[: len(pieces[-1][0].input_ids)] == pieces[-1][0].input_ids:
+            earlier = pieces.pop()[0].loss_mask  # the template kept its history, so it stays one sequence
+            mask[: len(earlier)] = earlier
+        pieces.append((Tokens(prompt + completion.answer, mask), completion.states))
+        answers.append(completion.answer)
+        cut_off = completion.cut_off
+        prompt = None if cut_off or sample.conversation is None else next_prompt(sample, answers)
+    if not pieces:
+        raise RequestFailed(f"the prompt leaves no room for an answer in {sampling.max_length} tokens")
+    split.answers.add(sample.id, Answer([tokens for tokens, _ in pieces], cut_off))
+    return [as_sequence(sample.id, tokens, states) for tokens, states in pieces]

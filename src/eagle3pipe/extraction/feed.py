@@ -1,0 +1,170 @@
+"""Keep the engines saturated, within the bounds of memory and disk, and pack what comes back."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from eagle3pipe.engine.client import RequestFailed
+from eagle3pipe.engine.pool import Pool
+from eagle3pipe.errors import StageFailure
+from eagle3pipe.extraction.capture import NextPrompt, generate, known_tokens, prefill
+from eagle3pipe.extraction.packer import Packer, cost
+from eagle3pipe.extraction.split import Split, Work
+from eagle3pipe.progress import Progress, track
+from eagle3pipe.samples import Sample, Tokens
+from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.shards.file import Sequence
+from eagle3pipe.shards.store import Shard
+
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 2.0
+_FAILURES_IN_A_ROW = 20  # then it is the engine that is broken, not the samples
+
+
+@dataclass(frozen=True)
+class _Item:
+    split: Split
+    sample: Sample
+    known: list[Tokens] | None
+    shard: Shard | None  # that is being rebuilt
+    size: int  # in bytes; where answers are to be generated, the most that the first turn takes
+
+
+def first_size(work: Work) -> int:
+    """The room without which none of the work's new samples would be asked for."""
+    return _item(work.split, work.new[0], None).size
+
+
+def _item(split: Split, sample_id: str, shard: Shard | None) -> _Item:
+    sample = split.samples.get(sample_id)
+    known = known_tokens(split, sample)
+    most = min(len(sample.input_ids) + split.sampling.max_new_tokens, split.sampling.max_length)
+    lengths = [len(tokens.input_ids) for tokens in known] if known else [most]
+    return _Item(split, sample, known, shard, cost(lengths, split.store.hidden_size))
+
+
+class Feed:
+    def __init__(
+        self, pool: Pool, works: list[Work], engine: EngineSettings, max_tokens: int, next_prompt: NextPrompt
+    ) -> None:
+        self._pool = pool
+        self._works = works
+        self._engine = engine
+        self._next_prompt = next_prompt
+        self._packers = {work.split: Packer(work, max_tokens) for work in works}
+        self._full: set[Split] = set()
+        self._flying: dict[asyncio.Task[list[Sequence]], _Item] = {}
+        self._failed: dict[Split, dict[str, str]] = {work.split: {} for work in works}
+        self._failures_in_a_row = 0
+        self._tokens = 0
+        self._writer = ThreadPoolExecutor(1)  # so that requests go on while the disk works
+
+    async def run(self) -> None:
+        """Whatever ends it, finished shards and answers are kept."""
+        try:
+            with track("extract", sum(map(len, self._works)), "samples") as progress:
+                await self._pump(progress)
+            for packer in self._packers.values():
+                packer.seal()
+            for split, failed in self._failed.items():
+                if failed:
+                    split.record_set_aside(split.set_aside() | failed)
+        finally:
+            for task in self._flying:
+                task.cancel()
+            self._writer.shutdown()
+            for split, packer in self._packers.items():
+                packer.abandon()
+                with suppress(OSError):  # a full disk is already being reported
+                    split.answers.flush()
+            await asyncio.gather(*self._flying, return_exceptions=True)
+
+    def _items(self) -> Iterator[_Item]:
+        for work in self._works:
+            current = set(work.split.ids)
+            for recorded in work.rebuild:
+                # Samples that have left the data cannot be prefilled, and nothing would read them.
+                shard = replace(
+                    recorded, sample_ids=[each for each in recorded.sample_ids if each in current]
+                )
+                for sample_id in dict.fromkeys(shard.sample_ids):
+                    yield _item(work.split, sample_id, shard)
+            for sample_id in work.new:
+                if work.split in self._full:
+                    break
+                yield _item(work.split, sample_id, None)
+
+    async def _pump(self, progress: Progress) -> None:
+        items, flushed = self._items(), time.monotonic()
+        item = next(items, None)
+        while item is not None or self._flying:
+            while item is not None and self._admits(item):
+                self._flying[asyncio.create_task(self._capture(item))] = item
+                item = next(items, None)
+            if item is not None and not self._flying:
+                self._full.add(item.split)
+                item = next(items, None)
+                continue
+            done, _ = await asyncio.wait(self._flying, timeout=_FLUSH_SECONDS, return_when="FIRST_COMPLETED")
+            for task in sorted(done, key=lambda task: task.exception() is not None):
+                await self._land(task, self._flying.pop(task))
+                rate = self._tokens / (time.monotonic() - progress.started)
+                progress.advance(note=f"{rate:,.0f} tokens/s")
+            if time.monotonic() - flushed > _FLUSH_SECONDS:
+                flushed = time.monotonic()
+                for split in self._packers:
+                    split.answers.flush()
+
+    def _admits(self, item: _Item) -> bool:
+        flying = self._flying.values()
+        if item.shard is None:
+            promised = sum(each.size for each in flying if each.split is item.split and each.shard is None)
+            if promised + item.size > self._packers[item.split].room:
+                return False
+        servers = max(len(self._pool), 1)
+        return not flying or (
+            len(flying) < self._engine.concurrency * servers
+            and sum(each.size for each in flying) + item.size <= self._engine.handover_size * servers
+        )
+
+    async def _capture(self, item: _Item) -> list[Sequence]:
+        if item.known is not None:
+            return await prefill(self._pool, item.sample.id, item.known)
+        return await generate(self._pool, item.split, item.sample, self._next_prompt)
+
+    async def _land(self, task: asyncio.Task[list[Sequence]], item: _Item) -> None:
+        try:
+            sequences = task.result()
+        except RequestFailed as error:
+            self._set_aside(item, str(error))
+            return
+        self._failures_in_a_row = 0
+        self._tokens += sum(len(sequence.input_ids) for sequence in sequences)
+        packer, loop = self._packers[item.split], asyncio.get_running_loop()
+        if item.shard is not None:
+            await loop.run_in_executor(self._writer, packer.restore, item.shard, sequences)
+        elif not await loop.run_in_executor(self._writer, packer.add, sequences):
+            self._full.add(item.split)  # its answer is stored, so the next round only prefills it
+
+    def _set_aside(self, item: _Item, reason: str) -> None:
+        """Nothing is recorded if this fails, so the next attempt tries every sample again."""
+        if item.shard is not None:
+            raise StageFailure(f"The engine now fails on a sample of {item.shard.name}: {reason}.")
+        failed = self._failed[item.split]
+        failed[item.sample.id] = reason
+        self._failures_in_a_row += 1
+        count, total = len(failed) + len(item.split.ids) - len(item.split.usable_ids()), len(item.split.ids)
+        if self._failures_in_a_row >= _FAILURES_IN_A_ROW or count == total:
+            raise StageFailure(f"The engine fails on every sample: {reason}.")
+        if count > math.ceil(self._engine.max_set_aside * total):
+            raise StageFailure(
+                f"The engine failed on {count} of {total} samples, which is more than "
+                f"engine.max_set_aside={self._engine.max_set_aside}. The last failure: {reason}."
+            )
+        log.warning("Set sample %s aside: %s. See %s", item.sample.id, reason, item.split.set_aside_path)

@@ -1,0 +1,72 @@
+"""Samples into shards, in the order in which they arrive."""
+
+from eagle3pipe.extraction.split import Work
+from eagle3pipe.shards.file import Sequence, ShardWriter, shard_bytes
+from eagle3pipe.shards.store import Shard
+
+# Upper bounds on a shard's record, which counts towards a disk budget, as does its copy while rewritten.
+_RECORD_BYTES, _RECORD_BYTES_EACH = 600, 100
+
+
+def cost(lengths: list[int], hidden_size: int, own_shard: bool = True) -> int:
+    """The most disk that sequences of these lengths take, in a shard of their own or in one that is open."""
+    size = shard_bytes(sum(lengths), len(lengths), hidden_size) + _RECORD_BYTES_EACH * len(lengths)
+    return size + _RECORD_BYTES if own_shard else size - shard_bytes(0, 0, hidden_size)
+
+
+class Packer:
+    """New samples fill one open shard. A recorded shard is open until all of its own samples are back."""
+
+    def __init__(self, work: Work, max_tokens: int) -> None:
+        self.room = work.room
+        self._split = work.split
+        self._store = work.split.store
+        self._max_tokens = max_tokens
+        self._number = self._store.next_number()
+        self._open: ShardWriter | None = None
+        self._open_tokens = 0
+        self._rebuilding: dict[str, tuple[ShardWriter, set[str]]] = {}
+
+    def add(self, sequences: list[Sequence]) -> bool:
+        """False if the room does not hold the sample."""
+        lengths = [len(sequence.input_ids) for sequence in sequences]
+        if self._open_tokens + sum(lengths) > self._max_tokens:
+            self.seal()
+        size = cost(lengths, self._store.hidden_size, own_shard=self._open is None)
+        if size > self.room:
+            return False
+        self.room -= size
+        if self._open is None:
+            self._open = self._store.writer(self._number)
+            self._number += 1
+        for sequence in sequences:
+            self._open.add(sequence)
+        self._open_tokens += sum(lengths)
+        return True
+
+    def restore(self, shard: Shard, sequences: list[Sequence]) -> None:
+        if shard.name not in self._rebuilding:
+            self._store.path(shard.name).unlink(missing_ok=True)  # a damaged file takes room too
+            self._rebuilding[shard.name] = self._store.writer(shard), set(shard.sample_ids)
+        writer, awaited = self._rebuilding[shard.name]
+        for sequence in sequences:
+            writer.add(sequence)
+        awaited.remove(sequences[0].sample_id)
+        if not awaited:
+            self._commit(writer)
+            del self._rebuilding[shard.name]
+
+    def seal(self) -> None:
+        if self._open is not None:
+            self._commit(self._open)
+            self._open, self._open_tokens = None, 0
+
+    def abandon(self) -> None:
+        """Drop the shards that are not finished."""
+        for writer in [self._open, *(writer for writer, _ in self._rebuilding.values())]:
+            if writer is not None:
+                writer.abandon()
+
+    def _commit(self, writer: ShardWriter) -> None:
+        self._split.answers.flush()  # first, so that every shard can be rebuilt
+        self._store.commit(writer)

@@ -1,0 +1,162 @@
+"""One visit to the engines: start or attach, run the canary, do the work."""
+
+import asyncio
+import logging
+import os
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
+from types import TracebackType
+
+from eagle3pipe.engine import canary
+from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.engine.client import Client, RequestFailed, healthy
+from eagle3pipe.engine.log_tail import why_it_died
+from eagle3pipe.engine.pool import EngineLost, Pool
+from eagle3pipe.engine.registry import Resident, list_engines, loads_of
+from eagle3pipe.engine.resident import find_engine, release, use_engine
+from eagle3pipe.errors import StageFailure
+from eagle3pipe.extraction.feed import Feed
+from eagle3pipe.extraction.split import Split, Work
+from eagle3pipe.files import write_json
+from eagle3pipe.samples import Sample
+from eagle3pipe.settings import Settings
+from eagle3pipe.shards.file import DamagedShard, Sequence
+from eagle3pipe.target.facts import Target
+from eagle3pipe.target.weights import download_weights
+
+log = logging.getLogger(__name__)
+
+_CANARY_PROMPT_TOKENS = 64
+
+
+class Engines:
+    """The run's resident engine or the user's replicas, reached only when there is work.
+
+    Leaving the block detaches. The resident engine stops only through `finish`, so a failure leaves it up.
+    """
+
+    def __init__(self, settings: Settings, target: Target, splits: list[Split]) -> None:
+        self._settings = settings
+        self._target = target
+        self._splits = splits
+        self._attachment = ExitStack()
+        self._resident: Resident | None = None
+        self._proven: set[str] = set()
+
+    def __enter__(self) -> "Engines":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._attachment.close()
+
+    @property
+    def warm(self) -> bool:
+        """Whether work would start without a model load."""
+        if self._settings.engine.urls or self._resident:
+            return True
+        return find_engine(launch_for(self._settings, self._target), self._target) is not None
+
+    def extract(self, works: list[Work]) -> None:
+        works = [work for work in works if work]
+        if not works:
+            return
+        for work in works:
+            for shard in work.rebuild:
+                if shard.damage:
+                    log.warning("Prefilling %s again: %s.", work.split.store.path(shard.name), shard.damage)
+        urls, key = self._reach()
+        log_path = self._resident.log if self._resident else None
+        try:
+            asyncio.run(self._extract(urls, key, works))
+        except EngineLost:
+            if log_path is None:
+                raise _no_replica(urls) from None
+            raise why_it_died(log_path, "The engine was lost during extraction") from None
+        except RequestFailed as error:
+            raise StageFailure(f"The engine failed the canary's requests: {error}.", log_path) from error
+        except StageFailure as error:
+            error.log = error.log or log_path
+            raise
+
+    def finish(self, even_if_kept: bool = False) -> None:
+        """Free the GPUs, also of an engine that a killed run of this folder left when it was done with it."""
+        self._attachment.close()
+        if even_if_kept or not self._settings.engine.keep:
+            ours = loads_of(self._settings.run_dir)
+            for resident in list_engines():
+                if resident == self._resident or resident.id in ours:
+                    release(resident)
+        self._resident = None
+        self._proven.clear()
+
+    def _reach(self) -> tuple[list[str], str | None]:
+        engine = self._settings.engine
+        if engine.urls:
+            up = [url for url in engine.urls if healthy(url)]
+            if not up:
+                raise _no_replica(engine.urls)
+            for url in set(engine.urls) - set(up):
+                log.warning("The engine at %s does not answer; going on without it.", url)
+            self._proven &= set(up)
+            return up, os.environ.get("VLLM_API_KEY")
+        if self._resident is None:
+            launch = launch_for(self._settings, self._target)
+            if find_engine(launch, self._target) is None:
+                download_weights(self._target)  # only a moved run folder has anything left to fetch here
+            self._resident = self._attachment.enter_context(
+                use_engine(launch, self._target, engine, self._settings.run_dir)
+            )
+        return [self._resident.url], self._resident.key
+
+    async def _extract(self, urls: list[str], key: str | None, works: list[Work]) -> None:
+        engine = self._settings.engine
+        async with AsyncExitStack() as stack:
+            clients, known = [], None
+            for url in urls:
+                client = Client(url, key, self._target.hidden_size, engine.request_timeout)
+                stack.push_async_callback(client.close)
+                if url not in self._proven:
+                    known = await self._prove(client, known or self._stored_sequence())
+                    self._proven.add(url)
+                clients.append(client)
+            await Feed(
+                Pool(clients), works, engine, self._settings.shards.max_tokens, self._next_prompt
+            ).run()
+
+    async def _prove(self, client: Client, known: Sequence | None) -> Sequence:
+        split, engine = self._splits[0], self._settings.engine
+        # A kept sample is cut before its answer, so that there is room for the canary's own.
+        limit = min(_CANARY_PROMPT_TOKENS, split.sampling.max_length - canary.ANSWER_TOKENS)
+        prompts = [split.samples.get(each).input_ids[: max(limit, 1)] for each in split.ids[: canary.PROMPTS]]
+        layer_ids, probe = split.store.layer_ids, split.samples.tokenizer_probe
+        proven = await canary.run_canary(
+            client, self._target, layer_ids, prompts, probe, known, engine.min_cosine
+        )
+        if engine.urls:
+            _record_assumption(split.store.folder, client.url, layer_ids)
+        return proven
+
+    def _stored_sequence(self) -> Sequence | None:
+        for split in self._splits:
+            for shard in split.store.shards():
+                if shard.state == "ready":
+                    try:
+                        return split.store.reader(shard).read(shard.lengths.index(min(shard.lengths)))
+                    except DamagedShard:
+                        continue  # whoever needs the shard will have it repaired
+        return None
+
+    def _next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
+        from eagle3pipe.data.chat import load_chat
+
+        return load_chat(self._settings.model, self._target).next_prompt(sample, answers)
+
+
+def _no_replica(urls: list[str]) -> StageFailure:
+    return StageFailure(f"None of the engines in engine.urls answers ({', '.join(urls)}). Start one of them.")
+
+
+def _record_assumption(store: Path, url: str, layer_ids: list[int]) -> None:
+    log.info("A server cannot be asked for its layers: %s is assumed to capture %s.", url, layer_ids[:3])
+    assumed = {"assumed_layer_ids": layer_ids[:3], "verified_layer_id": layer_ids[3], "source": "engine.urls"}
+    write_json(store / "assumed.json", assumed)

@@ -1,0 +1,1 @@
+"""The stages put together over one run folder."""

@@ -1,0 +1,76 @@
+"""Take in the `hs_N.safetensors` files that speculators extracted, as if our engine had."""
+
+import logging
+from pathlib import Path
+
+from eagle3pipe.engine.handover import BadStates, read_states
+from eagle3pipe.errors import Refusal
+from eagle3pipe.extraction.capture import as_sequence
+from eagle3pipe.extraction.packer import Packer
+from eagle3pipe.extraction.split import Work, whole_split
+from eagle3pipe.files import size_of
+from eagle3pipe.pipeline.run import Run
+from eagle3pipe.progress import track
+from eagle3pipe.samples import Tokens
+
+log = logging.getLogger(__name__)
+
+_SHOWN = 10
+_FIRST_FILES = 50  # if all of these are wrong, so is the pair of folders
+
+
+def import_hidden_states(run: Run, states: Path) -> tuple[int, int]:
+    """Returns how many training samples are now in shards, and how many are not. The files are only read.
+
+    The files do not say which layers they hold. When the engine answers the evaluation prompts, the
+    canary holds its states against these, and stops the run if they differ.
+    """
+    if not any(states.glob("hs_*.safetensors")):
+        raise Refusal(
+            f"{states} holds no hs_N.safetensors files. Give the folder that speculators wrote them to."
+        )
+    run.run_stage("prepare")
+    split, shards = run.artifacts.training, run.settings.shards
+    split.store.sweep()
+    new = whole_split(split).new
+    room = (
+        float("inf")
+        if shards.disk_budget is None
+        else shards.disk_budget / 2 - size_of(split.store.folder.parent)
+    )
+    packer, taken, problems = Packer(Work(split, [], new, room), shards.max_tokens), 0, []
+    try:
+        with track("import", len(new), "samples") as progress:
+            for sample in map(split.samples.get, new):
+                progress.advance()
+                path = states / f"hs_{sample.row - 1}.safetensors"
+                if not path.exists():
+                    continue
+                try:
+                    found = read_states(path, sample.input_ids[:-1], split.store.hidden_size, prefix=True)
+                except BadStates as error:
+                    problems.append(f"{path}: {error}")
+                    if not taken and len(problems) == _FIRST_FILES:
+                        break
+                    continue
+                if not packer.add(
+                    [as_sequence(sample.id, Tokens(sample.input_ids, sample.loss_mask), found)]
+                ):
+                    log.warning(
+                        "Half of shards.disk_budget is used; the engine will prefill the other samples."
+                    )
+                    break
+                taken += 1
+        packer.seal()
+    finally:
+        packer.abandon()
+    if problems and not taken and len(new) == len(split.ids):
+        raise Refusal(
+            f"None of the files could be used. {problems[0]}. They must be of this dataset and this model, "
+            "with four layers: the three for the draft, and the last."
+        )
+    for problem in problems[:_SHOWN]:
+        log.warning("Left out %s.", problem)
+    if len(problems) > _SHOWN:
+        log.warning("Left out %d more files.", len(problems) - _SHOWN)
+    return len(split.ids) - len(new) + taken, len(new) - taken

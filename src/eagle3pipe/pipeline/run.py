@@ -1,0 +1,153 @@
+"""One invocation on a run folder: decide what remains, and run a stage with its bookkeeping."""
+
+import errno
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.files import write_json
+from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
+from eagle3pipe.pipeline.record import RunRecord
+from eagle3pipe.pipeline.stages import STAGE_TYPES, Extract, Stage
+from eagle3pipe.preflight.check import Check
+from eagle3pipe.redaction import hide_in
+from eagle3pipe.settings import STAGES, Settings, StageName
+from eagle3pipe.target.resolve import resolve_target
+from eagle3pipe.training.warm_start import layer_ids_of
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    def __init__(self, settings: Settings, record: RunRecord) -> None:
+        self.settings = settings = with_layers_of_warm_start(settings)
+        self.record = record
+        self.artifacts = Artifacts(settings)
+        self.stage_names = STAGES[: STAGES.index(settings.until) + 1]
+        self._stages = {name: kind(self.artifacts) for name, kind in STAGE_TYPES.items()}
+        write_json(record.folder / "settings.json", hide_in(settings.model_dump(mode="json")))
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        """Preflight, for what the remaining stages need."""
+        from eagle3pipe.preflight.runner import run_preflight
+
+        remaining = self._survey()
+        if self.settings.until != "preflight":
+            remaining = [name for name in remaining if name in self.stage_names]
+        if self.settings.redo == "preflight":
+            remaining = list(STAGES[1:])
+        started = time.monotonic()
+        checks = run_preflight(self.settings, remaining)
+        if checks:
+            self.record.stages["preflight"].seconds = time.monotonic() - started
+        return checks
+
+    def run_stage(self, name: StageName) -> bool:
+        """Returns whether there was work to do."""
+        entry = self.record.stages[name]
+        try:
+            with disk_errors(self.settings):
+                worked = self._preflight() if name == "preflight" else self._work(name, self._stages[name])
+                entry.status = "done"
+                if name == self.stage_names[-1]:
+                    self.record.redoing = None
+                self.record.save()
+        except BaseException:
+            entry.status = "failed"
+            with suppress(OSError):
+                self.record.save()
+            raise
+        return worked
+
+    def _preflight(self) -> bool:
+        if failed := [check.id for check in self.checks if check.status == "fail"]:
+            raise Refusal(
+                f"Preflight failed: {', '.join(failed)}. Nothing was loaded. Apply the fixes above, "
+                f"or go past a check with 'preflight.waive=[{failed[0]}]'."
+            )
+        return bool(self.checks)
+
+    def _work(self, name: StageName, stage: Stage) -> bool:
+        entry = self.record.stages[name]
+        if self._redo_is_due(name):
+            stage.reset()
+            self.record.redoing = name  # so that repeating the command after a failure resumes
+        inputs, done = hide_in(stage.inputs()), stage.done()
+        if inputs != entry.inputs:
+            if entry.inputs and not done:
+                log.info("%s runs again, since %s.", name, _changes(entry.inputs, inputs))
+            entry.inputs, entry.seconds = inputs, 0.0
+        entry.artifacts = {
+            role: str(path.relative_to(self.record.folder)) for role, path in stage.outputs().items()
+        }
+        if not done:
+            entry.status = "running"
+            self.record.save()
+            started = time.monotonic()
+            try:
+                stage.work()
+            finally:
+                entry.seconds += time.monotonic() - started
+        stage.present()
+        return not done
+
+    def _redo_is_due(self, name: StageName) -> bool:
+        return self.settings.redo == name and self.record.redoing != name
+
+    def _survey(self) -> list[StageName]:
+        """The stages that will work, as far as can be told beforehand; `extract` if the engine will."""
+        remaining: list[StageName] = []
+        for name, stage in self._stages.items():
+            try:
+                unknown = "prepare" in remaining or (name in ("export", "evaluate") and "train" in remaining)
+                done = not unknown and not self._redo_is_due(name) and stage.done()
+                engine_later = done and isinstance(stage, Extract) and stage.needs_engine()
+            except Refusal as refusal:
+                log.debug("Taking %s as not done: %s", name, refusal)  # preflight or the stage will say why
+                done = engine_later = False
+            if not done or engine_later:
+                remaining.append(name)
+            self.record.stages[name].status = "done" if done else "pending"
+        self.record.stages["preflight"].status = "running"
+        self.record.save()
+        return remaining
+
+
+def _changes(before: Inputs, now: Inputs) -> str:
+    def change(name: str) -> str:
+        old, new = before.get(name), now.get(name)
+        if any(isinstance(value, (str, list, dict)) and len(str(value)) >= 16 for value in (old, new)):
+            return f"{name} changed"
+        return f"{name} changed from {old} to {new}"
+
+    return " and ".join(change(name) for name in before | now if before.get(name) != now.get(name))
+
+
+@contextmanager
+def disk_errors(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if isinstance(error, (Refusal, StageFailure)) or not (
+            full or "No space left on device" in str(error)
+        ):
+            raise
+        where = getattr(error, "filename", None) or settings.run_dir
+        raise StageFailure(
+            f"The disk is full: no space is left for {where}. Finished work is intact. Free some space "
+            "(`eagle3pipe clean` lists superseded artifacts), or set shards.disk_budget."
+        ) from error
+
+
+def with_layers_of_warm_start(settings: Settings) -> Settings:
+    """A draft can only go on learning from the layers that it was made for."""
+    source, folder = settings.train.init_from, settings.run_dir
+    if source is None:
+        return settings
+    layer_ids = layer_ids_of(source, resolve_target(settings.model, folder), folder, settings.model.layer_ids)
+    return settings.model_copy(update={"model": settings.model.model_copy(update={"layer_ids": layer_ids})})

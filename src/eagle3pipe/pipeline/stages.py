@@ -1,0 +1,278 @@
+"""What each stage after preflight takes, makes, and counts as done."""
+
+import logging
+import secrets
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from eagle3pipe.data.sample_set import SampleSet
+from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.extraction.split import whole_split
+from eagle3pipe.files import discard, fingerprint, link, read_json, write_json
+from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
+from eagle3pipe.pipeline.rounds import train_in_rounds
+from eagle3pipe.settings import StageName
+from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
+from eagle3pipe.training.job import read_position
+
+log = logging.getLogger(__name__)
+
+
+class Stage(ABC):
+    def __init__(self, artifacts: Artifacts) -> None:
+        self.at = artifacts
+        self.settings = artifacts.settings
+
+    @abstractmethod
+    def inputs(self) -> Inputs:
+        """By name, so that the log can say which of them changed."""
+
+    @abstractmethod
+    def outputs(self) -> dict[str, Path]: ...
+
+    @abstractmethod
+    def done(self) -> bool: ...
+
+    @abstractmethod
+    def work(self) -> None:
+        """Goes on from wherever an earlier attempt ended."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """For `redo`."""
+
+    def present(self) -> None:  # noqa: B027
+        """Make the fixed names in the run folder show this result, whether it is new or reused."""
+
+
+class Prepare(Stage):
+    def inputs(self) -> Inputs:
+        return self.at.prompt_inputs
+
+    def outputs(self) -> dict[str, Path]:
+        return {
+            "samples": self.at.samples_folder,
+            "prompts": self.at.prompts_folder,
+            "target": self.at.target.folder,
+        }
+
+    def done(self) -> bool:
+        return SampleSet.exists(self.at.samples_folder) and SampleSet.exists(self.at.prompts_folder)
+
+    def work(self) -> None:
+        from eagle3pipe.data.prepare import prepare_evaluation, prepare_samples
+
+        at, data, model = self.at, self.settings.data, self.settings.model
+        if not SampleSet.exists(at.samples_folder):
+            prepare_samples(data, model, at.target, at.samples_folder)
+        if not SampleSet.exists(at.prompts_folder):
+            samples = SampleSet(at.samples_folder)
+            prepare_evaluation(self.settings.evaluate, data, model, at.target, samples, at.prompts_folder)
+
+    def present(self) -> None:
+        from eagle3pipe.data.prepare import check_rejections
+
+        check_rejections(SampleSet(self.at.samples_folder), self.settings.data)
+
+    def reset(self) -> None:
+        discard(self.at.samples_folder)
+        discard(self.at.prompts_folder)
+
+
+class Fetch(Stage):
+    def inputs(self) -> Inputs:
+        return {"model": self.at.target.fingerprint}
+
+    def outputs(self) -> dict[str, Path]:
+        return {"target": self.at.target.folder}
+
+    def done(self) -> bool:
+        target = self.at.target
+        return target.tensors.exists() and (target.local or not missing_weights(target) or not self._loads())
+
+    def work(self) -> None:
+        download_weights(self.at.target, whole=not self.settings.engine.urls)
+        if not self.at.target.tensors.exists():
+            copy_tensors(self.at.target)
+
+    def reset(self) -> None:
+        self.at.target.tensors.unlink(missing_ok=True)
+
+    def _loads(self) -> bool:
+        return not self.settings.engine.urls and Extract(self.at).needs_engine()
+
+
+class Extract(Stage):
+    """Under a disk budget this makes the first round, and the train stage asks for the others."""
+
+    def inputs(self) -> Inputs:
+        training, evaluation = self.at.training, self.at.evaluation
+        return {
+            **evaluation.store.about["inputs"],
+            **training.store.about["inputs"],
+            "data.responses": self.settings.data.responses,
+            "the training samples": self.at.training_inputs["the training samples"],
+            "the evaluation prompts": fingerprint(evaluation.ids),
+        }
+
+    def outputs(self) -> dict[str, Path]:
+        training, evaluation = self.at.training, self.at.evaluation
+        return {
+            "shards": training.store.folder,
+            "answers": training.answers.path,
+            "evaluation_shards": evaluation.store.folder,
+            "evaluation_answers": evaluation.answers.path,
+        }
+
+    def done(self) -> bool:
+        self.at.supply.check_shards()
+        return not self.at.supply.needs_engine(self.at.engines())
+
+    def needs_engine(self) -> bool:
+        """Now or in a later round."""
+        if not Prepare(self.at).done():
+            return True
+        return not self.done() or (not self.at.supply.complete and bool(whole_split(self.at.training)))
+
+    def work(self) -> None:
+        supply = self.at.supply
+        with self.at.engines() as engines:
+            supply.advance(engines)
+            if supply.complete or not supply.together:
+                engines.finish()
+
+    def reset(self) -> None:
+        for split in (self.at.training, self.at.evaluation):
+            split.record_set_aside({})
+            for shard in split.store.shards():
+                if shard.state == "ready":
+                    split.store.condemn(shard, "redo=extract asked for it")
+
+
+class Train(Stage):
+    def inputs(self) -> Inputs:
+        return self.at.training_inputs
+
+    def outputs(self) -> dict[str, Path]:
+        return {"training": self.at.training_folder}
+
+    def done(self) -> bool:
+        return read_position(self.at.training_folder).finished
+
+    def work(self) -> None:
+        started = self.at.training_folder / "started.json"
+        if not started.exists():
+            write_json(started, {"id": secrets.token_hex(8), "inputs": self.inputs()})
+        train_in_rounds(self.at)
+
+    def reset(self) -> None:
+        folder = self.at.training_folder
+        if folder.exists():  # it stays, as superseded, until `eagle3pipe clean`
+            folder.rename(folder.with_name(f"{folder.name}-{secrets.token_hex(3)}"))
+
+
+class Export(Stage):
+    def inputs(self) -> Inputs:
+        return self.at.draft_inputs
+
+    def outputs(self) -> dict[str, Path]:
+        return {"draft": self.at.draft_folder}
+
+    def done(self) -> bool:
+        return all((self.at.draft_folder / name).exists() for name in ("config.json", "model.safetensors"))
+
+    def work(self) -> None:
+        from eagle3pipe.export import export_draft
+
+        at = self.at
+        if not Train(at).done():  # an earlier attempt found the last checkpoint damaged
+            Train(at).work()
+        export_draft(
+            at.training_folder,
+            at.target,
+            at.draft_folder,
+            serve_command(self.settings, at.target, at.draft_folder),
+        )
+
+    def present(self) -> None:
+        link(self.at.root / "draft", self.at.draft_folder)
+
+    def reset(self) -> None:
+        discard(self.at.draft_folder)
+
+
+class Evaluate(Stage):
+    def inputs(self) -> Inputs:
+        return self.at.evaluation_inputs | {"evaluate.serve": self.settings.evaluate.serve}
+
+    def outputs(self) -> dict[str, Path]:
+        return {"evaluation": self.at.evaluation_folder}
+
+    @property
+    def _replayed(self) -> Path:
+        return self.at.evaluation_folder / "replayed.json"
+
+    @property
+    def _served(self) -> Path:
+        return self.at.evaluation_folder / "served.json"
+
+    def done(self) -> bool:
+        return self._replayed.exists() and (self._served.exists() or not self.settings.evaluate.serve)
+
+    def work(self) -> None:
+        from eagle3pipe.training.tracking import log_evaluation
+
+        if not self._replayed.exists():
+            self._replay()
+        if self.settings.evaluate.serve:
+            self._serve()
+        log_evaluation(self.at.training_folder, self._figures())
+
+    def _replay(self) -> None:
+        from eagle3pipe.data.chat import load_chat
+        from eagle3pipe.evaluation.replay import evaluate_draft
+        from eagle3pipe.report.examples import readable_example
+        from eagle3pipe.shards.file import DamagedShard
+
+        at, split, draft_tokens = self.at, self.at.evaluation, self.settings.evaluate.draft_tokens
+        try:
+            result = evaluate_draft(at.draft_folder, at.target, split.store, split.usable_ids(), draft_tokens)
+        except DamagedShard:
+            for shard in split.store.shards():
+                split.store.check(shard, thorough=True)
+            Extract(at).work()
+            result = evaluate_draft(at.draft_folder, at.target, split.store, split.usable_ids(), draft_tokens)
+        chat = load_chat(self.settings.model, at.target)
+        examples = [readable_example(example, chat.decode) for example in result["examples"]]
+        write_json(self._replayed, {**result, "examples": examples})
+
+    def _serve(self) -> None:
+        from eagle3pipe.evaluation.served import measure_served
+
+        at, split = self.at, self.at.evaluation
+        at.engines().finish(even_if_kept=True)
+        ids, stop = split.usable_ids(), split.samples.stop_token_ids
+        served = measure_served(
+            self.settings, at.target, at.draft_folder, split.store, ids, stop, self._figures()
+        )
+        write_json(self._served, served)
+
+    def _figures(self) -> Inputs:
+        figures = {name: value for name, value in read_json(self._replayed).items() if name != "examples"}
+        return figures | ({"served": read_json(self._served)} if self._served.exists() else {})
+
+    def present(self) -> None:
+        write_json(self.at.root / "evaluation.json", self._figures())
+
+    def reset(self) -> None:
+        discard(self.at.evaluation_folder)
+
+
+STAGE_TYPES: dict[StageName, type[Stage]] = {
+    "prepare": Prepare,
+    "fetch": Fetch,
+    "extract": Extract,
+    "train": Train,
+    "export": Export,
+    "evaluate": Evaluate,
+}

@@ -1,0 +1,39 @@
+"""Keep tokens and keys out of everything that is shown, logged or stored."""
+
+import os
+import re
+from typing import Any
+
+HIDDEN = "***"
+_SECRET_NAME = re.compile(
+    r"(^|[_.-])(key|token|secret|password|passwd|auth_string|credentials?)$", re.IGNORECASE
+)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+_ASSIGNMENT = re.compile(r"([\w.-]+)(['\"]?[=:] ?['\"]?)([^\s,}\]'\"]{8,})")
+
+
+def hide(text: str) -> str:
+    """Hides the values of secret environment variables, `SOME_TOKEN=value`, and passwords in addresses."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, HIDDEN)
+    text = _ASSIGNMENT.sub(lambda m: m[1] + m[2] + HIDDEN if _is_secret_name(m[1]) else m[0], text)
+    return _URL_PASSWORD.sub(HIDDEN, text)
+
+
+def _is_secret_name(name: str) -> bool:
+    """A bare "token:" or "key:" is ordinary prose here."""
+    found = _SECRET_NAME.search(name)
+    return found is not None and bool(found[1])
+
+
+def hide_in(value: Any) -> Any:
+    """The same for a JSON value."""
+    if isinstance(value, dict):
+        return {
+            name: HIDDEN if _is_secret_name(name) and isinstance(each, str) else hide_in(each)
+            for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [hide_in(each) for each in value]
+    return hide(value) if isinstance(value, str) else value

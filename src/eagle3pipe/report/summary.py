@@ -1,0 +1,65 @@
+"""The closing summary, as labelled lines."""
+
+from eagle3pipe.data.sample_set import SampleSet
+from eagle3pipe.engine.registry import loads_of
+from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.files import read_json
+from eagle3pipe.pipeline.run import Run
+from eagle3pipe.pipeline.status import extracted
+
+
+def summary_lines(run: Run) -> list[tuple[str, str]]:
+    at, ran = run.artifacts, run.stage_names
+    lines = []
+    if "prepare" in ran:
+        lines.append(("Data", _data(SampleSet(at.samples_folder))))
+    if "extract" in ran:
+        lines.append(("Extracted", _extraction(run)))
+    if "evaluate" in ran:
+        figures = read_json(at.root / "evaluation.json")
+        low, high = figures["confidence_interval"]
+        measured = f"{figures['samples']:,} prompts, {figures['draft_tokens']} draft tokens"
+        lines.append(
+            (
+                "Acceptance length",
+                f"{figures['acceptance_length']:.3f} (95%: {low:.2f} to {high:.2f}; {measured})",
+            )
+        )
+        if served := figures.get("served"):
+            lines.append(("Served by vLLM", f"{served['acceptance_length']:.3f}"))
+            lines += [("WARNING", warning) for warning in served["warnings"]]
+        lines.append(("Report", str(at.root / "report.html")))
+    if "export" in ran:
+        lines.append(("Draft", str(at.root / "draft")))
+        lines.append(("Serve it", serve_command(run.settings, at.target, at.root / "draft")))
+    if ran[-1] != "evaluate":
+        lines.append(("Stopped after", f"{ran[-1]}; repeat the command without until= to go on"))
+    return lines
+
+
+def _data(samples: SampleSet) -> str:
+    counts = samples.summary
+    parts = [f"{counts['samples']:,} samples, {counts['held_out']:,} of them held out"]
+    parts += [
+        f"{counts[key]:,} {what}"
+        for key, what in (("duplicates", "duplicates removed"), ("truncated", "truncated"))
+        if counts[key]
+    ]
+    if rejected := counts["rejected"]:
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in rejected.items())
+        parts.append(f"{sum(rejected.values()):,} rows in rejected.jsonl ({reasons})")
+    return "; ".join(parts)
+
+
+def _extraction(run: Run) -> str:
+    splits, parts = (run.artifacts.training, run.artifacts.evaluation), extracted(run.record)
+    found = [
+        f"{sum(len(part.ids) for part in parts):,} samples, {sum(part.tokens for part in parts):,} tokens"
+    ]
+    if cut_off := sum(
+        len(split.answers.cut_off_ids() & part.ids) for split, part in zip(splits, parts, strict=True)
+    ):
+        found.append(f"{cut_off:,} answers cut off by length")
+    if set_aside := sum(len(split.ids) - len(split.usable_ids()) for split in splits):
+        found.append(f"{set_aside:,} set aside (see shards/*/set_aside.json)")
+    return "; ".join([*found, f"model loads: {len(loads_of(run.record.folder))}"])
