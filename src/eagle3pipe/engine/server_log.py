@@ -3,17 +3,21 @@
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# `(Worker_TP0 pid=12) ERROR 01-31 12:00:00 [multiproc_executor.py:870] `, either half of which may be absent
-_PREFIX = re.compile(r"(?:\([\w ]+ pid=\d+\) ?)*(?:\[rank\d+\]: ?)?(?:([A-Z]+) [\d-]+ [\d:.]+ \[[^\]]*\] ?)?")
-_EXCEPTION = re.compile(r"(?:\w+\.)*(?:\w*(?:Error|Exception)|OutOfResources)(?::|$)")
-_USAGE = re.compile(r"\S+(?: serve)?: (?:error: |Error while finding module|No module named)")
-_NATIVE = re.compile(
-    r"Fatal Python error|Segfault encountered|terminate called|Illegal instruction|Bus error"
+# Such as `(Worker_TP0 pid=12) ERROR 01-31 12:00:00 [multiproc_executor.py:870] `. Any part may be absent.
+_PREFIX = re.compile(
+    r"(?P<process>\([\w -]+ pid=\d+\) ?)*(?:\[rank\d+\]: ?)?"
+    r"(?:(?P<level>[A-Z]+) [\d-]+ [\d:.]+ \[[^\]]*\] ?)?"
+)
+_FATAL = re.compile(r"(?:WorkerProc|EngineCore) (?:failed|hit an exception|encountered a fatal error)")
+_CRASH = re.compile(r"Fatal Python error|Segfault encountered|terminate called|Illegal instruction|Bus error")
+_ERROR = re.compile(
+    r"(?:\w+\.)*(?:\w*(?:Error|Exception)|OutOfResources)(?::|$)"
+    r"|\S+(?: serve)?: (?:error: |Error while finding module|No module named)"
 )
 # What the other processes say once one has failed.
 _CONSEQUENCE = re.compile(
-    r"initialization failed|See (?:root cause|stack trace)|EngineDeadError|died unexpectedly"
-    r"|BrokenPipeError|EOFError|CancelledError|Connection (?:closed|reset) by peer|RuntimeError: cancelled"
+    r"initialization failed|See (?:root cause|stack trace)|EngineDeadError|died unexpectedly|EOFError"
+    r"|BrokenPipeError|CancelledError|Connection (?:closed|reset) by peer|RuntimeError: cancelled"
 )
 _LOADED = re.compile(r"Loading [^|\n]*\d+% Completed \| (\d+)/(\d+)")
 _MOST_LINES, _MOST_CHARACTERS = 4, 1200
@@ -26,41 +30,51 @@ def load_progress(log: str) -> tuple[int, int] | None:
 
 
 def root_cause(log: str) -> str:
-    """The first error that is not the result of another.
+    """The error of the process that failed first.
 
-    vLLM's last line only says that a process has failed. Tracebacks that it logs as warnings, or that
-    precede a successful start, are of errors that it has got past.
+    vLLM's last line only says that some process has failed, and its first traceback is often of an
+    optional import that it has got past.
     """
     lines = _lines(log.rpartition("Application startup complete")[2])
-    errors = [
-        _message(lines, number)
-        for number, line in enumerate(lines)
-        if _EXCEPTION.match(line) or _USAGE.match(line) or _NATIVE.search(line)
-    ]
-    causes = [error for error in errors if not _CONSEQUENCE.search(error)]
-    if causes:
-        return causes[0][:_MOST_CHARACTERS]
-    last = errors[0] if errors else next((line.strip() for line in reversed(lines) if line.strip(" .")), "")
-    unexplained = "the log names no cause; a process may have been killed for lack of memory (see dmesg)"
-    return f"{unexplained}. It says: {last[:_MOST_CHARACTERS]}" if last else unexplained
+    for number, (process, text) in enumerate(lines):
+        if _FATAL.match(text) or _CRASH.search(text):
+            own = [text for other, text in lines[number:] if other == process]
+            if causes := _causes(own):
+                return causes[0][:_MOST_CHARACTERS]
+    # No worker reported a failure: the server itself failed, or a worker was killed without a word.
+    texts = [text for _, text in lines]
+    start = max((number for number, text in enumerate(texts) if text.startswith("Traceback")), default=0)
+    if causes := _causes(texts[start:]):
+        return causes[-1][:_MOST_CHARACTERS]
+    telling = [text for text in texts if _CONSEQUENCE.search(text)] or [text for text in texts if text][-1:]
+    silent = "its log names no cause; a process may have been killed for lack of memory (see dmesg)"
+    return f"{silent}. The log says: {telling[0][:_MOST_CHARACTERS]}" if telling else silent
 
 
-def _lines(log: str) -> list[str]:
-    """Without their prefixes. Warnings are left out."""
+def _lines(log: str) -> list[tuple[str | None, str]]:
+    """Each line's process and text, since the ranks write at once. Warnings are left out."""
     lines = []
     for line in _COLOUR.sub("", log).splitlines():
         prefix = _PREFIX.match(line)
-        assert prefix is not None
-        if prefix[1] != "WARNING":
-            lines.append(line[prefix.end() :].rstrip())
+        if prefix and prefix["level"] != "WARNING":
+            lines.append((prefix["process"], line[prefix.end() :].rstrip()))
     return lines
 
 
-def _message(lines: list[str], start: int) -> str:
-    """An error with the lines that continue it; pydantic's, for one, say nothing on their first."""
-    message = lines[start : start + 1]
-    if "validation error" in message[0] or message[0].endswith(":") or _NATIVE.search(message[0]):
-        for line in lines[start + 1 : start + _MOST_LINES]:
+def _causes(lines: list[str]) -> list[str]:
+    errors = (_message(lines[n : n + _MOST_LINES]) for n, line in enumerate(lines) if _is_error(line))
+    return [error for error in errors if not _CONSEQUENCE.search(error)]
+
+
+def _is_error(line: str) -> bool:
+    return bool(_ERROR.match(line) or _CRASH.search(line))
+
+
+def _message(lines: list[str]) -> str:
+    """An error with the lines that continue it, where its first says nothing, as pydantic's does."""
+    message = lines[:1]
+    if re.search(r"validation error|terminate called|:$", lines[0]):
+        for line in lines[1:]:
             if not line or line.startswith(("Traceback", "  File")) or "For further information" in line:
                 break
             message.append(line.strip().partition(" [type=")[0])

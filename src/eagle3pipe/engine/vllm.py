@@ -1,6 +1,7 @@
 """The vLLM commands of a run: one that extracts states, and one that serves the target with its draft."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -118,7 +119,8 @@ def _options(settings: Settings, target: Target, more: Options) -> Options:
         options["--kv-cache-dtype"] = [dtype]
     options = overlay(options | more, user_options(settings.engine))
     length, needed = "".join(options.get("--max-model-len", [])), settings.data.max_length + _LENGTH_MARGIN
-    if length.isdigit() and int(length) < needed:
+    number = re.fullmatch(r"(\d+(?:\.\d+)?)([kK]?)", length)  # vLLM also takes 4k, 4K and auto
+    if number and float(number[1]) * {"": 1, "k": 1000, "K": 1024}[number[2]] < needed:
         raise Refusal(
             f"--max-model-len {length} in engine.args or engine.flags is below the {needed} that "
             f"data.max_length={settings.data.max_length} needs. Remove it, or lower data.max_length."

@@ -1,0 +1,207 @@
+"""The draft in a real vLLM: its acceptance beside the replay's, and the speed with and without it.
+
+vLLM cannot turn speculation off for a request, so the target is loaded twice.
+"""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from eagle3pipe.engine.installed import INSTALL_FIX, engine_python, find_vllm
+from eagle3pipe.engine.launch import SERVED_NAME, Launch
+from eagle3pipe.engine.log_tail import why_it_died
+from eagle3pipe.engine.resident import find_engine, use_engine
+from eagle3pipe.engine.vllm import serving_launch
+from eagle3pipe.errors import Refusal
+from eagle3pipe.progress import track
+from eagle3pipe.settings import Settings
+from eagle3pipe.shards.file import Sequence
+from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.target.facts import Target
+from eagle3pipe.target.weights import download_weights
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 0.01  # a draft served with every layer id one too high lost 2%
+_ALONE = 4  # prompts that are also timed one at a time, which is where a draft helps most
+_DRAFTS = "vllm:spec_decode_num_drafts_total"
+_ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
+_BY_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+
+Turn = tuple[list[int], list[int]]  # a prompt, and the stored answer that the replay used
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What one server did with the prompts."""
+
+    answers: list[list[int]]
+    counters: Counter[str]
+    rate_alone: float
+    rate_batched: float
+
+
+def measure_served(
+    settings: Settings,
+    target: Target,
+    draft: Path,
+    store: ShardStore,
+    sample_ids: list[str],
+    stop_token_ids: list[int],
+    replayed: dict[str, Any],
+) -> dict[str, Any]:
+    """`served` of evaluation.json. A disagreement is logged and recorded; raising would only reload."""
+    if find_vllm(settings.engine) is None:
+        raise Refusal(f"evaluate.serve=true, and {engine_python(settings.engine)} has no vLLM. {INSTALL_FIX}")
+    download_weights(target)
+    turns = [turn for sequence in store.sequences(sample_ids) for turn in _turns(sequence)]
+    launches = {
+        "with the draft": serving_launch(settings, target, draft),
+        "without the draft": serving_launch(settings, target, None),
+    }
+    # One that an interrupted run left loaded holds the GPUs, so it goes first.
+    order = sorted(launches, key=lambda name: find_engine(launches[name], target) is None)
+    measured = {
+        name: _measure(name, launches[name], settings, target, turns, stop_token_ids) for name in order
+    }
+    served = compare(measured["with the draft"], measured["without the draft"], turns, replayed)
+    log.info(
+        "Acceptance length %.3f served, %.3f replayed. One stream: %.1f tokens/s, %.1f without the draft.",
+        served["acceptance_length"],
+        replayed["acceptance_length"],
+        served["tokens_per_second"],
+        served["tokens_per_second_without_draft"],
+    )
+    for warning in served["warnings"]:
+        log.log(logging.WARNING if served["agrees"] else logging.ERROR, warning)
+    return served
+
+
+def compare(
+    drafted: Measured, plain: Measured, turns: list[Turn], replayed: dict[str, Any]
+) -> dict[str, Any]:
+    drafts, accepted = drafted.counters[_DRAFTS], drafted.counters[_ACCEPTED]
+    if drafts == 0:
+        raise Refusal(
+            "vLLM counted no drafts. Remove whatever in engine.args turns speculation or metrics off."
+        )
+    tokens, length = sum(map(len, drafted.answers)), 1 + accepted / drafts
+    identical = sum(ours == theirs for ours, theirs in zip(drafted.answers, plain.answers, strict=True))
+    rewritten = sum(answer != stored for answer, (_, stored) in zip(drafted.answers, turns, strict=True))
+
+    # vLLM also counts tokens accepted past the end of an answer, so compare the tokens that drafts yielded.
+    yields = (tokens - len(turns)) / drafts, (replayed["tokens"] - len(turns)) / replayed["drafts"]
+    # Where rounding has led to other answers than the stored ones, chance adds to the difference.
+    low, high = replayed["confidence_interval"]
+    chance = (high - low) / 2 * math.sqrt(2 * rewritten / len(turns))
+    agrees = abs(yields[0] - yields[1]) <= TOLERANCE * yields[1] + chance
+
+    warnings = []
+    if not agrees:
+        warnings.append(
+            f"THE SERVED DRAFT DISAGREES WITH THE REPLAY: acceptance length {length:.3f} in vLLM, "
+            f"{replayed['acceptance_length']:.3f} replayed. Trust the served figure. vLLM computes "
+            "the draft or its input differently from training: check its version and engine.args."
+        )
+    if identical < len(turns):
+        warnings.append(
+            f"{len(turns) - identical} of {len(turns)} answers differ from those without the draft. In "
+            "16 bits that is expected, since rounding depends on the batch; in float32 it is a fault."
+        )
+    positions = range(replayed["draft_tokens"])
+    return {
+        "acceptance_length": length,
+        "acceptance_by_position": [drafted.counters[f"{_BY_POSITION}{n}"] / drafts for n in positions],
+        "samples": replayed["samples"],
+        "answers": len(turns),
+        "tokens": tokens,
+        "drafts": drafts,
+        "accepted": accepted,
+        "tokens_per_second": drafted.rate_alone,
+        "tokens_per_second_without_draft": plain.rate_alone,
+        "batched_tokens_per_second": drafted.rate_batched,
+        "batched_tokens_per_second_without_draft": plain.rate_batched,
+        "identical_answers": identical,
+        "agrees": agrees,
+        "warnings": warnings,
+    }
+
+
+def read_counters(metrics: str) -> Counter[str]:
+    """The speculation counters, summed over engines. A draft position is appended to its counter's name."""
+    counters: Counter[str] = Counter()
+    for family in text_string_to_metric_families(metrics):
+        for sample in family.samples:
+            if sample.name in (_DRAFTS, _ACCEPTED, _BY_POSITION):
+                counters[sample.name + sample.labels.get("position", "")] += int(sample.value)
+    return counters
+
+
+def _turns(sequence: Sequence) -> Iterator[Turn]:
+    ids, start = sequence.input_ids.tolist(), 1
+    for supervised, stretch in groupby(sequence.loss_mask[1:]):
+        stop = start + len(list(stretch))
+        if supervised:
+            yield ids[:start], ids[start:stop]
+        start = stop
+
+
+def _measure(
+    name: str, launch: Launch, settings: Settings, target: Target, turns: list[Turn], stop: list[int]
+) -> Measured:
+    log.info("Serving the target in vLLM %s.", name)
+    engine = settings.engine
+    with use_engine(launch, target, engine, settings.run_dir) as resident:
+        http = httpx.Client(
+            base_url=resident.url,
+            headers={"Authorization": f"Bearer {resident.key}"},
+            timeout=engine.request_timeout,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
+        try:
+            prompt, stored = turns[0]
+            _answer(http, (prompt, stored[:16]), stop)  # the first request compiles kernels
+            before = read_counters(http.get("/metrics").raise_for_status().text)
+            answers, rate_batched = _timed(http, turns, stop, engine.concurrency)
+            counters = read_counters(http.get("/metrics").raise_for_status().text) - before
+            return Measured(answers, counters, _timed(http, turns[:_ALONE], stop, 1)[1], rate_batched)
+        except httpx.HTTPError as error:
+            raise why_it_died(resident.log, f"vLLM failed a request {name} ({error!r})") from error
+        finally:
+            http.close()
+            resident.stop()
+
+
+def _timed(
+    http: httpx.Client, turns: list[Turn], stop: list[int], at_once: int
+) -> tuple[list[list[int]], float]:
+    """The answers, and their tokens per second of wall time, prefill included."""
+    answers, started, pool = [], time.monotonic(), ThreadPoolExecutor(at_once)
+    try:
+        with track("serve", len(turns), "prompts") as progress:
+            for answer in pool.map(lambda turn: _answer(http, turn, stop), turns):
+                answers.append(answer)
+                progress.advance()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return answers, sum(map(len, answers)) / (time.monotonic() - started)
+
+
+def _answer(http: httpx.Client, turn: Turn, stop: list[int]) -> list[int]:
+    prompt, stored = turn
+    request = {"model": SERVED_NAME, "prompt": prompt, "max_tokens": len(stored), "temperature": 0}
+    reply = http.post("/v1/completions", json={**request, "stop_token_ids": stop, "return_token_ids": True})
+    if reply.is_error:
+        raise httpx.HTTPError(f"{reply.status_code}: {reply.text[:300]}")
+    return list(reply.json()["choices"][0]["token_ids"])
