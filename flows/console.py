@@ -1,7 +1,6 @@
 """The terminal and the run's log file: log lines, progress, and the preflight table."""
 
 import logging
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -16,20 +15,19 @@ from rich.text import Text
 from eagle3pipe import progress
 from eagle3pipe.preflight.check import Check
 from eagle3pipe.progress import Progress
-from eagle3pipe.redaction import hide
+from eagle3pipe.redaction import hide, printable
 from eagle3pipe.units import show_duration
 
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINE_SECONDS = 15  # between plain progress lines
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 
 
 def plain(text: str) -> str:
     """Text that cannot steer a terminal or give a secret away."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", hide(text))
+    return printable(hide(text))
 
 
 def say(text: str, style: str | None = None, to: Console = console) -> None:

@@ -1,4 +1,4 @@
-"""Keep tokens and keys out of everything that is shown, logged or stored."""
+"""Text made safe to show, log or store: without secrets, and without characters that a terminal obeys."""
 
 import os
 import re
@@ -10,6 +10,11 @@ _SECRET_NAME = re.compile(
 )
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 _ASSIGNMENT = re.compile(r"([\w.-]+)(['\"]?[=:] ?['\"]?)([^\s,}\]'\"]{8,})")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def hide(text: str) -> str:

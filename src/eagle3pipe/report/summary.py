@@ -1,5 +1,6 @@
 """The closing summary, as labelled lines."""
 
+from eagle3pipe.data.prepare import describe
 from eagle3pipe.data.sample_set import SampleSet
 from eagle3pipe.engine.registry import loads_of
 from eagle3pipe.engine.vllm import serve_command
@@ -12,9 +13,9 @@ def summary_lines(run: Run) -> list[tuple[str, str]]:
     at, ran = run.artifacts, run.stage_names
     lines = []
     if "prepare" in ran:
-        lines.append(("Data", _data(SampleSet(at.samples_folder))))
+        lines.append(("Data", describe(SampleSet(at.samples_folder))))
     if "extract" in ran:
-        lines.append(("Extracted", _extraction(run)))
+        lines.append(("Extracted", describe_extraction(run)))
     if "evaluate" in ran:
         figures = read_json(at.root / "evaluation.json")
         low, high = figures["confidence_interval"]
@@ -37,21 +38,7 @@ def summary_lines(run: Run) -> list[tuple[str, str]]:
     return lines
 
 
-def _data(samples: SampleSet) -> str:
-    counts = samples.summary
-    parts = [f"{counts['samples']:,} samples, {counts['held_out']:,} of them held out"]
-    parts += [
-        f"{counts[key]:,} {what}"
-        for key, what in (("duplicates", "duplicates removed"), ("truncated", "truncated"))
-        if counts[key]
-    ]
-    if rejected := counts["rejected"]:
-        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in rejected.items())
-        parts.append(f"{sum(rejected.values()):,} rows in rejected.jsonl ({reasons})")
-    return "; ".join(parts)
-
-
-def _extraction(run: Run) -> str:
+def describe_extraction(run: Run) -> str:
     splits, parts = (run.artifacts.training, run.artifacts.evaluation), extracted(run.record)
     found = [
         f"{sum(len(part.ids) for part in parts):,} samples, {sum(part.tokens for part in parts):,} tokens"
