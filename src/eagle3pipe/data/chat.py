@@ -133,7 +133,7 @@ class Chat:
         self._render_prompt(
             messages[: script.answers[-1]], script.tools
         )  # fail now, not with the model loaded
-        return ids, json.dumps(asdict(script), ensure_ascii=False)
+        return ids, json.dumps(asdict(script), default=str)
 
     def next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
         """The whole prompt of the next turn, given the target's answers so far. None when it is over.

@@ -1,5 +1,6 @@
 """Rows to samples: in this process for the first few, then on all cores."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -148,6 +149,7 @@ _converter: Converter
 def _start_worker(converter: Converter, parent: int) -> None:
     global _converter
     _converter = converter
+    gc.freeze()  # collecting would touch, and so copy, every object of the parent
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

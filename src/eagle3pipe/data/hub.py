@@ -42,7 +42,7 @@ def _open(source: Source, commit: str | None, setting: str) -> Any:
 def stream_rows(source: Source, commit: str | None, setting: str) -> Iterator[dict[str, Any]]:
     dataset = _open(source, commit, setting)
     try:
-        yield from dataset.decode(False) if dataset.features else dataset  # images are rejected, not opened
+        yield from dataset
     except Exception as error:  # mostly the network, so worth another attempt
         raise StageFailure(f"Reading {setting}={source.path} broke off ({_cause(error)}).") from error
 

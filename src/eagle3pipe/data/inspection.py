@@ -1,6 +1,5 @@
 """Samples in the terminal, with what the draft learns from highlighted."""
 
-import re
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -8,14 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from eagle3pipe.data.chat import Chat
+from eagle3pipe.redaction import printable
 from eagle3pipe.samples import Sample
-
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Characters that a terminal would obey are spelled out."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def show_samples(samples: Iterable[Sample], chat: Chat, console: Console) -> None:

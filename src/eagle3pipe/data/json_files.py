@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import TextIO
 
 from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
+from eagle3pipe.data.messages import ROLE_KEYS
 from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, too_large
 from eagle3pipe.data.shapes import MESSAGES_AS_TEXT
 from eagle3pipe.errors import Refusal
@@ -14,19 +15,24 @@ from eagle3pipe.errors import Refusal
 _MAX_VALUE_CHARACTERS = 2**27  # in a document, where a value cannot be skipped without parsing it
 _BLOCK = 2**16
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_ARRAY = re.compile(r'\[\s*([\[\]{"]|\Z)')
 _DECODER = json.JSONDecoder(strict=False)
 
 
 def read_json_rows(text: TextIO, name: str) -> Iterator[Row]:
     head = text.read(_BLOCK)
-    first, _, rest = head.lstrip().partition("\n")
-    spread_object = first.startswith("{") and not first.rstrip().endswith("}") and rest[:1] not in ("{", "")
-    if spread_object or (first.startswith("[") and not MESSAGES_AS_TEXT.match(first)):
-        rows = _document(head, text, name)
-    else:
-        rows = _lines(head, text, name)
+    rows = (_document if _is_document(head.lstrip()) else _lines)(head, text, name)
     start = list(islice(rows, 2))
     yield from _unwrapped(start[0]) if len(start) == 1 else chain(start, rows)
+
+
+def _is_document(head: str) -> bool:
+    """An array of rows, or objects spread over lines. A broken first line of JSON Lines is neither."""
+    if head.startswith("["):
+        return bool(_ARRAY.match(head)) and not MESSAGES_AS_TEXT.match(head)
+    first, _, rest = head.partition("\n")
+    goes_on = not first.rstrip().endswith("}") and rest.lstrip("\n")[:1] not in ("{", "")
+    return head.startswith("{") and (goes_on or first.rstrip().endswith("["))
 
 
 def _unwrapped(row: Row) -> list[Row]:
@@ -35,16 +41,18 @@ def _unwrapped(row: Row) -> list[Row]:
         value = _DECODER.decode(row.content) if isinstance(row.content, str) else None
     except (ValueError, RecursionError):
         value = None
-    if isinstance(value, dict):
-        lists = [
-            entries
-            for entries in value.values()
-            if isinstance(entries, list) and entries and isinstance(entries[0], dict)
-            if KNOWN_NAMES & set(map(plain_name, entries[0])) and not {"role", "from"} & set(entries[0])
-        ]
-        if len(lists) == 1:
-            return [_row(row.file, number, json.dumps(entry)) for number, entry in enumerate(lists[0], 1)]
-    return [row]
+    if not isinstance(value, dict):
+        return [row]
+    keys = [key for key, entry in value.items() if _holds_rows(entry)]
+    if len(keys) != 1 or any(plain_name(key) in KNOWN_NAMES for key in value if key != keys[0]):
+        return [row]
+    return [_row(row.file, number, json.dumps(entry)) for number, entry in enumerate(value[keys[0]], 1)]
+
+
+def _holds_rows(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    names = set(map(plain_name, first)) if isinstance(first, dict) else set()
+    return bool(names & KNOWN_NAMES) and names.isdisjoint(ROLE_KEYS)
 
 
 def _row(name: str, number: int, content: str) -> Row:

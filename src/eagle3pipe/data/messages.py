@@ -92,7 +92,7 @@ def _read_message(fields: dict[str, Any], roles: Mapping[str, str], joint: str) 
     if role == "function_call":
         role, content, calls = "assistant", None, content
     if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
+        content = json.dumps(content, ensure_ascii=False, default=str)
     text, reasoning = _read_content(content, joint)
     message: Message = {"role": role, "content": text}
     if role != "assistant":

@@ -89,8 +89,10 @@ def _columns(row: Row, reading: Reading) -> Columns:
 
 
 def _messages(columns: Columns, reading: Reading) -> list[Message]:
-    chosen_prompt = "prompt" in columns.named and "messages" not in columns.named
-    listed = None if chosen_prompt else columns.get("messages")
+    prompt_is_named = "prompt" in columns.named and "messages" not in columns.named
+    listed = None if prompt_is_named else columns.get("messages")
+    if listed is None and not columns.named and _is_dialogue(columns.fields.get("chosen")):
+        listed = columns.fields["chosen"]  # preference sets repeat the prompt in each alternative
     messages = _prompt(columns, reading) if listed is None else _listed(listed, reading)
     if not messages:
         raise BadRow("no messages", "the list of messages is empty")
@@ -99,7 +101,7 @@ def _messages(columns: Columns, reading: Reading) -> list[Message]:
     answer = columns.get("answer")
     if _holds_messages(answer):
         added = _listed(answer, reading)
-        return messages + added if is_answer(added[0]) else added  # preference sets repeat the prompt
+        return added if added[: len(messages)] == messages else messages + added
     if answer is None and listed is not None:
         return messages
     message = {"role": "assistant", "content": as_text(answer, "the answer")}
@@ -118,6 +120,10 @@ def _holds_messages(value: object) -> bool:
         return bool(MESSAGES_AS_TEXT.match(value)) and value.rstrip().endswith("]")
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and any(key.lower() in ROLE_KEYS for key in first)
+
+
+def _is_dialogue(value: object) -> bool:
+    return isinstance(value, list) and len(value) > 1 and _holds_messages(value)
 
 
 def _prompt(columns: Columns, reading: Reading) -> list[Message]:

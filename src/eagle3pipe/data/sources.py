@@ -135,8 +135,20 @@ def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
 
 def _table_rows(path: Path) -> Iterator[dict[str, Any]]:
     for batch in _batches(path):
+        kind = batch.to_struct_array().type
+        has_json = "arrow.json" in str(kind)
         for start in range(0, batch.num_rows, 256):
-            yield from batch.slice(start, 256).to_pylist()
+            for record in batch.slice(start, 256).to_pylist():
+                yield _parsed(record, kind) if has_json else record
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    """`datasets` stores a field whose type differs between rows as JSON text."""
+    if isinstance(value, dict):
+        return {key: _parsed(entry, kind.field(key).type) for key, entry in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_parsed(entry, kind.value_type) for entry in value]
+    return json.loads(value) if isinstance(value, str) and "arrow.json" in str(kind) else value
 
 
 def _numbered(name: str, records: Iterator[dict[str, Any]]) -> Iterator[Row]:

@@ -1,0 +1,195 @@
+import gzip
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from eagle3pipe.data import convert
+from eagle3pipe.data.prepare import check_rejections, prepare_evaluation, preview
+from eagle3pipe.errors import Refusal
+from eagle3pipe.settings.data import DataSettings
+from eagle3pipe.settings.evaluate import EvaluateSettings
+from tests.data.examples import numbered, turns
+
+PROMPT_TOKENS = 20  # of the prompt "Q" in ChatML, a token for each marker and byte
+
+
+def sides(samples):
+    return [(sample.id, sample.held_out) for sample in samples]
+
+
+def evaluation(prepare, samples, data=None, **settings):
+    arguments = (prepare.model, prepare.target, samples, prepare.folder())
+    return prepare_evaluation(EvaluateSettings(**settings), data or DataSettings(), *arguments)
+
+
+def test_the_bundled_prompts_are_distinct_and_short(chatml):
+    samples = chatml(None, responses="generate", max_length=160, max_rejected=0)
+    assert len(samples) == 400 and all(sample.generate for sample in samples)
+
+
+@pytest.mark.parametrize("max_held_out", [3, 512])
+def test_more_rows_leave_earlier_samples_and_their_sides_alone(chatml, max_held_out):
+    whole = sides(chatml(numbered(300), max_held_out=max_held_out))
+    assert sum(held for _, held in whole) in (range(3, 4) if max_held_out == 3 else range(18, 43))
+    for count in (1, 2, 3, 50):
+        fewer = sides(chatml(numbered(count), max_held_out=max_held_out))
+        assert (
+            fewer
+            == sides(chatml(numbered(300), max_samples=count, max_held_out=max_held_out))
+            == whole[:count]
+        )
+        assert {held for _, held in fewer} == ({False, True} if count > 1 else {False})
+
+
+def test_rows_put_in_front_move_only_the_first_two_prompts(chatml):
+    before = sides(chatml(numbered(200)))
+    assert sides(chatml(numbered(20, start=500) + numbered(200)))[22:] == before[2:]
+
+
+def test_rows_with_one_first_prompt_share_a_side_and_duplicates_are_removed(chatml):
+    rows = [turns(f"Question {number % 40}", f"Answer {number % 120}") for number in range(150)]
+    samples = chatml(rows, held_out=0.5, max_held_out=10, max_rejected=0)
+    assert len({((sample.row - 1) % 40, sample.held_out) for sample in samples}) == 40
+    expected = {"rows": 150, "samples": 120, "held_out": 30, "duplicates": 30, "rejected": {}}
+    assert expected.items() <= samples.summary.items()
+
+
+def test_the_pieces_of_a_split_conversation_share_a_side(thinker):
+    rows = [turns(f"Question {number}", "Hmm.</think>A", "Sure?", "Yes.") for number in range(20)]
+    samples = thinker(rows, held_out=0.5)
+    assert len(samples) == 40 and len({(sample.row, sample.held_out) for sample in samples}) == 20
+
+
+def test_a_sample_set_gives_back_what_it_holds(chatml):
+    samples = chatml(numbered(300))
+    listed = list(samples)
+    assert [sample.row for sample in listed] == list(range(1, 301))
+    for side in (True, False):
+        assert samples.ids(side) == [sample.id for sample in listed if sample.held_out == side]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(samples.get, [sample.id for sample in listed])) == listed
+    assert samples.summary["tokens"] == sum(len(sample.input_ids) for sample in listed)
+    assert samples.summary["supervised_tokens"] == sum(sum(sample.loss_mask) for sample in listed)
+
+
+def test_a_damaged_set_says_how_to_make_it_again(chatml):
+    samples = chatml(numbered(3))
+    (samples.folder / "samples.sqlite").write_bytes(b"damaged" * 100)
+    with pytest.raises(Refusal, match="redo=prepare"):
+        list(samples)
+
+
+def test_samples_are_cut_to_the_length_limit(chatml):
+    rows = [turns("Q", "long " * 10_000), turns("Q", "A", "long " * 10, "B"), turns("Q", "B")]
+    samples = chatml(rows, max_length=PROMPT_TOKENS + 4)
+    assert [chatml.supervised(sample) for sample in samples] == [["long"], ["A<|im_end|>"], ["B<|im_end|>"]]
+    assert samples.summary["truncated"] == 2
+
+
+@pytest.mark.parametrize(("responses", "reason"), [("keep", "truncated away"), ("generate", "too long")])
+def test_a_prompt_must_leave_room_for_an_answer(chatml, responses, reason):
+    assert len(chatml([turns("Q", "A")], responses=responses, max_length=PROMPT_TOKENS + 1)) == 1
+    with pytest.raises(Refusal, match=reason):
+        chatml([turns("Q", "A")], responses=responses, max_length=PROMPT_TOKENS)
+
+
+def test_too_many_rejections_stop_the_run_also_when_the_samples_are_reused(chatml):
+    rows = [*numbered(3), turns("Q")]
+    with pytest.raises(Refusal, match=r"(?s)1 of 4 rows.*data\.max_rejected=0\.2.*1 x no answer.*:4: "):
+        chatml(rows, max_rejected=0.2)
+    assert [entry["line"] for entry in chatml.rejected()] == [4]
+    samples = chatml(rows, max_rejected=0.25)
+    chatml(numbered(3))
+    assert chatml.rejected() == []
+    with pytest.raises(Refusal, match="1 of 4 rows"):
+        check_rejections(samples, DataSettings(max_rejected=0.1))
+    assert [entry["line"] for entry in chatml.rejected()] == [4]
+
+
+@pytest.fixture
+def early_pool(monkeypatch):
+    monkeypatch.setattr(convert, "ROWS_BEFORE_POOL", 10)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+
+
+def test_workers_give_what_one_process_gives(thinker, request):
+    path = thinker.write([row if index % 50 else turns("Q") for index, row in enumerate(numbered(700))])
+    alone, rejected = list(thinker(path)), thinker.rejected()
+    request.getfixturevalue("early_pool")
+    spent = os.times().children_user
+    assert list(thinker(path)) == alone and thinker.rejected() == rejected
+    assert os.times().children_user > spent and not multiprocessing.active_children()
+
+
+def test_with_a_limit_later_rows_do_not_matter(chatml, early_pool, tmp_path):
+    rows = [turns(f"Question {number}", "A") | {"pad": "x" * 1000} for number in range(300)]
+    path = tmp_path / "cut.jsonl.gz"
+    path.write_bytes(gzip.compress(chatml.write(rows).read_bytes())[:-10])
+    assert chatml(path, max_samples=20).summary["rows"] == 20
+    with pytest.raises(Refusal, match="is whole"):
+        chatml(path)
+    assert not list(chatml.run_dir.rglob("*.partial")) and not multiprocessing.active_children()
+
+
+ENDLESS = """
+import itertools, os, sys
+from pathlib import Path
+from eagle3pipe.data import chat, convert, rows, shapes, tokenizer
+from eagle3pipe.settings import DataSettings, ModelSettings
+from eagle3pipe.target.resolve import stored_target
+
+tokenizer.forgo_torch()
+os.sched_getaffinity, convert.ROWS_BEFORE_POOL = lambda pid: {0, 1}, 1
+loaded = chat.load_chat(ModelSettings(path=""), stored_target(Path(sys.argv[1])))
+converter = convert.Converter(loaded, [shapes.Reading(DataSettings(), False)], True, 64)
+outcomes = convert.convert_rows(converter, itertools.repeat((0, rows.Row("file", 1, {"prompt": "Q"}))))
+print(len(list(itertools.islice(outcomes, 2))[1][1][0].loss_mask), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_workers_do_not_outlive_a_killed_parent(chatml):
+    command = [sys.executable, "-c", ENDLESS, chatml.target.folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
+        assert int(parent.stdout.readline()) == PROMPT_TOKENS  # also without torch
+        assert len(psutil.Process(parent.pid).children()) == 2
+        parent.kill()
+        assert parent.communicate(timeout=120)[0] == ""  # the pipe stays open while a worker lives
+
+
+def test_generated_held_out_samples_are_evaluated_under_their_own_ids(chatml):
+    samples = chatml(
+        [{"turns": [f"Question {number}", "Why?"]} for number in range(60)], responses="generate"
+    )
+    assert list(evaluation(chatml, samples, max_samples=3)) == list(map(samples.get, samples.ids(True)[:3]))
+
+
+def test_kept_answers_are_left_out_of_the_evaluation_prompts(chatml):
+    (prompt,) = evaluation(chatml, chatml(numbered(2)))
+    assert prompt.generate and prompt.held_out and not any(prompt.loss_mask)
+    assert chatml.text(prompt) == "<|im_start|>user\nQuestion 1<|im_end|>\n<|im_start|>assistant\n"
+    assert len(evaluation(chatml, chatml(numbered(1)))) == 0
+
+
+def test_evaluation_prompts_that_were_trained_on_get_a_warning(chatml, caplog):
+    samples = chatml(numbered(2))
+    data = DataSettings(columns={"prompt": "ask"})  # for the training data; these rows may lack it
+    path = chatml.write([{"question": "Question 1"}, {"ask": "New"}])
+    assert len(evaluation(chatml, samples, data, path=str(path))) == 2 and not caplog.text
+    evaluation(chatml, samples, path=str(chatml.write(numbered(3))))
+    assert "1 of the 3 prompts" in caplog.text
+
+
+def test_a_preview_reads_the_first_rows_and_writes_nothing(chatml):
+    path = chatml.write([turns("Q"), *(turns("Q", letter) for letter in "ABCDEFG")])
+    before = sorted(chatml.run_dir.rglob("*"))
+    seen = preview(DataSettings(path=str(path), responses="keep"), chatml.model, chatml.target, 4)
+    assert sorted(chatml.run_dir.rglob("*")) == before
+    assert (seen.rows, seen.rejected, seen.estimated_rows) == (4, {"no answer": 1}, 8)
+    assert (seen.mean_prompt_tokens, seen.mean_supervised_tokens) == (PROMPT_TOKENS, 2)
+    assert seen.samples == list(chatml(path))[:3]
