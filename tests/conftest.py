@@ -1,13 +1,61 @@
 import os
+import shutil
+import tempfile
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import settings
 
+from eagle3pipe.engine.registry import registered
+from flows.server import find_or_start, stop_local
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("PREFECT_API_URL", None)  # the user's own server gets no test runs
+
+
+@contextmanager
+def at_home(folder):
+    """Engines and servers register there. The engines end with the block."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EAGLE3PIPE_HOME", str(folder))
+        try:
+            yield
+        finally:
+            patch.setenv("EAGLE3PIPE_HOME", str(folder))
+            for engine in registered():
+                engine.stop()
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        os.environ["TEST_PREFECT_HOME"] = tempfile.mkdtemp(prefix="eagle3pipe-tests-")
+
+
+def pytest_unconfigure(config):
+    if not hasattr(config, "workerinput"):
+        with at_home(os.environ["TEST_PREFECT_HOME"]):
+            stop_local()
+        shutil.rmtree(os.environ["TEST_PREFECT_HOME"])
+
+
+@pytest.fixture(scope="session")
+def prefect():
+    """The API address of one real server for all workers; PREFECT_API_URL names it from here on.
+
+    TEST_PREFECT_API_URL may name one that is up already, which saves its start.
+    """
+    api = os.environ.get("TEST_PREFECT_API_URL")
+    if api is None:
+        with at_home(os.environ["TEST_PREFECT_HOME"]):
+            server = find_or_start()
+            server.wait()
+        api = server.api
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", api)
+        yield api
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +76,15 @@ def target(llama, tmp_path_factory):
     return resolved
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _session_home(tmp_path_factory):
+    """For fixtures that outlive a test."""
+    with at_home(tmp_path_factory.mktemp("home")):
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _own_home(tmp_path, monkeypatch):
-    """No test sees the user's engines."""
-    monkeypatch.setenv("EAGLE3PIPE_HOME", str(tmp_path / "home"))
+def _own_home(tmp_path):
+    """No test sees the user's engines, or leaves one behind."""
+    with at_home(tmp_path / "home"):
+        yield
