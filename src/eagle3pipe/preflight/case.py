@@ -1,21 +1,198 @@
-"""The job under examination, and the facts that several checks share."""
+"""The job under examination, and the facts that several checks share. Each is found once, when first needed."""
 
-from dataclasses import dataclass
+import os
+import threading
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from eagle3pipe.data.prepare import Preview, preview
+from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.engine.installed import InstalledVllm, engine_python, find_vllm
+from eagle3pipe.engine.launch import Launch
+from eagle3pipe.engine.registry import MARK, Resident, registered
+from eagle3pipe.engine.resident import find_engine
+from eagle3pipe.engine.vllm import serving_launch
+from eagle3pipe.engine.vllm_args import user_options
+from eagle3pipe.errors import Refusal
+from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.preflight.builds import Torch, find_torch, own_torch
+from eagle3pipe.preflight.cards import Card, Machine, described_cards, read_machine, visible
+from eagle3pipe.preflight.check import CannotRun
+from eagle3pipe.processes import carrying
 from eagle3pipe.settings import Settings, StageName
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
+
+PREVIEW_ROWS = 200
 
 
 @dataclass
 class Case:
     settings: Settings
     remaining: frozenset[StageName]
-
-    @cached_property
-    def target(self) -> Target:
-        return resolve_target(self.settings.model, self.settings.run_dir)
+    interrupted: threading.Event = field(default_factory=threading.Event)
+    gpu_turn: threading.Lock = field(default_factory=threading.Lock)  # probes have the cards one at a time
 
     def will(self, *stages: StageName) -> bool:
         return not self.remaining.isdisjoint(stages)
+
+    @property
+    def extracts_here(self) -> bool:
+        """From an engine of our own, rather than from `engine.urls`."""
+        return self.will("extract") and not self.settings.engine.urls
+
+    @property
+    def serves(self) -> bool:
+        return self.will("evaluate") and self.settings.evaluate.serve
+
+    @property
+    def needs_engine(self) -> bool:
+        return self.extracts_here or self.serves
+
+    @property
+    def needs_vllm(self) -> bool:
+        return self.serves or (self.extracts_here and self.settings.engine.backend == "vllm")
+
+    @cached_property
+    def resolution(self) -> Target | Refusal:
+        try:
+            return resolve_target(self.settings.model, self.settings.run_dir)
+        except Refusal as refusal:
+            return refusal
+
+    @property
+    def target(self) -> Target:
+        if isinstance(self.resolution, Refusal):
+            raise CannotRun("It needs the model's files; see `model`.")
+        return self.resolution
+
+    @cached_property
+    def artifacts(self) -> Artifacts:
+        return Artifacts(self.settings)
+
+    @cached_property
+    def preview(self) -> Preview:
+        return preview(self.settings.data, self.settings.model, self.target, PREVIEW_ROWS)
+
+    @cached_property
+    def found_vllm(self) -> InstalledVllm | None:
+        return find_vllm(self.settings.engine)
+
+    @property
+    def vllm(self) -> InstalledVllm:
+        if self.found_vllm is None:
+            raise CannotRun("It needs vLLM; see `vllm`.")
+        return self.found_vllm
+
+    @cached_property
+    def engine_torch(self) -> Torch | None:
+        if not self.needs_vllm:
+            return own_torch()
+        return self.found_vllm and find_torch(engine_python(self.settings.engine), self.engine_env)
+
+    @property
+    def vllm_on_cpu(self) -> bool:
+        """Whether the engine is a build of vLLM for the CPU. One that is here says nothing of elsewhere."""
+        torch = self.engine_torch if self.needs_vllm and not self.elsewhere else None
+        return torch is not None and torch.cuda is None
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        """The servers that we would start, in order. Raises Refusal for bad arguments."""
+        extraction = [launch_for(self.settings, self.target)] if self.extracts_here else []
+        return extraction + ([serving_launch(self.settings, self.target, None)] if self.serves else [])
+
+    @property
+    def launch(self) -> Launch:
+        try:
+            return self.launches[0]
+        except Refusal:
+            raise CannotRun("It needs the engine's command; see `layers` and `vllm_args`.") from None
+
+    def option(self, name: str) -> str | None:
+        """The user's value for an option of `vllm serve`. Bad arguments are for `vllm_args` to report."""
+        try:
+            return " ".join(user_options(self.settings.engine).get(name, [])) or None
+        except Refusal:
+            return None
+
+    @property
+    def engine_width(self) -> int:
+        """The GPUs that the engine spreads over."""
+        if not self.needs_vllm:
+            return 1
+        width = self.settings.engine.tensor_parallel_size
+        for names in (("--pipeline-parallel-size", "-pp"), ("--data-parallel-size", "-dp")):
+            given = self.option(names[0]) or self.option(names[1]) or ""
+            width *= int(given) if given.isdigit() else 1
+        return width
+
+    @cached_property
+    def machine(self) -> Machine:
+        return read_machine()
+
+    @cached_property
+    def elsewhere(self) -> bool:
+        """Whether `hardware` describes cards that this machine does not have."""
+        described = described_cards(self.settings.hardware)
+        alike = [
+            card for card in self.machine.cards if described and card.capability == described[0].capability
+        ]
+        return len(alike) < len(described)
+
+    def require_the_machine(self) -> None:
+        if self.elsewhere:
+            raise CannotRun(
+                f"This is not the {self.settings.hardware.name} machine; run preflight there too."
+            )
+
+    @property
+    def cards(self) -> list[Card]:
+        return described_cards(self.settings.hardware) if self.elsewhere else self.machine.cards
+
+    @property
+    def engine_env(self) -> dict[str, str]:
+        settings = self.settings
+        return self._environment(settings.hardware.env | settings.engine.env, settings.engine.devices)
+
+    @property
+    def train_env(self) -> dict[str, str]:
+        return self._environment(self.settings.hardware.env, self.settings.train.devices)
+
+    def _environment(self, given: dict[str, str], devices: list[int] | None) -> dict[str, str]:
+        chosen = {} if devices is None else {"CUDA_VISIBLE_DEVICES": ",".join(map(str, devices))}
+        return {**({} if self.elsewhere else os.environ), **given, **chosen}
+
+    @property
+    def engine_cards(self) -> list[Card]:
+        if not self.needs_engine or self.vllm_on_cpu:
+            return []
+        return visible(self.cards, self.engine_env.get("CUDA_VISIBLE_DEVICES"))[: self.engine_width]
+
+    @property
+    def train_cards(self) -> list[Card]:
+        if not self.will("train"):
+            return []
+        return visible(self.cards, self.train_env.get("CUDA_VISIBLE_DEVICES"))[: self.settings.train.nproc]
+
+    @cached_property
+    def residents(self) -> list[Resident]:
+        """Our engines, also those of which only workers are left; the next start ends these."""
+        found = [] if self.elsewhere else registered()
+        return [resident for resident in found if resident.server.alive or carrying(MARK, resident.id)]
+
+    @cached_property
+    def attached(self) -> Resident | None:
+        """The resident engine that extraction will use instead of loading the model."""
+        try:
+            return find_engine(self.launch, self.target) if self.residents and self.extracts_here else None
+        except CannotRun:
+            return None
+
+    def holders(self, cards: list[Card]) -> list[Resident]:
+        """Those of our engines that occupy any of these cards."""
+
+        def held(resident: Resident) -> list[Card]:
+            return visible(self.cards, None if resident.gpus is None else ",".join(resident.gpus))
+
+        return [resident for resident in self.residents if set(held(resident)) & set(cards)]

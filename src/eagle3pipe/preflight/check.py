@@ -33,7 +33,7 @@ def worst(problems: list[Finding], otherwise: str) -> Finding:
     """Every problem in one finding, so that fixing one does not uncover the next. No problem is a pass."""
     if not problems:
         return Finding("pass", otherwise)
-    ordered = sorted(problems, key=lambda problem: problem.status != "fail")
+    ordered = sorted(problems, key=lambda problem: ("fail", "warn", "skip").index(problem.status))
     message = " ".join(dict.fromkeys(problem.message for problem in ordered))
     return Finding(ordered[0].status, message, " ".join(dict.fromkeys(p.fix for p in ordered if p.fix)))
 

@@ -1,31 +1,97 @@
 """Runs the checks that the remaining stages need, and stores the report."""
 
-from collections.abc import Collection
-from dataclasses import asdict
+import difflib
+import logging
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import asdict, dataclass
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import write_json
-from eagle3pipe.preflight import model
 from eagle3pipe.preflight.case import Case
-from eagle3pipe.preflight.check import Check, Finding, refused
+from eagle3pipe.preflight.catalogue import CATALOGUE, Entry
+from eagle3pipe.preflight.check import CannotRun, Check, Finding, refused, worst
+from eagle3pipe.redaction import HIDDEN, hide, hide_in
 from eagle3pipe.settings import Settings, StageName
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Result:
+    finding: Finding
+    blocker: str | None = None  # the failed check that also stops those after this one
 
 
 def run_preflight(settings: Settings, remaining: Collection[StageName]) -> list[Check]:
+    """Reports what it finds and raises for none of it. With nothing remaining, the last report stays."""
     case = Case(settings, frozenset(remaining) - {"preflight"})
     if not case.remaining:
         return []
-    checks: list[Check] = []
-    for name, function in (
-        ("model", model.check_model),
-        ("tensors", model.check_tensors),
-        ("layers", model.check_layers),
-    ):
-        try:
-            unresolved = checks and checks[0].status == "fail"
-            finding = Finding("skip", "It needs `model`, which failed.") if unresolved else function(case)
-        except Refusal as error:
-            finding = refused(error)
-        checks.append(Check(name, **asdict(finding)))
+    findings = _run_all(case)
+    if mistake := _unknown_waivers(settings.preflight.waive):
+        findings["waive"] = mistake
+    checks = [
+        Check(name, finding.status, _public(finding.message, case), _public(finding.fix, case))
+        for name, finding in findings.items()
+    ]
     write_json(settings.run_dir / "preflight.json", {"checks": [asdict(check) for check in checks]})
     return checks
+
+
+def _run_all(case: Case) -> dict[str, Finding]:
+    """Only checks that wait for children get threads: the libraries that the others import are not safe in one."""
+    results: dict[str, Future[_Result | None]] = {}
+    with ThreadPoolExecutor(len(CATALOGUE)) as pool:
+        try:
+            for entry in CATALOGUE:
+                earlier = {name: results[name] for name in entry.after}
+                if entry.slow:
+                    results[entry.id] = pool.submit(copy_context().run, _run, entry, case, earlier)
+                else:
+                    results[entry.id] = Future()
+                    results[entry.id].set_result(_run(entry, case, earlier))
+            return {name: result.finding for name, future in results.items() if (result := future.result())}
+        finally:
+            case.interrupted.set()
+
+
+def _run(entry: Entry, case: Case, earlier: Mapping[str, Future[_Result | None]]) -> _Result | None:
+    try:
+        if not entry.needed(case):
+            return None
+        for future in earlier.values():
+            if (result := future.result()) and result.blocker:
+                return _Result(Finding("skip", f"It needs `{result.blocker}`, which failed."), result.blocker)
+        finding = entry.run(case)
+    except CannotRun as reason:
+        finding = Finding("skip", str(reason))
+    except Refusal as refusal:
+        finding = refused(refusal)
+    except Exception as error:
+        log.debug("The check %s crashed.", entry.id, exc_info=True)
+        fix = f"If the message shows nothing wrong with the job, go past it with 'preflight.waive=[{entry.id}]'."
+        finding = Finding("fail", f"The check itself failed: {type(error).__name__}: {error}", fix)
+    if finding.status == "fail" and entry.id in case.settings.preflight.waive:
+        finding = Finding("warn", f"Failed, and waived by preflight.waive. {finding.message}", finding.fix)
+    return _Result(finding, entry.id if finding.status == "fail" else None)
+
+
+def _unknown_waivers(waived: list[str]) -> Finding | None:
+    ids, problems = [entry.id for entry in CATALOGUE], []
+    for name in waived:
+        if name not in ids:
+            close = difflib.get_close_matches(name, ids, n=1)
+            fix = f"Did you mean {close[0]}?" if close else f"The ids are {', '.join(ids)}."
+            problems.append(Finding("fail", f"preflight.waive has {name!r}, which is not a check's id.", fix))
+    return worst(problems, "") if problems else None
+
+
+def _public(text: str, case: Case) -> str:
+    """Messages quote commands and children's output, and so may hold a secret from the settings."""
+    given = case.settings.hardware.env | case.settings.engine.env
+    secrets = [given[name] for name, shown in hide_in(given).items() if shown == HIDDEN]
+    for secret in filter(None, [*secrets, case.option("--hf-token")]):
+        text = text.replace(secret, HIDDEN)
+    return hide(text)

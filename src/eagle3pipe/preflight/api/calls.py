@@ -111,9 +111,10 @@ class Checker:
         pattern = re.compile(rf"\b(from|import)\s[\w., ]*?\b({'|'.join(map(re.escape, self.library))})\b")
         return [file for file, text in self._client_text.items() if pattern.search(text)]
 
-    def mismatches(self) -> list[Mismatch]:
+    def mismatches(self, files: list[Path] | None = None) -> list[Mismatch]:
+        """In these files of the client, or in all."""
         found: set[Mismatch] = set()
-        for file in self._client_text:
+        for file in self._client_text if files is None else files:
             scope = self.names.read(file)
             if scope is None:
                 log.warning("%s is not checked: this Python cannot parse it.", file)

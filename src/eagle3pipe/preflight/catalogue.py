@@ -1,0 +1,123 @@
+"""Every check, in the report's order. The ids are public: users waive checks by them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from eagle3pipe.preflight import (
+    all_reduce,
+    architecture,
+    data,
+    gpus,
+    kv_cache,
+    machine,
+    model,
+    plan,
+    rehearsal,
+    training,
+    vllm,
+)
+from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.check import Finding
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    run: Callable[[Case], Finding]
+    needed: Callable[[Case], object]
+    after: tuple[str, ...] = ()  # earlier checks, whose failure makes this one pointless
+    slow: bool = False  # it mostly waits for child processes, so later checks go on meanwhile
+
+
+def _always(case: Case) -> bool:
+    return True
+
+
+def _engine(case: Case) -> bool:
+    return case.needs_engine
+
+
+def _vllm(case: Case) -> bool:
+    return case.needs_vllm
+
+
+def _trains(case: Case) -> bool:
+    return case.will("train")
+
+
+def _prepares(case: Case) -> bool:
+    return case.will("prepare")
+
+
+def _computes(case: Case) -> bool:
+    return case.needs_engine or case.will("train")
+
+
+def _on_gpus(case: Case) -> bool:
+    return bool(case.engine_cards or case.train_cards) or (case.needs_vllm and not case.vllm_on_cpu)
+
+
+def _fills_disk(case: Case) -> bool:
+    return case.will("extract", "train")
+
+
+CATALOGUE = [
+    Entry("model", model.check_model, _always),
+    Entry("weights", model.check_weights, lambda case: case.will("fetch") or case.needs_engine),
+    Entry("tensors", model.check_tensors, lambda case: case.will("fetch"), ("model",)),
+    Entry("layers", model.check_layers, lambda case: case.will("extract"), ("model",)),
+    Entry("length", model.check_length, lambda case: case.will("extract"), ("model",)),
+    Entry("tensor_parallel", model.check_tensor_parallel, _engine, ("model",)),
+    Entry("kv_cache", kv_cache.check_kv_cache, _engine),
+    Entry("draft", training.check_draft, _trains, ("model",)),
+    Entry(
+        "speculators_api",
+        training.check_speculators_api,
+        lambda case: case.will("train", "export", "evaluate"),
+    ),
+    Entry("vllm", vllm.check_vllm, _vllm),
+    Entry("vllm_args", vllm.check_vllm_args, _vllm, ("model", "layers", "tensor_parallel"), slow=True),
+    Entry("vllm_api", vllm.check_vllm_api, _vllm),
+    Entry("vllm_files", vllm.check_vllm_files, _vllm),
+    Entry("eagle3", architecture.check_eagle3, _vllm, ("model",)),
+    Entry("gpus", gpus.check_gpus, _computes),
+    Entry("memory", gpus.check_memory, lambda case: case.needs_engine or case.train_cards),
+    Entry("driver", gpus.check_driver, _on_gpus),
+    Entry("kernels", gpus.check_kernels, _on_gpus),
+    Entry("environment", machine.check_environment, _computes),
+    Entry(
+        "all_reduce",
+        all_reduce.check_all_reduce,
+        all_reduce.groups,
+        ("gpus", "driver", "kernels", "environment"),
+        slow=True,
+    ),
+    Entry(
+        "train_step", training.check_train_step, _trains, ("draft", "gpus", "driver", "kernels"), slow=True
+    ),
+    Entry("ports", machine.check_ports, _computes),
+    Entry("handover", machine.check_handover, lambda case: case.extracts_here, ("model",)),
+    Entry("servers", machine.check_servers, lambda case: case.will("extract") and case.settings.engine.urls),
+    Entry("tokenizer", data.check_tokenizer, _prepares, ("model",)),
+    Entry("data", data.check_data, _prepares),
+    Entry("plan", plan.check_plan, _fills_disk, ("model", "tokenizer", "data", "draft")),
+    Entry("disk", plan.check_disk, _fills_disk, ("model", "tokenizer", "data", "draft")),
+    Entry(
+        "rehearsal",
+        rehearsal.check_rehearsal,
+        lambda case: case.extracts_here and case.settings.preflight.rehearse,
+        (
+            "model",
+            "vllm",
+            "vllm_args",
+            "vllm_api",
+            "eagle3",
+            "gpus",
+            "memory",
+            "driver",
+            "kernels",
+            "all_reduce",
+            "handover",
+        ),
+    ),
+]

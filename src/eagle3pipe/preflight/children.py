@@ -1,0 +1,140 @@
+"""Probes: slow or risky questions that child processes answer, and the memory of those that passed."""
+
+import importlib.metadata
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import fingerprint, read_json, write_json
+from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.check import CannotRun, Finding
+from eagle3pipe.processes import home
+
+PACKAGE = Path(__file__).parents[1]
+PROBES = Path(__file__).parent / "probes"
+
+# PR_SET_PDEATHSIG survives exec, so that a probe stuck on a GPU does not outlive a killed pipeline.
+_DIE_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    output: str
+
+    @property
+    def answer(self) -> dict[str, Any]:
+        """The last JSON object that the probe printed; libraries print around it."""
+        for line in reversed(self.output.splitlines()):
+            with suppress(ValueError):
+                if line.startswith("{"):
+                    return dict(json.loads(line))
+        return {}
+
+    @property
+    def cause(self) -> str:
+        """The exception that ended it, else its last words."""
+        _, traceback, rest = self.output.rpartition("Traceback (most recent call last):")
+        lines = [line for line in rest.splitlines() if line.strip()]
+        if traceback:
+            lines = lines[next((at for at, line in enumerate(lines) if not line.startswith(" ")), 0) :][:4]
+        elif self.status < 0:
+            return f"it was ended by {signal.Signals(-self.status).name}"
+        else:
+            lines = lines[-2:]
+        return " ".join(" ".join(lines).split())[:600].rstrip(".") or f"it exited with status {self.status}"
+
+
+def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) -> Outcome:
+    """One process for each environment. Gives the outcome of the first to fail, else of the first."""
+    limit = case.settings.preflight.probe_timeout
+    deadline = time.monotonic() + limit
+    with ExitStack() as stack:
+        outputs = {}
+        for env in environments:
+            output = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            child = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, *command],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            stack.callback(_end, child)
+            outputs[child] = output
+        while not any(codes := [child.poll() for child in outputs]) and None in codes:
+            if case.interrupted.wait(0.02):
+                raise CannotRun("Preflight was interrupted.")
+            if time.monotonic() > deadline:
+                raise Refusal(
+                    f"The probe gave no answer within preflight.probe_timeout ({limit:g} s). "
+                    "Raise it if this machine is merely slow."
+                )
+        telling = max(outputs, key=lambda child: bool(child.returncode))
+        outputs[telling].seek(0)
+        return Outcome(telling.returncode, outputs[telling].read())
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):  # stuck in a driver
+        child.wait(30)
+
+
+def remembered(name: str, inputs: object, probe: Callable[[], Finding]) -> Finding:
+    """Run the probe unless it has passed before with these inputs."""
+    path = home() / "preflight" / f"{name}-{fingerprint([inputs, source_digest('preflight')])}.json"
+    with suppress(OSError, Refusal, KeyError):
+        return Finding("pass", f"{read_json(path)['message']} Remembered from an earlier run.")
+    finding = probe()
+    if finding.status == "pass":
+        with suppress(OSError):  # the memory only saves time
+            write_json(path, {"message": finding.message})
+    return finding
+
+
+def source_digest(folder: str) -> str:
+    """Of a part of this package, whose version does not change in a checkout."""
+    return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted((PACKAGE / folder).rglob("*.py")))))
+
+
+def stamp(package: Path) -> str:
+    """Changes with any edit of a package's source, without reading it."""
+    stats = ((str(path), path.stat()) for path in package.rglob("*.py"))
+    return fingerprint(sorted((path, stat.st_size, stat.st_mtime_ns) for path, stat in stats))
+
+
+def versions(*distributions: str) -> list[str]:
+    return [found.version for name in distributions for found in importlib.metadata.distributions(name=name)]
+
+
+def gpu_setup(case: Case, env: Mapping[str, str]) -> list[object]:
+    """What decides how the GPUs behave. A reboot counts, since IOMMU and ACS are set at boot."""
+    prefixes = ("NCCL_", "CUDA_", "GLOO_", "TORCH", "PYTORCH_", "TRITON_", "VLLM_", "LD_", "PYTHONPATH")
+    variables = {name: value for name, value in env.items() if name.startswith(prefixes)}
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return [[card.uuid for card in case.machine.cards], case.machine.driver, boot, variables]
+
+
+def locate(case: Case, python: str, env: Mapping[str, str], modules: list[str]) -> dict[str, Any]:
+    """What probes/locate.py finds in an interpreter. It imports no package, so it is quick."""
+    outcome = run_probe(case, [python, str(PROBES / "locate.py"), *modules], os.environ | dict(env))
+    if outcome.status:
+        raise CannotRun(f"{python} did not run: {outcome.cause}.")
+    return outcome.answer

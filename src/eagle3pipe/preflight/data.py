@@ -1,0 +1,101 @@
+"""Checks of the tokenizer and of the first rows of the data."""
+
+import re
+import unicodedata
+
+from eagle3pipe.data.chat import Chat, load_chat
+from eagle3pipe.data.locations import locate
+from eagle3pipe.data.sample_set import SampleSet
+from eagle3pipe.errors import Refusal
+from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
+from eagle3pipe.preflight.check import CannotRun, Finding, Status, refused, some, worst
+from eagle3pipe.settings.data import Source
+
+_FILES_FIX = "Use the tokenizer files and the template that came with these weights."
+
+
+def check_tokenizer(case: Case) -> Finding:
+    chat = load_chat(case.settings.model, case.target)
+    (text, ids), problems = chat.probe, []
+    if _visible(chat.decode(ids)) != _visible(text):
+        message = f"A rendered conversation does not come back from its tokens: {chat.decode(ids)[-120:]!r}."
+        problems.append(Finding("fail", message, _FILES_FIX))
+    markers = {marker: id for marker, id in chat.template.markers.items() if marker in text}
+    if broken := [marker for marker, id in markers.items() if id not in chat.encode(marker)]:
+        problems.append(
+            Finding("fail", f"The special tokens {some(broken)} do not encode to their own ids.", _FILES_FIX)
+        )
+    if max(ids) >= chat.vocab_size:
+        message = f"The tokenizer gives id {max(ids)}, and the model has only {chat.vocab_size} tokens."
+        problems.append(Finding("fail", message, _FILES_FIX))
+    if unknown := _unknown_markers(chat, text):
+        message = f"The template writes {some(unknown)}, which the tokenizer takes for plain text."
+        problems.append(Finding("warn", message, _FILES_FIX))
+    return worst(problems, f"A conversation round-trips, and turns end with {chat.template.end_of_turn}.")
+
+
+def _visible(text: str) -> str:
+    """Some tokenizers put spaces around special tokens, or normalise accents."""
+    return "".join(unicodedata.normalize("NFKC", text).split())
+
+
+def _unknown_markers(chat: Chat, text: str) -> list[str]:
+    written = dict.fromkeys(re.findall(r"<\|\w+\|>", text))
+    return [
+        marker for marker in written if marker not in chat.template.markers and len(chat.encode(marker)) > 2
+    ]
+
+
+def prepared(case: Case) -> SampleSet | None:
+    """The samples, if an earlier run made them. Raises Refusal if the data cannot be found."""
+    if not (case.settings.run_dir / "samples").exists():
+        return None
+    folder = case.artifacts.samples_folder
+    return SampleSet(folder) if SampleSet.exists(folder) else None
+
+
+def check_data(case: Case) -> Finding:
+    settings, problems = case.settings, []
+    try:
+        load_chat(settings.model, case.target)
+        readable = True
+    except (CannotRun, Refusal):
+        readable = False
+    done = readable and prepared(case)
+    sources = [] if done else [(source, "data.path") for source in settings.data.sources]
+    if settings.evaluate.path and not (done and SampleSet.exists(case.artifacts.prompts_folder)):
+        sources.append((Source(path=settings.evaluate.path), "evaluate.path"))
+    for source, setting in sources:
+        try:
+            locate(source, setting)
+        except Refusal as refusal:
+            problems.append(refused(refusal))
+    if problems or done:
+        return worst(problems, "The samples are already prepared.")
+    if not readable:
+        raise CannotRun("It needs the tokenizer; see `model` and `tokenizer`.")
+    return _judge_rows(case)
+
+
+def _judge_rows(case: Case) -> Finding:
+    """Preparation follows at once and lists every rejected row, so where it will run, it has the last word."""
+    seen, data, until = case.preview, case.settings.data, case.settings.until
+    if not seen.rows:
+        return Finding("fail", "The data holds no rows.", "Check that data.path is the file you meant.")
+    rejected = sum(seen.rejected.values())
+    reasons = "".join(
+        f"\n{count} x {reason}, first at {seen.first_rejections[reason]}"
+        for reason, count in seen.rejected.items()
+    )
+    if not seen.samples or rejected / seen.rows > data.max_rejected:
+        certain = not seen.samples or (until == "preflight" and seen.rows < PREVIEW_ROWS)
+        message = f"{rejected} of the first {seen.rows} rows are rejected (data.max_rejected={data.max_rejected}):{reasons}"
+        fix = "Correct the rows" + (", or raise data.max_rejected." if seen.samples else ".")
+        status: Status = "fail" if certain and until != "prepare" else "warn"
+        return Finding(status, message, f"{fix} until=prepare lists them all in rejected.jsonl.")
+    if data.responses == "generate":
+        content = f"prompts of {seen.mean_prompt_tokens:.0f} tokens on average, which the target will answer"
+    else:
+        content = f"samples with {seen.mean_supervised_tokens:.0f} supervised tokens on average"
+    rest = f" {rejected} are rejected." if rejected else ""
+    return Finding("pass", f"The first {seen.rows} rows give {len(seen.samples)} {content}.{rest}")

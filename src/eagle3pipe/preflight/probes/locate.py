@@ -1,0 +1,37 @@
+"""Prints where the named top-level modules and vLLM's plugins are, and what is installed. Imports none of them."""
+
+import importlib.metadata
+import importlib.util
+import json
+import sys
+
+
+def find(name: str) -> str | None:
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    return spec and next(iter(spec.submodule_search_locations or []), spec.origin)
+
+
+def main() -> None:
+    plugins, installed = {}, []
+    for distribution in importlib.metadata.distributions():
+        installed.append(f"{distribution.name} {distribution.version}")
+        for entry in distribution.entry_points:
+            if entry.group.startswith("vllm."):
+                plugins[entry.name] = entry.module
+    names = {name.partition(".")[0] for name in [*sys.argv[1:], *plugins.values()]}
+    print(
+        json.dumps(
+            {
+                "modules": {name: find(name) for name in names},
+                "plugins": plugins,
+                "installed": sorted(installed),
+            }
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

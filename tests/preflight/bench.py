@@ -1,0 +1,170 @@
+"""A healthy job on files of its own, in which a test plants one fault.
+
+The GPUs are a stand-in nvidia-smi. The engine's environment is a few files in vLLM's layout, so that
+faults can be planted in it; test_real_vllm.py has the real one.
+"""
+
+import base64
+import hashlib
+import json
+import os
+import shutil
+import struct
+import sys
+import textwrap
+
+from eagle3pipe.preflight.runner import run_preflight
+from eagle3pipe.settings import STAGES, Settings
+from tests import tiny
+
+VLLM = {
+    "__init__.py": "",
+    "_version.py": "__version__ = version = '0.35.0'",
+    "platforms.py": "class current_platform:\n    is_unspecified = staticmethod(lambda: False)",
+    "utils/argparse_utils.py": "from argparse import ArgumentParser as FlexibleArgumentParser",
+    "entrypoints/cli/serve.py": """
+        def make_arg_parser(parser):
+            parser.add_argument("model_tag")
+            for name in (
+                "tensor-parallel-size served-model-name max-model-len no-enable-prefix-caching hf-token "
+                "generation-config disable-uvicorn-access-log speculative-config kv-transfer-config "
+                "kv-cache-dtype gpu-memory-utilization language-model-only"
+            ).split():
+                parser.add_argument(f"--{name}", nargs="?")
+            return parser
+        def validate_parsed_serve_args(args): ...
+    """,
+    "engine/arg_utils.py": """
+        class AsyncEngineArgs:
+            from_cli_args = staticmethod(lambda args: AsyncEngineArgs())
+            def create_engine_config(self): ...
+    """,
+    "config/speculative.py": "METHODS = ['eagle3', 'extract_hidden_states']",
+    "distributed/kv_transfer/kv_connector/factory.py": """
+        class ExampleHiddenStatesConnector:
+            def __init__(self, config, role, kv_cache_config): ...
+    """,
+    "model_executor/models/registry.py": 'MODELS = {"LlamaForCausalLM": ("llama", "LlamaForCausalLM")}',
+    "model_executor/models/interfaces.py": "class SupportsEagle3:\n    supports_eagle3 = True",
+    "model_executor/models/llama.py": """
+        from .interfaces import SupportsEagle3
+        class LlamaForCausalLM(SupportsEagle3):
+            def forward(self, state, kept):
+                for index, layer in enumerate(self.layers):
+                    if index in self.aux_hidden_state_layers:
+                        kept.append(state)
+                    state = layer(state)
+                if self.end_layer in self.aux_hidden_state_layers:
+                    kept.append(state)
+    """,
+}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text) + "\n")
+    return folder
+
+
+def fat_binary(binary, ptx=()):
+    entries = b"".join(
+        struct.pack("<HHIQ12xI", kind, 0x101, 64, 8, architecture).ljust(72, b"\0")
+        for kind, architectures in ((2, binary), (1, ptx))
+        for architecture in architectures
+    )
+    return b"\x7fELF...." + struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
+
+
+class Bench:
+    def __init__(self, folder, llama, monkeypatch):
+        self.folder, self.monkeypatch = folder, monkeypatch
+        self.model, self.site = shutil.copytree(llama, folder / "model"), folder / "site"
+        self.data = tiny.save_conversations(folder / "data.jsonl", 20)
+        self.remaining = STAGES[1:]
+        self.settings = {}
+        self.set(model__path=str(self.model), run__dir=str(folder / "run"), until="preflight")
+        self.set(data__path=str(self.data), data__max_length=128, engine__handover_dir=str(folder))
+        monkeypatch.setenv("PATH", f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        self.gpus(0)
+
+    def set(self, **values):
+        for name, value in values.items():
+            *sections, key = name.split("__")
+            holder = self.settings
+            for section in sections:
+                holder = holder.setdefault(section, {})
+            holder[key] = value
+        return self
+
+    def run(self):
+        return {check.id: check for check in run_preflight(Settings(**self.settings), self.remaining)}
+
+    def env(self, name, value):
+        self.monkeypatch.setenv(name, value)
+
+    def edit_json(self, name, **changes):
+        path = self.model / name
+        content = json.loads(path.read_text()) if path.exists() else {}
+        path.write_text(json.dumps(content | changes))
+        return self
+
+    def edit_weights(self, change):
+        from safetensors.numpy import load_file, save_file
+
+        tensors = load_file(self.model / "model.safetensors")
+        change(tensors)
+        save_file(tensors, self.model / "model.safetensors")
+
+    def index(self, **more):
+        from safetensors.numpy import load_file
+
+        names = dict.fromkeys(load_file(self.model / "model.safetensors"), "model.safetensors")
+        self.edit_json("model.safetensors.index.json", weight_map=names | more)
+
+    def gpus(self, count, capability="12.0", mib=97887, free=97000, cuda="13.0"):
+        rows = "\n".join(f"{n}, GPU-{n}abc, Card, {capability}, {mib}, {free}, 580.1" for n in range(count))
+        return self.nvidia_smi(f'if [ "$1" ]; then echo "{rows}"; else echo "| CUDA Version: {cuda} |"; fi')
+
+    def nvidia_smi(self, script):
+        write(self.folder, {"bin/nvidia-smi": f"#!/bin/sh\n{script}"})
+        (self.folder / "bin/nvidia-smi").chmod(0o755)
+        return self
+
+    def vllm(self, **gpus):
+        """Make it a job that still has to extract, with vLLM on one GPU."""
+        write(self.site / "vllm", VLLM)
+        (self.site / "vllm/_C.abi3.so").write_bytes(fat_binary([80, 90, 120]))
+        record = ""
+        for path in sorted(path for path in (self.site / "vllm").rglob("*") if path.is_file()):
+            digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).decode().rstrip("=")
+            record += f"{path.relative_to(self.site)},sha256={digest},{path.stat().st_size}\n"
+        write(
+            self.site / "vllm-0.35.0.dist-info", {"RECORD": record, "METADATA": "Name: vllm\nVersion: 0.35.0"}
+        )
+        write(self.site / "torch", {"__init__.py": "", "version.py": "__version__ = '2.14.0'\ncuda = '13.0'"})
+        self.remaining = ["prepare", "fetch", "extract"]
+        self.set(
+            engine__backend="vllm", engine__python=sys.executable, engine__env__PYTHONPATH=str(self.site)
+        )
+        return self.gpus(**{"count": 1, **gpus})
+
+    def patch_vllm(self, name, old, new):
+        path = self.site / "vllm" / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+        return self
+
+    def plugin(self, source):
+        info = {
+            "METADATA": "Name: extra\nVersion: 1",
+            "entry_points.txt": "[vllm.general_plugins]\nx = extra:go",
+        }
+        write(self.site / "extra-1.dist-info", info)
+        write(self.site, {"extra/__init__.py": source})
+        return self
+
+    def fp8_mla(self):
+        scheme = {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}
+        return self.edit_json("config.json", kv_lora_rank=512, quantization_config=scheme)
