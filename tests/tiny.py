@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -36,13 +37,14 @@ def save_tokenizer(folder, template=CHATML):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def save_llama(folder, seed=0):
+def save_llama(folder, seed=0, model_type="llama", **more):
     """A random Llama of 8 layers and width 64, whose final norm is not the identity."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        model_type,
         vocab_size=272,
         hidden_size=64,
         intermediate_size=128,
@@ -54,12 +56,31 @@ def save_llama(folder, seed=0):
         tie_word_embeddings=False,
         bos_token_id=1,
         eos_token_id=2,
+        **more,
     )
-    model = LlamaForCausalLM(config)
+    model = AutoModelForCausalLM.from_config(config)
     model.model.norm.weight.data.uniform_(0.2, 2.0)
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder
+
+
+@cache
+def _loaded(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+
+
+def reference_states(folder, token_ids, layer_ids):
+    """By transformers alone: the states [T, layers, H], and the best token after each position."""
+    import torch
+
+    model, before_norm = _loaded(folder), []
+    with model.model.norm.register_forward_pre_hook(lambda _, inputs: before_norm.append(inputs[0])):
+        output = model(torch.tensor([token_ids]), output_hidden_states=True)
+    states = [*output.hidden_states[:-1], *before_norm]
+    return torch.stack([states[each][0] for each in layer_ids], 1), output.logits[0].argmax(-1).tolist()
 
 
 def save_conversations(path, count, seed=0):

@@ -2,14 +2,17 @@
 
 import os
 import re
+from itertools import pairwise
 from typing import Any
 
 HIDDEN = "***"
-_SECRET_NAME = re.compile(
-    r"(^|[_.-])(key|token|secret|password|passwd|auth_string|credentials?)$", re.IGNORECASE
+_KINDS = "(?:key|token|secret|password|passwd|auth_string|credentials?)"
+_SECRET_NAME = re.compile(rf"(^|[_.-]){_KINDS}$", re.IGNORECASE)
+_NAMED_SECRET = re.compile(
+    rf"""((?:[_.-]{_KINDS}['"]?[=:] ?|--[\w-]{{0,40}}{_KINDS}['"]?[, ] ?)['"]?)[^\s,}}\]'"]{{8,}}""",
+    re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
-_ASSIGNMENT = re.compile(r"([\w.-]+)(['\"]?[=:] ?['\"]?)([^\s,}\]'\"]{8,})")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -18,11 +21,11 @@ def printable(text: str) -> str:
 
 
 def hide(text: str) -> str:
-    """Hides the values of secret environment variables, `SOME_TOKEN=value`, and passwords in addresses."""
+    """Hides secret environment variables' values, `A_TOKEN=value`, `--a-key value` and passwords in URLs."""
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, HIDDEN)
-    text = _ASSIGNMENT.sub(lambda m: m[1] + m[2] + HIDDEN if _is_secret_name(m[1]) else m[0], text)
+    text = _NAMED_SECRET.sub(lambda match: match[1] + HIDDEN, text)
     return _URL_PASSWORD.sub(HIDDEN, text)
 
 
@@ -40,5 +43,8 @@ def hide_in(value: Any) -> Any:
             for name, each in value.items()
         }
     if isinstance(value, list):
-        return [hide_in(each) for each in value]
+        return [
+            HIDDEN if str(before).startswith("--") and _is_secret_name(before) else hide_in(each)
+            for before, each in pairwise(["", *value])
+        ]
     return hide(value) if isinstance(value, str) else value

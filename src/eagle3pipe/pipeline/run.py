@@ -35,7 +35,7 @@ class Run:
         """Preflight, for what the remaining stages need."""
         from eagle3pipe.preflight.runner import run_preflight
 
-        remaining = self._survey()
+        remaining = self.remaining_stages()
         if self.settings.until != "preflight":
             remaining = [name for name in remaining if name in self.stage_names]
         if self.settings.redo == "preflight":
@@ -98,7 +98,7 @@ class Run:
     def _redo_is_due(self, name: StageName) -> bool:
         return self.settings.redo == name and self.record.redoing != name
 
-    def _survey(self) -> list[StageName]:
+    def remaining_stages(self) -> list[StageName]:
         """The stages that will work, as far as can be told beforehand; `extract` if the engine will."""
         remaining: list[StageName] = []
         for name, stage in self._stages.items():

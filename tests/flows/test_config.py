@@ -1,0 +1,62 @@
+import pytest
+
+from eagle3pipe.errors import Refusal
+from flows.config import load_settings
+from flows.presets import presets
+
+QUICK = "+model=smollm2_135m"
+
+
+@pytest.mark.parametrize("name", presets("model"))
+def test_a_preset_is_complete_with_or_without_the_plus(name):
+    more = ["model.path=/models/mine"] if name == "custom" else []
+    settings = load_settings([f"+model={name}", *more])
+    assert settings == load_settings([f"model={name}", *more])
+    assert settings.run_dir.parts[-2:] == ("runs", "mine" if more else name)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([], r"(?s)\+model=NAME.*kimi_k25.*smollm2_135m"),
+        (["+model=kimi_k2"], r"Did you mean kimi_k25\?"),
+        (["+model=custom"], r"model.path is not set"),
+        ([QUICK, "train.lrr=1"], r"no setting train.lrr. Did you mean train.lr\?"),
+        ([QUICK, "trian.lr=1"], r"Did you mean train.lr\?"),
+        ([QUICK, "max_steps=1"], r"Did you mean train.max_steps\?"),
+        ([QUICK, "retries.trian=1"], r"Did you mean train\?"),
+        ([QUICK, "train.lr=-1", "until=done"], r"(?s)until=done.*'extract'.*train.lr=-1.*greater than 0"),
+        ([QUICK, "preflight.waive=disk"], r"Write 'preflight.waive=\[disk\]'"),
+        ([QUICK, "engine.idle_timeout=soon"], r"like 90s"),
+        ([QUICK, "shards.disk_budget=lots"], r"shards.disk_budget=lots"),
+        ([QUICK, "model.layer_ids=[1,2"], r"cannot be composed"),
+        ([QUICK, "--multirun"], r"NAME=VALUE"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_fix(overrides, message):
+    with pytest.raises(Refusal, match=message):
+        load_settings(overrides)
+
+
+@pytest.mark.parametrize(
+    "path", ["my data/a,b.jsonl", "data/*.{json,jsonl}", "it's=here.csv", "données.csv", "2024"]
+)
+def test_a_path_needs_no_second_quoting(path):
+    assert load_settings([QUICK, f"data.path={path}"]).data.path == path
+
+
+def test_sizes_and_durations_are_written_as_people_write_them():
+    settings = load_settings(
+        [QUICK, "shards.disk_budget=2TB", "engine.idle_timeout=24h", "timeouts.train=90m"]
+    )
+    assert settings.shards.disk_budget == 2 * 10**12
+    assert (settings.engine.idle_timeout, settings.timeouts["train"]) == (86400, 5400)
+
+
+def test_an_own_preset_builds_on_a_bundled_one(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.yaml").write_text(
+        "# @package _global_\ndefaults: [kimi_k25, _self_]\ntrain: {lr: 0.5}\n"
+    )
+    settings = load_settings(["+model=mine"], tmp_path)
+    assert (settings.train.lr, settings.engine.tensor_parallel_size, settings.model_name) == (0.5, 8, "mine")

@@ -1,0 +1,59 @@
+"""A go-between that lets a test spoil what a real engine answers."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+from safetensors.torch import load_file, save_file
+
+from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.engine.resident import use_engine
+
+
+@contextmanager
+def proxied(job, spoil):
+    """Yields the job with `engine.urls`. `spoil(request, reply)` may change the reply, or return a status."""
+    settings, target = job.settings(), job.artifacts().target
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            reply = client.request(self.command, self.path, content=body).json()
+            status = (body and spoil(json.loads(body), reply)) or 200
+            with suppress(ConnectionError):
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with (
+        use_engine(launch_for(settings, target), target, settings.engine) as engine,
+        httpx.Client(
+            base_url=engine.url,
+            headers={"Authorization": f"Bearer {engine.key}"},
+            timeout=None,
+            trust_env=False,
+        ) as client,
+        Server(("127.0.0.1", 0), Handler) as server,
+    ):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield job.but(f"engine.urls=['http://127.0.0.1:{server.server_port}']")
+        finally:
+            server.shutdown()
+
+
+def change_states(reply, change):
+    if "kv_transfer_params" in reply:
+        path = reply["kv_transfer_params"]["hidden_states_path"]
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        save_file(tensors | {"hidden_states": change(tensors["hidden_states"]).contiguous()}, path)

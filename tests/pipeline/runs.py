@@ -1,0 +1,102 @@
+"""The stages run in this process, without Prefect, on a real engine and a real trainer."""
+
+import time
+from collections import Counter
+from contextlib import contextmanager, suppress
+
+from eagle3pipe import progress
+from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.pipeline.record import hold
+from eagle3pipe.pipeline.run import Run
+from eagle3pipe.training.job import read_metrics
+from flows.config import load_settings
+
+SMALL = [
+    "+model=custom",
+    "data.max_length=128",
+    "data.max_new_tokens=8",
+    "data.held_out=0.15",
+    "shards.max_tokens=256",
+    "train.epochs=2",
+    "train.batch_tokens=256",
+    "train.lr=3e-3",
+    "wandb.mode=disabled",
+    "retry_delay=0",
+]
+
+
+class Job:
+    """A command that can be repeated, also with more overrides."""
+
+    def __init__(self, folder, *overrides):
+        self.folder = folder
+        self.overrides = [*SMALL, *overrides, f"run.dir={folder}"]
+
+    def but(self, *overrides):
+        return Job(self.folder, *self.overrides, *overrides)
+
+    def settings(self):
+        return load_settings(self.overrides)
+
+    def artifacts(self):
+        return Artifacts(self.settings())
+
+    @contextmanager
+    def opened(self):
+        with hold(self.folder) as record:
+            yield Run(self.settings(), record)
+
+    def run(self, *overrides):
+        """Returns the stages that had work to do. Preflight has tests of its own."""
+        with self.but(*overrides).opened() as run:
+            return [name for name in run.stage_names[1:] if run.run_stage(name)]
+
+    def shard_files(self):
+        """Each with its time of writing."""
+        return {path: path.stat().st_mtime_ns for path in self.folder.glob("shards/*/*.safetensors")}
+
+    def assert_each_sample_is_stored_once(self):
+        at = self.artifacts()
+        for split in (at.training, at.evaluation):
+            shards = split.store.shards()
+            assert Counter(each for shard in shards for each in shard.sample_ids) == Counter(
+                split.usable_ids()
+            )
+            assert not any(split.store.damage(shard) for shard in shards if shard.state != "retired")
+
+    def assert_each_sample_was_trained_on_once_an_epoch(self):
+        at = self.artifacts()
+        steps = [line for line in read_metrics(at.training_folder) if line["kind"] == "train"]
+        expected = [(epoch, each) for epoch in range(at.settings.train.epochs) for each in at.training.ids]
+        assert Counter((line["epoch"], each) for line in steps for each in line["sample_ids"]) == Counter(
+            expected
+        )
+
+
+@contextmanager
+def once_extracted(samples, action):
+    """Call `action` in the midst of extraction."""
+    pending = [action]
+
+    def watch(work):
+        if work.label == "extract" and work.done >= samples and pending:
+            pending.pop()()
+
+    progress.watchers.append(watch)
+    try:
+        yield
+    finally:
+        progress.watchers.remove(watch)
+    assert not pending
+
+
+def wait_for(condition, process=None, seconds=400):
+    """What `condition` returns once that is true."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(FileNotFoundError):
+            if found := condition():
+                return found
+        assert process is None or process.poll() is None, "the process ended first"
+        time.sleep(0.02)
+    raise TimeoutError
