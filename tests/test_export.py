@@ -51,7 +51,7 @@ def test_the_folder_is_three_files_that_anyone_can_read(exported):
     ("spoil", "message"),
     [
         (lambda config, _: config.update(eagle_aux_hidden_state_layer_ids=[3, 5, 6]), "layer ids"),
-        (lambda config, _: config["transformer_layer_config"].pop("rope_parameters"), "RoPE"),
+        (lambda config, _: config["transformer_layer_config"]["rope_parameters"].pop("rope_theta"), "RoPE"),
         (lambda config, _: config["transformer_layer_config"].update(max_position_embeddings=8), "positions"),
         (lambda _, tensors: tensors["d2t"].zero_(), "d2t"),
         (lambda _, tensors: tensors["embed_tokens.weight"].normal_(), "embedding"),

@@ -102,8 +102,9 @@ def _model_card(
         f"of {shape.head_dim}, MLP of {shape.mlp_size:,}",
         "vocabulary": f"{shape.vocab_size:,} of the target's {target.vocab_size:,} tokens",
         "started from": f"`{train.init_from}`" if train.init_from else "scratch",
-        "training": f"{cursor.step:,} steps over {cursor.tokens:,} tokens; {train.optimizer} at {train.lr:g}, "
-        f"{train.loss} loss on {train.ttt_steps} draft positions, seed {train.seed}",
+        "training": f"{cursor.step:,} steps over {cursor.tokens:,} tokens",
+        "recipe": f"{train.optimizer} at {train.lr:g}, {train.loss} loss on {train.ttt_steps} positions, "
+        f"seed {train.seed}",
         "fingerprint": f"`{training.name}`",
         "made with": ", ".join(f"{package} {version(package)}" for package in ("speculators", "torch")),
     }

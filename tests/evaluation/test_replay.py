@@ -104,6 +104,15 @@ def test_positions_are_shares_of_all_drafts():
         summarise([Answer("a", [1], [2], [])], 3)
 
 
+def test_intervals_are_as_wide_as_the_number_of_samples_says():
+    """Half the samples are always accepted once and half never: a fair coin, thrown 100 times."""
+    answers = [Answer(str(number), [1], [2] * 99, [number % 2] * 30) for number in range(100)]
+    evaluation = summarise(answers, 2)
+    first, second = evaluation["confidence_interval_by_position"]
+    assert (first, second) == (pytest.approx([0.4, 0.6], abs=0.015), [0, 0])
+    assert evaluation["confidence_interval"] == pytest.approx([1.4, 1.6], abs=0.015)
+
+
 @pytest.fixture
 def trained(target, tmp_path):
     run = Run(tmp_path, target, max_steps=1)

@@ -24,6 +24,7 @@ from eagle3pipe.target.facts import Target
 
 _EXAMPLES = 6
 _RESAMPLES = 2000
+_INTERVAL = (0.025, 0.975)
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,12 @@ def summarise(answers: Iterable[Answer], draft_tokens: int) -> dict[str, Any]:
             "No evaluation prompt has an answer of two tokens or more, so there is nothing to draft. "
             "Give other prompts in evaluate.path, or raise data.max_length."
         )
+    shares = _resampled_shares([sample for sample in by_sample.values() if sample], draft_tokens)
     return {
         "acceptance_length": 1 + float(runs.mean()),
         "acceptance_by_position": [float((runs > position).mean()) for position in range(draft_tokens)],
-        "confidence_interval": _interval(np.array([(sum(s), len(s)) for s in by_sample.values() if s])),
+        "confidence_interval": np.quantile(1 + shares.sum(axis=1), _INTERVAL).tolist(),
+        "confidence_interval_by_position": np.quantile(shares, _INTERVAL, axis=0).T.tolist(),
         "samples": len(by_sample),
         "tokens": tokens,
         "drafts": len(runs),
@@ -109,11 +112,13 @@ def summarise(answers: Iterable[Answer], draft_tokens: int) -> dict[str, Any]:
     }
 
 
-def _interval(counts: npt.NDArray[np.int64]) -> list[float]:
-    """95%, by resampling whole samples, since the drafts of one are alike. `counts`: accepted, drafts."""
+def _resampled_shares(samples: list[list[int]], draft_tokens: int) -> npt.NDArray[np.float64]:
+    """Acceptance by position, [resamples, positions]. Whole samples are drawn: the drafts of one are alike."""
+    # [samples, 1 + positions]: the drafts with at least 0, 1, ... accepted tokens
+    counts = np.array([(np.c_[runs] >= np.arange(draft_tokens + 1)).sum(axis=0) for runs in samples])
     generator = np.random.default_rng(0)
     sums = np.array([generator.choice(counts, len(counts)).sum(axis=0) for _ in range(_RESAMPLES)])
-    return [float(value) for value in 1 + np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975])]
+    return sums[:, 1:] / sums[:, :1]
 
 
 def evaluate_draft(
