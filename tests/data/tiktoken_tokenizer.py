@@ -78,13 +78,14 @@ class SmallTikTokenizer(PreTrainedTokenizer):
         return super().encode(text, **kwargs) if kwargs else self.model.encode(text, allowed_special="all")
 
     def decode(self, token_ids, **kwargs):
+        token_ids = [token_ids] if isinstance(token_ids, int) else token_ids
         return super().decode(token_ids, **kwargs) if kwargs else self.model.decode(token_ids)
 
     def _tokenize(self, text, **kwargs):
         return [self.names[number] for number in self.encode(text)]
 
     def _convert_token_to_id(self, token):
-        return self.numbers[token]
+        return self.numbers.get(token)
 
     def _convert_id_to_token(self, index):
         return self.names[index]
