@@ -174,6 +174,11 @@ def template_of(answer, cue, question="<|im_start|>{{ m.content }}"):
             id="the template writes the reasoning",
         ),
         pytest.param(
+            template_of("A:({{ m.thinking }}){{ m.content }}" + END, "A:"),
+            "(Add them.)5" + END,
+            id="reasoning has another name",
+        ),
+        pytest.param(
             template_of("A:{{ m.content.split('</think>')[-1] }}" + END, "A:"),
             "<think>Add them.</think>5" + END,
             id="the model opens the tag",
@@ -196,6 +201,20 @@ def test_other_kinds_of_template(preparer, template, expected):
     (sample,) = prepare([REASONED])
     assert prepare.supervised(sample) == [expected]
     assert sample.input_ids[-1] == prepare.chat.stop_token_ids[0]
+
+
+def test_without_an_end_marker_a_call_ends_with_the_marker_of_its_result(preparer):
+    calls = "{% for call in m.tool_calls %}{{ call.function.name }}(){% endfor %}"
+    turn = "{% if m.role == 'tool' %}<|endoftext|>{% else %}A:{% endif %}{{ m.content }}" + calls
+    prepare = preparer(tiny.save_tokenizer, template_of(turn, "A:"))
+    assert prepare.supervised(*prepare([alarm(12)])) == ["set_alarm()<|endoftext|>", "It is set.<|im_start|>"]
+
+
+def test_a_generation_prompt_unlike_any_history_serves_only_for_generated_answers(preparer):
+    prepare = preparer(tiny.save_tokenizer, template_of("A:{{ m.content }}" + END, "A:<plan>"))
+    assert prepare.text(*prepare([REASONED], responses="generate")).endswith("A:<plan>")
+    with pytest.raises(Refusal, match=r"template error.*data\.responses=generate"):
+        prepare([REASONED])
 
 
 def test_a_date_in_the_template_is_fixed(preparer):

@@ -1,9 +1,12 @@
+import fcntl
 import gzip
 import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -137,13 +140,15 @@ def test_with_a_limit_later_rows_do_not_matter(chatml, early_pool, tmp_path):
 
 
 ENDLESS = """
-import itertools, os, sys
+import fcntl, itertools, os, sys
 from pathlib import Path
 from eagle3pipe.data import chat, convert, rows, shapes, tokenizer
 from eagle3pipe.settings import DataSettings, ModelSettings
 from eagle3pipe.target.resolve import stored_target
 
 tokenizer.forgo_torch()
+lock = open(sys.argv[2], "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
 os.sched_getaffinity, convert.ROWS_BEFORE_POOL = lambda pid: {0, 1}, 1
 loaded = chat.load_chat(ModelSettings(path=""), stored_target(Path(sys.argv[1])))
 converter = convert.Converter(loaded, [shapes.Reading(DataSettings(), False)], True, 64)
@@ -153,13 +158,32 @@ sys.stdin.read()
 """
 
 
-def test_workers_do_not_outlive_a_killed_parent(chatml):
-    command = [sys.executable, "-c", ENDLESS, chatml.target.folder]
+def test_workers_neither_share_the_parents_lock_nor_outlive_it(chatml, tmp_path):
+    lock = tmp_path / "run.lock"
+    command = [sys.executable, "-c", ENDLESS, chatml.target.folder, lock]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
         assert int(parent.stdout.readline()) == PROMPT_TOKENS  # also without torch
-        assert len(psutil.Process(parent.pid).children()) == 2
-        parent.kill()
-        assert parent.communicate(timeout=120)[0] == ""  # the pipe stays open while a worker lives
+        holder = psutil.Process(parent.pid)
+        workers = holder.children()
+
+        def has_lock(process):
+            return str(lock) in [file.path for file in process.open_files()]
+
+        try:
+            deadline = time.monotonic() + 60  # the second worker may not have started yet
+            while any(map(has_lock, workers)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            assert [has_lock(process) for process in (holder, *workers)] == [True, False, False]
+            with lock.open() as other, pytest.raises(BlockingIOError):
+                fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for worker in workers:
+                worker.suspend()  # as if stuck in native code, where it cannot notice anything
+            parent.kill()
+            assert parent.communicate(timeout=60)[0] == ""  # the pipe stays open while a worker lives
+        finally:
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
 
 
 def test_generated_held_out_samples_are_evaluated_under_their_own_ids(chatml):

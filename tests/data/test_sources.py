@@ -43,6 +43,7 @@ SAVED = {
     "[1].JSONL": LINES,
     "array.jsonl": json.dumps(ROWS),
     "array.json": json.dumps(ROWS, indent=2),
+    "other columns.json": json.dumps([{"from": "a book"} | row for row in ROWS], indent=2),
     "spread objects.json": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
     "envelope.json": json.dumps({"version": 1, "data": ROWS}),
     "spread envelope.json": json.dumps({"data": ROWS}, indent=2),
@@ -87,6 +88,8 @@ UNREADABLE = {
     "empty.jsonl": ("", "holds no rows"),
     "header.csv": ("prompt,response\n", "holds no rows"),
     "headless.csv": ("Why?,Because.\n", r"data\.columns\.prompt"),
+    "one message a line.csv": ("chat_id,role,text\n1,user,Why?\n1,assistant,Because.\n", r"data\.columns"),
+    "fenced.json": (f"```json\n{json.dumps(ROWS, indent=2)}\n```", "not JSON above its data: '```json'"),
     "twice.csv": ("prompt,Prompt\na,b\n", "two columns named 'prompt'"),
     "cut.json": (json.dumps(ROWS, indent=2)[:-30], "not valid JSON at line 12"),
     "unclosed.json": (json.dumps(ROWS)[:-1], "not valid JSON"),
@@ -121,6 +124,12 @@ def test_csv_rows_that_could_be_misread_are_rejected_by_line(chatml, tmp_path):
     assert [(entry["line"], entry["reason"]) for entry in chatml.rejected()] == [
         *((4, "broken CSV"), (5, "not UTF-8"), (6, "broken CSV"), (7, "broken CSV"))
     ]
+
+
+def test_every_line_that_a_stray_quote_swallows_counts_as_rejected(chatml, tmp_path):
+    path = save(tmp_path / "rows.tsv", 'prompt\tresponse\na\tA\n"b\tB\nc\tC\nd\tD\n')
+    assert [sample.row for sample in chatml(path)] == [2]
+    assert [entry["line"] for entry in chatml.rejected()] == [3, 4, 5]
 
 
 @pytest.mark.parametrize("first", ['{"prompt": "cut', "Export of Monday", "[info] export", '{"a": 1,}'])
@@ -169,6 +178,16 @@ def test_folders_and_globs_are_read_in_natural_order(chatml, clean, tmp_path):
         save(folder / name, json.dumps(turns("not", "data")))
     assert tokens(chatml(folder)) == tokens(chatml(folder / "**")) == clean
     assert tokens(chatml(folder / "part*")) == clean[:2]
+
+
+def test_training_on_a_folders_test_file_gets_a_warning(chatml, tmp_path, caplog):
+    save(tmp_path / "test" / "train.jsonl", LINES)
+    save(tmp_path / "test" / "latest.jsonl", LINES)
+    chatml(tmp_path / "test")
+    assert not caplog.text
+    save(tmp_path / "test" / "test-00000.jsonl", LINES)
+    chatml(tmp_path / "test")
+    assert "test-00000.jsonl" in caplog.text and "data.split=train" in caplog.text
 
 
 def test_a_saved_dataset_of_tokens_keeps_its_row_numbers_across_parts(chatml, tmp_path):
@@ -239,6 +258,8 @@ def test_a_mix_is_in_proportion_until_a_source_runs_out(chatml):
     assert (sources[:40].count(str(small)), sources.count(str(small)), len(sources)) == (10, 15, 100)
     with pytest.raises(ValueError, match="both set"):
         DataSettings(path="file", mix=mix)
+    with pytest.raises(ValueError, match="in its entries"):
+        DataSettings(split="test", mix=mix)
 
 
 def test_the_rows_of_a_large_file_are_estimated_from_its_start(tmp_path):

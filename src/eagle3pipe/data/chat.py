@@ -43,7 +43,6 @@ class Chat:
         self.stop_token_ids = list(dict.fromkeys(stops))
         if not self.template.end_of_turn:
             raise BadRow("template error", "it has no end-of-turn token, and the tokenizer no EOS token")
-        self.template.answer({"role": "assistant", "content": "Yes"}, [])  # fail once, not on every row
 
     def encode(self, text: str) -> list[int]:
         """No special tokens are added: a template writes its own."""
@@ -57,7 +56,10 @@ class Chat:
         """A text with chat markers and our ids for it, to compare with the engine's."""
         question = {"role": "user", "content": "Is 12,345 > 678? Café, 你好.\n\n  x = 1"}
         answer = {"role": "assistant", "content": "Yes.", "reasoning_content": "Compare them."}
-        text = self.template.render([question], prompt=True) + self.template.answer(answer, [])
+        try:
+            text = self.template.render([question], prompt=True) + self.template.answer(answer, [])
+        except BadRow:  # such a template still serves for generated answers
+            text = self.template.render([question, answer, question], prompt=True)
         return text, self.encode(text)
 
     def _encode_start(self, text: str, limit: int) -> list[int]:
@@ -90,7 +92,8 @@ class Chat:
         if not answers or any(not m["content"].strip() and "tool_calls" not in m for m in answers):
             raise BadRow(
                 "empty answer" if answers else "no answer",
-                "data.responses=keep needs answers; with data.responses=generate the target writes them",
+                "data.responses=keep needs answers; with data.responses=generate the target writes them"
+                + ("" if answers else ", or name their column with +data.columns.answer=NAME"),
             )
         sequences: list[Tokens] = []
         seen = ""
@@ -130,9 +133,8 @@ class Chat:
         ids = self._encode_start(self._render_prompt(messages[:first], script.tools), limit)
         if len(script.answers) == 1:
             return ids, None
-        self._render_prompt(
-            messages[: script.answers[-1]], script.tools
-        )  # fail now, not with the model loaded
+        # A later turn that cannot be rendered is to fail now, not with the model loaded.
+        self._render_prompt(messages[: script.answers[-1]], script.tools)
         return ids, json.dumps(asdict(script), default=str)
 
     def next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:

@@ -1,16 +1,16 @@
 """Rows to samples: in this process for the first few, then on all cores."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
 import signal
-import threading
-import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from pathlib import Path
 
 from eagle3pipe.data.chat import Chat
 from eagle3pipe.data.rows import BadRow, Row
@@ -22,6 +22,7 @@ from eagle3pipe.samples import Tokens
 ROWS_BEFORE_POOL = 2000
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
 _MAX_WORKERS = 32  # one process that reads and stores cannot feed more
+_PR_SET_PDEATHSIG = 1
 
 Outcome = list[Packed] | BadRow
 Batch = list[tuple[int, Row]]  # each row with the index of its source
@@ -149,18 +150,26 @@ _converter: Converter
 def _start_worker(converter: Converter, parent: int) -> None:
     global _converter
     _converter = converter
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before that call
+        os._exit(1)
+    _let_go_of_files()
     gc.freeze()  # collecting would touch, and so copy, every object of the parent
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-    def exit_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
 
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+def _let_go_of_files() -> None:
+    """A fork shares the parent's open files and sockets, and with them the lock on the run folder.
+
+    They are replaced, not closed, because inherited objects still know their numbers.
+    """
+    with Path(os.devnull).open("r+b") as nothing:
+        for entry in list(Path("/proc/self/fd").iterdir()):
+            if int(entry.name) > 2 and (entry.is_file() or entry.is_socket()):
+                os.dup2(nothing.fileno(), int(entry.name))
 
 
 def _convert_batch(batch: Batch) -> list[Outcome]:

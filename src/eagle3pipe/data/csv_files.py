@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import TextIO
 
 from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
@@ -33,12 +33,11 @@ def read_csv(text: TextIO, name: str, usual_separator: str, named: Iterable[str]
         except StopIteration:
             return
         except csv.Error as error:
-            detail = (
-                f"{error} by line {index + reader.line_num}; quote such a cell and double the quotes in it"
-            )
-            yield Row(
-                name, line, too_large() if "field limit" in str(error) else BadRow("broken CSV", detail)
-            )
+            last = index + reader.line_num
+            detail = f"{error} in lines {line} to {last}; quote such a cell and double the quotes in it"
+            fault = too_large() if "field limit" in str(error) else BadRow("broken CSV", detail)
+            # A stray quote swallows the lines after it, and each of them may have been a row.
+            yield from (Row(name, number, fault) for number in range(line, last + 1))
             continue
         if not any(cell.strip() for cell in cells) or _is_header(cells, header):
             continue
@@ -71,11 +70,14 @@ def _names(line: str, separator: str) -> list[str]:
 def _find_header(head: list[str], usual: str, known: set[str], name: str) -> tuple[int, str]:
     candidates = [(index, separator) for index in range(len(head)) for separator in usual + _SEPARATORS]
     scores = [len(known.intersection(_names(head[index], separator))) for index, separator in candidates]
-    if not max(scores):
+    index, separator = candidates[scores.index(max(scores))]
+    # One known name right below a line as wide is a value, such as `user` under `role`.
+    widths = [sum(map(bool, _names(line, separator))) for line in takewhile(str.strip, head[index::-1])]
+    if not max(scores) or (max(scores) == 1 and widths[0] > 1 and widths[0] in widths[1:]):
         first = next(line for line in head if line.strip())
         raise Refusal(
             f"{name} is not JSON, and none of its first {_HEADER_LINES} lines is a header with a column such "
             f"as prompt, question or messages; it starts with {quoted(first.strip())}. Add a header, or name "
             "the columns with +data.columns.prompt=NAME and +data.columns.answer=NAME."
         )
-    return candidates[scores.index(max(scores))]
+    return index, separator

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
 from eagle3pipe.data.messages import ROLE_KEYS
-from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, too_large
+from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, quoted, too_large
 from eagle3pipe.data.shapes import MESSAGES_AS_TEXT
 from eagle3pipe.errors import Refusal
 
@@ -16,11 +16,16 @@ _MAX_VALUE_CHARACTERS = 2**27  # in a document, where a value cannot be skipped 
 _BLOCK = 2**16
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _ARRAY = re.compile(r'\[\s*([\[\]{"]|\Z)')
+_OPENING_LINE = re.compile(r"^[\[{]", re.MULTILINE)
 _DECODER = json.JSONDecoder(strict=False)
 
 
 def read_json_rows(text: TextIO, name: str) -> Iterator[Row]:
     head = text.read(_BLOCK)
+    opening = _OPENING_LINE.search(head)
+    if opening and head.lstrip()[0] not in '[{"' and _is_document(head[opening.start() :]):
+        title = quoted(head.strip().partition("\n")[0])
+        raise Refusal(f"{name} has text that is not JSON above its data: {title}. Remove it.")
     rows = (_document if _is_document(head.lstrip()) else _lines)(head, text, name)
     start = list(islice(rows, 2))
     yield from _unwrapped(start[0]) if len(start) == 1 else chain(start, rows)
@@ -28,9 +33,9 @@ def read_json_rows(text: TextIO, name: str) -> Iterator[Row]:
 
 def _is_document(head: str) -> bool:
     """An array of rows, or objects spread over lines. A broken first line of JSON Lines is neither."""
-    if head.startswith("["):
-        return bool(_ARRAY.match(head)) and not MESSAGES_AS_TEXT.match(head)
     first, _, rest = head.partition("\n")
+    if head.startswith("["):
+        return bool(_ARRAY.match(head)) and not MESSAGES_AS_TEXT.match(first)
     goes_on = not first.rstrip().endswith("}") and rest.lstrip("\n")[:1] not in ("{", "")
     return head.startswith("{") and (goes_on or first.rstrip().endswith("["))
 

@@ -64,9 +64,7 @@ def read_messages(value: object, roles: Mapping[str, str], joint: str) -> list[M
     for entry in as_list(value, "the list of messages"):
         message = _read_message(_as_fields(entry, "a message"), roles, joint)
         if "tool_calls" in message and not message["content"] and messages[-1:] and is_answer(messages[-1]):
-            messages[-1].setdefault("tool_calls", []).extend(
-                message["tool_calls"]
-            )  # one turn, written as two
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn in two parts
         else:
             messages.append(message)
     _pair_calls_with_results(messages)
@@ -161,4 +159,7 @@ def read_tools(value: object) -> list[dict[str, Any]]:
     for tool in tools:
         if not isinstance(tool, dict):
             raise BadRow("wrong type", f"a tool must be an object, and is {quoted(tool)}")
+        function = tool.get("function", tool)
+        if not isinstance(function, dict) or is_blank(function.get("name")):
+            raise BadRow("wrong type", f"a tool needs a name, and is {quoted(tool)}")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]

@@ -20,6 +20,8 @@ from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import Part, Source
 
 MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
+# In some datasets a column named `reasoning` or `thinking` holds only the mode that wrote the answer.
+_SWITCHES = ("true", "false", "on", "off", "none", "low", "medium", "high")
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,8 @@ def _messages(columns: Columns, reading: Reading) -> list[Message]:
     if answer is None and listed is not None:
         return messages
     message = {"role": "assistant", "content": as_text(answer, "the answer")}
-    if (reasoning := columns.get("reasoning")) is not None:
+    reasoning = columns.get("reasoning")
+    if reasoning is not None and str(reasoning).lower() not in _SWITCHES:
         message["reasoning_content"] = as_text(reasoning, "the reasoning")
     return [*messages, message]
 

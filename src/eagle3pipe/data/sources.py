@@ -4,7 +4,10 @@ import bz2
 import gzip
 import io
 import json
+import logging
 import lzma
+import os
+import re
 import zlib
 from collections.abc import Iterator
 from itertools import chain
@@ -19,6 +22,9 @@ from eagle3pipe.data.rows import Row
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import Source
 
+log = logging.getLogger(__name__)
+
+_TEST_SPLIT = re.compile(r"(?<![a-z])(test|validation|valid|val|eval|dev)(?![a-z])", re.IGNORECASE)
 _TABLES = (".parquet", ".arrow")
 _ESTIMATE_BYTES = 2**22
 
@@ -31,8 +37,21 @@ def read_source(source: Source, commit: str | None, setting: str = "data.path") 
         for first in location.files[:1]:
             yield from _numbered(str(first.parent), chain.from_iterable(map(_table_rows, location.files)))
     else:
+        _warn_of_test_files(location.files, source, setting)
         for path in location.files:
             yield from (row for row, _ in _read_file(path, source))
+
+
+def _warn_of_test_files(files: list[Path], source: Source, setting: str) -> None:
+    """A downloaded dataset's folder holds its test split too."""
+    common = Path(os.path.commonpath([path.absolute() for path in files]))
+    tests = [path for path in files if _TEST_SPLIT.search(str(path.absolute().relative_to(common)))]
+    if setting == "data.path" and 0 < len(tests) < len(files):
+        log.warning(
+            "All files of data.path=%s are trained on, also %s. To leave it out, set data.split=train for "
+            "a folder, or give a narrower glob.",
+            *(source.path, tests[0]),
+        )
 
 
 def interleave(streams: list[Iterator[Row]], weights: list[float]) -> Iterator[tuple[int, Row]]:

@@ -40,7 +40,7 @@ class Template:
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    messages,
+                    [_with_every_name_for_reasoning(message) for message in messages],
                     tools=tools or None,
                     tokenize=False,
                     add_generation_prompt=prompt,
@@ -58,13 +58,30 @@ class Template:
         if not found:
             raise BadRow("template error", "the chat template leaves out the assistant's text")
         following = self.render([_QUESTION, _ANSWER, _QUESTION], prompt=False).rpartition(found)[2]
-        for text in (self._closing, following.partition(_QUESTION["content"])[0]):
-            places = [(text.index(marker), -len(marker), marker) for marker in self.markers if marker in text]
-            if places:
-                place, _, self.end_of_turn = min(places)
-                self._ending = text[:place] + self.end_of_turn
-                return
-        self._ending = self.end_of_turn = self._tokenizer.eos_token or ""
+        eos = self._tokenizer.eos_token or ""
+        self._ending, self.end_of_turn = (
+            self._first_marker(self._closing)
+            or self._first_marker(following.partition(_QUESTION["content"])[0])
+            or (eos, eos)
+        )
+
+    def _first_marker(self, text: str) -> tuple[str, str] | None:
+        """The text up to and with that marker, and the marker."""
+        places = [(text.index(marker), -len(marker), marker) for marker in self.markers if marker in text]
+        if not places:
+            return None
+        place, _, marker = min(places)
+        return text[:place] + marker, marker
+
+    def _ending_of(self, answer: Message, tools: list[Any]) -> str:
+        """Where the next turn's marker ends an answer, a call is ended by the marker of its result."""
+        if "tool_calls" not in answer or self.end_of_turn in self._closing:
+            return self._ending
+        result = {"role": "tool", "content": "Probe result", "tool_call_id": answer["tool_calls"][0]["id"]}
+        alone = self.render([_QUESTION, answer], tools, prompt=False).removesuffix(self._closing)
+        _, follows, rest = self.render([_QUESTION, answer, result], tools, prompt=False).partition(alone)
+        found = self._first_marker(rest) if follows else None
+        return found[0] if found else self._ending
 
     @cached_property
     def joint(self) -> str:
@@ -81,10 +98,12 @@ class Template:
         call = {"id": identifier, "type": "function", "function": {"name": name, "arguments": {}}}
         parameters = {"type": "object", "properties": {}}
         tool = {"type": "function", "function": {"name": name, "description": "", "parameters": parameters}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
         try:
-            return name in self.answer({"role": "assistant", "content": "", "tool_calls": [call]}, [tool])
+            texts = [self.render([_QUESTION, answer], [tool], prompt=False) for answer in (calling, _ANSWER)]
         except BadRow:
             return False
+        return texts[0].count(name) > texts[1].count(name)
 
     @cached_property
     def _names_calls(self) -> bool:
@@ -144,15 +163,25 @@ class Template:
             text = _EMPTY_THINK.sub("", whole[tail.start() :], count=1)
             text = "</think>" + text if opened else text
         else:
-            raise BadRow("template error", "the chat template's answers do not follow its generation prompt")
+            raise BadRow(
+                "template error",
+                "the chat template's answers do not follow its generation prompt, so what the target would "
+                "write is unknown; use data.responses=generate",
+            )
 
         if reasoning and opened:  # the template dropped it, as Kimi's does
             text = (reasoning if prompt.endswith(">") else reasoning.lstrip()) + text
         elif reasoning and self._has_think_tags:
             text = f"<think>{reasoning}</think>" + _EMPTY_THINK.sub("", text, count=1)
-        return (
-            text.removesuffix(self._closing) + self._ending if text.endswith(self._closing) else text.rstrip()
-        )
+        if not text.endswith(self._closing):
+            return text.rstrip()
+        return text.removesuffix(self._closing) + self._ending_of(plain, tools)
+
+
+def _with_every_name_for_reasoning(message: Message) -> Message:
+    """Each template reads it under one of three."""
+    reasoning = message.get("reasoning_content")
+    return {**message, "reasoning": reasoning, "thinking": reasoning} if reasoning else message
 
 
 def _with_names_in_ids(messages: list[Message]) -> list[Message]:

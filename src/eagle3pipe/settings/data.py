@@ -16,7 +16,8 @@ class Source(Section):
     config: str | None = None
     """Configuration (subset) of a hub dataset."""
     split: str | None = None
-    """Split of a hub dataset or of a dataset folder. Default: `train`, or the only one."""
+    """Split of a hub dataset or of a dataset folder. Default: `train` or the only one; in a folder
+    of plain files, all of them."""
     columns: dict[Part, str] = {}  # noqa: RUF012
     """`data.columns.<part>`: the column that holds `messages`, `prompt`, `context`, `answer`, `system`,
     `reasoning` or `tools`. Default: found by its name."""
@@ -61,6 +62,8 @@ class DataSettings(Source):
     def _one_way_to_name_the_data(self) -> Self:
         if self.mix and self.path is not None:
             raise ValueError("data.path and data.mix are both set; add data.path=null to use the mix")
+        if self.mix and (self.config or self.split):
+            raise ValueError("data.config and data.split do not hold for data.mix; set them in its entries")
         return self
 
     @property
