@@ -1,4 +1,5 @@
 import logging
+import shutil
 
 import pytest
 
@@ -21,3 +22,17 @@ def inputs(llama, tmp_path_factory):
 @pytest.fixture
 def job(inputs, tmp_path):
     return Job(tmp_path / "run", *inputs)
+
+
+@pytest.fixture(scope="session")
+def finished(inputs, tmp_path_factory):
+    job = Job(tmp_path_factory.mktemp("finished") / "run", *inputs)
+    assert job.run() == ["prepare", "fetch", "extract", "train", "export", "evaluate"]
+    return job
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    """A finished run in a folder of its own."""
+    shutil.copytree(finished.folder, tmp_path / "copy", symlinks=True)
+    return Job(tmp_path / "copy", *finished.overrides)

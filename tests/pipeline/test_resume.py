@@ -11,26 +11,18 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import FORMAT
 from eagle3pipe.pipeline.record import hold
 from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.processes import free_port
 from flows.cli import main
 from tests import tiny
 from tests.pipeline.proxy import proxied
-from tests.pipeline.runs import Job
 
 ALL = ["prepare", "fetch", "extract", "train", "export", "evaluate"]
 
 
-@pytest.fixture(scope="module")
-def finished(inputs, tmp_path_factory):
-    job = Job(tmp_path_factory.mktemp("finished") / "run", *inputs)
-    assert job.run() == ALL
-    return job
-
-
 @pytest.fixture
-def job(finished, tmp_path):
-    """A copy, so every test here also resumes a run folder somewhere else."""
-    shutil.copytree(finished.folder, tmp_path / "copy", symlinks=True)
-    return Job(tmp_path / "copy", *finished.overrides)
+def job(copy):
+    """So every test here also resumes a run folder somewhere else."""
+    return copy
 
 
 @pytest.fixture
@@ -50,7 +42,11 @@ def to_do(job, *overrides):
 
 def test_what_decides_no_result_invalidates_nothing(job):
     harmless = ["retries.train=9", "timeouts.train=1h", "wandb.mode=offline", "engine.concurrency=2"]
-    harmless += ["engine.urls=['http://127.0.0.1:9']", "train.checkpoint_every=3", "train.nproc=2"]
+    harmless += [
+        f"engine.urls=['http://127.0.0.1:{free_port()}']",
+        "train.checkpoint_every=3",
+        "train.nproc=2",
+    ]
     harmless += ["shards.max_tokens=999", "data.seed=5", "model.layer_ids=[2,4,5]", "data.max_rejected=0.5"]
     assert job.run() == job.run(*harmless) == job.run("until=extract") == []
 

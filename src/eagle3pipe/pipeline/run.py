@@ -101,9 +101,11 @@ class Run:
     def remaining_stages(self) -> list[StageName]:
         """The stages that will work, as far as can be told beforehand; `extract` if the engine will."""
         remaining: list[StageName] = []
+        new = not (self.record.folder / "target").exists()  # so preflight alone waits for a silent hub
         for name, stage in self._stages.items():
             try:
-                unknown = "prepare" in remaining or (name in ("export", "evaluate") and "train" in remaining)
+                unknown = new or "prepare" in remaining
+                unknown |= name in ("export", "evaluate") and "train" in remaining
                 done = not unknown and not self._redo_is_due(name) and stage.done()
                 engine_later = done and isinstance(stage, Extract) and stage.needs_engine()
             except Refusal as refusal:

@@ -1,0 +1,144 @@
+"""Can extraction keep up with any engine? Its whole client side, at Kimi's width, against plain writes.
+
+    .venv/bin/python scripts/benchmark_shards.py [--folder DIR] [--gigabytes 2]
+
+The source costs nothing: a server that answers each request with a new link to one ready file in /dev/shm.
+From there on it is the real code: HTTP, the checks of each sample, checksums, shards and their records.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+
+from eagle3pipe.data.sample_set import SampleSet, SampleWriter, pack
+from eagle3pipe.engine.client import Client
+from eagle3pipe.engine.pool import Pool
+from eagle3pipe.extraction.answers import Answers
+from eagle3pipe.extraction.feed import Feed
+from eagle3pipe.extraction.split import Sampling, Split, whole_split
+from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.shards.store import ShardStore
+
+WIDTH, TOKENS, SHARD_TOKENS = 7168, 1024, 16384
+SAMPLE_BYTES = (TOKENS - 1) * 4 * WIDTH * 2
+
+
+def save_states(path: Path) -> None:
+    import torch
+    from safetensors.torch import save_file
+
+    states = torch.randn(TOKENS - 1, 4, WIDTH).bfloat16()
+    save_file({"hidden_states": states, "token_ids": torch.arange(TOKENS - 1)}, path)
+
+
+def serve(ready: Path) -> str:
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            self._send({"data": [{"id": "target"}]})
+
+        def do_POST(self) -> None:
+            self.rfile.read(int(self.headers["Content-Length"]))
+            path = ready.with_stem(uuid.uuid4().hex)
+            path.hardlink_to(ready)
+            choice = {"token_ids": [0], "finish_reason": "length"}
+            self._send({"choices": [choice], "kv_transfer_params": {"hidden_states_path": str(path)}})
+
+        def _send(self, content: object) -> None:
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(content).encode())
+
+        def log_message(self, format: str, *args: object) -> None:
+            pass
+
+    ThreadingHTTPServer.request_queue_size = 256
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}"
+
+
+def write_plainly(folder: Path, samples: int, _url: str) -> float:
+    block, began = np.random.default_rng(0).bytes(SAMPLE_BYTES), time.perf_counter()
+    for first in range(0, samples, SHARD_TOKENS // TOKENS):
+        with (folder / str(first)).open("wb") as file:
+            for _ in range(min(SHARD_TOKENS // TOKENS, samples - first)):
+                file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+    return time.perf_counter() - began
+
+
+def extract(folder: Path, samples: int, url: str) -> float:
+    writer, sample = SampleWriter(folder / "samples"), pack(list(range(TOKENS)), [1] * TOKENS, "")
+    for row in range(samples):
+        writer.add(replace(sample, id=f"{row:032x}"), "benchmark", row, False)
+    writer.finish({"summary": {}, "first_rejections": {}, "stop_token_ids": [], "tokenizer_probe": ["", []]})
+    prepared, store = SampleSet(folder / "samples"), ShardStore.create(folder, "", "", [2, 30, 58, 61], WIDTH)
+    split = Split(prepared, prepared.ids(False), Sampling(TOKENS, 1), Answers(folder / "answers"), store)
+
+    async def feed() -> None:
+        client, engine = Client(url, None, WIDTH, 600), EngineSettings(concurrency=8)
+        await Feed(Pool([client]), [whole_split(split)], engine, SHARD_TOKENS, lambda *_: None).run()
+        await client.close()
+
+    began = time.perf_counter()
+    asyncio.run(feed())
+    seconds = time.perf_counter() - began
+    assert not whole_split(split) and not split.set_aside()
+    return seconds
+
+
+def measure(
+    work: Callable[[Path, int, str], float], base: Path, samples: int, url: str
+) -> tuple[float, float]:
+    """Megabytes a second, and the process's peak memory in megabytes."""
+    with tempfile.TemporaryDirectory(dir=base) as folder:
+        os.sync()
+        seconds = work(Path(folder), samples, url)
+    return samples * SAMPLE_BYTES / seconds / 1e6, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure")
+    parser.add_argument(
+        "--gigabytes", type=float, default=2, help="of the small runs; the large one has ten times"
+    )
+    parser.add_argument("--pairs", type=int, default=5)
+    options = parser.parse_args()
+    samples, fresh = round(options.gigabytes * 1e9 / SAMPLE_BYTES), multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as handover,
+        ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as apart,
+    ):
+        apart.submit(save_states, Path(handover, "ready.safetensors")).result()
+        url, ratios = serve(Path(handover, "ready.safetensors")), []
+        print("| data | plain writes | shards | ratio | peak memory |\n| --- | --- | --- | --- | --- |")
+        for count in [samples] * options.pairs + [10 * samples]:
+            plain, _ = apart.submit(measure, write_plainly, options.folder, count, url).result()
+            ours, memory = apart.submit(measure, extract, options.folder, count, url).result()
+            ratios.append(ours / plain)
+            row = (
+                f"{count * SAMPLE_BYTES / 1e9:.0f} GB | {plain:.0f} MB/s | {ours:.0f} MB/s | {ratios[-1]:.0%}"
+            )
+            print(f"| {row} | {memory:.0f} MB |", flush=True)
+    print(f"\nMedian ratio: {statistics.median(ratios):.0%}")
+
+
+if __name__ == "__main__":
+    main()

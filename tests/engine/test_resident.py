@@ -1,0 +1,77 @@
+"""Starting, finding and stopping an engine. The server here is a stand-in that only answers /health."""
+
+import os
+import signal
+import sys
+from dataclasses import replace
+
+import pytest
+
+from eagle3pipe.engine.launch import Launch
+from eagle3pipe.engine.registry import MARK, list_engines, loads_of, registered
+from eagle3pipe.engine.resident import release, use_engine
+from eagle3pipe.errors import Refusal
+from eagle3pipe.processes import carrying
+from eagle3pipe.settings.engine import EngineSettings
+from tests.pipeline.runs import wait_for
+
+SERVER = """
+import http.server, subprocess, sys
+subprocess.Popen(["sleep", "600"], start_new_session=True)  # a worker that outlives the server
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+http.server.HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
+"""
+LAUNCH, SETTINGS = Launch([sys.executable, "-c", SERVER]), EngineSettings()
+
+
+def started(target, launch=LAUNCH, settings=SETTINGS, run_dir=None):
+    with use_engine(launch, target, settings, run_dir) as engine:
+        return engine
+
+
+def test_only_an_engine_of_the_same_model_and_command_is_attached_to(target, tmp_path):
+    on_cpu = replace(LAUNCH, env={"CUDA_VISIBLE_DEVICES": ""})
+    first = started(target, on_cpu, run_dir=tmp_path)
+    assert started(target, on_cpu, run_dir=tmp_path) == first and len(loads_of(tmp_path)) == 1
+    assert started(replace(target, fingerprint="other"), on_cpu) != first
+    assert started(target, replace(on_cpu, command=[*LAUNCH.command, "--more"])) != first
+    assert (first.folder / "key").stat().st_mode & 0o077 == 0
+
+
+def test_no_second_engine_starts_on_occupied_gpus(target, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").touch(mode=0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    first = started(target, replace(LAUNCH, env={"CUDA_VISIBLE_DEVICES": "0,1"}))
+    for overlapping in ({"CUDA_VISIBLE_DEVICES": "1,2"}, {}):
+        with pytest.raises(Refusal, match=rf"holds the GPUs \(pid {first.pid}"):
+            started(target, replace(LAUNCH, env=overlapping))
+    started(target, replace(LAUNCH, env={"CUDA_VISIBLE_DEVICES": "2"}))
+    assert len(list_engines()) == 2
+
+
+def test_the_workers_of_a_killed_server_are_ended_and_its_files_removed(target, tmp_path):
+    engine = started(target, replace(LAUNCH, handover=tmp_path / "handover"))
+    assert len(carrying(MARK, engine.id)) == 2
+    engine.server.signal(signal.SIGKILL)
+    wait_for(lambda: not registered())
+    assert not carrying(MARK, engine.id) and not (tmp_path / "handover").exists()
+
+
+def test_an_engine_stays_while_it_is_used_and_stops_when_it_is_idle(target):
+    with use_engine(LAUNCH, target, EngineSettings(idle_timeout=0)) as engine:
+        release(engine)
+        assert engine.server.alive
+    wait_for(lambda: not registered())
+    assert not engine.server.alive and "idle_timeout" in engine.log.read_text()
+
+
+def test_files_of_a_killed_runs_requests_are_swept_on_attaching(target, tmp_path):
+    launch = replace(LAUNCH, handover=tmp_path / "handover")
+    started(target, launch)
+    (launch.handover / "stray.safetensors").touch()
+    started(target, launch)
+    assert not list(launch.handover.iterdir())

@@ -1,0 +1,57 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+from eagle3pipe.report.examples import readable_example
+from eagle3pipe.report.page import write_report
+
+MARKUP = "<script>document.title='x'</script><img src=x><b>&amp;</pre>"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+def test_a_browser_shows_the_figures_and_markup_in_a_prompt_as_text(copy, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": MARKUP}))
+    job = copy.but(f"evaluate.path={tmp_path / 'prompts.jsonl'}")
+    job.run()
+    with job.opened() as run:
+        write_report(run)
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    flags = ["--headless", "--no-first-run", *(f"--disable-{each}" for each in quiet)]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    report = job.folder / "report.html"
+    shown = subprocess.run(
+        ["chromium", *flags, "--dump-dom", report.as_uri()], capture_output=True, text=True
+    )
+    page, figures = Page(shown.stdout), json.loads((job.folder / "evaluation.json").read_text())
+    assert MARKUP in page.text and not {"script", "img", "link"} & set(page.tags)
+    assert re.search(f'id="acceptance">{figures["acceptance_length"]:.2f}<', shown.stdout)
+    assert page.tags.count("svg") == 3 and "vllm serve" in page.text
+
+
+def test_a_character_that_spans_tokens_stays_whole_in_an_example():
+    def decode(ids):
+        return bytes(ids).decode(errors="replace")
+
+    example = {"prompt_ids": list(b"Hi"), "answer_ids": list("a€b".encode()), "accepted": [1, 0, 0, 1, 0]}
+    assert readable_example(example, decode) == {
+        "prompt": "Hi",
+        "answer": [("a", True), ("€", True), ("b", False)],
+    }

@@ -1,0 +1,97 @@
+"""Training on five times as many states as the disk budget holds."""
+
+import os
+import random
+import signal
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import size_of
+from eagle3pipe.training.job import read_metrics, read_position
+from tests.flows.commands import Command
+from tests.pipeline.proxy import proxied
+from tests.pipeline.runs import Job
+
+
+@pytest.fixture(scope="module")
+def unbounded(inputs, tmp_path_factory):
+    overrides = ["data.max_samples=120", "data.responses=keep", "evaluate.max_samples=3", "until=train"]
+    job = Job(tmp_path_factory.mktemp("unbounded") / "run", *inputs, *overrides, "train.epochs=1")
+    job.run()
+    return job
+
+
+def bounded(unbounded, tmp_path, *overrides):
+    budget = size_of(unbounded.artifacts().training.store.folder) // 5
+    return Job(tmp_path / "run", *unbounded.overrides, f"shards.disk_budget={budget}", *overrides)
+
+
+@contextmanager
+def never_over_budget(job):
+    sizes, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(0.01):
+            sizes.append(size_of(job.folder / "shards"))
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+    budget = job.settings().shards.disk_budget
+    assert budget / 2 < max(sizes) <= budget
+
+
+def final_loss(job):
+    return [line for line in read_metrics(job.artifacts().training_folder) if line["kind"] == "validation"][
+        -1
+    ]["loss"]
+
+
+@pytest.mark.usefixtures("prefect")
+@pytest.mark.parametrize("placement", ["alternate", "together"])
+def test_each_sample_is_trained_on_once_within_the_budget_also_when_killed(unbounded, tmp_path, placement):
+    job, rng = bounded(unbounded, tmp_path, f"shards.placement={placement}"), random.Random(placement)
+    with never_over_budget(job):
+        job.run("until=extract")
+        with Command(job) as command:
+            rounds, folder = rng.randint(1, 3), job.artifacts().training_folder
+            command.until(lambda: read_position(folder).round >= rounds)
+            time.sleep(rng.uniform(0, 0.3))
+            os.killpg(command.process.pid, signal.SIGKILL)
+        assert not read_position(folder).finished
+        job.run()
+    job.assert_each_sample_is_stored_once()
+    job.assert_each_sample_was_trained_on_once_an_epoch()
+    assert all(shard.state == "ready" for shard in job.artifacts().evaluation.store.shards())
+    assert final_loss(job) == pytest.approx(final_loss(unbounded), rel=0.03)
+
+
+def test_a_later_epoch_prefills_the_stored_answers(unbounded, tmp_path):
+    job, generated = (
+        bounded(unbounded, tmp_path, "data.responses=generate", "data.max_samples=50", "train.epochs=2"),
+        [],
+    )
+
+    def note(request, _reply):
+        if request.get("stop_token_ids"):
+            generated.append(tuple(request["prompt"]))
+
+    with never_over_budget(job), proxied(job, note) as job:
+        job.run()
+    at = job.artifacts()
+    assert len(generated) == len(set(generated)) == len(at.training.ids) + len(at.evaluation.ids)
+    job.assert_each_sample_was_trained_on_once_an_epoch()
+    assert job.run() == []
+
+
+def test_a_budget_that_holds_nothing_is_refused_with_the_fix(job):
+    with pytest.raises(Refusal, match=r"shards.disk_budget=20.0 kB leaves no room.*Raise the budget"):
+        job.run("shards.disk_budget=20kB")
