@@ -1,5 +1,6 @@
 """Real ranks and real signals."""
 
+import filecmp
 import logging
 import os
 import signal
@@ -9,12 +10,12 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from safetensors.torch import load_file
 
 from eagle3pipe import progress
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.processes import carrying, free_port
 from eagle3pipe.shards.rounds import Round, publish_round
+from eagle3pipe.training import rank
 from eagle3pipe.training.job import read_position, save_job
 from eagle3pipe.training.launch import MARK, running_trainer
 from tests.training.runs import TRAIN_IDS, Run, assert_same, wait_until
@@ -54,15 +55,17 @@ def test_three_kills_change_no_bit_of_the_export(target, tmp_path):
             trainer.process.kill()
             with pytest.raises(StageFailure, match="killed by SIGKILL"):
                 trainer.wait(None)
+        assert not processes(run)
     assert read_position(run.folder).step >= 24
     assert run.train() == calm.train() == "finished"
-    assert_same(load_file(run.export() / "model.safetensors"), load_file(calm.export() / "model.safetensors"))
+    assert filecmp.cmp(run.export() / "model.safetensors", calm.export() / "model.safetensors", shallow=False)
     assert run.samples_by_epoch() == [TRAIN_IDS] * 10
     assert not any(run.folder.glob("*.partial"))
 
 
 PIPELINE = """
 import sys, pathlib
+from eagle3pipe.training import rank
 from eagle3pipe.training.job import load_job
 from eagle3pipe.training.launch import running_trainer
 folder = pathlib.Path(sys.argv[1])
@@ -96,9 +99,9 @@ def test_two_ranks_on_loopback_save_when_the_pipeline_is_killed_and_resume_as_on
 
 def test_a_second_node_serves_every_attempt_and_round_until_the_end(target, tmp_path, caplog):
     rounds = [Round(0, 0, 1, TRAIN_IDS, 0, 0.5), Round(1, 1, 1, TRAIN_IDS, 0.5, 1)]
-    alone = Run(tmp_path / "alone", target, rounds=rounds, optimizer="adamw")
+    alone = Run(tmp_path / "alone", target, rounds=rounds, optimizer="muon")
     nodes = {"nnodes": 2, "rendezvous": f"127.0.0.1:{free_port()}"}
-    run = Run(tmp_path / "two", target, rounds=rounds[:1], optimizer="adamw", **nodes)
+    run = Run(tmp_path / "two", target, rounds=rounds[:1], optimizer="muon", **nodes)
     run.job = replace(run.job, wait_for_rounds=True)
     caplog.set_level(logging.INFO)
     node = None
@@ -128,6 +131,28 @@ def test_leaving_the_block_saves_the_step_that_was_reached(target, tmp_path, mon
         os.kill(os.getpid(), signal.SIGINT)
     assert not processes(run)
     assert shown[-1] == ("train", len(run.metrics())) == ("train", read_position(run.folder).step)
+
+
+def test_sigterm_saves_the_step_that_was_reached_and_takes_no_further_one(target, tmp_path):
+    run = Run(tmp_path, target, epochs=10_000)
+    with running_trainer(run.folder, run.job) as trainer:
+        await_step(run, trainer, 2)
+        trainer.process.terminate()
+        reached = len(run.metrics())
+        with pytest.raises(StageFailure, match="told to stop from outside, and saved"):
+            trainer.wait(rank.GRACE)
+    assert read_position(run.folder).step == len(run.metrics()) <= reached + 2  # one is under way, one agreed
+
+
+def test_a_killed_rank_takes_the_other_with_it(target, tmp_path):
+    run = Run(tmp_path, target, epochs=10_000, nproc=2, checkpoint_every=2)
+    with running_trainer(run.folder, run.job) as trainer:
+        await_step(run, trainer, 3)
+        psutil.Process(trainer.process.pid).children()[-1].kill()
+        with pytest.raises(StageFailure, match="A training rank was killed by SIGKILL"):
+            trainer.wait(rank.GRACE)
+        assert not processes(run)
+    assert read_position(run.folder).step >= 2
 
 
 def test_a_ranks_refusal_reaches_the_pipeline(target, tmp_path):

@@ -133,7 +133,6 @@ def in_tensors(change):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "never read"),
         (lambda folder: (folder / "model.safetensors").write_text("version https"), "not a safetensors"),
         (lambda folder: (folder / "config.json").write_text("[1]"), "no readable config.json"),
         (in_config(hidden_size=128), "hidden_size=128, and 64 is needed"),
@@ -152,3 +151,22 @@ def test_an_unfit_draft_is_refused(public, target, tmp_path, spoil, message):
     spoil(public)
     with pytest.raises(Refusal, match=message):
         Run(tmp_path / "run", target, init_from=str(public)).train()
+
+
+class Touch:
+    """Makes a file when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
+def test_a_pickle_is_never_loaded_whatever_its_name(public, target, tmp_path, name):
+    (public / "model.safetensors").unlink()
+    torch.save(Touch(tmp_path / "unpickled"), public / name)
+    with pytest.raises(Refusal, match=r"never read|not a safetensors"):
+        Run(tmp_path / "run", target, init_from=str(public)).train()
+    assert not (tmp_path / "unpickled").exists()

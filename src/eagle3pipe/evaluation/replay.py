@@ -113,7 +113,7 @@ def summarise(answers: Iterable[Answer], draft_tokens: int) -> dict[str, Any]:
 
 
 def _resampled_shares(samples: list[list[int]], draft_tokens: int) -> npt.NDArray[np.float64]:
-    """Acceptance by position, [resamples, positions]. Whole samples are drawn: the drafts of one are alike."""
+    """Acceptance by position, [resamples, positions]. Draws whole samples, whose drafts are alike."""
     # [samples, 1 + positions]: the drafts with at least 0, 1, ... accepted tokens
     counts = np.array([(np.c_[runs] >= np.arange(draft_tokens + 1)).sum(axis=0) for runs in samples])
     generator = np.random.default_rng(0)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import secrets
 import shlex
 import signal
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 MARK = "EAGLE3PIPE_TRAINING"
 ATTEMPT_FILE = "attempt.json"  # there while the first node wants the others to run
 Outcome = Literal["finished", "needs_round", "damaged"]
+_LOST = re.compile(r"gloo|NCCL|by peer")  # an error in talking to another rank
+_KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 
 
 class TrainerProcess:
@@ -40,6 +43,7 @@ class TrainerProcess:
     def __init__(self, process: subprocess.Popen[bytes], log_path: Path, mark: str, step: int) -> None:
         self.process = process
         self.log_path = log_path
+        self._log_start = log_path.stat().st_size
         self._mark = mark
         self._outcome: Outcome | Literal["stopped"] | None = None
         self._errors: list[dict[str, Any]] = []
@@ -54,24 +58,35 @@ class TrainerProcess:
         except subprocess.TimeoutExpired:
             return None
         self.close()
-        if self._errors:  # when one rank fails, the others fail for having lost it
-            error = min(self._errors, key=lambda error: not error["named"])
-            if error["kind"] == "refusal":
-                raise Refusal(error["text"])
-            raise StageFailure(f"Training failed: {error['text']}", self.log_path)
+        if self._errors or self._outcome is None:
+            raise self._root_cause(status)
         if self._outcome == "stopped":
             raise StageFailure(
                 "The trainer was told to stop from outside, and saved its work.", self.log_path
             )
-        if self._outcome is None:
-            how = (
-                f"was killed by {signal.Signals(-status).name}"
-                if status < 0
-                else f"exited with status {status}"
-            )
-            hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
-            raise StageFailure(f"The trainer {how}.{hint}", self.log_path)
         return self._outcome
+
+    def _root_cause(self, status: int) -> Exception:
+        """When one rank fails or is killed, the others fail for having lost it."""
+        errors = sorted(
+            self._errors, key=lambda error: (not error["named"], bool(_LOST.search(error["text"])))
+        )
+        if errors and errors[0]["kind"] == "refusal":
+            return Refusal(errors[0]["text"])
+        if not errors or (not errors[0]["named"] and _LOST.search(errors[0]["text"])):
+            with self.log_path.open("rb") as file:
+                file.seek(self._log_start)
+                reported = [int(number) for number in _KILLED_RANK.findall(file.read())]
+            if status < 0 or reported:
+                who, number = ("The trainer", -status) if status < 0 else ("A training rank", min(reported))
+                hint = " The system does that when memory runs out." if number == signal.SIGKILL else ""
+                return StageFailure(
+                    f"{who} was killed by {signal.Signals(number).name}.{hint}", self.log_path
+                )
+        cause = (
+            f"Training failed: {errors[0]['text']}" if errors else f"The trainer exited with status {status}."
+        )
+        return StageFailure(cause, self.log_path)
 
     def close(self) -> None:
         _end_training(self._mark)

@@ -70,12 +70,14 @@ def following_metrics(folder: Path, job: Job) -> Iterator[None]:
             stderr=log_file,
             start_new_session=True,
         )
+    patience = 3  # after an interrupt or a failure, the next attempt sends what is left
     try:
         yield
+        patience = CLOSING_SECONDS
     finally:
         try:
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=CLOSING_SECONDS)
+                process.communicate(timeout=patience)
         finally:
             end(carrying(MARK, mark), 2)
         if process.wait() != 0:
