@@ -113,9 +113,8 @@ def main() -> None:
         for engine in registered():
             engine.stop()
         stop_local()
-    print(
-        f"{met.total()} kills in {runs} runs: {', '.join(f'{count} in {name}' for name, count in met.items())}."
-    )
+    where = ", ".join(f"{count} in {name}" for name, count in met.items())
+    print(f"{met.total()} kills in {runs} runs: {where}.")
     print(
         "In each run every sample was stored once and trained on once an epoch, the model was loaded once, "
         "no traceback was shown, no process or partial file was left, and the draft is bit-identical "

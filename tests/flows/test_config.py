@@ -30,6 +30,7 @@ def test_a_preset_is_complete_with_or_without_the_plus(name):
         ([QUICK, "engine.idle_timeout=soon"], r"like 90s"),
         ([QUICK, "shards.disk_budget=lots"], r"shards.disk_budget=lots"),
         ([QUICK, "model.layer_ids=[1,2"], r"cannot be composed"),
+        ([QUICK, "engine.urls=[node1:8000]"], r"like http://HOST:8000"),
         ([QUICK, "--multirun"], r"NAME=VALUE"),
     ],
 )

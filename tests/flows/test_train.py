@@ -66,7 +66,9 @@ def test_the_flow_runs_end_to_end_and_repeating_it_does_nothing(job, prefect, tm
     figures = json.loads((job.folder / "evaluation.json").read_text())
     assert re.search(f"Acceptance length: +{figures['acceptance_length']:.3f}", output)
     assert re.search(f"vllm serve .*eagle3.*{job.folder}/draft", output) and "\x1b" not in output
-    assert {"config.json", "model.safetensors", "README.md"} <= set(os.listdir(job.folder / "draft"))
+    assert {"config.json", "model.safetensors", "README.md"} <= {
+        path.name for path in job.folder.glob("draft/*")
+    }
     assert run_status(job.folder)["stages"] == dict.fromkeys(STAGES, "done") and not list_engines()
 
     assert task_states(prefect, first, 7) == dict.fromkeys(STAGES, ("Completed", 1))

@@ -191,6 +191,7 @@ def test_the_work_of_a_killed_replica_moves_to_the_other(job, llama, monkeypatch
 
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_space(job):
     job.run("data.max_samples=10")
+    job.run("until=prepare")
     before, store = job.shard_files(), job.artifacts().training.store
     next_shard = store.folder / f"shard-{store.next_number() + 2:06d}.safetensors.partial"
     with (

@@ -1,7 +1,6 @@
 """The part of vLLM's HTTP protocol that extraction uses. Both backends speak it."""
 
 import asyncio
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ def _tls(url: str) -> bool:
 
 class Client:
     def __init__(self, url: str, key: str | None, hidden_size: int, timeout: float) -> None:
-        self.url = re.sub(r"(/v1)?/*$", "", url)
+        self.url = url
         self._hidden_size = hidden_size
         self._timeout = timeout
         self._model: str | None = None

@@ -1,8 +1,16 @@
-from typing import Literal
+import re
+from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, ByteSize, Field, JsonValue, NonNegativeInt, PositiveInt
 
 from eagle3pipe.settings.fields import Duration, Section
+
+
+def _server_root(url: str) -> str:
+    """OpenAI clients are given the address with `/v1`, and /health and /tokenize lie above that."""
+    if not re.fullmatch(r"https?://(\[[0-9a-fA-F:]+\]|[\w.-]+)(:\d{1,5})?(/\S*)?", url):
+        raise ValueError("write a server's address like http://HOST:8000, with its key in VLLM_API_KEY")
+    return url.rstrip("/").removesuffix("/v1")
 
 
 class EngineSettings(Section):
@@ -20,7 +28,7 @@ class EngineSettings(Section):
     """More arguments for `vllm serve`. They win over `engine.flags`, and leave the others in place."""
     env: dict[str, str] = Field(default_factory=dict)
     """More environment variables for the engine."""
-    urls: list[str] = Field(default_factory=list)
+    urls: list[Annotated[str, AfterValidator(_server_root)]] = Field(default_factory=list)
     """Running vLLM servers to extract from, instead of starting one."""
     keep: bool = False
     """Leave the engine up after extraction."""
