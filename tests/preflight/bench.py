@@ -19,7 +19,6 @@ from tests import tiny
 
 VLLM = {
     "__init__.py": "",
-    "_version.py": "__version__ = version = '0.35.0'",
     "platforms.py": "class current_platform:\n    is_unspecified = staticmethod(lambda: False)",
     "utils/argparse_utils.py": "from argparse import ArgumentParser as FlexibleArgumentParser",
     "entrypoints/cli/serve.py": """
@@ -132,16 +131,16 @@ class Bench:
         (self.folder / "bin/nvidia-smi").chmod(0o755)
         return self
 
-    def vllm(self, **gpus):
+    def vllm(self, version="0.35.0", **gpus):
         """Make it a job that still has to extract, with vLLM on one GPU."""
-        write(self.site / "vllm", VLLM)
+        write(self.site / "vllm", VLLM | {"_version.py": f"__version__ = version = {version!r}"})
         (self.site / "vllm/_C.abi3.so").write_bytes(fat_binary([80, 90, 120]))
         record = ""
         for path in sorted(path for path in (self.site / "vllm").rglob("*") if path.is_file()):
             digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).decode().rstrip("=")
             record += f"{path.relative_to(self.site)},sha256={digest},{path.stat().st_size}\n"
         write(
-            self.site / "vllm-0.35.0.dist-info", {"RECORD": record, "METADATA": "Name: vllm\nVersion: 0.35.0"}
+            self.site / "vllm-0.dist-info", {"RECORD": record, "METADATA": f"Name: vllm\nVersion: {version}"}
         )
         write(self.site / "torch", {"__init__.py": "", "version.py": "__version__ = '2.14.0'\ncuda = '13.0'"})
         self.remaining = ["prepare", "fetch", "extract"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -95,7 +96,7 @@ FAULTS = {
         *("kv_cache", "fail", "Remove the option"),
     ),
     "FP8 cache and an old vLLM": (
-        lambda b: b.vllm().fp8_mla().patch_vllm("_version.py", "0.35.0", "0.18.0"),
+        lambda b: b.vllm("0.18.0").fp8_mla(),
         *("kv_cache", "fail", "0.18.0"),
     ),
     "unreadable quantization file": (
@@ -228,7 +229,7 @@ FAULTS = {
         ),
         *("data", "fail", "no answer"),
     ),
-    "beyond the disk": (many_rows, "disk", "fail", "Set shards.disk_budget="),
+    "beyond the disk": (many_rows, "disk", "fail", "larger disk"),
     "tiny budget": (lambda b: b.set(shards__disk_budget="10kB"), "disk", "fail", "Raise the budget"),
     "misspelled waiver": (
         lambda b: b.set(preflight__waive=["kvcache"]),
@@ -264,6 +265,13 @@ def test_the_healthy_job_passes_with_vllm(bench):
     assert {"vllm", "vllm_args", "vllm_api", "vllm_files", "eagle3", "driver", "kernels"} <= set(checks)
 
 
+def test_a_second_copy_of_the_weights_is_not_held_against_the_memory(bench):
+    bench.vllm().index()
+    before = bench.run()["memory"]
+    shutil.copy(bench.model / WEIGHTS, bench.model / "consolidated.safetensors")
+    assert bench.run()["memory"] == before
+
+
 def test_faults_are_reported_together(bench):
     for fault in (
         "no connector",
@@ -277,6 +285,6 @@ def test_faults_are_reported_together(bench):
     assert failed == {"vllm", "weights", "length", "data", "environment"}
 
 
-def test_every_id_is_documented():
+def test_the_page_lists_exactly_the_checks_in_their_order():
     page = (Path(__file__).parents[2] / "docs/preflight.md").read_text()
-    assert [entry.id for entry in CATALOGUE if f"| `{entry.id}` |" not in page] == []
+    assert re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE) == [entry.id for entry in CATALOGUE]

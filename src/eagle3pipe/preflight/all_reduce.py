@@ -11,7 +11,7 @@ from eagle3pipe.preflight.builds import Torch, own_torch
 from eagle3pipe.preflight.cards import Card
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, worst
-from eagle3pipe.preflight.children import PROBES, gpu_setup, remembered, run_probe
+from eagle3pipe.preflight.children import PROBES, failed, gpu_setup, remembered, run_probe
 from eagle3pipe.units import show_bytes
 
 _HUNG_SECONDS = 120
@@ -79,7 +79,7 @@ def _try(case: Case, group: Group) -> Finding:
             )
         if outcome.status:
             how = f"hangs ({patience} s)" if outcome.status == -signal.SIGALRM else f"fails: {outcome.cause}"
-            return Finding("fail", f"{what} {how}.", _fix(backend, group.env))
+            return failed(case, "all_reduce", outcome, f"{what} {how}.", _fix(backend, group.env))
         size, seconds = outcome.answer["bytes"], outcome.answer["seconds"]
         return Finding("pass", f"{what} takes {seconds * 1000:.0f} ms for {show_bytes(size)}.")
 

@@ -6,9 +6,10 @@ Releases differ in this without saying so, and one that drops the last layer fai
 import ast
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from eagle3pipe.engine.installed import INSTALL_FIX, InstalledVllm
-from eagle3pipe.preflight.api.names import Class, Missing, Names
+from eagle3pipe.preflight.api.names import Class, Instance, Missing, Names
 from eagle3pipe.preflight.api.scopes import FunctionNode, Scope, last_name
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
@@ -24,7 +25,7 @@ def check_eagle3(case: Case) -> Finding:
     if model is None:
         return Finding(
             "warn",
-            f"{what} does not list the architecture {target.architecture!r}, so it needs a plugin or vLLM's fallback.",
+            f"{what} does not list {target.architecture!r}, so it needs a plugin or vLLM's fallback.",
             "Check `architectures` in config.json, or try it with preflight.rehearse=true.",
         )
     if not any("supports_eagle3" in base.bindings for base in names.known_bases(model)):
@@ -76,8 +77,12 @@ def _implementation(vllm: InstalledVllm, names: Names, architecture: str) -> Sco
 
 
 def _captures(model: Scope, names: Names) -> Iterator[bool]:
-    """For each place where the files of the model and its ancestors capture a state: can it be the last?"""
-    for file in {base.file for base in names.known_bases(model) if base.file.stem != "interfaces"}:
+    """For each place where the model, its stack of layers or their ancestors capture: can it be the last?"""
+    classes = names.known_bases(model)
+    with suppress(Missing):
+        if isinstance(stack := names.attribute(Instance(model), "model"), Instance):
+            classes += names.known_bases(stack.scope)
+    for file in {base.file for base in classes if base.file.stem != "interfaces"}:
         source = names.read(file)
         for function in ast.walk(source.node) if source else []:
             if not isinstance(function, FunctionNode):

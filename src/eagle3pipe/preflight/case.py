@@ -1,4 +1,4 @@
-"""The job under examination, and the facts that several checks share. Each is found once, when first needed."""
+"""The job under examination, and the facts that several checks share, each found when first needed."""
 
 import os
 import threading
@@ -19,6 +19,7 @@ from eagle3pipe.preflight.builds import Torch, find_torch, own_torch
 from eagle3pipe.preflight.cards import Card, Machine, described_cards, read_machine, visible
 from eagle3pipe.preflight.check import CannotRun
 from eagle3pipe.processes import carrying
+from eagle3pipe.redaction import HIDDEN, hide, hide_in
 from eagle3pipe.settings import Settings, StageName
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
@@ -115,6 +116,14 @@ class Case:
             return " ".join(user_options(self.settings.engine).get(name, [])) or None
         except Refusal:
             return None
+
+    def public(self, text: str) -> str:
+        """Messages quote commands and children's output, and so may hold a secret from the settings."""
+        given = self.settings.hardware.env | self.settings.engine.env
+        secrets = [given[name] for name, shown in hide_in(given).items() if shown == HIDDEN]
+        for secret in filter(None, [*secrets, self.option("--hf-token")]):
+            text = text.replace(secret, HIDDEN)
+        return hide(text)
 
     @property
     def engine_width(self) -> int:

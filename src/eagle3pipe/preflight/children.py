@@ -90,6 +90,14 @@ def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) 
         return Outcome(telling.returncode, outputs[telling].read())
 
 
+def failed(case: Case, id: str, outcome: Outcome, message: str, fix: str) -> Finding:
+    """Keeps the probe's output, since an exception's last line does not always tell the cause."""
+    path = case.settings.run_dir / "logs" / f"preflight-{id}.log"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(case.public(outcome.output))
+    return Finding("fail", message, f"{fix} The whole output is in {path}.")
+
+
 def _end(child: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)

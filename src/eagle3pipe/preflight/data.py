@@ -2,10 +2,13 @@
 
 import re
 import unicodedata
+from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
+from eagle3pipe.data.hub import latest_commit
 from eagle3pipe.data.locations import locate
 from eagle3pipe.data.sample_set import SampleSet
+from eagle3pipe.data.sources import read_source
 from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
 from eagle3pipe.preflight.check import CannotRun, Finding, Status, refused, some, worst
@@ -67,18 +70,28 @@ def check_data(case: Case) -> Finding:
         sources.append((Source(path=settings.evaluate.path), "evaluate.path"))
     for source, setting in sources:
         try:
-            locate(source, setting)
+            _reach(source, setting, read=not readable or setting == "evaluate.path")  # else the preview does
         except Refusal as refusal:
             problems.append(refused(refusal))
     if problems or done:
         return worst(problems, "The samples are already prepared.")
     if not readable:
-        raise CannotRun("It needs the tokenizer; see `model` and `tokenizer`.")
+        raise CannotRun(
+            "The data can be read. Rendering it needs the tokenizer; see `model` and `tokenizer`."
+        )
     return _judge_rows(case)
 
 
+def _reach(source: Source, setting: str, read: bool) -> None:
+    """Asking the hub for a commit gives up much sooner than its retrying reader does."""
+    on_hub = locate(source, setting).kind == "repository" and not Path(str(source.path)).expanduser().exists()
+    commit = latest_commit(str(source.path), setting) if on_hub else None
+    if read and next(read_source(source, commit, setting), None) is None:
+        raise Refusal(f"{setting}={source.path} holds no rows. Check that it is the file you meant.")
+
+
 def _judge_rows(case: Case) -> Finding:
-    """Preparation follows at once and lists every rejected row, so where it will run, it has the last word."""
+    """Preparation follows at once and lists every rejected row, so if it will run, it has the last word."""
     seen, data, until = case.preview, case.settings.data, case.settings.until
     if not seen.rows:
         return Finding("fail", "The data holds no rows.", "Check that data.path is the file you meant.")
@@ -89,7 +102,8 @@ def _judge_rows(case: Case) -> Finding:
     )
     if not seen.samples or rejected / seen.rows > data.max_rejected:
         certain = not seen.samples or (until == "preflight" and seen.rows < PREVIEW_ROWS)
-        message = f"{rejected} of the first {seen.rows} rows are rejected (data.max_rejected={data.max_rejected}):{reasons}"
+        limit = f"data.max_rejected={data.max_rejected}"
+        message = f"{rejected} of the first {seen.rows} rows are rejected ({limit}):{reasons}"
         fix = "Correct the rows" + (", or raise data.max_rejected." if seen.samples else ".")
         status: Status = "fail" if certain and until != "prepare" else "warn"
         return Finding(status, message, f"{fix} until=prepare lists them all in rejected.jsonl.")

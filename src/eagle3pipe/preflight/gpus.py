@@ -1,10 +1,12 @@
 """Checks of the GPUs: how many, how large, and whether the installed builds can drive them."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from eagle3pipe.engine.kv_cache import uses_mla
+from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.placement import runs_together
 from eagle3pipe.preflight.builds import Torch, own_torch, read_kernels
 from eagle3pipe.preflight.cards import Card, show_version
@@ -24,7 +26,8 @@ def check_gpus(case: Case) -> Finding:
     hardware, machine = case.settings.hardware, case.machine
     problems = [*_too_few(case), *_conflicts(case)]
     if case.elsewhere and case.settings.until not in ("preflight", "prepare", "fetch"):
-        message = f"hardware={hardware.name} describes {_show(case.cards)}, and this machine has {_show(machine.cards)}."
+        here = _show(machine.cards)
+        message = f"hardware={hardware.name} describes {_show(case.cards)}, and this machine has {here}."
         fix = "Use until=preflight to judge the job from here, or hardware=auto to run it here."
         problems.append(Finding("fail", message, fix))
     if machine.trouble and not case.elsewhere:
@@ -52,17 +55,17 @@ def _show(cards: list[Card]) -> str:
 def _too_few(case: Case) -> list[Finding]:
     settings, problems = case.settings, []
     if case.needs_vllm and not case.vllm_on_cpu:
-        have = len(case.engine_cards)
-        if have < case.engine_width:
-            message = f"vLLM needs {case.engine_width} GPU{'s' * (case.engine_width > 1)}, and finds {have or 'none'}."
+        have, need = len(case.engine_cards), case.engine_width
+        if have < need:
+            message = f"vLLM needs {need} GPU{'s' * (need > 1)}, and finds {have or 'none'}."
             fix = (
                 "Check engine.tensor_parallel_size, engine.devices and CUDA_VISIBLE_DEVICES."
                 if case.cards
-                else "Run this where the GPUs are, or judge it from here with hardware=sm120x8 until=preflight."
+                else "Run it where the GPUs are, or judge it here with hardware=sm120x8 until=preflight."
             )
             problems.append(Finding("fail", message, fix))
-    if 0 < len(case.train_cards) < settings.train.nproc:
-        message = f"train.nproc={settings.train.nproc} needs as many GPUs, and training finds {len(case.train_cards)}."
+    if 0 < (have := len(case.train_cards)) < settings.train.nproc:
+        message = f"train.nproc={settings.train.nproc} needs as many GPUs, and training finds {have}."
         problems.append(
             Finding("fail", message, "Check train.nproc, train.devices and CUDA_VISIBLE_DEVICES.")
         )
@@ -115,7 +118,9 @@ def check_memory(case: Case) -> Finding:
         return worst(problems, "The resident engine already holds the model.")
     if not case.needs_engine:
         return worst(problems, "No other process crowds the GPUs that training uses.")
-    weights = weight_bytes(case.target)
+    weights = None
+    with suppress(Refusal):
+        weights = weight_bytes(case.target)
     if weights is None:
         raise CannotRun("The size of the weights is unknown; see `weights`.")
     if case.needs_vllm and not case.vllm_on_cpu:
@@ -202,7 +207,7 @@ def check_driver(case: Case) -> Finding:
             message = f"There are GPUs, but {whose} torch {torch.version} has no CUDA and will use the CPU."
             problems.append(Finding("warn", message, "Install a CUDA build of torch."))
         elif torch.cuda > machine.cuda:
-            # Within a major release only kernels shipped as PTX fail. vLLM has some, first used after the load.
+            # Within a major release only PTX kernels fail. vLLM has some, first used after the load.
             fatal = torch.cuda[0] > machine.cuda[0] or whose == "vLLM's"
             message = (
                 f"{supported}, and {whose} torch {torch.version} was built for {show_version(torch.cuda)}."

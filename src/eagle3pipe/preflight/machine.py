@@ -1,4 +1,4 @@
-"""Checks of what surrounds the job: environment variables, ports, the hand-over folder, the user's servers."""
+"""Checks of what surrounds the job: its environment, ports, the hand-over folder, the user's servers."""
 
 import fcntl
 import os

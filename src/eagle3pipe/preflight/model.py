@@ -45,12 +45,14 @@ def check_model(case: Case) -> Finding:
 
 
 def weight_bytes(target: Target) -> int | None:
-    """Of the whole model. None if neither the listing nor the index says; a mirror may list sizes as 0."""
-    if target.weight_files and all(target.weight_files.values()):
-        return sum(target.weight_files.values())
-    if not (target.folder / INDEX_FILE).exists():
-        return None
-    total = (read_model_json(target.folder / INDEX_FILE, target.path).get("metadata") or {}).get("total_size")
+    """Of the files that are loaded. The index's total may be stale, so it is only the fallback."""
+    path = target.folder / INDEX_FILE
+    index = read_model_json(path, target.path) if path.exists() else {}
+    names = set(weight_map(target).values()) if index else target.weight_files
+    sizes = [target.weight_files.get(name, 0) for name in names]  # a mirror may list sizes as 0
+    if sizes and all(sizes):
+        return sum(sizes)
+    total = (index.get("metadata") or {}).get("total_size")
     return total if isinstance(total, int) and total > 0 else None
 
 

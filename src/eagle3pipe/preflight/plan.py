@@ -21,57 +21,73 @@ from eagle3pipe.units import show_bytes, show_duration
 _LOAD_BYTES_A_SECOND = 550e6
 _PREFILL_FLOPS_OF_A_GPU = 72e12
 _TRAINING_FLOPS_OF_A_GPU = 150e12
+_START_SECONDS = 30
 _FLOPS_OF_A_CORE = 18e9
 _FASTEST_PREFILL = 50_000  # tokens a second; small models are bound by other things than arithmetic
 
 
 def check_plan(case: Case) -> Finding:
     volume, settings = measure_volume(case), case.settings
-    training, evaluation = volume.training, volume.evaluation
+    training, evaluation, budget = volume.training, volume.evaluation, settings.shards.disk_budget
     trains = case.will("train") and not volume.trained
-    lines = [
-        f"{_describe(training, 'training samples', case)} {_describe(evaluation, 'evaluation prompts', case)}"
-    ]
-    rounds = count_rounds(case, volume) if settings.shards.disk_budget is not None and trains else 1
-    extracts = case.will("extract") and (
+    lines = [_describe(training, "training samples", case), _describe(evaluation, "evaluation prompts", case)]
+    rounds = count_rounds(case, volume, budget) if budget is not None and trains else 1
+    left = max(rounds - volume.rounds_done, 1)
+    extracts = case.will("extract") and bool(
         rounds > 1 or _pending(evaluation) or (_pending(training) and not volume.trained)
     )
     if extracts and evaluation.new and not training.new and rounds == 1:
         lines.append(
-            "New evaluation prompts need the engine again" + ("." if trains else ", but no retraining.")
+            f"New evaluation prompts need the engine again{'' if trains else ', but no retraining'}."
         )
-    times: dict[str, float] = {}
-    left = max(rounds - volume.rounds_done, 1)
     if rounds > 1:
         how = "run at the same time" if runs_together(settings) else "take turns"
-        lines.append(f"Within shards.disk_budget, engine and trainer {how}: {left} rounds.")
-    takes_turns = not runs_together(settings) and not settings.engine.keep
-    loads = (left if takes_turns else 1) - bool(case.attached) if extracts and case.extracts_here else 0
-    if loads := loads + case.serves:
-        each = 30 + (_weights(case.target) or 0) / _LOAD_BYTES_A_SECOND
         lines.append(
-            f"{loads} model load{'s' * (loads > 1)} of about {show_duration(each)}{' each' * (loads > 1)}."
+            f"Within shards.disk_budget, engine and trainer {how}: {_bound(training)} {left} rounds."
         )
-        times["loading"] = loads * each
-    prefill, decode = _rates(case)
+    times: dict[str, float] = {}
+    if loads := (_extraction_loads(case, left) if extracts else 0) + case.serves:
+        lines.append(f"{_show_loads(case, loads)}.")
+        if each := _load_seconds(case.target):
+            times["loading"] = loads * each
+    assumed = ""
     if extracts:
+        prefill, decode = _rates(case)
         parts = [evaluation] + [training] * (not volume.trained)
-        again = (
-            training.tokens(training.samples) * (settings.train.epochs - 1) * left / rounds
-            if rounds > 1
-            else 0
-        )
-        read = again + sum(part.new * part.given + part.tokens(part.lost) for part in parts)
+        later_epochs = (settings.train.epochs - 1) * left / rounds if rounds > 1 else 0
+        read = later_epochs * training.tokens(training.samples)
+        read += sum(part.new * part.given + part.tokens(part.lost) for part in parts)
         times["extraction"] = read / prefill + sum(part.new * part.written for part in parts) / decode
+        assumed = f", assuming {prefill:,.0f} tokens/s of prefill and {decode:,.0f} of decoding"
     if trains:
         times["training"] = _training_seconds(case, training)
     if times:
         listed = ", ".join(f"{what} {show_duration(seconds)}" for what, seconds in times.items())
-        assumed = (
-            f", assuming {prefill:,.0f} tokens/s of prefill and {decode:,.0f} of decoding" if extracts else ""
-        )
         lines.append(f"A rough estimate of the time: {listed}{assumed}.")
     return Finding("pass", "\n".join(lines))
+
+
+def _extraction_loads(case: Case, rounds: int) -> int:
+    takes_turns = not runs_together(case.settings) and not case.settings.engine.keep
+    return (rounds if takes_turns else 1) - bool(case.attached) if case.extracts_here else 0
+
+
+def _load_seconds(target: Target) -> float | None:
+    try:
+        size = weight_bytes(target)
+    except Refusal:  # for `weights` to report
+        return None
+    return size and _START_SECONDS + size / _LOAD_BYTES_A_SECOND
+
+
+def _show_loads(case: Case, loads: int) -> str:
+    each = _load_seconds(case.target)
+    cost = f"about {show_duration(each)}{' each' * (loads > 1)}" if each else "unknown length"
+    return f"{loads} model load{'s' * (loads > 1)} of {cost}"
+
+
+def _bound(part: Part) -> str:
+    return "up to" if part.written and not part.measured else "about"
 
 
 def _pending(part: Part) -> int:
@@ -80,17 +96,9 @@ def _pending(part: Part) -> int:
 
 def _describe(part: Part, what: str, case: Case) -> str:
     tokens = part.tokens(part.samples)
-    bound = "up to" if part.written and not part.measured else "about"
     done = f", {part.samples - part.new:,} of them extracted" if part.new < part.samples else ""
     size = show_bytes(tokens * case.target.bytes_per_token)
-    return f"{part.samples:,} {what}{done}: {bound} {tokens:,.0f} tokens, {size} of shards."
-
-
-def _weights(target: Target) -> int | None:
-    try:
-        return weight_bytes(target)
-    except Refusal:  # for `weights` to report
-        return None
+    return f"{part.samples:,} {what}{done}: {_bound(part)} {tokens:,.0f} tokens, {size} of shards."
 
 
 def _flops(gpus: int, each: float) -> float:
@@ -138,7 +146,7 @@ def check_disk(case: Case) -> Finding:
         size = sum(part.tokens(_pending(part), answered) for part in parts) * case.target.bytes_per_token
         return size if budget is None else min(size, max(budget - held, 0))
 
-    problems = _small_budget(case, volume) if budget is not None and case.will("extract") else []
+    problems = _small_budget(case, volume, budget) if budget is not None and case.will("extract") else []
     needs = ", ".join(
         f"{show_bytes(size)} for {what}" for what, size in {"shards": shards(1), **others}.items() if size
     )
@@ -152,14 +160,24 @@ def check_disk(case: Case) -> Finding:
     if shards(1) > room:
         # Answers seldom all reach their limit, so only half of it is held against the run.
         status: Status = "fail" if shards(0.5) > room else "warn"
-        fix = "Free some space, or put run.dir on a larger disk."
-        if room > 0:
-            size = show_bytes(float(f"{0.9 * room + held:.2g}")).replace(" ", "")
-            fix = (
-                f"Set shards.disk_budget={size} to train in rounds, lower data.max_samples, or move run.dir."
-            )
-        problems.append(Finding(status, message, fix))
+        problems.append(Finding(status, message, _make_room(case, volume, room + held)))
     return worst(problems, message)
+
+
+def _make_room(case: Case, volume: Volume, available: float) -> str:
+    """Suggests a budget only if a run could work within it."""
+    budget = float(f"{0.9 * available:.2g}")
+    if not _holds_a_sample(case, volume, budget):
+        return "Free some space, put run.dir on a larger disk, or lower evaluate.max_samples."
+    rounds = count_rounds(case, volume, budget)
+    loads = _extraction_loads(case, rounds)
+    cost = f"{_bound(volume.training)} {rounds} rounds" + f", {_show_loads(case, loads)}" * bool(loads)
+    size = show_bytes(budget).replace(" ", "")
+    return f"Set shards.disk_budget={size} ({cost}), lower data.max_samples, or move run.dir."
+
+
+def _holds_a_sample(case: Case, volume: Volume, budget: float) -> bool:
+    return round_bytes(case, volume, budget) >= volume.training.tokens(1) * case.target.bytes_per_token
 
 
 def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
@@ -180,16 +198,15 @@ def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
     return sizes
 
 
-def _small_budget(case: Case, volume: Volume) -> list[Finding]:
-    per_token = case.target.bytes_per_token
-    if round_bytes(case, volume) >= volume.training.tokens(1) * per_token:
+def _small_budget(case: Case, volume: Volume, budget: int) -> list[Finding]:
+    if _holds_a_sample(case, volume, budget):
         return []
-    certain = round_bytes(case, volume, 0) < volume.training.tokens(1, 0) * per_token / 2
+    per_token = case.target.bytes_per_token
+    certain = round_bytes(case, volume, budget, 0) < volume.training.tokens(1, 0) * per_token / 2
     kept = show_bytes(volume.evaluation.tokens(volume.evaluation.samples) * per_token)
     message = (
-        f"shards.disk_budget={show_bytes(case.settings.shards.disk_budget or 0)} {'leaves' if certain else 'may leave'} "
-        f"no room for training samples beside the evaluation prompts, which keep up to {kept}."
+        f"shards.disk_budget={show_bytes(budget)} {'leaves' if certain else 'may leave'} no room for "
+        f"training samples beside the evaluation prompts, which keep up to {kept}."
     )
-    return [
-        Finding("fail" if certain else "warn", message, "Raise the budget, or lower evaluate.max_samples.")
-    ]
+    fix = "Raise the budget, or lower evaluate.max_samples."
+    return [Finding("fail" if certain else "warn", message, fix)]

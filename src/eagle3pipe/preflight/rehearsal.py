@@ -1,4 +1,4 @@
-"""The real engine with the real arguments, on dummy weights and a few layers: minutes instead of a full load."""
+"""The real engine with the real arguments, on dummy weights and a few layers: minutes, not a full load."""
 
 import asyncio
 import json

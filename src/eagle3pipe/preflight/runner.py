@@ -7,12 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import asdict, dataclass
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import write_json
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.catalogue import CATALOGUE, Entry
 from eagle3pipe.preflight.check import CannotRun, Check, Finding, refused, worst
-from eagle3pipe.redaction import HIDDEN, hide, hide_in
 from eagle3pipe.settings import Settings, StageName
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ def run_preflight(settings: Settings, remaining: Collection[StageName]) -> list[
     if mistake := _unknown_waivers(settings.preflight.waive):
         findings["waive"] = mistake
     checks = [
-        Check(name, finding.status, _public(finding.message, case), _public(finding.fix, case))
+        Check(name, finding.status, case.public(finding.message), case.public(finding.fix))
         for name, finding in findings.items()
     ]
     write_json(settings.run_dir / "preflight.json", {"checks": [asdict(check) for check in checks]})
@@ -41,7 +40,7 @@ def run_preflight(settings: Settings, remaining: Collection[StageName]) -> list[
 
 
 def _run_all(case: Case) -> dict[str, Finding]:
-    """Only checks that wait for children get threads: the libraries that the others import are not safe in one."""
+    """Only checks that wait for children get threads: the others import libraries that are unsafe in one."""
     results: dict[str, Future[_Result | None]] = {}
     with ThreadPoolExecutor(len(CATALOGUE)) as pool:
         try:
@@ -67,11 +66,11 @@ def _run(entry: Entry, case: Case, earlier: Mapping[str, Future[_Result | None]]
         finding = entry.run(case)
     except CannotRun as reason:
         finding = Finding("skip", str(reason))
-    except Refusal as refusal:
+    except (Refusal, StageFailure) as refusal:
         finding = refused(refusal)
     except Exception as error:
         log.debug("The check %s crashed.", entry.id, exc_info=True)
-        fix = f"If the message shows nothing wrong with the job, go past it with 'preflight.waive=[{entry.id}]'."
+        fix = f"If that shows nothing wrong with the job, go past it with 'preflight.waive=[{entry.id}]'."
         finding = Finding("fail", f"The check itself failed: {type(error).__name__}: {error}", fix)
     if finding.status == "fail" and entry.id in case.settings.preflight.waive:
         finding = Finding("warn", f"Failed, and waived by preflight.waive. {finding.message}", finding.fix)
@@ -86,12 +85,3 @@ def _unknown_waivers(waived: list[str]) -> Finding | None:
             fix = f"Did you mean {close[0]}?" if close else f"The ids are {', '.join(ids)}."
             problems.append(Finding("fail", f"preflight.waive has {name!r}, which is not a check's id.", fix))
     return worst(problems, "") if problems else None
-
-
-def _public(text: str, case: Case) -> str:
-    """Messages quote commands and children's output, and so may hold a secret from the settings."""
-    given = case.settings.hardware.env | case.settings.engine.env
-    secrets = [given[name] for name, shown in hide_in(given).items() if shown == HIDDEN]
-    for secret in filter(None, [*secrets, case.option("--hf-token")]):
-        text = text.replace(secret, HIDDEN)
-    return hide(text)

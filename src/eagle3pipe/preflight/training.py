@@ -13,6 +13,7 @@ from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some
 from eagle3pipe.preflight.children import (
     PACKAGE,
+    failed,
     gpu_setup,
     remembered,
     run_probe,
@@ -121,7 +122,8 @@ def check_train_step(case: Case) -> Finding:
             outcome = run_probe(case, command, case.train_env)
         if outcome.status:
             fix = "Change the train or draft setting that the message names, or repair what it names."
-            return Finding("fail", f"A training step on random states fails: {outcome.cause}.", fix)
+            message = f"A training step on random states fails: {outcome.cause}."
+            return failed(case, "train_step", outcome, message, fix)
         answer = outcome.answer
         if cards and torch and torch.cuda and answer["device"] == "cpu":
             return Finding("fail", "torch cannot use the GPUs, and would train on the CPU.", "See `driver`.")

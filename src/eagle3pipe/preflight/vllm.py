@@ -1,4 +1,4 @@
-"""Checks of the vLLM in `engine.python`: what it offers, what it is given, and whether it was tampered with."""
+"""Checks of the vLLM in `engine.python`: what it offers, what it is given, and whether it was patched."""
 
 import base64
 import csv
@@ -15,7 +15,7 @@ from eagle3pipe.files import fingerprint, read_json, write_json
 from eagle3pipe.preflight.api.calls import Checker, Mismatch
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
-from eagle3pipe.preflight.children import PROBES, gpu_setup, locate, remembered, run_probe, stamp
+from eagle3pipe.preflight.children import PROBES, failed, gpu_setup, locate, remembered, run_probe, stamp
 from eagle3pipe.target.weights import weights_folder
 
 _CONNECTORS = "distributed/kv_transfer/kv_connector/factory.py"
@@ -78,9 +78,11 @@ def _try_arguments(case: Case, launch: Launch) -> Finding:
             return Finding("pass", f"vLLM parses our arguments{also}.")
         if re.match(r"(Import|ModuleNotFound|OS)Error", outcome.cause):
             case.require_the_machine()
-            return Finding("fail", f"vLLM cannot start: {outcome.cause}.", INSTALL_FIX)
-        fix = "Correct engine.args, engine.flags or the model setting that the message names."
-        return Finding("fail", f"vLLM refuses our arguments: {outcome.cause}.", fix)
+            return failed(case, "vllm_args", outcome, f"vLLM cannot start: {outcome.cause}.", INSTALL_FIX)
+        fix = "Correct engine.args, engine.flags or the model's file that the message names."
+        return failed(
+            case, "vllm_args", outcome, f"vLLM refuses the arguments or the model: {outcome.cause}.", fix
+        )
 
     installed = locate(case, python, env, [])["installed"]
     inputs = [

@@ -96,17 +96,17 @@ def _less_extracted(part: Part, split: Split) -> Part:
     return Part(len(split.ids), len(work.new), part.given, written, measured, len(work) - len(work.new))
 
 
-def round_bytes(case: Case, volume: Volume, answered: float = 1.0) -> float:
+def round_bytes(case: Case, volume: Volume, budget: float, answered: float = 1.0) -> float:
     """What the disk budget leaves for one round."""
     kept = volume.evaluation.tokens(volume.evaluation.samples, answered) * case.target.bytes_per_token
-    return ((case.settings.shards.disk_budget or 0) - kept) / (2 if runs_together(case.settings) else 1)
+    return (budget - kept) / (2 if runs_together(case.settings) else 1)
 
 
-def count_rounds(case: Case, volume: Volume) -> int:
+def count_rounds(case: Case, volume: Volume, budget: float) -> int:
     """Under a disk budget, over all epochs."""
     train, per_token = case.settings.train, case.target.bytes_per_token
     tokens = volume.training.tokens(volume.training.samples)
-    room = max(round_bytes(case, volume) / per_token, volume.training.tokens(1))
+    room = max(round_bytes(case, volume, budget) / per_token, volume.training.tokens(1))
     if tokens <= room:
         return 1
     rounds = math.ceil(tokens / room) * train.epochs

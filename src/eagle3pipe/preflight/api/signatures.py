@@ -64,7 +64,7 @@ class Signature:
                 found.append((keyword.lineno, f"takes no keyword `{keyword.arg}`"))
         given = set(slots[:count] if count == len(call.args) else slots)
         for keyword in call.keywords:
-            given |= {keyword.arg} if keyword.arg else named
+            given |= named & {keyword.arg} if keyword.arg else named
         absent = [p.name for p in self.parameters if p.required and p.name not in given]
         return found + [(call.lineno, f"requires `{name}`, which is not given") for name in absent]
 

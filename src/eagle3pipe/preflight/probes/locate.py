@@ -1,4 +1,4 @@
-"""Prints where the named top-level modules and vLLM's plugins are, and what is installed. Imports none of them."""
+"""Prints where the named modules and vLLM's plugins are, and what is installed. Imports none of them."""
 
 import importlib.metadata
 import importlib.util

@@ -1,0 +1,80 @@
+"""Kimi-K2.5's presets, judged from a machine that has neither the cards nor the weights."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from eagle3pipe.preflight.runner import run_preflight
+from flows.config import load_settings
+from tests import tiny
+
+NVFP4 = {"config.json": "nvfp4_config.json", "hf_quant_config.json": "nvfp4_hf_quant_config.json"}
+FILES = {"kimi_k25": {"config.json": "int4_config.json"}, "kimi_k25_nvfp4": NVFP4}
+
+
+@pytest.fixture
+def judge(bench):
+    def judge(preset, *overrides, remaining=("extract",)):
+        for name, source in FILES[preset].items():
+            shutil.copy(tiny.SHARED / "kimi" / source, bench.model / name)
+        index = {"weight_map": {"norm.weight": "absent.safetensors"}, "metadata": {"total_size": 595 * 10**9}}
+        bench.edit_json("model.safetensors.index.json", **index)
+        places = [f"model.path={bench.model}", f"data.path={bench.data}", f"run.dir={bench.folder / 'run'}"]
+        elsewhere = ["hardware=sm120x8", "until=preflight", "engine.python=/no/python"]
+        settings = load_settings([f"+model={preset}", *places, *elsewhere, *overrides])
+        return {check.id: check for check in run_preflight(settings, remaining)}
+
+    return judge
+
+
+@tiny.needs_shared
+def test_nvfp4_is_warned_of_its_fp8_cache_although_vllm_is_absent(judge):
+    checks = judge("kimi_k25_nvfp4")
+    assert (checks["kv_cache"].status, checks["vllm"].status) == ("warn", "skip")
+    for words in (
+        "config.json: quantization_config.kv_cache_scheme",
+        "hf_quant_config.json: quantization.kv_cache_quant_algo",
+        "--kv-cache-dtype bfloat16",
+    ):
+        assert words in checks["kv_cache"].message
+
+
+@tiny.needs_shared
+def test_int4_fits_the_eight_cards(judge):
+    checks = judge("kimi_k25", remaining=["extract", "train"])
+    assert {checks[id].status for id in ("kv_cache", "tensor_parallel", "gpus", "memory", "draft")} == {
+        "pass"
+    }
+    assert {checks[id].status for id in ("driver", "kernels", "all_reduce", "train_step")} == {"skip"}
+    assert "1 model load of about 19 min" in checks["plan"].message
+
+
+@tiny.needs_shared
+@pytest.mark.parametrize(
+    ("override", "id", "words"),
+    [
+        ("engine.tensor_parallel_size=6", "tensor_parallel", "Use 1, 2, 4 or 8"),
+        ("engine.tensor_parallel_size=4", "memory", "too much"),
+        ("data.max_length=262144", "memory", "33.5 GB for the attention cache and states"),
+    ],
+)
+def test_what_the_cards_cannot_do_is_refused(judge, override, id, words):
+    check = judge("kimi_k25", override)[id]
+    assert (check.status, words in f"{check.message} {check.fix}") == ("fail", True), check
+
+
+def test_without_gpus_and_model_the_command_refuses_with_a_report(bench, prefect):
+    run = bench.folder / "run"
+    command = [sys.executable, "-m", "flows.train", "+model=kimi_k25", f"run.dir={run}"]
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(bench.folder / "hub")}
+    ended = subprocess.run(command, env=os.environ | offline, capture_output=True, text=True)
+    assert ended.returncode == 2, ended.stderr
+    assert "Traceback" not in ended.stdout + ended.stderr
+    assert "vLLM needs 8 GPUs, and finds none." in ended.stdout
+    checks = json.loads((run / "preflight.json").read_text())["checks"]
+    assert {"model", "gpus", "data"} <= {check["id"] for check in checks if check["status"] == "fail"}
+    assert not (run / "loads").exists()
