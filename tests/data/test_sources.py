@@ -180,14 +180,21 @@ def test_folders_and_globs_are_read_in_natural_order(chatml, clean, tmp_path):
     assert tokens(chatml(folder / "part*")) == clean[:2]
 
 
-def test_training_on_a_folders_test_file_gets_a_warning(chatml, tmp_path, caplog):
+@pytest.fixture
+def datasets_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+
+def test_training_on_a_folders_test_file_gets_a_warning(chatml, clean, tmp_path, caplog, datasets_offline):
     save(tmp_path / "test" / "train.jsonl", LINES)
     save(tmp_path / "test" / "latest.jsonl", LINES)
     chatml(tmp_path / "test")
     assert not caplog.text
-    save(tmp_path / "test" / "test-00000.jsonl", LINES)
+    save(tmp_path / "test" / "test-00000.jsonl", json.dumps({"prompt": "Q", "response": "A"}))
     chatml(tmp_path / "test")
     assert "test-00000.jsonl" in caplog.text and "data.split=train" in caplog.text
+    assert tokens(chatml(tmp_path / "test", split="train")) == clean
 
 
 def test_a_saved_dataset_of_tokens_keeps_its_row_numbers_across_parts(chatml, tmp_path):
@@ -235,11 +242,9 @@ configs:
 """
 
 
-def test_a_dataset_repository_is_streamed_by_configuration_and_split(chatml, clean, tmp_path, monkeypatch):
-    import datasets
-
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+def test_a_dataset_repository_is_streamed_by_configuration_and_split(
+    chatml, clean, tmp_path, datasets_offline
+):
     folder = save(tmp_path / "repository" / "README.md", CARD).parent
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), folder / "quiz.parquet")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[:1]), folder / "other.parquet")
