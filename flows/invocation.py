@@ -12,7 +12,7 @@ from pathlib import Path
 from eagle3pipe.engine.registry import list_engines
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.pipeline.record import hold
-from eagle3pipe.pipeline.run import Run, disk_errors
+from eagle3pipe.pipeline.run import Run, explaining
 from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.settings import Settings
 from flows.console import errors, logging_to_file, say, show_checks, showing
@@ -29,9 +29,10 @@ def log_path(settings: Settings) -> Path:
 @contextmanager
 def open_run(settings: Settings) -> Iterator[Run]:
     with (
-        disk_errors(settings),
+        explaining(settings),
         hold(settings.run_dir) as record,
         logging_to_file(log_path(settings)),
+        explaining(settings),  # again, while the log can take a traceback
         showing(),
     ):
         log.info("Run folder: %s", settings.run_dir)
@@ -93,7 +94,7 @@ def _say_what_is_running() -> None:
 def detach(settings: Settings, arguments: list[str]) -> int:
     """Start the same command in a session of its own, which a dropped connection does not reach."""
     output = settings.run_dir / "logs" / "console.log"
-    with disk_errors(settings), hold(settings.run_dir):
+    with explaining(settings), hold(settings.run_dir):
         output.parent.mkdir(exist_ok=True)
     with output.open("ab") as file:
         child = subprocess.Popen(

@@ -12,7 +12,7 @@ from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.pipeline.run import Run
+from eagle3pipe.pipeline.run import Run, explained
 from eagle3pipe.redaction import hide
 from eagle3pipe.report.page import write_report
 from eagle3pipe.report.summary import summary_lines
@@ -79,16 +79,13 @@ def run_stages(run: Run, outcome: Outcome) -> State:
                     outcome.error = outcome.error or StageFailure(str(state.message))
                     return Failed(message=plain(f"{name}: {outcome.error}"))
                 previous = [state]
-            if run.settings.until == "evaluate":
-                write_report(run)
             monitor.show_summary(summary_lines(run))
         except KeyboardInterrupt as stopped:
             outcome.error = stopped
             return Cancelled(message="Stopped. Repeating the command resumes it.")
         except Exception as error:
-            log.debug("The flow failed.", exc_info=True)
-            outcome.error = error
-            return Failed(message=plain(repr(error)))
+            outcome.error = explained(error, run.settings)
+            return Failed(message=plain(str(outcome.error)))
     return Completed()
 
 
@@ -128,10 +125,10 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
                 monitor.show_checks(run.checks)
             try:
                 worked = run.run_stage(name)
+                if name == "evaluate":
+                    write_report(run)
             except Exception as error:
-                log.debug("%s failed.", name, exc_info=True)
-                known = isinstance(error, (Refusal, StageFailure))
-                outcome.error = error if known else StageFailure(f"{type(error).__name__}: {error}")
+                outcome.error = explained(error, settings)
                 raise StageFailure(plain(str(outcome.error))) from None
             took = show_duration(run.record.stages[name].seconds)
             log.info("%s: %s", name, f"done in {took}" if worked else "reused")

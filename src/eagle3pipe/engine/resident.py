@@ -148,9 +148,10 @@ def _started(folder: Path) -> Resident:
 
 
 def _wait_until_healthy(resident: Resident, engine: EngineSettings) -> None:
-    if healthy(resident.url):
-        return
     answered = resident.folder / "answered"
+    if healthy(resident.url):
+        answered.touch()
+        return
     loading = not answered.exists()
     patience = engine.load_timeout if loading else _HUNG_SECONDS
     deadline = time.monotonic() + patience

@@ -58,5 +58,6 @@ async def generate(pool: Pool, split: Split, sample: Sample, next_prompt: NextPr
         prompt = None if cut_off or sample.conversation is None else next_prompt(sample, answers)
     if not pieces:
         raise RequestFailed(f"the prompt leaves no room for an answer in {sampling.max_length} tokens")
+    cut_off = cut_off or prompt is not None  # a later turn found no room
     split.answers.add(sample.id, Answer([tokens for tokens, _ in pieces], cut_off))
     return [as_sequence(sample.id, tokens, states) for tokens, states in pieces]

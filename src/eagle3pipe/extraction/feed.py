@@ -33,7 +33,7 @@ class _Item:
     sample: Sample
     known: list[Tokens] | None
     shard: Shard | None  # that is being rebuilt
-    size: int  # in bytes; where answers are to be generated, the most that the first turn takes
+    size: int  # in bytes; where answers are to be generated, the most that one sequence takes
 
 
 def first_size(work: Work) -> int:
@@ -44,7 +44,9 @@ def first_size(work: Work) -> int:
 def _item(split: Split, sample_id: str, shard: Shard | None) -> _Item:
     sample = split.samples.get(sample_id)
     known = known_tokens(split, sample)
-    most = min(len(sample.input_ids) + split.sampling.max_new_tokens, split.sampling.max_length)
+    most = split.sampling.max_length
+    if sample.conversation is None:  # one turn
+        most = min(len(sample.input_ids) + split.sampling.max_new_tokens, most)
     lengths = [len(tokens.input_ids) for tokens in known] if known else [most]
     return _Item(split, sample, known, shard, cost(lengths, split.store.hidden_size))
 

@@ -50,7 +50,7 @@ class Run:
         """Returns whether there was work to do."""
         entry = self.record.stages[name]
         try:
-            with disk_errors(self.settings):
+            with explaining(self.settings):
                 worked = self._preflight() if name == "preflight" else self._work(name, self._stages[name])
                 entry.status = "done"
                 if name == self.stage_names[-1]:
@@ -129,21 +129,29 @@ def _changes(before: Inputs, now: Inputs) -> str:
     return " and ".join(change(name) for name in before | now if before.get(name) != now.get(name))
 
 
+def explained(error: Exception, settings: Settings) -> Refusal | StageFailure:
+    """Any error as one that can be shown. Its traceback goes to the run's log."""
+    log.debug("The cause:", exc_info=error)
+    if isinstance(error, (Refusal, StageFailure)):
+        return error
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if not full and not any(words in str(error) for words in ("No space left", "disk is full")):
+        return StageFailure(f"{type(error).__name__}: {error}")
+    where = getattr(error, "filename", None) or settings.run_dir
+    return StageFailure(
+        f"The disk is full: no space is left for {where}. Finished work is intact. Free some space "
+        "(`eagle3pipe clean` lists superseded artifacts), or set shards.disk_budget."
+    )
+
+
 @contextmanager
-def disk_errors(settings: Settings) -> Iterator[None]:
+def explaining(settings: Settings) -> Iterator[None]:
     try:
         yield
+    except (Refusal, StageFailure):
+        raise
     except Exception as error:
-        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if isinstance(error, (Refusal, StageFailure)) or not (
-            full or "No space left on device" in str(error)
-        ):
-            raise
-        where = getattr(error, "filename", None) or settings.run_dir
-        raise StageFailure(
-            f"The disk is full: no space is left for {where}. Finished work is intact. Free some space "
-            "(`eagle3pipe clean` lists superseded artifacts), or set shards.disk_budget."
-        ) from error
+        raise explained(error, settings) from error
 
 
 def with_layers_of_warm_start(settings: Settings) -> Settings:
