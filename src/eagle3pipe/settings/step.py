@@ -22,3 +22,5 @@ class StepSettings(Section):
     """Experimental. Decoupled weight decay of the matrices."""
     input_noise: NonNegativeFloat = 0.0
     """Experimental. Half-width of uniform noise added to the target's states during training."""
+    fp8: bool = False
+    """Experimental. Multiply most matrices in FP8: faster steps, noisier gradients. Needs Ada, Hopper or later."""

@@ -1,118 +1,151 @@
 """Everything between a packed batch and updated weights."""
 
-from collections.abc import Iterable
+import importlib
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
-from speculators.losses import resolve_loss_config
+import xxhash
 from torch import Tensor
 
+from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.training.step import plain
+from eagle3pipe.training.step.batch import Batch, Upload, find_rows
+from eagle3pipe.training.step.forward import angle_table, score, unroll
+from eagle3pipe.training.step.matrix import Matrix
+from eagle3pipe.training.step.optimizer import Optimizer
+from eagle3pipe.training.step.weights import Weights
 
+__all__ = ["Batch", "Learner", "StepResult"]
 
-@dataclass(frozen=True)
-class Batch:
-    """One packed row on the CPU, its documents already shifted, without padding."""
-
-    states: Tensor  # [T, 3H] bf16
-    last_states: Tensor  # [T, H] bf16, before the norm
-    input_ids: Tensor  # [T] int64
-    loss_mask: Tensor  # [T] bool
-    lengths: list[int]  # of the documents
+COUNT_EPS = 1e-5  # as in speculators: a draft position may have no scored token
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """Means over the scored tokens of all ranks."""
+
     loss: float
-    loss_by_position: list[float]
-    accuracy_by_position: list[float]
-    grad_norm: float
-    skipped: bool
+    loss_by_position: list[float]  # before `ttt_decay`
+    accuracy_by_position: list[float]  # of the best token, each position on its own: not an acceptance rate
+    grad_norm: float  # before clipping
+    skipped: bool  # nothing was updated: the loss or gradient was not finite, or no token was supervised
 
 
 class Learner:
+    """Trains a copy of speculators' `Eagle3DraftModel`, on all ranks if torch.distributed is initialised.
+
+    It starts from rank 0's weights. `model` is not updated: the trained weights come out through `save`.
+    A GPU works in bf16 with Triton kernels, anything else in float32 with plain torch.
+    """
+
     def __init__(self, model: Any, settings: StepSettings, device: torch.device | None = None) -> None:
-        self.model, self.settings = model.float(), settings
-        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.optimizer = torch.optim.AdamW(self.trained.values(), weight_decay=settings.weight_decay)
+        self.settings = settings
+        self.device = torch.device(device or model.fc.weight.device)
+        capability = torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else (0, 0)
+        if settings.fp8 and capability < (8, 9):
+            raise Refusal("train.fp8 needs a GPU of compute capability 8.9 or later. Set train.fp8=false.")
+        self.ops, dtype, kind = plain, torch.float32, Matrix
+        if capability >= (8, 0):
+            # Triton does not come with torch's CPU builds.
+            self.ops, dtype = importlib.import_module("eagle3pipe.training.step.kernels"), torch.bfloat16
+            kind = self.ops.Fp8Matrix if settings.fp8 else Matrix
+        self.weights = Weights(model, self.device, dtype, kind)
+        self.optimizer = Optimizer(self.weights.trained, settings, self.ops)
+        for name in self.weights.trained:
+            self.optimizer.adopt(name, model.get_parameter(name))
+        self._decay = settings.ttt_decay ** torch.arange(settings.ttt_steps, device=self.device)
+        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._ahead: Upload | None = None
 
-    def _run(self, batches: list[Batch], train: bool) -> Tensor:
-        steps = self.settings.ttt_steps
-        documents = [
-            parts
-            for b in batches
-            for parts in zip(
-                *(t.split(b.lengths) for t in (b.states, b.last_states, b.input_ids, b.loss_mask)),
-                strict=True,
-            )
-        ]
-        counts = torch.tensor([sum(int(d[3][k:].sum()) for d in documents) for k in range(steps)]).float()
-        sums = torch.zeros(2, steps)
-        if dist.is_initialized():
-            dist.all_reduce(counts)
-        counts = counts.clamp(min=1)
-        for states, last, ids, mask in documents:
-            seen: list[Tensor] = []
+    def step(self, batches: Sequence[Batch], lr: float, upcoming: Batch | None = None) -> StepResult:
+        """One update from this rank's micro-batches, which may be none.
 
-            def term(logits: Tensor, targets: Tensor, seen: list[Tensor] = seen) -> Tensor:
-                seen.append(
-                    resolve_loss_config(self.settings.loss, "eager")[self.settings.loss][0](logits, targets)
-                )
-                return seen[-1]
+        `upcoming` is the next step's first batch, if known: it is copied to the GPU meanwhile.
+        """
+        result = self.backward(batches, upcoming)
+        if not result.skipped:
+            self.optimizer.update(lr, result.grad_norm)
+        return result
 
-            with torch.set_grad_enabled(train):
-                _, _, metrics = self.model(
-                    hidden_states=states.float()[None], input_ids=ids[None], loss_mask=mask[None],
-                    document_ids=torch.zeros_like(ids)[None], verifier_last_hidden_states=last.float()[None],
-                    ttt_steps=min(steps, len(ids)), loss_config={"term": (term, 1.0)},
-                )  # fmt: skip
-                losses = [(value[0] * mask[k:]).sum() / counts[k] for k, value in enumerate(seen)]
-                if train:
-                    torch.stack(
-                        [v * self.settings.ttt_decay**k for k, v in enumerate(losses)]
-                    ).sum().backward()
-            for k, value in enumerate(losses):
-                sums[0, k] += value.detach()
-                sums[1, k] += metrics[f"full_acc_{k}_sum"] / counts[k]
-        if dist.is_initialized():
-            dist.all_reduce(sums)
-        return sums
+    def backward(self, batches: Sequence[Batch], upcoming: Batch | None = None) -> StepResult:
+        """Leave the gradients of the mean loss in `weights.trained`. Waits for the device once, at the end."""
+        counts = torch.zeros(self.settings.ttt_steps, dtype=torch.int64)
+        for batch in batches:
+            counts += find_rows(batch, self.settings.ttt_steps).scored.sum(1)
+        counts = self._sum_over_ranks(counts.to(self.device, non_blocking=True))
+        shares = self._decay / (counts + COUNT_EPS)
+        sums = torch.zeros(2, self.settings.ttt_steps, device=self.device)
+        self.weights.begin_step()
+        for i, batch in enumerate(batches):
+            upload = self._ahead if self._ahead and self._ahead.batch is batch else self._upload(batch)
+            self._ahead = None
+            sums += self._run(upload, shares)
+            if following := batches[i + 1] if i + 1 < len(batches) else upcoming:
+                self._ahead = self._upload(following)
+        self.weights.end_step()
+        totals = self._sum_over_ranks(torch.cat([sums.flatten(), self.optimizer.collect()[None]]))
+        return self._result(totals[:-1].view_as(sums), counts, math.sqrt(totals[-1].item()))
 
-    def _result(self, sums: Tensor, norm: float, skipped: bool) -> StepResult:
-        losses, accuracies = sums.tolist()
-        loss = sum(value * self.settings.ttt_decay**k for k, value in enumerate(losses))
-        return StepResult(loss, losses, accuracies, norm, skipped)
-
-    def step(self, batches: list[Batch], lr: float) -> StepResult:
-        for p in self.trained.values():
-            p.grad = torch.zeros_like(p)
-        sums = self._run(batches, train=True)
-        for p in self.trained.values() if dist.is_initialized() else []:
-            dist.all_reduce(p.grad)
-        norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.settings.max_grad_norm)
-        if norm.isfinite():
-            self.optimizer.param_groups[0]["lr"] = lr
-            self.optimizer.step()
-        return self._result(sums, norm.item(), not norm.isfinite())
-
+    @torch.no_grad()
     def measure(self, batches: Iterable[Batch]) -> StepResult:
-        return self._result(self._run(list(batches), train=False), 0.0, False)
+        """Loss and accuracy over all ranks' batches, without noise and without FP8."""
+        counts = torch.zeros(self.settings.ttt_steps, dtype=torch.int64)
+        sums = torch.zeros(2, self.settings.ttt_steps, device=self.device)
+        for batch in batches:
+            counts += find_rows(batch, self.settings.ttt_steps).scored.sum(1)
+            sums += self._run(self._upload(batch), None)
+            if self._stream is not None:
+                torch.cuda.synchronize(self.device)  # else the copies of all batches would pile up there
+        return self._result(self._sum_over_ranks(sums), self._sum_over_ranks(counts.to(self.device)), 0.0)
 
     def save(self, folder: Path) -> None:
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            save_file({name: p.detach() for name, p in self.trained.items()}, folder / "weights.safetensors")
-            state = self.optimizer.state_dict()["state"]
-            flat = {f"{i}.{key}": value for i, entry in state.items() for key, value in entry.items()}
-            save_file(flat, folder / "optimizer.safetensors")
-        if dist.is_initialized():
-            dist.barrier()
+        """Write the float32 weights and the optimizer's state into `folder`. All ranks must call it."""
+        self.optimizer.save(folder)
 
     def load(self, folder: Path) -> None:
-        self.model.load_state_dict(load_file(folder / "weights.safetensors"), strict=False)
-        for key, value in load_file(folder / "optimizer.safetensors").items():
-            index, name = key.split(".")
-            self.optimizer.state[list(self.trained.values())[int(index)]][name] = value.clone()
+        """Go on from what `save` wrote, on any number of ranks."""
+        self.optimizer.load(folder)
+
+    def _upload(self, batch: Batch) -> Upload:
+        return Upload(batch, self.settings.ttt_steps, self.device, self._stream)
+
+    def _run(self, upload: Upload, shares: Tensor | None) -> Tensor:
+        """Sums of losses and hits [2, steps]. With `shares`, the backward pass too."""
+        w, rows, steps = self.weights, upload.rows, self.settings.ttt_steps
+        if not len(rows.at):
+            return torch.zeros(2, steps, device=self.device)
+        upload.wait()
+        states = upload.states.to(w.dtype)
+        if shares is not None and self.settings.input_noise:
+            states = self._noise(states, upload.batch).add_(states)
+        angles = angle_table(w, max(upload.batch.lengths) + steps)
+        outputs = unroll(w, self.ops, states, upload.input_ids, rows, angles)
+        hybrid = self.settings.loss == "lk_hybrid"
+        sums, gradients = score(w, self.ops, outputs, upload.last_states, rows, shares, hybrid)
+        if shares is not None:
+            torch.autograd.backward(outputs, gradients)
+        return sums
+
+    def _noise(self, states: Tensor, batch: Batch) -> Tensor:
+        """Decided by the update's number and the tokens, so neither a resume nor the rank changes it."""
+        seed = xxhash.xxh32_intdigest(batch.input_ids.numpy().tobytes(), self.optimizer.updates)
+        generator, width = torch.Generator(self.device).manual_seed(seed), self.settings.input_noise
+        return torch.empty_like(states).uniform_(-width, width, generator=generator)
+
+    def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        if self.optimizer.ranks > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def _result(self, sums: Tensor, counts: Tensor, grad_norm: float) -> StepResult:
+        counts = counts.cpu()
+        losses, accuracies = (sums.cpu() / (counts + COUNT_EPS)).tolist()
+        loss = sum(value * self.settings.ttt_decay**k for k, value in enumerate(losses))
+        usable = math.isfinite(loss) and math.isfinite(grad_norm) and bool(counts.any())
+        return StepResult(loss, losses, accuracies, grad_norm, skipped=not usable)

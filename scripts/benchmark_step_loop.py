@@ -1,0 +1,139 @@
+"""The training loop, fed from shards on disk at Kimi-K2.5's width, against the rate of the bare step.
+
+    python scripts/benchmark_step_loop.py FOLDER [--steps 20] [--epochs 4] [--set fp8=true ...]
+
+FOLDER is made, and needs 0.5 GB for each step of an epoch. The samples are synthetic: tokens follow Zipf's
+law, and a state is a function of the last three tokens, so there is something to learn. The first epoch reads
+the disk; later ones read the page cache, if the shards fit there.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import benchmark_step as bare
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from eagle3pipe.files import write_json
+from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
+from eagle3pipe.shards.file import Sequence
+from eagle3pipe.shards.rounds import Round, publish_round
+from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.target.resolve import stored_target
+from eagle3pipe.training.job import Job, read_metrics
+from eagle3pipe.training.loop import train
+from eagle3pipe.training.ranks import Ranks
+
+SUPERVISED = 0.9
+SAMPLES_PER_SHARD = 8
+
+
+def write_target(folder):
+    """Its vocabulary is the draft's."""
+    config = {"hidden_size": bare.WIDTH, "num_attention_heads": bare.HEADS, "vocab_size": bare.REDUCED}
+    write_json(folder / "config.json", config | {"max_position_embeddings": bare.TOKENS})
+    record = dict.fromkeys(("path", "revision", "fingerprint"), "synthetic")
+    write_json(folder / "target.json", record | {"weight_files": {}})
+    embedding, head = (0.04 * torch.randn(bare.REDUCED, bare.WIDTH, device=bare.DEVICE) for _ in range(2))
+    tensors = {"embed_tokens": embedding, "lm_head": head, "norm": torch.ones(bare.WIDTH)}
+    save_file({name: t.bfloat16().cpu() for name, t in tensors.items()}, stored_target(folder).tensors)
+    return embedding
+
+
+def write_shards(folder, embedding, tokens):
+    store = ShardStore.create(folder, "synthetic", "synthetic", [2, 30, 58, 61], bare.WIDTH)
+    rng, zipf = np.random.default_rng(0), 1 / torch.arange(1, len(embedding) + 1)
+    number = 0
+    while tokens > 0:
+        writer = store.writer(store.next_number())
+        for length in rng.lognormal(np.log(bare.TOKENS / 6), 0.7, SAMPLES_PER_SHARD):
+            length = int(min(max(length, 16), bare.TOKENS))
+            ids = zipf.multinomial(length, replacement=True)
+            layers = [25 * embedding[ids[:-1].to(bare.DEVICE)]]
+            for depth in range(1, 4):
+                context = layers[0].roll((depth - 1, depth), (0, 1))
+                layers.append(layers[-1] + context.tanh() / depth)
+            states = torch.stack(layers, 1).bfloat16().cpu().view(torch.uint16).numpy()
+            mask = np.arange(length) >= length * (1 - SUPERVISED)
+            writer.add(Sequence(f"{number:032x}", ids.int().numpy(), mask, states))
+            number, tokens = number + 1, tokens - length
+        store.commit(writer)
+
+
+def evict(paths):
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run_loop(folder, settings):
+    """Each step's metrics, with the time at which it ended."""
+    shards, training = folder / "shards", folder / "checkpoints" / str(time.time_ns())
+    ids = sorted(sample for shard in ShardStore(shards).shards() for sample in shard.sample_ids)
+    publish_round(training, Round(0, 0, settings.epochs + 1, ids, 0, 1))
+    draft = DraftSettings(
+        vocab_size=None,
+        kv_heads=bare.KV_HEADS,
+        head_dim=bare.HEAD_DIM,
+        mlp_size=bare.MLP,
+        input_norm="none",
+        norm_output=False,
+    )
+    job = Job(
+        "benchmark", folder / "target", shards, shards, [], settings, draft, WandbSettings(), {}, {}, False
+    )
+    ends = []
+
+    def on_step(*_):
+        ends.append(time.monotonic())
+        if len(ends) % 10 == 0 and read_metrics(training)[-1]["epoch"] == settings.epochs:
+            raise InterruptedError  # before the checkpoint, which is not what is measured
+
+    evict(shards.glob("*.safetensors"))
+    with suppress(InterruptedError):
+        train(training, job, Ranks(bare.DEVICE), threading.Event(), on_step)
+    steps = [record for record in read_metrics(training) if record["kind"] == "train"]
+    return [record | {"end": end} for record, end in zip(steps, ends, strict=True)]
+
+
+def report(steps, settings, bare_rate):
+    print("| epoch | tokens/s | of the bare step | batch filled | mean loss |\n" + "| --- " * 5 + "|")
+    for epoch in range(settings.epochs):
+        mine = [i for i, record in enumerate(steps) if record["epoch"] == epoch]
+        before, last = steps[max(mine[0] - 1, 0)], steps[mine[-1]]  # the very first step compiles
+        tokens = last["tokens"] - before["tokens"]
+        rate = tokens / (last["end"] - before["end"])
+        filled = tokens / (last["step"] - before["step"]) / settings.batch_tokens
+        loss = statistics.mean(steps[i]["loss"] for i in mine)
+        print(f"| {epoch + 1} | {rate:,.0f} | {rate / bare_rate:.0%} | {filled:.1%} | {loss:.3f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--steps", type=int, default=20, help="in an epoch")
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=JSON", help="settings of the step")
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    changed = {name: json.loads(value) for name, value in (pair.split("=") for pair in arguments.set)}
+    torch.manual_seed(0)
+    if not folder.exists():
+        write_shards(folder / "shards", write_target(folder / "target"), arguments.steps * bare.TOKENS)
+    seconds = bare.run_ours(bare.REDUCED, bare.make_batch(SUPERVISED), **changed).seconds
+    bare.release()
+    sizes = {"batch_tokens": bare.TOKENS, "micro_batch_tokens": bare.TOKENS, "epochs": arguments.epochs}
+    settings = TrainSettings(**bare.SETTINGS | {"train_head": False, "lr": 1e-4} | sizes | changed)
+    print(f"The bare step: {bare.TOKENS / seconds:,.0f} tokens/s.", flush=True)
+    report(run_loop(folder, settings), settings, bare.TOKENS / seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""A packed batch, the rows of it that reach a loss, and its way to the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One packed row on the CPU (pinned for a GPU), without padding.
+
+    Documents are already shifted: state t stands beside token, last state and mask t + 1.
+    """
+
+    states: Tensor  # [T, 3H] bf16
+    last_states: Tensor  # [T, H] bf16, before the norm
+    input_ids: Tensor  # [T] int64
+    loss_mask: Tensor  # [T] bool
+    lengths: list[int]  # of the documents
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The R tokens whose drafts are scored. All others only give keys and values.
+
+    At draft position k, the row at token t is fed token t + k and scored against the target at t + k, if
+    that is supervised and in the same document. Every token between the two is then a row as well, so what
+    row r needs is found at row r + k: a slice. Where that slice crosses a gap, the row is scored no more.
+    """
+
+    at: Tensor  # [R] the row's token, ascending
+    padded: Tensor  # [R + steps - 1] `at`, long enough for every slice
+    scored: Tensor  # [steps, R] bool
+    start: Tensor  # [R] first token of the row's document: it attends from `start` to `at`
+    first_reader: Tensor  # [T] first row that attends to the token
+    end_reader: Tensor  # [T] one past the last such row
+    positions: Tensor  # [T] in the document, from 1
+
+
+def find_rows(batch: Batch, steps: int) -> Rows:
+    """Runs on the CPU, so that no shape has to wait for the device."""
+    mask, lengths = batch.loss_mask.numpy().astype(bool), np.array(batch.lengths, dtype=np.int64)
+    tokens = np.arange(len(mask))
+    end = np.repeat(lengths.cumsum(), lengths)
+    start = end - np.repeat(lengths, lengths)
+    ahead = tokens + np.arange(steps)[:, None]
+    scored = np.pad(mask, (0, steps))[ahead] & (ahead < end)
+    at = np.flatnonzero(scored.any(0))
+    return Rows(
+        at=torch.from_numpy(at),
+        padded=torch.from_numpy(np.pad(at, (0, steps - 1))),
+        scored=torch.from_numpy(np.ascontiguousarray(scored[:, at])),
+        start=torch.from_numpy(start[at]),
+        first_reader=torch.from_numpy(at.searchsorted(tokens)),
+        end_reader=torch.from_numpy(at.searchsorted(end)),
+        positions=torch.from_numpy(tokens - start + 1),
+    )
+
+
+class Upload:
+    """A batch and its rows on the device. With a stream, the copy overlaps the work already queued."""
+
+    def __init__(self, batch: Batch, steps: int, device: torch.device, stream: torch.cuda.Stream | None):
+        def send(tensor: Tensor) -> Tensor:
+            if stream is None:
+                return tensor
+            with torch.cuda.stream(stream):
+                # A copy from pageable memory could hold up the CPU until the stream is empty.
+                sent = tensor.pin_memory().to(device, non_blocking=True)
+            sent.record_stream(torch.cuda.current_stream(device))
+            return sent
+
+        rows = find_rows(batch, steps)
+        self.batch = batch
+        self.rows = Rows(**{name: send(tensor) for name, tensor in vars(rows).items()})
+        self.input_ids = send(batch.input_ids)
+        self.states = send(batch.states)
+        self.last_states = send(batch.last_states)
+        self._arrived = None if stream is None else stream.record_event()
+
+    def wait(self) -> None:
+        """Make the device, not the CPU, wait for the copy."""
+        if self._arrived is not None:
+            self._arrived.wait()

@@ -1,0 +1,79 @@
+"""Passes over whole weight matrices."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eagle3pipe.training.step.plain import ADAM_EPS, BETAS
+
+ELEMENTS = 1024
+TILE = (32, 128)
+
+
+@triton.jit
+def _adamw(
+    Value, Master, Grad, Mean, Square, size, clip, keep, rate, correction,
+    BETA1: tl.constexpr, BETA2: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size
+    grad = tl.load(Grad + at, inside) * clip
+    mean, square, master = (
+        tl.load(Mean + at, inside),
+        tl.load(Square + at, inside),
+        tl.load(Master + at, inside),
+    )
+    mean += (grad - mean) * (1 - BETA1)
+    square += (grad * grad - square) * (1 - BETA2)
+    master = master * keep - rate * mean / (tl.sqrt(square) / correction + EPS)
+    tl.store(Mean + at, mean, inside)
+    tl.store(Square + at, square, inside)
+    tl.store(Master + at, master, inside)
+    tl.store(Value + at, master, inside)
+
+
+def adamw(
+    value: Tensor,
+    master: Tensor,
+    grad: Tensor,
+    moments: list[Tensor],
+    clip: float,
+    lr: float,
+    decay: float,
+    count: int,
+) -> None:
+    rate, correction = lr / (1 - BETAS[0] ** count), math.sqrt(1 - BETAS[1] ** count)
+    _adamw[(triton.cdiv(value.numel(), ELEMENTS),)](
+        value, master, grad, *moments, value.numel(), clip, 1.0 - lr * decay, rate, correction,
+        *BETAS, ADAM_EPS, ELEMENTS,
+    )  # fmt: skip
+
+
+@triton.jit
+def _unfold(
+    Product, Matrix, Weight, Grad, DWeights, height, width, stride,
+    ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    band, column = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    row = (band * ROWS + tl.arange(0, ROWS))[:, None]
+    inside = (row < height) & (column < width)[None, :]
+    product = tl.load(Product + row * width + column[None, :], inside, 0.0)
+    at = row * stride + column[None, :]
+    matrix = tl.load(Matrix + at, inside, 0.0).to(tl.float32)
+    grad = product * tl.load(Weight + column, column < width)[None, :]
+    if ADD:
+        grad += tl.load(Grad + at, inside)
+    tl.store(Grad + at, grad, inside)
+    tl.store(DWeights + band * width + column, tl.sum(product * matrix, 0), column < width)
+
+
+def unfold(product: Tensor, matrix: Tensor, weight: Tensor, grad: Tensor, add: bool) -> Tensor:
+    height, width = matrix.shape
+    bands = triton.cdiv(height, TILE[0])
+    dweights = weight.new_empty(bands, width)
+    _unfold[(triton.cdiv(width, TILE[1]), bands)](
+        product, matrix, weight, grad, dweights, height, width, matrix.stride(0), add, *TILE
+    )
+    return dweights.sum(0)
