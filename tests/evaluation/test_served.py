@@ -61,4 +61,4 @@ def test_a_server_that_did_not_speculate_gives_no_figure():
 def test_without_vllm_the_user_is_told_how_to_get_it(tmp_path):
     settings = Settings(model={"path": "x"}, engine={"python": str(tmp_path / "python")})
     with pytest.raises(Refusal, match="scripts/install-engine"):
-        measure_served(settings, None, tmp_path, None, [], [], REPLAYED)
+        measure_served(settings, None, tmp_path, None, [], [], REPLAYED, tmp_path)

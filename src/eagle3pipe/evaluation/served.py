@@ -1,6 +1,7 @@
 """The draft in a real vLLM: its acceptance beside the replay's, and the speed with and without it.
 
-vLLM cannot turn speculation off for a request, so the target is loaded twice.
+vLLM cannot turn speculation off for a request, so the target is loaded twice. Each load's result is
+stored, and a failure leaves the server up, so a further attempt repeats neither.
 """
 
 import logging
@@ -17,12 +18,15 @@ from typing import Any
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.installed import INSTALL_FIX, engine_python, find_vllm
 from eagle3pipe.engine.launch import SERVED_NAME, Launch
 from eagle3pipe.engine.log_tail import why_it_died
-from eagle3pipe.engine.resident import find_engine, use_engine
+from eagle3pipe.engine.registry import list_engines, loads_of
+from eagle3pipe.engine.resident import find_engine, release, use_engine
 from eagle3pipe.engine.vllm import serving_launch
-from eagle3pipe.errors import Refusal
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.files import fingerprint, read_json, write_json
 from eagle3pipe.progress import track
 from eagle3pipe.settings import Settings
 from eagle3pipe.shards.file import Sequence
@@ -46,7 +50,7 @@ class Measured:
     """What one server did with the prompts."""
 
     answers: list[list[int]]
-    counters: Counter[str]
+    counters: dict[str, int]
     rate_alone: float
     rate_batched: float
 
@@ -59,22 +63,25 @@ def measure_served(
     sample_ids: list[str],
     stop_token_ids: list[int],
     replayed: dict[str, Any],
+    folder: Path,
 ) -> dict[str, Any]:
     """`served` of evaluation.json. A disagreement is logged and recorded; raising would only reload."""
     if find_vllm(settings.engine) is None:
         raise Refusal(f"evaluate.serve=true, and {engine_python(settings.engine)} has no vLLM. {INSTALL_FIX}")
     download_weights(target)
     turns = [turn for sequence in store.sequences(sample_ids) for turn in _turns(sequence)]
-    launches = {
-        "with the draft": serving_launch(settings, target, draft),
-        "without the draft": serving_launch(settings, target, None),
-    }
-    # One that an interrupted run left loaded holds the GPUs, so it goes first.
-    order = sorted(launches, key=lambda name: find_engine(launches[name], target) is None)
-    measured = {
-        name: _measure(name, launches[name], settings, target, turns, stop_token_ids) for name in order
-    }
-    served = compare(measured["with the draft"], measured["without the draft"], turns, replayed)
+
+    def measured(name: str, launch: Launch) -> Measured:
+        path = (
+            folder / f"server-{fingerprint([launch.command, launch.env, settings.engine.concurrency])}.json"
+        )
+        if not path.exists():
+            write_json(path, vars(_measure(name, launch, settings, target, turns, stop_token_ids)))
+        return Measured(**read_json(path))
+
+    drafted = measured("with the draft", serving_launch(settings, target, draft))
+    plain = measured("without the draft", serving_launch(settings, target, None))
+    served = compare(drafted, plain, turns, replayed)
     log.info(
         "Acceptance length %.3f served, %.3f replayed. One stream: %.1f tokens/s, %.1f without the draft.",
         served["acceptance_length"],
@@ -90,7 +97,8 @@ def measure_served(
 def compare(
     drafted: Measured, plain: Measured, turns: list[Turn], replayed: dict[str, Any]
 ) -> dict[str, Any]:
-    drafts, accepted = drafted.counters[_DRAFTS], drafted.counters[_ACCEPTED]
+    counters = Counter(drafted.counters)
+    drafts, accepted = counters[_DRAFTS], counters[_ACCEPTED]
     if drafts == 0:
         raise Refusal(
             "vLLM counted no drafts. Remove whatever in engine.args turns speculation or metrics off."
@@ -121,7 +129,7 @@ def compare(
     positions = range(replayed["draft_tokens"])
     return {
         "acceptance_length": length,
-        "acceptance_by_position": [drafted.counters[f"{_BY_POSITION}{n}"] / drafts for n in positions],
+        "acceptance_by_position": [counters[f"{_BY_POSITION}{n}"] / drafts for n in positions],
         "samples": replayed["samples"],
         "answers": len(turns),
         "tokens": tokens,
@@ -160,7 +168,10 @@ def _measure(
     name: str, launch: Launch, settings: Settings, target: Target, turns: list[Turn], stop: list[int]
 ) -> Measured:
     log.info("Serving the target in vLLM %s.", name)
-    engine = settings.engine
+    engine, wanted = settings.engine, find_engine(launch, target)
+    for other in list_engines():  # such as the one that engine.keep left after extraction
+        if other != wanted and other.id in loads_of(settings.run_dir):
+            release(other)
     with use_engine(launch, target, engine, settings.run_dir) as resident:
         http = httpx.Client(
             base_url=resident.url,
@@ -175,12 +186,16 @@ def _measure(
             before = read_counters(http.get("/metrics").raise_for_status().text)
             answers, rate_batched = _timed(http, turns, stop, engine.concurrency)
             counters = read_counters(http.get("/metrics").raise_for_status().text) - before
-            return Measured(answers, counters, _timed(http, turns[:_ALONE], stop, 1)[1], rate_batched)
+            rate_alone = _timed(http, turns[:_ALONE], stop, 1)[1]
         except httpx.HTTPError as error:
-            raise why_it_died(resident.log, f"vLLM failed a request {name} ({error!r})") from error
+            failed = f"vLLM failed a request {name} ({error!r})"
+            if healthy(resident.url):
+                raise StageFailure(f"{failed}.", resident.log) from error
+            raise why_it_died(resident.log, failed) from error
         finally:
             http.close()
-            resident.stop()
+    release(resident)
+    return Measured(answers, counters, rate_alone, rate_batched)
 
 
 def _timed(

@@ -78,10 +78,10 @@ class Engines:
             error.log = error.log or log_path
             raise
 
-    def finish(self, even_if_kept: bool = False) -> None:
+    def finish(self) -> None:
         """Free the GPUs, also of an engine that a killed run of this folder left when it was done with it."""
         self._attachment.close()
-        if even_if_kept or not self._settings.engine.keep:
+        if not self._settings.engine.keep:
             ours = loads_of(self._settings.run_dir)
             for resident in list_engines():
                 if resident == self._resident or resident.id in ours:

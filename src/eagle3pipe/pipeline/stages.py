@@ -250,10 +250,9 @@ class Evaluate(Stage):
         from eagle3pipe.evaluation.served import measure_served
 
         at, split = self.at, self.at.evaluation
-        at.engines().finish(even_if_kept=True)
-        ids, stop = split.usable_ids(), split.samples.stop_token_ids
+        ids, stop, figures = split.usable_ids(), split.samples.stop_token_ids, self._figures()
         served = measure_served(
-            self.settings, at.target, at.draft_folder, split.store, ids, stop, self._figures()
+            self.settings, at.target, at.draft_folder, split.store, ids, stop, figures, at.evaluation_folder
         )
         write_json(self._served, served)
 
