@@ -73,4 +73,5 @@ def test_load_progress_is_the_latest_count():
     line = "Loading safetensors checkpoint shards: {:3}% Completed | {}/64 [00:10<17:00, 17s/it]\n"
     assert load_progress(HARMLESS) is None
     assert load_progress(line.format(0, 0) + line.format(48, 31)) == (31, 64)
+    assert load_progress(line.format(100, 64) + "Loading shards: 0% Completed | 0/1") == (64, 64)
     assert load_progress(FAILED_START) == (1, 1)

@@ -12,8 +12,9 @@ from eagle3pipe.errors import StageFailure
 
 log = logging.getLogger("eagle3pipe.engine.server")
 
+# An error in backticks is one that a warning merely quotes.
 _IMPORTANT = re.compile(
-    r"\b\w*(Error|Exception): |\bCRITICAL\b|Model loading took|KV cache size|Maximum concurrency"
+    r"(?<!`)\b\w*(Error|Exception): |\bCRITICAL\b|Model loading took|KV cache size|Maximum concurrency"
     r"|startup complete|^eagle3pipe: "
 )
 _MOST_LINES = 200  # a server that fails every request must not flood the run's log

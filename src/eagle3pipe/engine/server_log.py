@@ -24,9 +24,9 @@ _MOST_LINES, _MOST_CHARACTERS = 4, 1200
 
 
 def load_progress(log: str) -> tuple[int, int] | None:
-    """Weight files loaded and their number, once the load has begun."""
-    counts = _LOADED.findall(log)
-    return (int(counts[-1][0]), int(counts[-1][1])) if counts else None
+    """Weight files loaded and their number, once the load has begun. A draft's file, loaded last, is not counted."""
+    counts = [(int(done), int(total)) for done, total in _LOADED.findall(log)]
+    return max(counts, key=lambda count: count[::-1], default=None)
 
 
 def root_cause(log: str) -> str:
