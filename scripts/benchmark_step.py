@@ -121,7 +121,7 @@ def timed(step, count=TIMED):
         return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if GPU else time.monotonic()
 
     gc.collect()
-    for _ in range(WARM_UP):
+    for _ in range(min(WARM_UP, count)):
         step()
     if GPU:
         torch.cuda.reset_peak_memory_stats()
@@ -190,7 +190,7 @@ def make_learner(vocabulary, train_head=False, **settings):
     return Learner(model, StepSettings(**SETTINGS | settings))
 
 
-def run_ours(vocabulary, batch, **options):
+def run_ours(vocabulary, batch, count=TIMED, **options):
     learner = make_learner(vocabulary, **options)
     learner.backward([batch])
     gradients = sample((name, p.grad) for name, p in learner.weights.trained.items())
@@ -198,7 +198,7 @@ def run_ours(vocabulary, batch, **options):
     def step():
         assert not learner.step([batch], LR, upcoming=batch).skipped
 
-    return Result(*timed(step), gradients)
+    return Result(*timed(step, count), gradients)
 
 
 def errors(result, exact):
@@ -247,6 +247,22 @@ def compare(vocabulary, supervised, peak):
         )
 
 
+def other_steps():
+    """Ours alone, with a trained head: what Muon costs, and a long sample on a card of 80 GB."""
+    if GPU:
+        torch.cuda.set_per_process_memory_fraction(min(80e9 / torch.cuda.mem_get_info()[1], 1.0))
+    usual, long = make_batch(0.9), make_batch(1, [4 * TOKENS])
+    print("\n| vocabulary | tokens | optimizer | ms | GiB |\n" + "| --- " * 5 + "|")
+    for vocabulary, batch, optimizer in (
+        (REDUCED, usual, "adamw"),
+        (REDUCED, usual, "muon"),
+        (VOCABULARY, long, "adamw"),
+    ):
+        result = run_ours(vocabulary, batch, 3, train_head=True, optimizer=optimizer)
+        cells = f"{vocabulary:,} | {sum(batch.lengths):,} | {optimizer}"
+        print(f"| {cells} | {1e3 * result.seconds:.1f} | {result.memory:.1f} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--vocabularies", type=int, nargs="+", default=[REDUCED, VOCABULARY])
@@ -258,12 +274,13 @@ def main():
     print(f"A large product: {peak / 1e12:.3g} TFLOP/s at its peak, {sustained / 1e12:.3g} sustained.")
     print("The floor is the needed arithmetic at the peak rate. The error is the worst of any gradient")
     print("against float32, then the worst ratio of a gradient's error to that of the faster speculators.\n")
-    columns = "vocabulary|supervised|step|ms|speed|floor / time|GiB|memory|error|error ratio".split("|")
-    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|", flush=True)
+    print("| vocabulary | supervised | step | ms | speed | floor / time | GiB | memory | error | ratio |")
+    print("| --- " * 10 + "|", flush=True)
     for vocabulary in arguments.vocabularies:
         torch.compiler.reset()  # else speculators would be compiled for any vocabulary, which is slower
         for supervised in arguments.supervised:
             compare(vocabulary, supervised, peak)
+    other_steps()
 
 
 if __name__ == "__main__":

@@ -132,7 +132,14 @@ def main():
     sizes = {"batch_tokens": bare.TOKENS, "micro_batch_tokens": bare.TOKENS, "epochs": arguments.epochs}
     settings = TrainSettings(**bare.SETTINGS | {"train_head": False, "lr": 1e-4} | sizes | changed)
     print(f"The bare step: {bare.TOKENS / seconds:,.0f} tokens/s.", flush=True)
-    report(run_loop(folder, settings), settings, bare.TOKENS / seconds)
+    compiled = []
+    if bare.GPU:
+        import triton
+
+        triton.knobs.runtime.jit_cache_hook = lambda **_: compiled.append(time.monotonic())
+    steps = run_loop(folder, settings)
+    report(steps, settings, bare.TOKENS / seconds)
+    print(f"Kernels compiled after the first step: {sum(at > steps[0]['end'] for at in compiled)}.")
 
 
 if __name__ == "__main__":

@@ -23,4 +23,4 @@ class StepSettings(Section):
     input_noise: NonNegativeFloat = 0.0
     """Experimental. Half-width of uniform noise added to the target's states during training."""
     fp8: bool = False
-    """Experimental. Multiply most matrices in FP8: faster steps, noisier gradients. Needs Ada, Hopper or later."""
+    """Experimental. Multiply most matrices in FP8 (Ada, Hopper or later): faster steps, noisier gradients."""

@@ -74,7 +74,7 @@ class Learner:
         return result
 
     def backward(self, batches: Sequence[Batch], upcoming: Batch | None = None) -> StepResult:
-        """Leave the gradients of the mean loss in `weights.trained`. Waits for the device once, at the end."""
+        """Leave the gradients of the mean loss in `weights.trained`. Waits for the device only at the end."""
         counts = torch.zeros(self.settings.ttt_steps, dtype=torch.int64)
         for batch in batches:
             counts += find_rows(batch, self.settings.ttt_steps).scored.sum(1)

@@ -7,10 +7,12 @@ imported, so `test_kernels.py` runs this file in a process of its own.
 import pytest
 import torch
 
-from eagle3pipe.training.step import kernels, plain
+from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.training.learner import Learner
+from eagle3pipe.training.step import kernels, muon, plain
 from eagle3pipe.training.step.batch import Rows, find_rows
 from eagle3pipe.training.step.kernels import attention, fp8, loss
-from tests.training.step.drafts import distance, make_batch
+from tests.training.step.drafts import conversations, distance, make_batch, make_model
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 1e-2) if GPU else ("cpu", torch.float32, 1e-5)
@@ -104,6 +106,42 @@ def test_adamw():
         assert torch.equal(state[0], state[1].to(DTYPE))
         results.append(state[1:])
     assert max(map(distance, *results)) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(150, 170), (170, 150)])
+def test_muon(shape, monkeypatch):
+    monkeypatch.setattr(muon, "NARROWEST_BAND", 128)
+    master, grad, momentum = random(3, *shape, dtype=torch.float32)
+    results = []
+    for ops, dtype in ((kernels, DTYPE), (plain, torch.float32)):
+        state = [master.to(dtype, copy=True), master.clone(), momentum.clone()]
+        muon.update(*state[:2], grad.clone(), state[2], 0.5, 0.1, 0.3, ops)
+        assert torch.equal(state[0], state[1].to(dtype))
+        results.append([state[1] - master, state[2]])
+    assert distance(results[0][0], results[1][0]) < 5 * TOLERANCE
+    assert distance(results[0][1], results[1][1]) < 1e-5
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ({"fc_norm": True, "norm_output": True, "train_head": True}, {"loss": "lk_hybrid"}),
+        ({"norm_before_fc": True, "norm_before_residual": True}, {"optimizer": "adamw", "ttt_steps": 4}),
+    ],
+)
+def test_a_gpu_follows_the_cpu_and_resumes_on_it(options, settings, tmp_path):
+    model, settings = make_model(**options), StepSettings(**settings, input_noise=0)
+    cpu, gpu = (Learner(model, settings, torch.device(device)) for device in ("cpu", "cuda"))
+    for step in range(3):
+        batches = [conversations(step), make_batch([[0, 0]]), conversations(step + 5)]
+        assert gpu.backward(batches).loss == pytest.approx(cpu.backward(batches).loss, rel=0.01)
+        for name, parameter in cpu.weights.trained.items():
+            assert distance(gpu.weights.trained[name].grad.cpu(), parameter.grad) < 0.05, name
+        gpu.step(batches, 0.01)
+        gpu.save(tmp_path)
+        cpu.load(tmp_path)
+    assert gpu.measure(batches).loss == pytest.approx(cpu.measure(batches).loss, rel=0.01)
 
 
 @pytest.mark.skipif(not GPU, reason="the interpreter does not round to FP8 as a GPU does")

@@ -70,6 +70,8 @@ def test_every_kernel_fits_sm120_at_kimis_size(compiled):
     matrix, (master, grad, *moments) = empty(16, width), torch.empty(4, 16, width)
     kernels.unfold(master, matrix, weight, grad, add=True)
     kernels.adamw(matrix, master, grad, moments, 1.0, 1e-3, 0.1, 1)
+    kernels.descend(matrix, master, kernels.nesterov(grad, master, 1.0, 0.95, matrix.dtype), 1.0, 1e-3)
+    kernels.mirror(empty(width, width), 896)
     fp8.quantise(matrix, fp8.GRADIENTS, transpose=True)
 
     needs = [(kernel.name, kernel.metadata.shared) for kernel in compiled]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training.learner import Learner
-from eagle3pipe.training.step import muon
+from eagle3pipe.training.step import muon, plain
 from eagle3pipe.training.step.optimizer import MOMENTS, WEIGHTS, share_out
 from eagle3pipe.training.step.weights import Parameter
 from tests.training.step.drafts import conversations, distance, make_batch, make_model, speculators_step
@@ -66,13 +66,14 @@ def test_updates_equal_those_of_torchs_optimizers(optimizer, tmp_path):
         assert distance(end[name] - start[name], parameter.detach() - start[name]) < tolerance, name
 
 
-@pytest.mark.parametrize("shape", [(70, 100), (100, 70), (5, 5)])
-def test_orthogonalising_acts_on_singular_values_alone(shape):
+@pytest.mark.parametrize("shape", [(270, 300), (300, 270), (5, 5)])
+def test_orthogonalising_acts_on_singular_values_alone(shape, monkeypatch):
+    monkeypatch.setattr(muon, "NARROWEST_BAND", 128)
     x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     left, values, right = torch.linalg.svd(x / x.norm(), full_matrices=False)
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    assert distance(muon.orthogonalise(x), left * values @ right) < 1e-10
+    assert distance(muon.orthogonalise(x, plain), left * values @ right) < 1e-10
 
 
 @optimizers

@@ -94,7 +94,7 @@ class Optimizer:
             master, *moments = piece.state
             decay = self.settings.weight_decay if master.ndim == 2 else 0.0
             if piece.name in self.by_muon:
-                muon.update(piece.value, master, piece.grad, moments[0], clip, lr, decay)
+                muon.update(piece.value, master, piece.grad, moments[0], clip, lr, decay, self.ops)
             else:
                 self.ops.adamw(piece.value, master, piece.grad, moments, clip, lr, decay, self.updates)
         self._exchange(lambda piece: dist.broadcast(piece.value, piece.owner, async_op=True))

@@ -123,3 +123,19 @@ def adamw(
     spread = torch.sqrt(square, out=grad).div_(math.sqrt(1 - BETAS[1] ** count)).add_(ADAM_EPS)
     master.mul_(1 - lr * decay).addcdiv_(mean, spread, value=-lr / (1 - BETAS[0] ** count))
     value.copy_(master)
+
+
+def nesterov(grad: Tensor, momentum: Tensor, clip: float, beta: float, dtype: torch.dtype) -> Tensor:
+    """Update `momentum`, and return it one update further on. `grad` is used up."""
+    momentum.lerp_(grad.mul_(clip), 1 - beta)
+    return grad.lerp_(momentum, beta).to(dtype)
+
+
+def descend(value: Tensor, master: Tensor, direction: Tensor, keep: float, rate: float) -> None:
+    value.copy_(master.mul_(keep).add_(direction, alpha=-rate))
+
+
+def mirror(square: Tensor, band: int) -> None:
+    """Fill in a symmetric matrix of which each band of rows is known up to the diagonal."""
+    for low in range(band, len(square), band):
+        square[:low, low : low + band] = square[low : low + band, :low].T

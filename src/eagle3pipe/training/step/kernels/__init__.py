@@ -9,7 +9,7 @@ from eagle3pipe.training.step.kernels.elementwise import add_rotate, swiglu
 from eagle3pipe.training.step.kernels.fp8 import Fp8Matrix
 from eagle3pipe.training.step.kernels.loss import compare, summarise
 from eagle3pipe.training.step.kernels.norm import add_norm, norm, normalise
-from eagle3pipe.training.step.kernels.update import adamw, unfold
+from eagle3pipe.training.step.kernels.update import adamw, descend, mirror, nesterov, unfold
 
 # 8,192 rows of Kimi's vocabulary. Fewer would leave multiprocessors idle in the head's backward product.
 LOGITS_AT_ONCE = 8192 * 163840
@@ -22,6 +22,9 @@ __all__ = [
     "add_rotate",
     "attend",
     "compare",
+    "descend",
+    "mirror",
+    "nesterov",
     "norm",
     "normalise",
     "summarise",

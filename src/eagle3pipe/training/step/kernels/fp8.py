@@ -58,7 +58,7 @@ def quantise(x: Tensor, dtype: torch.dtype, transpose: bool) -> Quantised:
 
 
 def _product(a: Tensor | None, b: Tensor | None, *scales: Tensor, fast: bool = False) -> Tensor:
-    """`a @ b.T` in bf16. `fast` accumulates in less than float32, which long sums of gradients cannot bear."""
+    """`a @ b.T` in bf16. `fast` sums in less than float32, which long sums of gradients cannot bear."""
     assert a is not None and b is not None
     return torch._scaled_mm(a, b.T, scales[0], scales[1], out_dtype=torch.bfloat16, use_fast_accum=fast)
 

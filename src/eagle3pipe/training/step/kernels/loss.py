@@ -7,7 +7,7 @@ from torch import Tensor
 
 from eagle3pipe.training.step.plain import HYBRID_SHARPNESS
 
-COLUMNS, WARPS = 4096, 8
+COLUMNS, WARPS = 2048, 4
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,6 +11,7 @@ from eagle3pipe.training.step.plain import ADAM_EPS, BETAS
 
 ELEMENTS = 1024
 TILE = (32, 128)
+MIRROR_TILE = 64
 
 
 @triton.jit
@@ -49,6 +51,50 @@ def adamw(
         value, master, grad, *moments, value.numel(), clip, 1.0 - lr * decay, rate, correction,
         *BETAS, ADAM_EPS, ELEMENTS,
     )  # fmt: skip
+
+
+@triton.jit
+def _nesterov(Grad, Momentum, Out, size, clip, beta, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size
+    grad = tl.load(Grad + at, inside) * clip
+    momentum = grad + (tl.load(Momentum + at, inside) - grad) * beta
+    tl.store(Momentum + at, momentum, inside)
+    tl.store(Out + at, grad + (momentum - grad) * beta, inside)
+
+
+def nesterov(grad: Tensor, momentum: Tensor, clip: float, beta: float, dtype: torch.dtype) -> Tensor:
+    out = torch.empty_like(grad, dtype=dtype)
+    _nesterov[(triton.cdiv(out.numel(), ELEMENTS),)](grad, momentum, out, out.numel(), clip, beta, ELEMENTS)
+    return out
+
+
+@triton.jit
+def _descend(Value, Master, Direction, size, keep, rate, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size
+    master = tl.load(Master + at, inside) * keep - rate * tl.load(Direction + at, inside).to(tl.float32)
+    tl.store(Master + at, master, inside)
+    tl.store(Value + at, master, inside)
+
+
+def descend(value: Tensor, master: Tensor, direction: Tensor, keep: float, rate: float) -> None:
+    size = value.numel()
+    _descend[(triton.cdiv(size, ELEMENTS),)](value, master, direction, size, keep, rate, ELEMENTS)
+
+
+@triton.jit
+def _mirror(Square, size, band, TILE: tl.constexpr):
+    top, left = tl.program_id(1) * TILE, tl.program_id(0) * TILE
+    if left < top // band * band:
+        row, column = (top + tl.arange(0, TILE))[:, None], (left + tl.arange(0, TILE))[None, :]
+        tl.store(Square + column * size + row, tl.load(Square + row * size + column, row < size), row < size)
+
+
+def mirror(square: Tensor, band: int) -> None:
+    assert band % MIRROR_TILE == 0
+    tiles = triton.cdiv(len(square), MIRROR_TILE)
+    _mirror[(tiles, tiles)](square, len(square), band, MIRROR_TILE)
 
 
 @triton.jit
