@@ -47,16 +47,15 @@ class _PlainFormatter(logging.Formatter):
 
 
 def describe(work: Progress) -> str:
-    parts = [f"{work.done:,.0f}" + (f" of {work.total:,.0f}" if work.total else "") + f" {work.unit}"]
+    """The most telling part first, since the Prefect UI cuts it short."""
     if not work.done and not work.total:
-        parts = [f"{show_duration(time.monotonic() - work.started)} so far"]
-    elif work.rate > 0:
-        parts.append(f"{work.rate:,.{0 if work.rate >= 100 else 2}f} {work.unit}/s")
-    if work.note:
-        parts.append(work.note)
+        return show_duration(work.seconds) + ("" if work.ended else " so far")
+    parts = [f"{work.done:,.0f}" + (f" of {work.total:,.0f}" if work.total else "") + f" {work.unit}"]
     if not work.ended and work.seconds_left is not None:
         parts.append(f"{show_duration(work.seconds_left)} left")
-    return ", ".join(parts)
+    if work.rate > 0:
+        parts.append(f"{work.rate:,.{0 if work.rate >= 100 else 2}f} {work.unit}/s")
+    return ", ".join([*parts, *filter(None, [work.note])])
 
 
 class _Bars:

@@ -9,6 +9,7 @@ import queue
 import re
 import signal
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -78,18 +79,19 @@ class Monitor(logging.Handler):
 
     def show_checks(self, checks: list[Check]) -> None:
         rows = [[check.id, check.status, check.message, check.fix] for check in checks]
-        self._publish("preflight", _table(["check", "status", "found", "fix"], rows))
+        counts = ", ".join(f"{count} {status}" for status, count in Counter(row[1] for row in rows).items())
+        self._publish("preflight", _table(["check", "status", "found", "fix"], rows), counts)
 
     def show_summary(self, lines: list[tuple[str, str]]) -> None:
-        self._publish("summary", _table(["result", " "], [list(line) for line in lines]))
+        length = dict(lines).get("Acceptance length")
+        headline = f"Acceptance length {length.split()[0]}" if length else "Done as far as asked"
+        self._publish("summary", _table(["result", " "], [list(line) for line in lines]), headline)
 
-    def _publish(self, key: str, markdown: str) -> None:
-        artifact = self._artifact(key, "markdown", markdown, self._task_run)
+    def _publish(self, key: str, markdown: str, description: str) -> None:
+        artifact = self._artifact(key, "markdown", markdown, self._task_run, description)
         self._calls.put(lambda client: client.create_artifact(artifact))
 
-    def _artifact(
-        self, key: str, kind: str, data: Any, task: Any, description: str | None = None
-    ) -> ArtifactCreate:
+    def _artifact(self, key: str, kind: str, data: Any, task: Any, description: str) -> ArtifactCreate:
         return ArtifactCreate(
             key=key,
             type=kind,
@@ -128,8 +130,8 @@ class Monitor(logging.Handler):
     def _update_bars(self, client: Any) -> None:
         for label in list(self._moved):
             work, task = self._moved.pop(label)
-            percent = min(100 * work.done / work.total, 100.0) if work.total else 100.0 * work.ended
-            text = _text(f"{label}: {describe(work)}")
+            percent = min(100 * work.done / work.total, 100.0) if work.total else 100.0 * bool(work.ended)
+            text = _text(describe(work))
             if label in self._bars:
                 client.update_artifact(self._bars[label], ArtifactUpdate(data=percent, description=text))
             else:

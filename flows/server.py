@@ -7,7 +7,9 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -34,10 +36,19 @@ class Server:
     api: str
     process: Process | None = None  # of the local one
 
-    @property
+    @cached_property
     def ui(self) -> str:
-        named = None if self.process else os.environ.get("PREFECT_UI_URL")
-        return named or self.api.removesuffix("/").removesuffix("/api")
+        if not self.process and (named := os.environ.get("PREFECT_UI_URL")):
+            return named
+        root = self.api.removesuffix("/").removesuffix("/api")
+        with suppress(httpx.HTTPError, ValueError, KeyError):  # a server may have two, and defaults to one
+            about = httpx.get(f"{root}/ui-settings", timeout=10, trust_env=not self.process).json()
+            root += (
+                about[f"{about['default_ui']}_base_url"]
+                .rstrip("/")
+                .removeprefix(httpx.URL(root).path.rstrip("/"))
+            )
+        return root
 
     def answers(self) -> bool:
         """The local one is asked something that needs its database, which may have been deleted."""
@@ -66,7 +77,7 @@ class Server:
         os.environ.update(_NO_TELEMETRY, PREFECT_API_URL=self.api)
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # we show our own lines
         os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
-        os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
+        os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "1")
         if self.process:
             os.environ["PREFECT_HOME"] = str(_folder())
             os.environ["no_proxy"] = ",".join(

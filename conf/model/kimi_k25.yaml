@@ -14,6 +14,7 @@ hardware:
 data:
   path: mlabonne/open-perfectblend  # chat, maths, code and instructions; only its prompts are used
   max_samples: 20000  # a token's states take 57 kB, so about 2.5 TB
+  shuffle: true  # the first rows of a blend may all come from one of its parts
   max_length: 4096
   max_new_tokens: 2048  # answers begin with reasoning
   temperature: 0.6  # greedy reasoning can loop, and loops teach the draft nothing

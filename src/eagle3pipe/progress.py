@@ -15,7 +15,7 @@ class Progress:
     unit: str
     done: float = 0
     note: str = ""
-    ended: bool = False
+    ended: float | None = None
     started: float = field(default_factory=time.monotonic)
     done_at_start: float = 0
 
@@ -30,8 +30,12 @@ class Progress:
         self.update(self.done + amount, note=note)
 
     @property
+    def seconds(self) -> float:
+        return (self.ended or time.monotonic()) - self.started
+
+    @property
     def rate(self) -> float:
-        return (self.done - self.done_at_start) / max(time.monotonic() - self.started, 1e-9)
+        return (self.done - self.done_at_start) / max(self.seconds, 1e-9)
 
     @property
     def seconds_left(self) -> float | None:
@@ -50,5 +54,5 @@ def track(label: str, total: float | None, unit: str, done: float = 0) -> Iterat
     try:
         yield progress
     finally:
-        progress.ended = True
+        progress.ended = time.monotonic()
         progress.update(progress.done)

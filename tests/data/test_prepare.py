@@ -49,6 +49,14 @@ def test_more_rows_leave_earlier_samples_and_their_sides_alone(chatml, max_held_
         assert {held for _, held in fewer} == ({False, True} if count > 1 else {False})
 
 
+def test_a_shuffled_draw_spans_the_file_and_a_larger_one_continues_it(chatml):
+    def rows(count):
+        return [sample.row for sample in chatml(numbered(300), max_samples=count, shuffle=True)]
+
+    assert {row // 100 for row in rows(20)} >= {0, 1, 2} and rows(50)[:20] == rows(20)
+    assert rows(300) == list(range(1, 301))
+
+
 def test_rows_put_in_front_move_only_the_first_two_prompts(chatml):
     before = sides(chatml(numbered(200)))
     assert sides(chatml(numbered(20, start=500) + numbered(200)))[22:] == before[2:]

@@ -6,7 +6,9 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
+import httpx
 import psutil
 import pytest
 
@@ -205,7 +207,7 @@ def test_ctrl_c_sigterm_and_a_cancel_each_checkpoint_the_training(job, prefect):
 
 
 def test_losing_the_prefect_server_and_its_history_loses_no_work(job, prefect):
-    job = job.but("until=extract")
+    job = job.but("until=train")
     with cable_to(prefect) as (address, pull):
         environment = os.environ | {"PREFECT_API_URL": address}
         with Command(job, env=environment) as cut_off:
@@ -220,4 +222,36 @@ def test_losing_the_prefect_server_and_its_history_loses_no_work(job, prefect):
     finally:
         stop_local()
     assert "using a local Prefect server instead" in output and "extract: reused" in output
+    assert "train: reused" in output
     assert run_status(job.folder)["engine_loads"] == 1
+
+
+def test_a_run_can_be_started_from_the_deployment_with_overrides(job, prefect):
+    def deployment():
+        return (
+            httpx.get(f"{prefect}/deployments/name/eagle3pipe/train", timeout=60, trust_env=False)
+            .json()
+            .get("id")
+        )
+
+    command = [sys.executable, "-m", "flows.cli", "deploy", *job.overrides]
+    environment = os.environ | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    with subprocess.Popen(command, cwd=job.folder.parent, env=environment) as serving:
+        try:
+            body = {"parameters": {"overrides": [*job.overrides, "until=prepare", "data.max_samples=7"]}}
+            address = f"{prefect}/deployments/{wait_for(deployment, serving)}/create_flow_run"
+            started = httpx.post(address, json=body, timeout=60, trust_env=False).json()["id"]
+            wait_for(lambda: time.sleep(0.5) or flow_run_of(prefect, started)["end_time"], serving)
+        finally:
+            serving.send_signal(signal.SIGINT)
+    flow_run = flow_run_of(prefect, started)
+    assert (flow_run["state_name"], flow_run["tags"]) == ("Completed", [job.settings().model_name])
+    assert "Prepared 7 samples" in (job.folder / "logs/run.log").read_text()
+
+
+def test_over_ssh_the_address_comes_with_its_tunnel(prefect, monkeypatch):
+    monkeypatch.setenv("SSH_CONNECTION", "192.0.2.1 50000 192.0.2.2 2222")
+    port = httpx.URL(prefect).port
+    shown = subprocess.check_output([sys.executable, "-m", "flows.cli", "ui"], text=True)
+    assert re.search(rf"ssh -N -L {port}:127.0.0.1:{port} -p 2222 \S+@192.0.2.2", shown)
+    assert httpx.get(re.search(r"http\S+", shown)[0], trust_env=False).is_success

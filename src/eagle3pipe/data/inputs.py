@@ -27,7 +27,7 @@ def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_
         name = f"data.mix.{index}" if data.mix else "data"
         inputs[f"{name}.path contents"] = _contents(source, run_dir, "data.path")
         inputs |= {f"{name}.{key}": value for key, value in source.without("path").items()}
-    for key in ("max_samples", "max_length", "responses", "held_out", "max_held_out"):
+    for key in ("max_samples", "shuffle", "max_length", "responses", "held_out", "max_held_out"):
         inputs[f"data.{key}"] = getattr(data, key)
     return inputs
 

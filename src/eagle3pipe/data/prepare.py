@@ -17,6 +17,7 @@ from eagle3pipe.data.inputs import pinned_commit
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.sample_set import REJECTED, SampleSet, SampleWriter, pack, prompt_digest, unpack
 from eagle3pipe.data.shapes import Reading
+from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import estimate_rows, interleave, read_source
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import atomic
@@ -59,6 +60,8 @@ def prepare_samples(data: DataSettings, model: ModelSettings, target: Target, fo
     if data.max_samples is None and len({entry.weight for entry in data.mix}) > 1:
         log.warning("Without data.max_samples every row of data.mix is used, whatever its weight.")
     streams = [read_source(source, pinned_commit(source, run_dir)) for source in data.sources]
+    if data.shuffle and data.max_samples is not None:
+        streams = [drawn(stream, data.max_samples, run_dir) for stream in streams]
     rows = interleave(streams, [entry.weight for entry in data.mix] or [1])
     with closing(convert_rows(converter, rows)) as outcomes:
         samples = _store(

@@ -116,8 +116,7 @@ class Feed:
             done, _ = await asyncio.wait(self._flying, timeout=_FLUSH_SECONDS, return_when="FIRST_COMPLETED")
             for task in sorted(done, key=lambda task: task.exception() is not None):
                 await self._land(task, self._flying.pop(task))
-                rate = self._tokens / (time.monotonic() - progress.started)
-                progress.advance(note=f"{rate:,.0f} tokens/s")
+                progress.advance(note=f"{self._tokens / progress.seconds:,.0f} tokens/s")
             if time.monotonic() - flushed > _FLUSH_SECONDS:
                 flushed = time.monotonic()
                 for split in self._packers:

@@ -64,7 +64,8 @@ class Artifacts:
         sampling = Sampling(data.max_length, data.max_new_tokens, data.temperature, data.top_p, data.seed)
         if data.temperature == 0:  # nucleus and seed then decide nothing
             sampling = Sampling(data.max_length, data.max_new_tokens)
-        return self._split("training", samples, ids, sampling, data.responses == "generate")
+        # Ids are hashes, so in their order each round under a disk budget is a fair draw.
+        return self._split("training", samples, sorted(ids), sampling, data.responses == "generate")
 
     @cached_property
     def evaluation(self) -> Split:
@@ -91,7 +92,7 @@ class Artifacts:
     @cached_property
     def training_inputs(self) -> Inputs:
         own = training_inputs(self.settings.train, self.settings.draft, self.root)
-        shards, samples = self.training.store.folder.name, fingerprint(sorted(self.training.ids))
+        shards, samples = self.training.store.folder.name, fingerprint(self.training.ids)
         return own | {"the shards": shards, "the training samples": samples}
 
     @property

@@ -39,6 +39,8 @@ class DataSettings(Source):
     `split`, `columns` and `roles`."""
     max_samples: PositiveInt | None = None
     """Most samples to use, the held-out split included."""
+    shuffle: bool = False
+    """Draw those from the whole dataset instead of taking its first rows."""
     max_length: int = Field(2048, ge=8)
     """Most tokens in a sample, prompt and answer together."""
     responses: Literal["generate", "keep"] = "generate"
