@@ -5,6 +5,9 @@ import shutil
 
 import pytest
 
+from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.pipeline.stages import Prepare
+from eagle3pipe.settings import Settings
 from eagle3pipe.units import show_bytes
 from tests import tiny
 
@@ -52,6 +55,23 @@ def test_the_suggested_budget_passes_and_costs_what_was_said(job):
     checks = job.set(shards__disk_budget=budget).run()
     assert checks["disk"].status == "pass"
     assert loads in checks["plan"].message
+
+
+def test_prepared_samples_are_counted_without_reading_the_data_again(job):
+    artifacts = Artifacts(Settings(**job.set(data__responses="keep").settings))
+    Prepare(artifacts).work()
+    job.data.unlink()
+    job.remaining = ["fetch", "extract", "train"]
+    checks = job.run()
+    assert f"{len(artifacts.training.ids)} training samples: about" in checks["plan"].message
+    assert {"tokenizer", "data"}.isdisjoint(checks)
+
+
+def test_a_few_prompts_of_ones_own_do_not_count_as_the_most_allowed(job):
+    prompts = tiny.save_conversations(job.folder / "prompts.jsonl", 5, seed=1)
+    checks = job.set(evaluate__path=str(prompts), shards__disk_budget="1MB").run()
+    assert "\n5 evaluation prompts" in checks["plan"].message
+    assert checks["disk"].status == "pass"
 
 
 def test_no_budget_is_suggested_where_none_would_do(job):

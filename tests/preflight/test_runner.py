@@ -94,7 +94,7 @@ def test_a_passed_probe_is_remembered_until_its_inputs_change(bench):
 def test_a_probe_that_hangs_is_ended(bench):
     pid = bench.folder / "pid"
     hang = f"import os, time; open({str(pid)!r}, 'w').write(str(os.getpid())); time.sleep(600)"
-    bench.vllm().patch_vllm("__init__.py", "\n", hang).set(preflight__probe_timeout=4)
+    bench.vllm().patch_vllm("__init__.py", "\n", hang).set(preflight__probe_timeout=8)
     check = bench.run()["vllm_args"]
     assert (check.status, "preflight.probe_timeout" in check.message) == ("fail", True)
     assert not psutil.pid_exists(int(pid.read_text()))
@@ -163,4 +163,4 @@ def test_real_ranks_reduce_and_a_real_step_is_taken(bench):
     checks = bench.run()
     assert [check for check in checks.values() if check.status != "pass"] == []
     assert "2 ranks of training over gloo" in checks["all_reduce"].message
-    assert "128 tokens" in checks["train_step"].message
+    assert "256 tokens runs on cpu" in checks["train_step"].message

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -21,6 +22,8 @@ from eagle3pipe.files import fingerprint, read_json, write_json
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
 from eagle3pipe.processes import home
+
+log = logging.getLogger(__name__)
 
 PACKAGE = Path(__file__).parents[1]
 PROBES = Path(__file__).parent / "probes"
@@ -105,11 +108,12 @@ def _end(child: subprocess.Popen[bytes]) -> None:
         child.wait(30)
 
 
-def remembered(name: str, inputs: object, probe: Callable[[], Finding]) -> Finding:
-    """Run the probe unless it has passed before with these inputs."""
+def remembered(name: str, inputs: object, probe: Callable[[], Finding], slow: bool = True) -> Finding:
+    """Run the probe unless it has passed before with these inputs. A slow one is announced."""
     path = home() / "preflight" / f"{name}-{fingerprint([inputs, source_digest('preflight')])}.json"
     with suppress(OSError, Refusal, KeyError):
         return Finding("pass", f"{read_json(path)['message']} Remembered from an earlier run.")
+    log.log(logging.INFO if slow else logging.DEBUG, "Preflight tries `%s`; a pass is remembered.", name)
     finding = probe()
     if finding.status == "pass":
         with suppress(OSError):  # the memory only saves time

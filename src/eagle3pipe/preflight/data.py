@@ -57,6 +57,11 @@ def prepared(case: Case) -> SampleSet | None:
     return SampleSet(folder) if SampleSet.exists(folder) else None
 
 
+def evaluation_source(case: Case) -> Source | None:
+    data, path = case.settings.data, case.settings.evaluate.path
+    return Source(path=path, config=data.config if path == data.path else None) if path else None
+
+
 def check_data(case: Case) -> Finding:
     settings, problems = case.settings, []
     try:
@@ -66,8 +71,9 @@ def check_data(case: Case) -> Finding:
         readable = False
     done = readable and prepared(case)
     sources = [] if done else [(source, "data.path") for source in settings.data.sources]
-    if settings.evaluate.path and not (done and SampleSet.exists(case.artifacts.prompts_folder)):
-        sources.append((Source(path=settings.evaluate.path), "evaluate.path"))
+    prompts = evaluation_source(case)
+    if prompts and not (done and SampleSet.exists(case.artifacts.prompts_folder)):
+        sources.append((prompts, "evaluate.path"))
     for source, setting in sources:
         try:
             _reach(source, setting, read=not readable or setting == "evaluate.path")  # else the preview does

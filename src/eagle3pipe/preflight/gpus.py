@@ -250,4 +250,4 @@ def check_kernels(case: Case) -> Finding:
     stamps = [
         [str(f), f.stat().st_size, f.stat().st_mtime_ns, sorted(wanted)] for f, wanted in libraries.items()
     ]
-    return remembered("kernels", stamps, read)
+    return remembered("kernels", stamps, read, slow=False)

@@ -177,7 +177,8 @@ def _make_room(case: Case, volume: Volume, available: float) -> str:
 
 
 def _holds_a_sample(case: Case, volume: Volume, budget: float) -> bool:
-    return round_bytes(case, volume, budget) >= volume.training.tokens(1) * case.target.bytes_per_token
+    needed = 0 if volume.trained else volume.training.tokens(1) * case.target.bytes_per_token
+    return round_bytes(case, volume, budget) >= needed
 
 
 def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
@@ -203,6 +204,7 @@ def _small_budget(case: Case, volume: Volume, budget: int) -> list[Finding]:
         return []
     per_token = case.target.bytes_per_token
     certain = round_bytes(case, volume, budget, 0) < volume.training.tokens(1, 0) * per_token / 2
+    certain &= not volume.evaluation.guessed
     kept = show_bytes(volume.evaluation.tokens(volume.evaluation.samples) * per_token)
     message = (
         f"shards.disk_budget={show_bytes(budget)} {'leaves' if certain else 'may leave'} no room for "

@@ -48,7 +48,7 @@ def check_speculators_api(case: Case) -> Finding:
             return Finding("fail", describe(f"Our calls do not fit {name}", mismatches), _REINSTALL)
         return Finding("pass", f"Our calls fit {name}.")
 
-    return remembered("speculators_api", [source_digest(""), stamp(library)], compare)
+    return remembered("speculators_api", [source_digest(""), stamp(library)], compare, slow=False)
 
 
 def _shape(case: Case) -> Shape:
@@ -80,7 +80,7 @@ def check_draft(case: Case) -> Finding:
             f"{shape.heads} heads of {shape.head_dim}, {shape.vocab_size:,} tokens.",
         )
 
-    return remembered("draft", _draft_inputs(case), build)
+    return remembered("draft", _draft_inputs(case), build, slow=False)
 
 
 def _build_on_meta(shape: Shape, target: Target) -> dict[str, tuple[int, ...]]:

@@ -6,11 +6,12 @@ from itertools import islice
 from statistics import fmean
 
 from eagle3pipe.data.sample_set import SampleSet
+from eagle3pipe.data.sources import estimate_rows
 from eagle3pipe.extraction.placement import runs_together
 from eagle3pipe.extraction.split import Split, whole_split
 from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
 from eagle3pipe.preflight.check import CannotRun
-from eagle3pipe.preflight.data import prepared
+from eagle3pipe.preflight.data import evaluation_source, prepared
 from eagle3pipe.samples import Sample
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.training.job import read_position
@@ -28,6 +29,7 @@ class Part:
     written: float  # tokens that the target writes: the most that it may, unless `measured`
     measured: bool = False
     lost: int = 0  # samples of retired or damaged shards, which only need a prefill
+    guessed: bool = False  # `given` comes from other data
 
     def tokens(self, samples: int, answered: float = 1.0) -> float:
         """`answered` is the share of their allowance that the answers are taken to use."""
@@ -55,17 +57,28 @@ def measure_volume(case: Case) -> Volume:
     written = fmean(_allowance(sample, data) for sample in first) if data.responses == "generate" else 0
     training = Part(total - held, total - held, given, written)
 
-    prompt = fmean([*sample.loss_mask, 1].index(1) for sample in first)
-    count = case.settings.evaluate.max_samples
-    count = count if case.settings.evaluate.path else min(count, held)
-    evaluation = Part(count, count, prompt, min(data.max_new_tokens, data.max_length - prompt))
+    ready = samples is not None and SampleSet.exists(case.artifacts.prompts_folder)
+    evaluation = _evaluation(case, first, held, SampleSet(case.artifacts.prompts_folder) if ready else None)
     if not samples or total == held:
         return Volume(training, evaluation, False, 0)
-    if SampleSet.exists(case.artifacts.prompts_folder):
+    if ready:
         evaluation = _less_extracted(evaluation, case.artifacts.evaluation)
     position = read_position(case.artifacts.training_folder)
     trained = position.finished and case.settings.redo != "train"
     return Volume(_less_extracted(training, case.artifacts.training), evaluation, trained, position.round)
+
+
+def _evaluation(case: Case, first: list[Sample], held: int, prompts: SampleSet | None) -> Part:
+    """Until they are prepared, the prompts are taken to be as long as those of the first samples."""
+    data, most = case.settings.data, case.settings.evaluate.max_samples
+    source = None if prompts else evaluation_source(case)
+    if prompts:
+        count, length = len(prompts), prompts.summary["tokens"] / len(prompts)
+    else:
+        count = min(most, (estimate_rows(source) or most) if source else held)
+        length = fmean([*sample.loss_mask, 1].index(1) for sample in first)
+    written = min(data.max_new_tokens, data.max_length - length)
+    return Part(count, count, length, written, guessed=source is not None)
 
 
 def _expected_samples(case: Case) -> int:
