@@ -33,9 +33,8 @@ def check_eagle3(case: Case) -> Finding:
         return Finding("fail", f"In {what}, {target.architecture} does not support EAGLE-3.", fix)
     # A multimodal wrapper leaves the capturing to its language model.
     named = [node.value for node in ast.walk(model.node) if isinstance(node, ast.Constant)]
-    inner = [
-        name for name in [*named, *(target.text_config.get("architectures") or [])] if _is_architecture(name)
-    ]
+    named += target.text_config.get("architectures") or []
+    inner = [name for name in map(str, named) if re.fullmatch(r"\w+ForCausalLM", name)]
     for candidate in (model, *(_implementation(vllm, names, name) for name in inner)):
         captures = list(_captures(candidate, names)) if candidate else []
         if any(captures):
@@ -51,10 +50,6 @@ def check_eagle3(case: Case) -> Finding:
         f"{what} supports EAGLE-3 for {target.architecture}, but its source does not show whether the last "
         "layer is captured. preflight.rehearse=true would."
     )
-
-
-def _is_architecture(name: object) -> bool:
-    return isinstance(name, str) and re.fullmatch(r"\w+ForCausalLM", name) is not None
 
 
 def _implementation(vllm: InstalledVllm, names: Names, architecture: str) -> Scope | None:

@@ -89,7 +89,7 @@ class Case:
     def engine_torch(self) -> Torch | None:
         if not self.needs_vllm:
             return own_torch()
-        return self.found_vllm and find_torch(engine_python(self.settings.engine), self.engine_env)
+        return find_torch(engine_python(self.settings.engine), self.engine_env) if self.found_vllm else None
 
     @property
     def vllm_on_cpu(self) -> bool:

@@ -11,7 +11,7 @@ def find(name: str) -> str | None:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
         return None
-    return spec and next(iter(spec.submodule_search_locations or []), spec.origin)
+    return next(iter(spec.submodule_search_locations or []), spec.origin) if spec else None
 
 
 def main() -> None:
