@@ -156,6 +156,20 @@ def test_the_canary_stops_a_wrong_engine_before_anything_is_stored(job, spoil, m
     assert not job.shard_files()
 
 
+@pytest.mark.parametrize("spoiled", ["sampled", "greedy beside them"])
+def test_the_canary_stops_an_engine_whose_sampler_is_broken(job, spoiled):
+    asked = Counter()
+
+    def contradict_the_tokens(request, reply):
+        asked[str(request)] += 1  # the greedy requests are first made on their own
+        if request.get("temperature") if spoiled == "sampled" else asked[str(request)] == 2:
+            change_states(reply, lambda states: -states)
+
+    job = job.but("data.temperature=0.6", "data.top_p=0.95")
+    with proxied(job, contradict_the_tokens) as job, pytest.raises(Refusal, match="sampler is at fault"):
+        job.run()
+
+
 def test_the_canary_sees_a_middle_layer_differ_from_the_stored_ones(job):
     job.run("data.max_samples=10")
     with (

@@ -24,6 +24,7 @@ _KNOWN_TOKENS = 256
 _MIN_AGREEMENT = 0.9
 # Stored states are bfloat16, so a token this close to the best (in spreads of the logits) is a tie.
 _TIE = 0.05
+_WIDEST_NUCLEUS = 0.999  # a sound sampler leaves it once in a thousand tokens
 
 
 async def run_canary(
@@ -34,6 +35,8 @@ async def run_canary(
     probe: tuple[str, list[int]],
     known: Sequence | None,
     min_cosine: float,
+    temperature: float,
+    top_p: float,
 ) -> Sequence:
     """Refuses an engine that fails. Returns a sequence to hold the next replica against."""
     text, ours = probe
@@ -54,6 +57,8 @@ async def run_canary(
             f"The last layer it captures must be {layer_ids[-1]}, before the final norm. Use the tested vLLM "
             "(scripts/install-engine), and check that it serves this model.",
         )
+    if temperature:
+        await _check_sampling(client, target, prompts, temperature, top_p)
     tokens = np.array(prompts[-1] + batched[-1].answer, np.int32)
     generated = Sequence("", tokens, np.ones(len(tokens), np.bool_), batched[-1].states)
     references = [(generated, "batched and single requests", "Check its kernels and quantization flags.")]
@@ -71,6 +76,25 @@ async def run_canary(
     return known or generated
 
 
+async def _check_sampling(
+    client: Client, target: Target, prompts: list[list[int]], temperature: float, top_p: float
+) -> None:
+    """Sampling runs other kernels. They also serve the greedy evaluation prompts of the same batch."""
+    requests = [Request(prompt, ANSWER_TOKENS, temperature, top_p, n) for n, prompt in enumerate(prompts)]
+    requests += [Request(prompt, ANSWER_TOKENS) for prompt in prompts]
+    done = await asyncio.gather(*map(Pool([client]).complete, requests))
+    agreement = min(
+        await asyncio.to_thread(_agreement, target, done[: len(prompts)], temperature, top_p),
+        await asyncio.to_thread(_agreement, target, done[len(prompts) :]),
+    )
+    if agreement < _MIN_AGREEMENT:
+        raise _refusal(
+            client,
+            f"when it samples, {1 - agreement:.0%} of its tokens are ones that the model would not choose",
+            "Its sampler is at fault. Set data.temperature=0, or run scripts/install-engine.",
+        )
+
+
 def median_cosines(first: States, second: States) -> list[float]:
     """For each layer, over the tokens. A few tokens always differ, where rounding picks another expert."""
     a, b = to_float(first), to_float(second)
@@ -78,7 +102,10 @@ def median_cosines(first: States, second: States) -> list[float]:
     return [float(value) for value in np.median(cosines, axis=0)]
 
 
-def _agreement(target: Target, completions: list[Completion]) -> float:
+def _agreement(
+    target: Target, completions: list[Completion], temperature: float = 0, top_p: float = 1
+) -> float:
+    """The share of the answers' tokens that are the best by their states; if sampled, in the nucleus."""
     import torch
     from safetensors import safe_open
 
@@ -88,8 +115,11 @@ def _agreement(target: Target, completions: list[Completion]) -> float:
         norm, head = tensors.get_tensor("norm").float(), tensors.get_tensor("lm_head")
     normed = torch.nn.functional.rms_norm(torch.from_numpy(last), norm.shape, norm, target.norm_eps)
     logits = torch.cat([normed @ rows.float().T for rows in head.split(8192)], dim=1)
-    behind = logits.max(1).values - logits.gather(1, answers[:, None])[:, 0]
-    return float((behind <= _TIE * logits.std(1)).float().mean())
+    better = logits > logits.gather(1, answers[:, None]) + _TIE * logits.std(1, keepdim=True)
+    if not temperature:
+        return float((~better.any(1)).float().mean())
+    ahead = ((logits / temperature).softmax(1) * better).sum(1)
+    return float((ahead < min(top_p, _WIDEST_NUCLEUS)).float().mean())
 
 
 def _refusal(client: Client, found: str, fix: str) -> Refusal:

@@ -129,8 +129,9 @@ class Engines:
         limit = min(_CANARY_PROMPT_TOKENS, split.sampling.max_length - canary.ANSWER_TOKENS)
         prompts = [split.samples.get(each).input_ids[: max(limit, 1)] for each in split.ids[: canary.PROMPTS]]
         layer_ids, probe = split.store.layer_ids, split.samples.tokenizer_probe
+        sampling = split.sampling.temperature, split.sampling.top_p
         proven = await canary.run_canary(
-            client, self._target, layer_ids, prompts, probe, known, engine.min_cosine
+            client, self._target, layer_ids, prompts, probe, known, engine.min_cosine, *sampling
         )
         if engine.urls:
             _record_assumption(split.store.folder, client.url, layer_ids)
