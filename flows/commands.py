@@ -76,7 +76,7 @@ def verify(options: Namespace) -> int:
 def clean(options: Namespace) -> int:
     from eagle3pipe.files import discard, size_of
     from eagle3pipe.pipeline.record import RunRecord, hold
-    from eagle3pipe.pipeline.upkeep import superseded
+    from eagle3pipe.pipeline.upkeep import describe_superseded, superseded
 
     RunRecord.load(options.run_dir)
     with hold(options.run_dir) as record:
@@ -85,7 +85,7 @@ def clean(options: Namespace) -> int:
             say("Nothing is superseded.")
             return 0
         for path, size in sizes.items():
-            say(f"{show_bytes(size):>10}  {path}")
+            say(f"{show_bytes(size):>10}  {path}  {describe_superseded(path, record)}")
         total = show_bytes(sum(sizes.values()))
         if not (
             options.yes or _confirmed(f"Remove these {total}, which the latest settings do not use? [y/N] ")
@@ -112,6 +112,8 @@ def import_states(options: Namespace) -> int:
     from flows.invocation import open_run
 
     implied = [f"run.dir={options.run_dir}", f"data.path={options.dataset}", "data.responses=keep"]
+    if not any(override.lstrip("+").startswith("data.max_samples=") for override in options.overrides):
+        implied.append("data.max_samples=null")  # a preset's limit is meant for its own data
     settings = load_settings([*options.overrides, *implied], options.config_dir)
     with open_run(settings) as run:
         taken, left = import_hidden_states(run, options.states)
@@ -141,10 +143,18 @@ def engine_stop(options: Namespace) -> int:
     engines = registered()
     for each in engines:
         each.stop()
-        say(f"Stopped the engine for {each.model} (pid {each.pid}).")
+    left = {each.id for each in registered()}
+    for each in engines:
+        if each.id in left:
+            say(
+                f"Workers of pid {each.pid} outlive SIGKILL and may still hold GPU memory; see nvidia-smi.",
+                "red",
+            )
+        else:
+            say(f"Stopped the engine for {each.model} (pid {each.pid}).")
     if not engines:
         say("No engine is up.")
-    return 0
+    return int(any(each.id in left for each in engines))
 
 
 def engine_command(options: Namespace) -> int:

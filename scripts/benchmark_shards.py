@@ -93,7 +93,7 @@ def extract(folder: Path, samples: int, url: str) -> float:
 
     async def feed() -> None:
         client, engine = Client(url, None, WIDTH, 600), EngineSettings(concurrency=8)
-        await Feed(Pool([client]), [whole_split(split)], engine, SHARD_TOKENS, lambda *_: None).run()
+        await Feed(Pool([client]), [whole_split(split)], engine, SHARD_TOKENS, lambda *_: None, [0]).run()
         await client.close()
 
     began = time.perf_counter()

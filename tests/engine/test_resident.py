@@ -36,7 +36,7 @@ def test_only_an_engine_of_the_same_model_and_command_is_attached_to(target, tmp
     on_cpu = replace(LAUNCH, env={"CUDA_VISIBLE_DEVICES": ""})
     first = started(target, on_cpu, run_dir=tmp_path)
     assert started(target, on_cpu, run_dir=tmp_path) == first and len(loads_of(tmp_path)) == 1
-    assert started(replace(target, fingerprint="other"), on_cpu) != first
+    assert started(replace(target, revision="other"), on_cpu) != first
     assert started(target, replace(on_cpu, command=[*LAUNCH.command, "--more"])) != first
     assert (first.folder / "key").stat().st_mode & 0o077 == 0
 
@@ -72,6 +72,6 @@ def test_an_engine_stays_while_it_is_used_and_stops_when_it_is_idle(target):
 def test_files_of_a_killed_runs_requests_are_swept_on_attaching(target, tmp_path):
     launch = replace(LAUNCH, handover=tmp_path / "handover")
     started(target, launch)
-    (launch.handover / "stray.safetensors").touch()
+    (launch.handover / "cmpl-stray.safetensors").touch()
     started(target, launch)
     assert not list(launch.handover.iterdir())

@@ -67,7 +67,7 @@ def test_the_flow_runs_end_to_end_and_repeating_it_does_nothing(job, prefect, tm
         output = first.ends_with(0)
     figures = json.loads((job.folder / "evaluation.json").read_text())
     assert re.search(f"Acceptance length: +{figures['acceptance_length']:.3f}", output)
-    assert re.search(f"vllm serve .*eagle3.*{job.folder}/draft", output) and "\x1b" not in output
+    assert re.search(f"vllm serve .*eagle3.*{job.folder}/draft", output, re.DOTALL) and "\x1b" not in output
     assert {"config.json", "model.safetensors", "README.md"} <= {
         path.name for path in job.folder.glob("draft/*")
     }
@@ -254,4 +254,6 @@ def test_over_ssh_the_address_comes_with_its_tunnel(prefect, monkeypatch):
     port = httpx.URL(prefect).port
     shown = subprocess.check_output([sys.executable, "-m", "flows.cli", "ui"], text=True)
     assert re.search(rf"ssh -N -L {port}:127.0.0.1:{port} -p 2222 \S+@192.0.2.2", shown)
-    assert httpx.get(re.search(r"http\S+", shown)[0], trust_env=False).is_success
+    assert httpx.get(
+        re.search(r"http\S+", shown)[0], headers={"Accept": "text/html"}, trust_env=False
+    ).is_success

@@ -12,10 +12,12 @@ from safetensors.torch import save_file
 
 from eagle3pipe.engine.backends import launch_for, replica_command
 from eagle3pipe.engine.client import healthy
+from eagle3pipe.engine.registry import list_engines
 from eagle3pipe.engine.resident import use_engine
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.pipeline.importing import import_hidden_states
 from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.pipeline.upkeep import superseded
 from eagle3pipe.processes import free_port
 from eagle3pipe.report.summary import describe_extraction
 from tests import tiny
@@ -137,6 +139,56 @@ def test_a_sample_that_always_fails_is_set_aside_with_its_reason_up_to_a_cap(job
         assert job.run() == []
 
 
+def test_many_bad_samples_in_a_row_are_told_apart_from_a_broken_engine(job):
+    job = job.but("engine.max_set_aside=1")
+    job.run("data.max_samples=10")
+    job.run("until=prepare")
+    broken = []
+
+    def fail_new_samples(request, _reply):
+        broken.extend(broken and request.get("stop_token_ids", []))
+        return 500 if request.get("stop_token_ids") or len(broken) > 1 else None
+
+    with proxied(job.but("evaluate.max_samples=1"), fail_new_samples) as job:
+        broken.append("from the first new sample on")
+        with pytest.raises(StageFailure, match="fails on every sample"):
+            job.run()
+        assert not job.artifacts().training.set_aside()
+        broken.clear()
+        job.run()
+    assert len(job.artifacts().training.set_aside()) > 20
+
+
+def test_a_sample_that_fails_when_its_shard_is_rebuilt_is_set_aside(copy):
+    split = copy.artifacts().training
+    shard = split.store.shards()[0]
+    doomed = split.store.reader(shard).read(0)
+    split.store.path(shard.name).unlink()
+    prompt = doomed.input_ids[:-1].tolist()
+    with proxied(copy, lambda request, _: 500 if request["prompt"] == prompt else None) as job:
+        assert job.run() == ["extract"]
+    assert list(split.set_aside()) == [doomed.sample_id]
+    copy.assert_each_sample_is_stored_once()
+
+
+def test_a_lost_shard_record_is_made_up_for_before_training(job):
+    job.run()
+    store = job.artifacts().training.store
+    (store.folder / "shard-000001.json").unlink()
+    assert job.run() == ["extract"]
+    job.assert_each_sample_is_stored_once()
+
+
+def test_a_replica_that_is_up_but_fails_every_request_costs_no_sample(job, caplog):
+    with (
+        proxied(job, lambda *_: None) as good,
+        proxied(job, lambda request, _: 500 if request.get("stop_token_ids") else None) as bad,
+    ):
+        job.run(f"engine.urls={bad.settings().engine.urls + good.settings().engine.urls}")
+    assert not job.artifacts().training.set_aside() and "its work moves to the others" in caplog.text
+    job.assert_each_sample_is_stored_once()
+
+
 def mix_up_single_requests(request, reply):
     if request.get("max_tokens") == 1:
         change_states(reply, lambda states: states.roll(1, 0))
@@ -241,9 +293,17 @@ def test_states_that_speculators_extracted_are_not_extracted_again(job, llama, t
     os.truncate(broken, 500)
     with job.opened() as run:
         assert import_hidden_states(run, tmp_path / "states") == (len(split.ids) - 2, 2)
+        assert not superseded(run.record)
     assert f"Left out {broken}" in caplog.text
     imported = job.shard_files()
     job.run()
     assert job.shard_files().items() > imported.items()
     job.assert_each_sample_is_stored_once()
     assert_states_are_transformers(llama, split, greedy=False)
+
+
+def test_an_engine_that_is_up_but_stuck_is_ended(job, monkeypatch):
+    monkeypatch.setattr("eagle3pipe.extraction.session._CANARY_SECONDS", 0)
+    with pytest.raises(StageFailure, match="is stuck"):
+        job.run()
+    assert not list_engines()

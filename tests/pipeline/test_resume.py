@@ -77,6 +77,8 @@ def test_a_moved_folder_retrains_without_model_data_or_engine(job, llama, tmp_pa
     )
     job = job.but(f"model.path={model}", f"data.path={data}")
     assert job.run() == []
+    (model / "notes.txt").write_text("Downloaded on Friday.")
+    assert job.run() == ["prepare", "fetch"]
     shutil.rmtree(model)
     data.unlink()
     first_draft, loads = (job.folder / "draft").resolve(), loads_of(job.folder)
@@ -86,6 +88,7 @@ def test_a_moved_folder_retrains_without_model_data_or_engine(job, llama, tmp_pa
 
     status, listed = command("clean", job.folder, "--yes")
     assert status == 0 and str(first_draft) in listed and not first_draft.exists()
+    assert "a training with train.max_steps=None" in listed
     assert job.run("train.max_steps=2") == []
 
 
@@ -170,6 +173,11 @@ def test_a_newer_format_is_refused_and_left_as_it_is(job, pattern):
         job.run()
     assert job.shard_files() == before
     assert all(json.loads(path.read_text())["format"] == FORMAT + 1 for path in paths)
+
+
+def test_the_training_shards_may_be_deleted_once_training_is_finished(job):
+    shutil.rmtree(job.artifacts().training.store.folder)
+    assert job.run("evaluate.draft_tokens=2") == ["evaluate"]
 
 
 def test_status_counts_what_is_stored(job, command):

@@ -12,6 +12,7 @@ import pytest
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import size_of
 from eagle3pipe.training.job import read_metrics, read_position
+from tests import tiny
 from tests.flows.commands import Command
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import Job
@@ -20,6 +21,7 @@ from tests.pipeline.runs import Job
 @pytest.fixture(scope="module")
 def unbounded(inputs, tmp_path_factory):
     overrides = ["data.max_samples=120", "data.responses=keep", "evaluate.max_samples=3", "until=train"]
+    overrides += ["train.batch_tokens=64", "train.lr=1e-3"]  # as in real use, a round has many steps
     job = Job(tmp_path_factory.mktemp("unbounded") / "run", *inputs, *overrides, "train.epochs=1")
     job.run()
     return job
@@ -95,3 +97,16 @@ def test_a_later_epoch_prefills_the_stored_answers(unbounded, tmp_path):
 def test_a_budget_that_holds_nothing_is_refused_with_the_fix(job):
     with pytest.raises(Refusal, match=r"shards.disk_budget=20.0 kB leaves no room.*Raise the budget"):
         job.run("shards.disk_budget=20kB")
+
+
+def test_a_budget_set_after_the_disk_filled_up_makes_room_for_evaluation(job, tmp_path):
+    job = job.but("until=extract")
+    job.run()
+    budget, prompts = (
+        size_of(job.folder / "shards") // 2,
+        tiny.save_conversations(tmp_path / "new.jsonl", 3, 9),
+    )
+    job = job.but(f"shards.disk_budget={budget}", f"evaluate.path={prompts}")
+    assert job.run() == ["prepare", "extract"]
+    assert size_of(job.folder / "shards") <= budget
+    job.assert_each_sample_is_stored_once()

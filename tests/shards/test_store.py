@@ -65,6 +65,15 @@ def test_a_file_that_is_cut_short_after_it_was_opened_is_not_read(tmp_path):
         reader.read(1)
 
 
+def test_a_sector_that_cannot_be_read_is_damage(tmp_path):
+    store, shard, _ = stored(tmp_path, [3])
+    reader = store.reader(shard)
+    store.path(shard.name).unlink()
+    store.path(shard.name).symlink_to("/proc/self/mem")  # reading its first pages gives EIO
+    with pytest.raises(DamagedShard, match="the disk cannot read it"):
+        reader.read(0)
+
+
 def test_what_a_killed_writer_left_is_swept_and_finished_shards_stay(tmp_path):
     store, shard, written = stored(tmp_path, [3])
     unrecorded, partial = store.writer(1), store.writer(2)

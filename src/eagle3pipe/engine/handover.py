@@ -1,5 +1,6 @@
 """Take over the file in which an engine left one request's states, and check every sample."""
 
+import asyncio
 import fcntl
 import time
 from contextlib import suppress
@@ -31,6 +32,20 @@ def take_states(path: Path, token_ids: list[int], hidden_size: int, timeout: flo
         for leftover in (path, lock):
             with suppress(OSError):
                 leftover.unlink()
+
+
+def sweep(folder: Path, age: float) -> None:
+    """Delete the files of requests that nobody waits for any more."""
+    for stray in folder.glob("cmpl-*.safetensors*"):
+        with suppress(OSError):
+            if time.time() - stray.stat().st_mtime >= age:
+                stray.unlink()
+
+
+async def keep_swept(folder: Path, age: float) -> None:
+    while True:
+        sweep(folder, age)
+        await asyncio.sleep(60)
 
 
 def _wait_for_writer(lock: Path, timeout: float) -> None:

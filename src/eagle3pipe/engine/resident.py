@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from eagle3pipe.engine.client import healthy
+from eagle3pipe.engine.handover import sweep
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.log_tail import relay_log, why_it_died
 from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, locked, registered
@@ -61,8 +62,7 @@ def use_engine(
                 )
         resident = resident or _started(folder)
         if alone and launch.handover:
-            for stray in launch.handover.glob("*.safetensors*"):  # of requests whose run was killed
-                stray.unlink(missing_ok=True)
+            sweep(launch.handover, age=0)
         with relay_log(resident.log):
             _wait_until_healthy(resident, engine)
             yield resident
@@ -78,7 +78,7 @@ def release(resident: Resident) -> None:
 
 
 def _folder(launch: Launch, target: Target) -> Path:
-    return engines_folder() / fingerprint([target.fingerprint, launch.command, launch.env])
+    return engines_folder() / fingerprint([target.identity, launch.command, launch.env])
 
 
 def _gpus(env: dict[str, str]) -> list[str] | None:
@@ -95,9 +95,13 @@ def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Pat
     gpus = _gpus(env)
     for other in list_engines():
         if [] not in (gpus, other.gpus) and (not gpus or not other.gpus or set(gpus) & set(other.gpus)):
+            fix = (
+                "Another run is using it: wait for that, or choose other GPUs with engine.devices."
+                if in_use(other.folder)
+                else "Repeat the settings that started it, or stop it with `eagle3pipe engine stop`."
+            )
             raise Refusal(
-                f"An engine with other settings holds the GPUs (pid {other.pid}, {other.model}). Repeat the "
-                "settings that started it, or stop it with `eagle3pipe engine stop` and load the model anew."
+                f"An engine with other settings holds the GPUs (pid {other.pid}, {other.model}). {fix}"
             )
     if launch.handover:
         launch.handover.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -56,6 +56,9 @@ async def generate(pool: Pool, split: Split, sample: Sample, next_prompt: NextPr
         answers.append(completion.answer)
         cut_off = completion.cut_off
         prompt = None if cut_off or sample.conversation is None else next_prompt(sample, answers)
+        if prompt is not None:  # mapped states would keep their space in the hand-over folder
+            pieces[-1] = pieces[-1][0], pieces[-1][1].copy()
+            del completion
     if not pieces:
         raise RequestFailed(f"the prompt leaves no room for an answer in {sampling.max_length} tokens")
     cut_off = cut_off or prompt is not None  # a later turn found no room

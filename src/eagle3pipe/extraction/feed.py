@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from eagle3pipe.engine.client import RequestFailed
+from eagle3pipe.engine.client import Request, RequestFailed
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.capture import NextPrompt, generate, known_tokens, prefill
@@ -24,7 +24,7 @@ from eagle3pipe.shards.store import Shard
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 2.0
-_FAILURES_IN_A_ROW = 20  # then it is the engine that is broken, not the samples
+_FAILURES_IN_A_ROW = 20  # then a prompt that is known to work tells whether the engine is to blame
 
 
 @dataclass(frozen=True)
@@ -33,28 +33,37 @@ class _Item:
     sample: Sample
     known: list[Tokens] | None
     shard: Shard | None  # that is being rebuilt
+    vital: bool  # it cannot be set aside
     size: int  # in bytes; where answers are to be generated, the most that one sequence takes
 
 
-def first_size(work: Work) -> int:
-    """The room without which none of the work's new samples would be asked for."""
-    return _item(work.split, work.new[0], None).size
+def new_sizes(work: Work) -> Iterator[int]:
+    """For each of the work's new samples, the room without which it would not be asked for."""
+    return (_item(work, sample_id, None).size for sample_id in work.new)
 
 
-def _item(split: Split, sample_id: str, shard: Shard | None) -> _Item:
+def _item(work: Work, sample_id: str, shard: Shard | None) -> _Item:
+    split = work.split
     sample = split.samples.get(sample_id)
     known = known_tokens(split, sample)
     most = split.sampling.max_length
     if sample.conversation is None:  # one turn
         most = min(len(sample.input_ids) + split.sampling.max_new_tokens, most)
     lengths = [len(tokens.input_ids) for tokens in known] if known else [most]
-    return _Item(split, sample, known, shard, cost(lengths, split.store.hidden_size))
+    return _Item(split, sample, known, shard, work.vital, cost(lengths, split.store.hidden_size))
 
 
 class Feed:
     def __init__(
-        self, pool: Pool, works: list[Work], engine: EngineSettings, max_tokens: int, next_prompt: NextPrompt
+        self,
+        pool: Pool,
+        works: list[Work],
+        engine: EngineSettings,
+        max_tokens: int,
+        next_prompt: NextPrompt,
+        known_good: list[int],
     ) -> None:
+        self._known_good = known_good
         self._pool = pool
         self._works = works
         self._engine = engine
@@ -89,18 +98,18 @@ class Feed:
 
     def _items(self) -> Iterator[_Item]:
         for work in self._works:
-            current = set(work.split.ids)
+            current = set(work.split.usable_ids())
             for recorded in work.rebuild:
-                # Samples that have left the data cannot be prefilled, and nothing would read them.
+                # Samples that were set aside or have left the data are dropped: nothing reads them.
                 shard = replace(
                     recorded, sample_ids=[each for each in recorded.sample_ids if each in current]
                 )
                 for sample_id in dict.fromkeys(shard.sample_ids):
-                    yield _item(work.split, sample_id, shard)
+                    yield _item(work, sample_id, shard)
             for sample_id in work.new:
                 if work.split in self._full:
                     break
-                yield _item(work.split, sample_id, None)
+                yield _item(work, sample_id, None)
 
     async def _pump(self, progress: Progress) -> None:
         items, flushed = self._items(), time.monotonic()
@@ -117,6 +126,10 @@ class Feed:
             for task in sorted(done, key=lambda task: task.exception() is not None):
                 await self._land(task, self._flying.pop(task))
                 progress.advance(note=f"{self._tokens / progress.seconds:,.0f} tokens/s")
+            for split in self._packers.keys() - {
+                each.split for each in (item, *self._flying.values()) if each
+            }:
+                self._packers[split].seal()
             if time.monotonic() - flushed > _FLUSH_SECONDS:
                 flushed = time.monotonic()
                 for split in self._packers:
@@ -143,25 +156,31 @@ class Feed:
         try:
             sequences = task.result()
         except RequestFailed as error:
-            self._set_aside(item, str(error))
-            return
-        self._failures_in_a_row = 0
+            await self._set_aside(item, str(error))
+            sequences = []
+        else:
+            self._failures_in_a_row = 0
         self._tokens += sum(len(sequence.input_ids) for sequence in sequences)
         packer, loop = self._packers[item.split], asyncio.get_running_loop()
         if item.shard is not None:
-            await loop.run_in_executor(self._writer, packer.restore, item.shard, sequences)
-        elif not await loop.run_in_executor(self._writer, packer.add, sequences):
+            await loop.run_in_executor(self._writer, packer.restore, item.shard, item.sample.id, sequences)
+        elif sequences and not await loop.run_in_executor(self._writer, packer.add, sequences):
             self._full.add(item.split)  # its answer is stored, so the next round only prefills it
 
-    def _set_aside(self, item: _Item, reason: str) -> None:
+    async def _set_aside(self, item: _Item, reason: str) -> None:
         """Nothing is recorded if this fails, so the next attempt tries every sample again."""
-        if item.shard is not None:
-            raise StageFailure(f"The engine now fails on a sample of {item.shard.name}: {reason}.")
+        if item.vital:
+            raise StageFailure(
+                f"The engine now fails on sample {item.sample.id}, which training is in the midst of: {reason}. "
+                "If it keeps failing, redo=train starts the training again without it."
+            )
         failed = self._failed[item.split]
         failed[item.sample.id] = reason
         self._failures_in_a_row += 1
         count, total = len(failed) + len(item.split.ids) - len(item.split.usable_ids()), len(item.split.ids)
-        if self._failures_in_a_row >= _FAILURES_IN_A_ROW or count == total:
+        if count == total or (
+            self._failures_in_a_row % _FAILURES_IN_A_ROW == 0 and not await self._works_at_all()
+        ):
             raise StageFailure(f"The engine fails on every sample: {reason}.")
         if count > math.ceil(self._engine.max_set_aside * total):
             raise StageFailure(
@@ -169,3 +188,10 @@ class Feed:
                 f"engine.max_set_aside={self._engine.max_set_aside}. The last failure: {reason}."
             )
         log.warning("Set sample %s aside: %s. See %s", item.sample.id, reason, item.split.set_aside_path)
+
+    async def _works_at_all(self) -> bool:
+        try:
+            await self._pool.complete(Request(self._known_good))
+        except RequestFailed:
+            return False
+        return True

@@ -44,16 +44,21 @@ class Packer:
         self._open_tokens += sum(lengths)
         return True
 
-    def restore(self, shard: Shard, sequences: list[Sequence]) -> None:
+    def restore(self, shard: Shard, sample_id: str, sequences: list[Sequence]) -> None:
+        """Without sequences, the shard goes on without that sample."""
         if shard.name not in self._rebuilding:
             self._store.path(shard.name).unlink(missing_ok=True)  # a damaged file takes room too
             self._rebuilding[shard.name] = self._store.writer(shard), set(shard.sample_ids)
         writer, awaited = self._rebuilding[shard.name]
         for sequence in sequences:
             writer.add(sequence)
-        awaited.remove(sequences[0].sample_id)
+        awaited.remove(sample_id)
         if not awaited:
-            self._commit(writer)
+            if writer.sample_ids:
+                self._commit(writer)
+            else:
+                writer.abandon()
+                self._store.retire(shard)
             del self._rebuilding[shard.name]
 
     def seal(self) -> None:

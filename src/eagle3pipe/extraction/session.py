@@ -10,6 +10,7 @@ from types import TracebackType
 from eagle3pipe.engine import canary
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client, RequestFailed, healthy
+from eagle3pipe.engine.handover import keep_swept
 from eagle3pipe.engine.log_tail import why_it_died
 from eagle3pipe.engine.pool import EngineLost, Pool
 from eagle3pipe.engine.registry import Resident, list_engines, loads_of
@@ -27,6 +28,11 @@ from eagle3pipe.target.weights import download_weights
 log = logging.getLogger(__name__)
 
 _CANARY_PROMPT_TOKENS = 64
+_CANARY_SECONDS = 900  # a first request may compile kernels
+
+
+class _Stuck(Exception):
+    pass
 
 
 class Engines:
@@ -72,6 +78,14 @@ class Engines:
             if log_path is None:
                 raise _no_replica(urls) from None
             raise why_it_died(log_path, "The engine was lost during extraction") from None
+        except _Stuck:
+            if self._resident:
+                self.finish(
+                    even_if_kept=True
+                )  # it would answer /health for ever, and so be attached to again
+            raise StageFailure(
+                "The engine is stuck: it answers /health, but not the canary.", log_path
+            ) from None
         except RequestFailed as error:
             raise StageFailure(f"The engine failed the canary's requests: {error}.", log_path) from error
         except StageFailure as error:
@@ -119,20 +133,32 @@ class Engines:
                     known = await self._prove(client, known or self._stored_sequence())
                     self._proven.add(url)
                 clients.append(client)
-            await Feed(
-                Pool(clients), works, engine, self._settings.shards.max_tokens, self._next_prompt
-            ).run()
+            handover = self._resident.handover if self._resident else engine.handover_dir
+            if handover:
+                sweeping = keep_swept(Path(handover).expanduser(), 2 * engine.request_timeout)
+                stack.callback(asyncio.create_task(sweeping).cancel)
+            max_tokens, known_good = self._settings.shards.max_tokens, self._canary_prompts()[-1]
+            await Feed(Pool(clients), works, engine, max_tokens, self._next_prompt, known_good).run()
+
+    def _canary_prompts(self) -> list[list[int]]:
+        """A kept sample is cut before its answer, so that there is room for the canary's own."""
+        split = self._splits[0]
+        limit = min(_CANARY_PROMPT_TOKENS, split.sampling.max_length - canary.ANSWER_TOKENS)
+        return [
+            split.samples.get(each).input_ids[: max(limit, 1)]
+            for each in split.usable_ids()[: canary.PROMPTS]
+        ]
 
     async def _prove(self, client: Client, known: Sequence | None) -> Sequence:
         split, engine = self._splits[0], self._settings.engine
-        # A kept sample is cut before its answer, so that there is room for the canary's own.
-        limit = min(_CANARY_PROMPT_TOKENS, split.sampling.max_length - canary.ANSWER_TOKENS)
-        prompts = [split.samples.get(each).input_ids[: max(limit, 1)] for each in split.ids[: canary.PROMPTS]]
         layer_ids, probe = split.store.layer_ids, split.samples.tokenizer_probe
-        sampling = split.sampling.temperature, split.sampling.top_p
-        proven = await canary.run_canary(
-            client, self._target, layer_ids, prompts, probe, known, engine.min_cosine, *sampling
-        )
+        try:
+            async with asyncio.timeout(_CANARY_SECONDS):
+                proven = await canary.run_canary(
+                    client, self._target, layer_ids, self._canary_prompts(), probe, known, engine.min_cosine
+                )
+        except TimeoutError:
+            raise _Stuck from None
         if engine.urls:
             _record_assumption(split.store.folder, client.url, layer_ids)
         return proven

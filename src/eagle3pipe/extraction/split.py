@@ -52,6 +52,7 @@ class Work:
     rebuild: list[Shard]  # recorded shards to prefill again
     new: list[str]  # samples that no shard holds yet
     room: float = float("inf")  # bytes for the new ones; those that do not fit are left
+    vital: bool = False  # the trainer has been given these samples, so none can be set aside
 
     def __len__(self) -> int:
         return len(self.new) + sum(len(set(shard.sample_ids)) for shard in self.rebuild)

@@ -11,10 +11,11 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.extraction.feed import first_size
+from eagle3pipe.extraction.feed import new_sizes
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.extraction.split import Split, Work, whole_split
 from eagle3pipe.files import size_of
+from eagle3pipe.progress import track
 from eagle3pipe.shards.rounds import Round, publish_round, read_round
 from eagle3pipe.shards.store import Shard
 from eagle3pipe.training.job import read_position
@@ -41,13 +42,19 @@ class Supply:
     budget: int | None
     together: bool
 
-    def check_shards(self) -> None:
-        """Notice shards that were changed or lost, and sweep up after a killed run."""
-        for split in (self.training, self.evaluation):
-            for shard in split.store.shards():
-                if shard.state == "ready":
-                    split.store.check(shard, thorough=False)
-            split.store.sweep()
+    def check_shards(self, thorough: bool = False) -> None:
+        """Notice shards that were changed or lost, and sweep up after a killed run.
+
+        Only files of another size or time are read, such as those of a copied folder, unless `thorough`.
+        """
+        for store in (self.training.store, self.evaluation.store):
+            ready = [shard for shard in store.shards() if shard.state == "ready"]
+            if doubtful := [shard for shard in ready if thorough or not store.untouched(shard)]:
+                with track("verify", len(doubtful), "shards") as progress:
+                    for shard in doubtful:
+                        store.check(shard)
+                        progress.advance()
+            store.sweep()
 
     def needs_engine(self, engines: Engines) -> bool:
         """Before training can begin or go on. Later rounds do not count."""
@@ -72,7 +79,7 @@ class Supply:
         if self.budget is None:  # nothing limits the training samples, so both share the engine's batches
             engines.extract([evaluation, self._fill(outlook, engines) or repairs])
         else:
-            self._extract_evaluation(engines, evaluation)
+            self._extract_evaluation(engines, evaluation, outlook)
             engines.extract([repairs])
             engines.extract([self._fill(outlook, engines)])
         if not outlook.due:
@@ -115,12 +122,18 @@ class Supply:
                 self.training.store.retire(shard)
 
     def _repairs(self, outlook: _Outlook) -> Work:
-        needed, broken = _ids(outlook.live), ("pending", "retired")
-        if self.budget is None and not outlook.live and not outlook.due:  # finished: keep the folder whole
-            needed, broken = set(self.training.ids), ("pending", "pending")
+        """What the live rounds lack. Once training is finished, what was found damaged."""
         shards = self.training.store.shards()
-        rebuild = [each for each in shards if each.state in broken and not needed.isdisjoint(each.sample_ids)]
-        return Work(self.training, rebuild, [])
+        if self.budget is None and not outlook.live and not outlook.due:
+            usable = set(self.training.usable_ids())
+            damaged = [each for each in shards if each.state == "pending" and usable & set(each.sample_ids)]
+            return Work(self.training, damaged, [])
+        needed = _ids(outlook.live)
+        rebuild = [
+            each for each in shards if each.state != "ready" and not needed.isdisjoint(each.sample_ids)
+        ]
+        unrecorded = needed.difference(*(each.sample_ids for each in shards))
+        return Work(self.training, rebuild, sorted(unrecorded), vital=True)
 
     def _fill(self, outlook: _Outlook, engines: Engines) -> Work:
         """Towards the next round: recorded shards first, then new samples."""
@@ -142,7 +155,7 @@ class Supply:
             if not remaining.isdisjoint(shard.sample_ids) and shard.size <= room:
                 rebuild.append(shard)
                 room -= shard.size
-        fits = work.new and first_size(work) <= room
+        fits = work.new and next(new_sizes(work)) <= room
         return Work(self.training, rebuild, work.new if fits else [], room)
 
     def _next_shards(self, outlook: _Outlook) -> list[Shard]:
@@ -155,10 +168,19 @@ class Supply:
             and taken.isdisjoint(shard.sample_ids)
         ]
 
-    def _extract_evaluation(self, engines: Engines, work: Work) -> None:
+    def _extract_evaluation(self, engines: Engines, work: Work, outlook: _Outlook) -> None:
+        """Its shards stay for good, so training shards that no live round needs make room for them."""
         assert self.budget is not None
+        if not work:
+            return
         room = self.budget - size_of(self._root) - sum(shard.size for shard in work.rebuild) - self._slack
-        engines.extract([replace(work, room=room)])
+        live, sizes = _ids(outlook.live), list(new_sizes(work))
+        shards = self.training.store.shards()
+        spare = [each for each in shards if each.state == "ready" and live.isdisjoint(each.sample_ids)]
+        if room + sum(shard.size for shard in spare) >= max(sizes, default=0):
+            while spare and room < sum(sizes):
+                room += self.training.store.retire(spare.pop()).size
+            engines.extract([replace(work, room=room)])
         if whole_split(self.evaluation):
             raise self._too_small("the evaluation prompts")
 

@@ -78,7 +78,7 @@ class Artifacts:
     ) -> Split:
         """Samples are kept by id, so the data itself is no input: more of it adds to the same shards."""
         target, layer_ids = self.target, self.target.layer_ids(self.settings.model.layer_ids)
-        inputs: Inputs = {"for": purpose, "model": target.fingerprint}
+        inputs: Inputs = {"for": purpose, "model": target.identity}
         if generates:
             inputs |= {f"data.{name}": value for name, value in asdict(sampling).items()}
         answers = Answers(self.root / "answers" / f"{fingerprint(inputs)}.sqlite")

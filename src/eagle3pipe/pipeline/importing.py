@@ -30,6 +30,8 @@ def import_hidden_states(run: Run, states: Path) -> tuple[int, int]:
             f"{states} holds no hs_N.safetensors files. Give the folder that speculators wrote them to."
         )
     run.run_stage("prepare")
+    run.note_artifacts("extract")
+    run.record.save()
     split, shards = run.artifacts.training, run.settings.shards
     split.store.sweep()
     new = whole_split(split).new
@@ -73,4 +75,9 @@ def import_hidden_states(run: Run, states: Path) -> tuple[int, int]:
         log.warning("Left out %s.", problem)
     if len(problems) > _SHOWN:
         log.warning("Left out %d more files.", len(problems) - _SHOWN)
+    if (unused := sum(1 for _ in states.glob("hs_*.safetensors")) - len(split.samples)) > 0:
+        log.warning(
+            "%d files belong to no sample: their rows were rejected, duplicates, or beyond data.max_samples.",
+            unused,
+        )
     return len(split.ids) - len(new) + taken, len(new) - taken

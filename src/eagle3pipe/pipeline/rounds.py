@@ -13,9 +13,11 @@ _IDLE_STARTS = 4  # of the trainer in a row without a new checkpoint
 
 def train_in_rounds(at: Artifacts) -> None:
     supply, folder, idle_starts = at.supply, at.training_folder, 0
+    outcome: str | None = None
     with at.engines() as engines:
         while not (before := read_position(folder)).finished:
-            supply.check_shards()
+            # Where one shard has rotted others may have, and each would cost a model load of its own.
+            supply.check_shards(thorough=outcome == "damaged" and not engines.warm)
             while supply.advance(engines) and not supply.has_live_round:
                 pass
             if supply.complete or not supply.together:

@@ -81,9 +81,7 @@ class Run:
             if entry.inputs and not done:
                 log.info("%s runs again, since %s.", name, _changes(entry.inputs, inputs))
             entry.inputs, entry.seconds = inputs, 0.0
-        entry.artifacts = {
-            role: str(path.relative_to(self.record.folder)) for role, path in stage.outputs().items()
-        }
+        self.note_artifacts(name)
         if not done:
             entry.status = "running"
             self.record.save()
@@ -94,6 +92,13 @@ class Run:
                 entry.seconds += time.monotonic() - started
         stage.present()
         return not done
+
+    def note_artifacts(self, name: StageName) -> None:
+        """Make them the stage's current ones, for `status` and `clean`."""
+        outputs = self._stages[name].outputs().items()
+        self.record.stages[name].artifacts = {
+            role: str(path.relative_to(self.record.folder)) for role, path in outputs
+        }
 
     def _redo_is_due(self, name: StageName) -> bool:
         return self.settings.redo == name and self.record.redoing != name

@@ -239,7 +239,7 @@ class Evaluate(Stage):
             result = evaluate_draft(at.draft_folder, at.target, split.store, split.usable_ids(), draft_tokens)
         except DamagedShard:
             for shard in split.store.shards():
-                split.store.check(shard, thorough=True)
+                split.store.check(shard)
             Extract(at).work()
             result = evaluate_draft(at.draft_folder, at.target, split.store, split.usable_ids(), draft_tokens)
         chat = load_chat(self.settings.model, at.target)

@@ -18,7 +18,15 @@ from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.shards.store import ShardStore
 from eagle3pipe.target.resolve import stored_target
 
-_KINDS = ("target", "samples", "answers", "shards", "checkpoints", "drafts", "evaluations")
+_KINDS = {
+    "target": "another model's or tokenizer's files",
+    "samples": "prepared samples",
+    "answers": "ANSWERS, which only generating them again brings back",
+    "shards": "hidden states",
+    "checkpoints": "a training",
+    "drafts": "a DRAFT",
+    "evaluations": "an evaluation",
+}
 
 
 def _prepared(record: RunRecord, role: str) -> Path:
@@ -66,7 +74,7 @@ def verify_shards(folder: Path) -> tuple[int, dict[Path, str]]:
         shards = [(store, shard) for store in stores for shard in store.shards() if shard.state != "retired"]
         with track("verify", len(shards), "shards") as progress:
             for store, shard in shards:
-                damage = store.check(shard, thorough=True).damage if recording else store.damage(shard)
+                damage = store.check(shard).damage if recording else store.damage(shard)
                 if damage and store.shard(shard.name).state != "retired":  # a running pipeline retires shards
                     damaged[store.path(shard.name)] = damage
                 progress.advance()
@@ -84,3 +92,15 @@ def superseded(record: RunRecord) -> list[Path]:
         and path not in current
         and not path.name.endswith("-journal")
     ]
+
+
+def describe_superseded(path: Path, record: RunRecord) -> str:
+    """What it is and, where it says so, which of its settings are not the latest."""
+    for name, stage in (("store.json", "extract"), ("started.json", "train")):
+        if (path / name).exists():
+            latest, inputs = record.stages[stage].inputs, read_json(path / name)["inputs"]
+            other = [
+                f"{key}={value}" for key, value in inputs.items() if "." in key and value != latest.get(key)
+            ]
+            return " with ".join(filter(None, [_KINDS[path.parent.name], " ".join(other)]))
+    return _KINDS[path.parent.name]

@@ -11,4 +11,4 @@ class EvaluateSettings(Section):
     draft_tokens: PositiveInt = 3
     """Tokens that the draft proposes at a time."""
     serve: bool = False
-    """Also measure in a real vLLM, which loads the model a second time."""
+    """Also measure in a real vLLM, which loads the model twice more: with and without the draft."""

@@ -6,12 +6,14 @@ streams without knowing how many sequences will come, and holds none of them in 
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import struct
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -141,7 +143,7 @@ class ShardReader:
     def __init__(self, path: Path, checksum: str, size: int) -> None:
         self.path = path
         try:
-            with path.open("rb") as file:
+            with self._open() as file:
                 found = os.fstat(file.fileno()).st_size
                 if found != size:
                     raise DamagedShard(path, f"it has {found} bytes instead of {size}")
@@ -150,8 +152,6 @@ class ShardReader:
                 states_end = header["hidden_states"]["data_offsets"][1]
                 file.seek(HEADER_BYTES + states_end)
                 tail = file.read()
-        except FileNotFoundError:
-            raise DamagedShard(path, "it is missing") from None
         except (ValueError, KeyError, IndexError, TypeError):
             raise DamagedShard(path, "its header is unreadable") from None
         if xxhash.xxh3_64_hexdigest(head + tail) != checksum:
@@ -178,13 +178,22 @@ class ShardReader:
         shape = (stop - start - 1, LAYERS, self.hidden_size)
         states = np.empty(shape, np.uint16) if into is None else into
         raw = states.data.cast("B")
-        try:
-            with self.path.open("rb") as file:
-                file.seek(HEADER_BYTES + (start - index) * LAYERS * self.hidden_size * 2)
-                file.readinto(raw)
-        except FileNotFoundError:
-            raise DamagedShard(self.path, "it is missing") from None
+        with self._open() as file:
+            file.seek(HEADER_BYTES + (start - index) * LAYERS * self.hidden_size * 2)
+            file.readinto(raw)
         if xxhash.xxh3_64_intdigest(raw) != int(self._checksums[index]):
             raise DamagedShard(self.path, f"the states of sequence {index} fail their checksum")
         tokens, mask = self.input_ids[start:stop].copy(), self.loss_mask[start:stop].copy()
         return Sequence(self._ids[index].tobytes().hex(), tokens, mask, states)
+
+    @contextmanager
+    def _open(self) -> Iterator[BufferedReader]:
+        try:
+            with self.path.open("rb") as file:
+                yield file
+        except FileNotFoundError:
+            raise DamagedShard(self.path, "it is missing") from None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            raise DamagedShard(self.path, "the disk cannot read it") from None

@@ -129,27 +129,30 @@ class ShardStore:
             return damaged.reason
         return None
 
-    def check(self, shard: Shard, thorough: bool) -> Shard:
-        """Record the shard as ready if it is whole, and condemn it if not.
+    def untouched(self, shard: Shard) -> bool:
+        """Whether the file has the size and time that it had when it was last known to be whole."""
+        try:
+            stat = self.path(shard.name).stat()
+        except FileNotFoundError:
+            return False
+        return (stat.st_size, stat.st_mtime_ns) == (shard.size, shard.checked_mtime)
 
-        Unless `thorough`, a file with the size and time it had when last checked is not read.
-        """
+    def check(self, shard: Shard) -> Shard:
+        """Read the file. Record the shard as ready if it is whole, and condemn it if not."""
         try:
             stat = self.path(shard.name).stat()
         except FileNotFoundError:
             return self.condemn(shard, shard.damage or "it is missing")
-        if not thorough and (stat.st_size, stat.st_mtime_ns) == (shard.size, shard.checked_mtime):
-            return shard
         if damage := self.damage(shard):
             return self.condemn(shard, damage)
         whole = replace(shard, state="ready", damage=None, checked_mtime=stat.st_mtime_ns)
         return shard if whole == shard else self._record(whole)
 
     def sweep(self) -> None:
-        """Delete what a killed writer left: partial files, and shards that no record calls ready."""
-        ready = {self.path(shard.name) for shard in self.shards() if shard.state == "ready"}
+        """Delete what a killed writer left: partial files, and shards that are unrecorded or retired."""
+        kept = {self.path(shard.name) for shard in self.shards() if shard.state != "retired"}
         for path in [*self.folder.glob(f"*{PARTIAL}"), *self.folder.glob("shard-*.safetensors")]:
-            if path not in ready:
+            if path not in kept:
                 path.unlink()
 
     def _record(self, shard: Shard) -> Shard:

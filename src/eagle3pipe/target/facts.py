@@ -14,14 +14,19 @@ TENSORS_FILE = "tensors.safetensors"
 @dataclass(frozen=True)
 class Target:
     path: str  # hub id, or absolute local folder, which may be absent on this machine
-    revision: str  # hub commit; for a local model, its fingerprint
-    fingerprint: str  # of the contents
+    revision: str  # hub commit; for a local model, a fingerprint of its weights and configs
+    fingerprint: str  # of all that `folder` keeps, too
     folder: Path  # in the run folder: configs, index, tokenizer and remote code, but no weight files
     weight_files: dict[str, int]  # name to bytes, as the hub lists them or as found locally
 
     @property
     def local(self) -> bool:
         return Path(self.path).is_absolute()
+
+    @property
+    def identity(self) -> str:
+        """What decides answers and states. A new chat template or a note in the model's folder does not."""
+        return self.revision if self.local else self.fingerprint
 
     @property
     def tensors(self) -> Path:

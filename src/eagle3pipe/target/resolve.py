@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from eagle3pipe.target.facts import Target
 log = logging.getLogger(__name__)
 
 _SMALL_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
+_DECIDES_STATES = re.compile(r"(generation_|hf_quant_)?config\.json|modeling_.*\.py|.*\.safetensors")
 _PROBES, _PROBE_BYTES = 16, 4096
 
 
@@ -79,12 +81,14 @@ def _from_folder(folder: Path, run_dir: Path) -> Target:
     weights = [path for path in files if path.suffix == ".safetensors"]
     try:
         digests = {path.name: xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in small}
-        name = fingerprint(digests | {path.name: _weights_digest(path) for path in weights})
+        digests |= {path.name: _weights_digest(path) for path in weights}
     except OSError as error:
         raise Refusal(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
-    return _keep(
-        str(folder), name, name, small, {path.name: path.stat().st_size for path in weights}, run_dir
+    revision = fingerprint(
+        {name: digest for name, digest in digests.items() if _DECIDES_STATES.fullmatch(name)}
     )
+    sizes = {path.name: path.stat().st_size for path in weights}
+    return _keep(str(folder), revision, fingerprint(digests), small, sizes, run_dir)
 
 
 def _weights_digest(path: Path) -> str:

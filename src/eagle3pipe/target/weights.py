@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -118,17 +118,18 @@ def download_weights(target: Target, whole: bool = True) -> Path:
         total = sum(missing.values())
     if not missing:
         return folder
-    pool = ThreadPoolExecutor(8)
-    try:
-        with track("download", total / 1e6, "MB", (total - sum(missing.values())) / 1e6) as progress:
-            jobs = {
-                pool.submit(hub.hf_hub_download, target.path, n, revision=target.revision): n for n in missing
-            }
-            for job in as_completed(jobs):
-                job.result()
-                progress.advance(missing[jobs[job]] / 1e6)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+
+    def download(name: str) -> int:
+        hub.hf_hub_download(target.path, name, revision=target.revision)
+        return missing[name]
+
+    # Unlike an executor's, these threads are not waited for at exit, so Ctrl-C is prompt.
+    with (
+        ThreadPool(8) as pool,
+        track("download", total / 1e6, "MB", (total - sum(missing.values())) / 1e6) as progress,
+    ):
+        for size in pool.imap_unordered(download, missing):
+            progress.advance(size / 1e6)
     return folder
 
 

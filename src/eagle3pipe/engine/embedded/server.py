@@ -100,7 +100,7 @@ class Handler(BaseHTTPRequestHandler):
             if connection.poll(0):  # the client has hung up
                 generation.abandoned = True
                 return
-        path = Path(self.server.options.handover, f"{uuid.uuid4().hex}.safetensors")
+        path = Path(self.server.options.handover, f"cmpl-{uuid.uuid4().hex}.safetensors")
         path.parent.mkdir(parents=True, exist_ok=True)
         tokens = torch.tensor(generation.prompt + generation.answer[:-1])
         save_file({"hidden_states": torch.cat(generation.states), "token_ids": tokens}, path)
