@@ -16,6 +16,7 @@ from eagle3pipe.shards.store import ShardStore
 from eagle3pipe.training.checkpoints import newest_checkpoint
 from eagle3pipe.training.job import Job, read_metrics, save_job
 
+ROUNDING = 1e-4  # a thirtieth of what one step moves a weight
 LAYERS = [2, 4, 5, 8]
 TRAIN_IDS = [f"{number:032x}" for number in range(24)]
 HELD_OUT_IDS = [f"{number:032x}" for number in range(24, 28)]

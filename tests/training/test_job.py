@@ -31,6 +31,7 @@ def test_only_what_decides_the_weights_is_an_input(tmp_path):
         return training_inputs(TrainSettings(**train), DraftSettings(), tmp_path)
 
     assert inputs() == inputs(nproc=8, devices=[1], checkpoint_every=7, nnodes=2, rendezvous="node0:29500")
+    assert inputs() == inputs(micro_batch_tokens=16)
     assert all(inputs(**{name: 3}) != inputs() for name in ("lr", "seed", "max_steps", "batch_tokens"))
 
 

@@ -18,9 +18,7 @@ from eagle3pipe.shards.rounds import Round, publish_round
 from eagle3pipe.training import rank
 from eagle3pipe.training.job import read_position, save_job
 from eagle3pipe.training.launch import MARK, running_trainer
-from tests.training.runs import TRAIN_IDS, Run, assert_same, wait_until
-
-ROUNDING = 1e-4  # a thirtieth of what one step moves a weight
+from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same, wait_until
 
 
 def processes(run, node=0):

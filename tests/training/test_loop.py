@@ -16,7 +16,7 @@ from eagle3pipe.training.job import Position, load_job, read_position
 from eagle3pipe.training.loader import Loader
 from eagle3pipe.training.model import Blueprint
 from eagle3pipe.training.sizes import checkpoint_bytes
-from tests.training.runs import TRAIN_IDS, Run, assert_same, edit_json, flip_bit, rebuild, sequences
+from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same, edit_json, flip_bit, rebuild, sequences
 
 HALVES = [Round(0, 0, 1, TRAIN_IDS[:12], 0, 0.5), Round(1, 0, 1, TRAIN_IDS[12:], 0.5, 1)]
 NAN = 0x7FC0  # in bfloat16
@@ -90,6 +90,15 @@ def test_a_stopped_training_resumes_exactly_elsewhere_from_other_shards(undistur
     run.job = load_job(run.folder)
     assert run.train() == "finished"
     assert_same(run.weights(), undisturbed.weights())
+
+
+def test_the_micro_batch_may_shrink_on_a_resume(undisturbed, target, tmp_path):
+    run = Run(tmp_path, target)
+    run.train(stop_at=2)
+    run.change(micro_batch_tokens=32)
+    assert run.train() == "finished"
+    assert [r["sample_ids"] for r in run.metrics()] == [r["sample_ids"] for r in undisturbed.metrics()]
+    assert_same(run.weights(), undisturbed.weights(), ROUNDING)
 
 
 def test_max_steps_ends_the_training_and_its_schedule(target, tmp_path):

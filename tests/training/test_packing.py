@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.shards.rounds import Round
 from eagle3pipe.shards.store import Location, Shard
-from eagle3pipe.training.packing import learning_rate, pack, plan_steps, row_tokens, share_of
+from eagle3pipe.training.packing import learning_rate, micro_batches, pack, plan_steps, row_tokens, share_of
 
 
 def locations(lengths):
@@ -26,6 +26,24 @@ def test_every_sequence_reaches_one_rank_and_only_a_lone_one_overfills_a_row(len
     shares = [row for rank in range(ranks) for row in share_of(rows, rank, ranks)]
     assert sorted(indices(shares)) == list(range(len(lengths)))
     assert max(map(row_tokens, shares), default=0) <= max(map(row_tokens, rows), default=0)
+
+
+@given(st.lists(st.integers(1, 300), max_size=60), st.integers(1, 200), st.integers(1, 500))
+def test_micro_batches_hold_every_sequence_and_keep_to_their_limit(lengths, capacity, limit):
+    rows = list(pack(locations(lengths), capacity))
+    batches = micro_batches(rows, limit)
+    assert sorted(indices(batches)) == list(range(len(lengths)))
+    assert all(row_tokens(batch) <= limit or len(batch) == 1 for batch in batches)
+    assert limit < capacity or len(batches) <= len(rows)
+
+
+def test_a_large_step_gives_eight_ranks_one_nearly_full_micro_batch_each():
+    rng = random.Random(0)
+    located = {str(at.index): [at] for at in locations([rng.randint(300, 4096) for _ in range(2000)])}
+    step = next(plan_steps(Round(0, 0, 1, [], 0, 1), located, TrainSettings(batch_tokens=65536)))
+    for rank in range(8):
+        (batch,) = micro_batches(share_of(step.rows, rank, 8), 8192)
+        assert row_tokens(batch) > 0.98 * 8192
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ class TrainSettings(StepSettings):
     batch_tokens: PositiveInt = 8192
     """Tokens in one optimizer step, over all ranks and whatever their number."""
     micro_batch_tokens: PositiveInt = 8192
-    """Most tokens that a rank works on at once; it decides memory. A longer sample goes alone, and whole."""
+    """Most tokens that a rank works on at once; lower it to save memory, also on a resume. A longer
+    sample goes alone, and whole."""
     train_head: bool = True
     """Experimental. Train the draft's output head, which starts as the target's."""
     seed: NonNegativeInt = 0

@@ -15,6 +15,7 @@ from eagle3pipe.training.warm_start import find_warm_start
 __all__ = ["Job", "Position", "load_job", "read_metrics", "read_position", "save_job", "training_inputs"]
 
 _DECIDE_NO_WEIGHTS = (
+    "micro_batch_tokens",
     "checkpoint_every",
     "keep_checkpoints",
     "max_skipped_steps",

@@ -25,7 +25,15 @@ from eagle3pipe.training.learner import Batch, StepResult
 from eagle3pipe.training.loader import Loaded, Loader
 from eagle3pipe.training.metrics import append_metrics, mark_start, metrics_path
 from eagle3pipe.training.model import FROZEN_HEAD_FILE, HEAD
-from eagle3pipe.training.packing import Step, learning_rate, pack, plan_steps, row_plan, row_tokens, share_of
+from eagle3pipe.training.packing import (
+    Step,
+    learning_rate,
+    micro_batches,
+    pack,
+    plan_steps,
+    row_tokens,
+    share_of,
+)
 from eagle3pipe.training.ranks import Ranks, peak_memory
 from eagle3pipe.training.start import Trainee, first_trainee, resumed_trainee
 
@@ -129,7 +137,8 @@ class _Loop:
         end = None if limit is None else done + limit - self.cursor.step
         steps, to_read = tee(islice(plan_steps(work.round, work.located, self.settings), done, end))
         loader = Loader(self.store, pinned=self.ranks.device.type == "cuda")
-        mine = (share_of(step.rows, self.ranks.rank, self.ranks.count) for step in to_read)
+        shares = (share_of(step.rows, self.ranks.rank, self.ranks.count) for step in to_read)
+        mine = (micro_batches(rows, self.settings.micro_batch_tokens) for rows in shares)
         checkpoint_due, began = False, time.monotonic()
         with closing(loader.stream(mine)) as stream:
             for step, loaded in zip(steps, stream, strict=True):
@@ -197,9 +206,8 @@ class _Loop:
     def _validate(self, work: _Work) -> None:
         if not work.held_out:
             return
-        rows = islice(
-            pack(work.held_out, row_plan(self.settings)[1]), self.ranks.rank, None, self.ranks.count
-        )
+        size = min(self.settings.batch_tokens, self.settings.micro_batch_tokens)
+        rows = islice(pack(work.held_out, size), self.ranks.rank, None, self.ranks.count)
         loader = Loader(self.validation_store, pinned=self.ranks.device.type == "cuda")
         damage: dict[str, str] = {}
 

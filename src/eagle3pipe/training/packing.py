@@ -1,5 +1,5 @@
-"""Which sequences make which step. Nothing here depends on the shards' layout, and the steps do not
-depend on the number of ranks: so any number of ranks gives the same weights and resumes any other."""
+"""Which sequences make which step. The steps depend neither on the shards' layout, nor on the number of
+ranks, nor on the size of a micro-batch: so each of these may change between a checkpoint and its resume."""
 
 import heapq
 from bisect import bisect_left, bisect_right, insort
@@ -13,8 +13,9 @@ from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.shards.rounds import Round
 from eagle3pipe.shards.store import Location
 
-Row = list[Location]  # the sequences of one micro-batch
+Row = list[Location]  # sequences that are packed together
 
+_ROW_TOKENS = 8192  # a larger step is packed as several rows, so that ranks get equal shares
 _LOOKAHEAD = 512  # sequences from which a row is filled
 
 
@@ -81,7 +82,7 @@ class Step:
 
 def row_plan(train: TrainSettings) -> tuple[int, int]:
     """Rows in a step, and positions in a row."""
-    rows = -(-train.batch_tokens // train.micro_batch_tokens)
+    rows = -(-train.batch_tokens // _ROW_TOKENS)
     return rows, train.batch_tokens // rows
 
 
@@ -98,7 +99,7 @@ def plan_steps(round_: Round, located: Mapping[str, list[Location]], train: Trai
 
 
 def share_of(rows: list[Row], rank: int, ranks: int) -> list[Row]:
-    """One rank's micro-batches. Rows that do not go round evenly are dealt anew, so that no rank idles."""
+    """One rank's rows. Rows that do not go round evenly are dealt anew, so that no rank idles."""
     if len(rows) % ranks:
         dealt: list[Row] = [[] for _ in range(len(rows) + -len(rows) % ranks)]
         lightest = [(0, number) for number in range(len(dealt))]
@@ -109,6 +110,17 @@ def share_of(rows: list[Row], rank: int, ranks: int) -> list[Row]:
         if max(map(row_tokens, dealt)) <= max(map(row_tokens, rows)):
             rows = dealt
     return [row for row in rows[rank::ranks] if row]
+
+
+def micro_batches(rows: list[Row], limit: int) -> list[Row]:
+    """The rows, cut or joined into batches of at most `limit` positions. A longer sequence goes alone."""
+    batches: list[Row] = []
+    for row in rows:
+        for part in pack(row, limit) if row_tokens(row) > limit else [row]:
+            if batches and row_tokens(batches[-1]) + row_tokens(part) <= limit:
+                part = batches.pop() + part
+            batches.append(part)
+    return batches
 
 
 def learning_rate(train: TrainSettings, progress: float) -> float:

@@ -19,7 +19,6 @@ from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.training.learner import Batch, Learner
 from eagle3pipe.training.model import Blueprint, TargetTensors, build_model, first_weights
-from eagle3pipe.training.packing import row_plan
 from eagle3pipe.training.rank import explain
 from eagle3pipe.training.ranks import peak_memory
 from eagle3pipe.training.sizes import planned_shape
@@ -36,7 +35,7 @@ def probe(target: Target, settings: Settings, device: torch.device) -> dict[str,
         blueprint, target, tensors, first_weights(shape, tensors, train.seed), train.train_head
     )
     learner = Learner(model, train, device)
-    tokens = max(row_plan(train)[1], settings.data.max_length)
+    tokens = max(min(train.batch_tokens, train.micro_batch_tokens), settings.data.max_length)
     batch = Batch(
         states=torch.randn(tokens, 3 * width, dtype=torch.bfloat16),
         last_states=torch.randn(tokens, width, dtype=torch.bfloat16),

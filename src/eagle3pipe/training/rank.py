@@ -73,8 +73,8 @@ def explain(error: Exception) -> str:
     cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:500]}"
     if isinstance(error, MemoryError) or "out of memory" in cause:
         return (
-            f"{cause} Lower train.micro_batch_tokens, data.max_length or draft.vocab_size, "
-            "and see that no engine holds the GPU."
+            f"{cause} See that no engine holds the GPU. Then lower train.micro_batch_tokens, which resumes "
+            "from the last checkpoint, or else draft.vocab_size, which trains anew from the same shards."
         )
     return cause
 
