@@ -18,7 +18,7 @@ from uuid import UUID
 from prefect import get_client, get_run_logger
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import task_run
-from prefect.states import Crashed
+from prefect.states import Crashed, State
 
 from eagle3pipe import progress
 from eagle3pipe.preflight.check import Check
@@ -72,7 +72,7 @@ class Monitor(logging.Handler):
 
         def mark(client: Any) -> None:
             if not client.read_flow_run(flow_run).state.is_final():
-                state = Crashed(message="Its process was killed; a later run resumed the folder.")
+                state: State = Crashed(message="Its process was killed; a later run resumed the folder.")
                 client.set_flow_run_state(flow_run, state, force=True)
 
         self._calls.put(mark)

@@ -79,10 +79,9 @@ class Engines:
                 raise _no_replica(urls) from None
             raise why_it_died(log_path, "The engine was lost during extraction") from None
         except _Stuck:
-            if self._resident:
-                self.finish(
-                    even_if_kept=True
-                )  # it would answer /health for ever, and so be attached to again
+            self._attachment.close()
+            if self._resident:  # or every later attempt would attach to it again
+                release(self._resident)
             raise StageFailure(
                 "The engine is stuck: it answers /health, but not the canary.", log_path
             ) from None
@@ -152,10 +151,11 @@ class Engines:
     async def _prove(self, client: Client, known: Sequence | None) -> Sequence:
         split, engine = self._splits[0], self._settings.engine
         layer_ids, probe = split.store.layer_ids, split.samples.tokenizer_probe
+        prompts, sampling = self._canary_prompts(), (split.sampling.temperature, split.sampling.top_p)
         try:
             async with asyncio.timeout(_CANARY_SECONDS):
                 proven = await canary.run_canary(
-                    client, self._target, layer_ids, self._canary_prompts(), probe, known, engine.min_cosine
+                    client, self._target, layer_ids, prompts, probe, known, engine.min_cosine, *sampling
                 )
         except TimeoutError:
             raise _Stuck from None
