@@ -50,6 +50,7 @@ def test_two_percent_more_drafts_for_the_same_answers_is_loud():
 def test_other_answers_leave_room_for_chance_and_no_more(drafts, agrees):
     served = compare(measured(drafts, [300, 700 - drafts], token=8), PLAIN, TURNS, REPLAYED)
     assert (served["agrees"], served["identical_answers"]) == (agrees, 0)
+    assert ("inconclusive" in served["warnings"][0]) == agrees
     assert "10 of 10 answers differ" in served["warnings"][-1]
 
 

@@ -36,7 +36,8 @@ from eagle3pipe.target.weights import download_weights
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 0.01  # a draft served with every layer id one too high lost 2%
+TOLERANCE = 0.01
+_WRONG_LAYERS = 0.02  # what a draft lost that was served with every layer id one too high
 _ALONE = 4  # prompts that are also timed one at a time, which is where a draft helps most
 _DRAFTS = "vllm:spec_decode_num_drafts_total"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
@@ -112,7 +113,8 @@ def compare(
     # Where rounding has led to other answers than the stored ones, chance adds to the difference.
     low, high = replayed["confidence_interval"]
     chance = (high - low) / 2 * math.sqrt(2 * rewritten / len(turns))
-    agrees = abs(yields[0] - yields[1]) <= TOLERANCE * yields[1] + chance
+    margin = TOLERANCE + chance / yields[1]
+    agrees = abs(yields[0] / yields[1] - 1) <= margin
 
     warnings = []
     if not agrees:
@@ -120,6 +122,12 @@ def compare(
             f"THE SERVED DRAFT DISAGREES WITH THE REPLAY: acceptance length {length:.3f} in vLLM, "
             f"{replayed['acceptance_length']:.3f} replayed. Trust the served figure. vLLM computes "
             "the draft or its input differently from training: check its version and engine.args."
+        )
+    elif margin >= _WRONG_LAYERS:
+        warnings.append(
+            f"The comparison with the replay is inconclusive: {rewritten} of {len(turns)} served answers are "
+            f"not the stored ones, so a difference of up to {margin:.1%} passes as chance, and wrong layers "
+            f"can cost as little as {_WRONG_LAYERS:.0%}. Raise evaluate.max_samples to narrow it."
         )
     if identical < len(turns):
         warnings.append(
