@@ -7,28 +7,36 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
+import psutil
 import pytest
 
-from eagle3pipe.engine.resident import list_engines
+from eagle3pipe.engine.registry import MARK, list_engines, loads_of
+from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.pipeline.stages import Evaluate
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.shards.store import ShardStore
-from flows.server import stop_local
+from eagle3pipe.processes import carrying
+from flows.config import load_settings
 from tests import tiny
+from tests.conftest import at_home
+from tests.data.tiktoken_tokenizer import IDS
 from tests.vllm.environment import ENVIRONMENT, INSIDE, ROOT, needs_vllm
 from tests.vllm.tiny_kimi import save_kimi
 
-pytestmark = [pytest.mark.vllm, needs_vllm, pytest.mark.timeout(2400), pytest.mark.xdist_group("vllm")]
+pytestmark = [pytest.mark.vllm, needs_vllm, pytest.mark.timeout(1800)]
 
 SAMPLES, LAYERS = 48, [2, 4, 5]
 SMALL = [
+    "+model=kimi_k25",
     f"model.layer_ids={LAYERS}",
     f"data.max_samples={SAMPLES}",
     "data.max_length=128",
-    "data.max_new_tokens=24",
+    "data.max_new_tokens=16",
     "data.held_out=0.2",
     "shards.max_tokens=256",
-    "engine.concurrency=8",
+    "engine.concurrency=12",
     "engine.handover_size=50MB",
+    "engine.keep=true",
     "draft.heads=4",
     "draft.kv_heads=2",
     "draft.head_dim=32",
@@ -36,7 +44,7 @@ SMALL = [
     "train.nproc=1",
     "train.batch_tokens=512",
     "train.epochs=8",
-    "train.lr=3e-3",
+    "train.lr=1e-2",
     "retries.extract=0",
     "retries.evaluate=0",
     "wandb.mode=disabled",
@@ -44,12 +52,13 @@ SMALL = [
 ON_CPU = [
     f"engine.python='{ENVIRONMENT}'",
     "engine.tensor_parallel_size=2",
-    "engine.args=[--dtype,float32,--enforce-eager]",
+    "engine.args=[--dtype,float32,--enforce-eager,--kv-cache-memory-bytes,200M]",
     "engine.flags.kv_transfer_config={kv_connector:CpuConnector,kv_connector_module_path:cpu_connector}",
     f"engine.env.PYTHONPATH='{INSIDE}'",
+    f"engine.env.VLLM_CACHE_ROOT='{ENVIRONMENT / 'cache'}'",
     "engine.env.PYTHONDONTWRITEBYTECODE=''",  # every process of vLLM would compile it anew
     "engine.env.TORCH_COMPILE_DISABLE=1",
-    "engine.env.VLLM_CPU_KVCACHE_SPACE=1",
+    "engine.env.OMP_NUM_THREADS=1",
     "engine.env.VLLM_CPU_OMP_THREADS_BIND=nobind",
 ]
 # The CPU build cannot mix MLA with the draft's plain attention. One rank starts sooner than two.
@@ -57,78 +66,100 @@ SERVING = ["evaluate.serve=true", "engine.env.VLLM_MLA_DISABLE=1", "engine.tenso
 
 
 @pytest.fixture(scope="module")
-def story(tmp_path_factory):
+def story(tmp_path_factory, prefect):
     """Killed during extraction, repeated, and then asked to serve the draft."""
     folder = tmp_path_factory.mktemp("kimi")
     story = SimpleNamespace(run=folder / "run", reference=save_kimi(folder / "model"))
     data = tiny.save_conversations(folder / "data.jsonl", SAMPLES)
-    command = [sys.executable, "-m", "flows.train", "+model=kimi_k25", *SMALL, *ON_CPU, "engine.keep=true"]
-    command += [f"model.path={folder / 'model'}", f"data.path={data}", f"run.dir={story.run}"]
+    overrides = [
+        *SMALL,
+        *ON_CPU,
+        f"model.path={folder / 'model'}",
+        f"data.path={data}",
+        f"run.dir={story.run}",
+    ]
+    command = [sys.executable, "-m", "flows.train", *overrides]
 
-    def finish(*overrides):
-        ended = subprocess.run([*command, *overrides], cwd=ROOT, capture_output=True, text=True)
+    def finish(*more):
+        ended = subprocess.run([*command, *more], cwd=ROOT, capture_output=True, text=True)
         assert ended.returncode == 0, ended.stdout + ended.stderr
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("EAGLE3PIPE_HOME", str(folder / "home"))
+    with at_home(folder / "home"), pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
-        patch.delenv("PREFECT_API_URL", raising=False)
-        try:
-            kill_during_extraction(command, story.run, folder / "killed.log")
-            story.killed = run_status(story.run)
-            story.pids_before = [engine.pid for engine in list_engines()]
-            finish()
-            story.resumed = run_status(story.run)
-            story.pids_after = [engine.pid for engine in list_engines()]
-            story.left_over = [list(Path(engine.handover).iterdir()) for engine in list_engines()]
-            finish(*SERVING)
-            story.pids_at_end = [engine.pid for engine in list_engines()]
-        finally:
-            for engine in list_engines():
-                engine.stop()
-            stop_local()
+        kill_during_extraction(command, story.run, folder / "killed.log")
+        story.killed, story.engines_before = run_status(story.run), list_engines()
+        finish()
+        story.resumed, story.engines_after = run_status(story.run), list_engines()
+        story.engine = look_at(story.engines_after[0])
+        finish(*SERVING)
+        story.artifacts = Artifacts(load_settings([*overrides, *SERVING]))
+        story.left_running = [process for load in loads_of(story.run) for process in carrying(MARK, load)]
     return story
 
 
 def kill_during_extraction(command, run, log):
     with log.open("w") as output, subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as child:
         try:
-            while len(list(run.glob("shards/*/shard-*.json"))) < 4:
+            while len(list(run.glob("shards/*/shard-*.json"))) < 3:
                 assert child.poll() is None, log.read_text()
                 time.sleep(0.02)
         finally:
             child.kill()
 
 
+def look_at(engine):
+    processes = [psutil.Process(each.pid) for each in carrying(MARK, engine.id)]
+    sockets = [socket for process in processes for socket in process.net_connections()]
+    return SimpleNamespace(
+        key=engine.key,
+        log=engine.log.read_text(),
+        command_lines=[" ".join(process.cmdline()) for process in processes],
+        addresses={socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN},
+        status_without_key=httpx.get(f"{engine.url}/v1/models", trust_env=False).status_code,
+        strays=list(Path(engine.handover).iterdir()),
+    )
+
+
+def stored(split):
+    return list(split.store.sequences(split.ids))
+
+
 def test_a_killed_run_resumes_on_the_same_engine(story):
     assert 0 < story.killed["samples"] < story.resumed["samples"]
-    assert len(story.pids_before) == 1
-    assert story.pids_after == story.pids_before
+    assert len(story.engines_before) == 1
+    assert story.engines_after == story.engines_before
     assert story.resumed["engine_loads"] == 1
     assert set(story.resumed["stages"].values()) == {"done"}
-    assert story.left_over == [[]]
+    assert story.engine.strays == []
+
+
+def test_all_ranks_stay_on_loopback_behind_a_key_that_shows_nowhere(story):
+    engine = story.engine
+    assert sum("Worker_TP" in line for line in engine.command_lines) == 2
+    assert (engine.addresses, engine.status_without_key) == ({"127.0.0.1"}, 401)
+    assert engine.key not in " ".join([engine.log, *engine.command_lines])
+    files = [path for path in story.run.rglob("*") if path.is_file()]
+    assert [path for path in files if engine.key.encode() in path.read_bytes()] == []
 
 
 def test_the_states_are_those_of_transformers(story):
     import torch
 
-    model, last, checked = story.reference.model, [], set()
-    with model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0])):
-        for sequence in stored_sequences(story.run):
-            with torch.no_grad():
-                layers = model(torch.tensor(sequence.input_ids[None, :-1]), output_hidden_states=True)
+    model, last = story.reference.model, []
+    sequences = stored(story.artifacts.training) + stored(story.artifacts.evaluation)
+    assert len(sequences) == SAMPLES
+    with model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0])), torch.no_grad():
+        for sequence in sequences:
+            layers = model(torch.tensor(sequence.input_ids[None, :-1]), output_hidden_states=True)
             expected = torch.stack([*(layers.hidden_states[n][0] for n in LAYERS), last.pop()[0]], dim=1)
             # Shards hold bfloat16, whose last bit is 1 in 256.
             torch.testing.assert_close(sequence.states_tensor().float(), expected, rtol=2**-7, atol=1e-3)
-            checked.add(sequence.sample_id)
-    assert len(checked) == SAMPLES
 
 
 def test_greedy_answers_ignore_the_models_sampling_defaults(story):
     import torch
 
-    store = min(stores(story.run), key=lambda each: len(each.shards()))  # of the evaluation prompts
-    sequences = list(store.sequences([name for shard in store.shards() for name in shard.sample_ids]))
+    sequences = stored(story.artifacts.evaluation)
     assert sequences
     for sequence in sequences:
         with torch.no_grad():
@@ -137,20 +168,37 @@ def test_greedy_answers_ignore_the_models_sampling_defaults(story):
         assert greedy[answered].tolist() == sequence.input_ids[1:][answered].tolist()
 
 
+def test_sampled_answers_stay_in_the_nucleus_and_end_with_the_turn(story):
+    import torch
+
+    ahead, ends = [], set()
+    for sequence in stored(story.artifacts.training):
+        tokens, answered = torch.tensor(sequence.input_ids).long(), sequence.loss_mask[1:]
+        with torch.no_grad():
+            chances = (story.reference(tokens[None, :-1]).logits[0] / 0.6).softmax(-1)
+        ahead += (chances * (chances > chances.gather(1, tokens[1:, None]))).sum(1)[answered].tolist()
+        assert IDS["<|im_end|>"] not in tokens[1:][answered][:-1]
+        ends.add(int(tokens[-1]))
+    assert 0 < max(ahead) < 0.951
+    assert IDS["<|im_end|>"] in ends
+
+
 def test_vllm_serves_the_draft_as_the_replay_predicts(story):
     replayed = json.loads((story.run / "evaluation.json").read_text())
     served = replayed["served"]
-    assert served["accepted"] > 0
+    assert all(
+        0 < share < 1 for share in served["acceptance_by_position"]
+    )  # or equal counts would say little
     assert (served["tokens"], served["drafts"]) == (replayed["tokens"], replayed["drafts"])
     assert served["identical_answers"] == served["answers"]
     assert (served["agrees"], served["warnings"]) == (True, [])
-    assert story.pids_at_end == []
+    assert story.left_running == []
 
 
-def stores(run):
-    return [ShardStore(path.parent) for path in run.glob("shards/*/store.json")]
-
-
-def stored_sequences(run):
-    for store in stores(run):
-        yield from store.sequences([name for shard in store.shards() for name in shard.sample_ids])
+def test_a_measurement_that_was_cut_short_does_not_load_again_what_it_has_measured(story):
+    result = story.artifacts.evaluation_folder / "served.json"
+    before = result.read_text()
+    result.unlink()
+    Evaluate(story.artifacts).work()
+    assert result.read_text() == before
+    assert len(loads_of(story.run)) == 3

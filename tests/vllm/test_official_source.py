@@ -31,7 +31,11 @@ def commands_of(preset, folder):
     from eagle3pipe.training.model import draft_config
 
     model, draft = save_tiktoken_tokenizer(folder / "model"), folder / "draft"
-    shutil.copy(tiny.SHARED / "kimi" / PRESETS[preset], model / "config.json")
+    config = json.loads((tiny.SHARED / "kimi" / PRESETS[preset]).read_text())
+    config["image_token_id"] = 0  # vLLM decodes it, and the tokenizer here is a small one
+    (model / "config.json").write_text(json.dumps(config))
+    if "nvfp4" in preset:
+        shutil.copy(tiny.SHARED / "kimi/nvfp4_hf_quant_config.json", model / "hf_quant_config.json")
     (model / "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR))
     settings = load_settings([f"+model={preset}", f"model.path={model}"])
     target = resolve_target(settings.model, folder / "run")

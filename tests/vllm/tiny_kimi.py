@@ -59,9 +59,14 @@ def save_kimi(folder):
 
     save_tiktoken_tokenizer(folder)
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": IDS["[BOS]"], "eos_token_id": IDS["[EOS]"]}
-    torch.manual_seed(0)
+    torch.manual_seed(24)  # its answers vary, repeat tokens, and sometimes end their turn
     text_config = json.loads(json.dumps(TEXT_CONFIG | tokens))  # transformers changes what it is given
     model = DeepseekV3ForCausalLM(DeepseekV3Config(**text_config, initializer_range=0.05)).eval()
+    model.model.embed_tokens.weight.data.normal_(std=3)  # or its answers would repeat a single token
+    # Decided answers from a few tokens, which a draft can partly learn from a small run.
+    spoken = torch.zeros(VOCAB_SIZE, 1)
+    spoken[[*range(ord("a"), ord("u")), IDS["<|im_end|>"]]] = 8
+    model.lm_head.weight.data *= spoken
     model.model.norm.weight.data.uniform_(0.2, 2.0)
     model.save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
@@ -72,6 +77,7 @@ def save_kimi(folder):
             "architectures": ["KimiK25ForConditionalGeneration"],
             "model_type": "kimi_k25",
             "dtype": "float32",
+            "image_token_id": IDS["[BOS]"],
             "media_placeholder_token_id": IDS["[BOS]"],
             "tie_word_embeddings": False,
             "text_config": TEXT_CONFIG | tokens | {"model_type": "kimi_k2"},
