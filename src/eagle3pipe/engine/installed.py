@@ -17,7 +17,7 @@ OLDEST = "0.32.0"
 INSTALL_FIX = (
     f"Run scripts/install-engine: it puts vLLM {TESTED} into an environment of its own, leaves any other "
     "vLLM as it is, and is used as long as engine.python is unset. Without a checkout, run "
-    f"`pip install vllm=={TESTED} blobfile` in a new virtual environment and set engine.python to its python."
+    f"`pip install vllm=={TESTED}` in a new virtual environment and set engine.python to its python."
 )
 
 _OWN_ENVIRONMENT = Path(__file__).parents[3] / ".venv-engine"

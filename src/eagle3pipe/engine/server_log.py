@@ -24,7 +24,7 @@ _MOST_LINES, _MOST_CHARACTERS = 4, 1200
 
 
 def load_progress(log: str) -> tuple[int, int] | None:
-    """Weight files loaded and their number, once the load has begun. A draft's file, loaded last, is not counted."""
+    """Weight files loaded and their number, once the load has begun. A draft's file does not count."""
     counts = [(int(done), int(total)) for done, total in _LOADED.findall(log)]
     return max(counts, key=lambda count: count[::-1], default=None)
 
