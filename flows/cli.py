@@ -101,6 +101,9 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except BrokenPipeError:  # such as into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
+    except OSError as error:
+        say(str(error), "bold red", errors)
+        status = 1
     sys.exit(status)
 
 

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -209,6 +211,17 @@ def test_inspect_shows_the_targets_answers_in_input_order(job, command):
     assert all(list(row) == ["id", "source", "row", "input_ids", "loss_mask"] for row in rows)
     assert all(1 <= sum(row["loss_mask"]) <= 8 for row in rows)
     assert "<|im_start|>assistant" in command("inspect", job.folder)[1]
+
+
+def test_clean_works_when_nothing_can_be_written(job):
+    superseded = job.folder / "drafts/0123456789abcdef"
+    superseded.mkdir()
+    subprocess.run(
+        ["sh", "-c", 'ulimit -f 0; exec "$0" -m flows.cli clean "$1" --yes', sys.executable, job.folder],
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    assert not superseded.exists()
 
 
 def test_clean_removes_nothing_unconfirmed(job, command, monkeypatch):

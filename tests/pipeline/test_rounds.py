@@ -15,7 +15,7 @@ from eagle3pipe.training.job import read_metrics, read_position
 from tests import tiny
 from tests.flows.commands import Command
 from tests.pipeline.proxy import proxied
-from tests.pipeline.runs import Job
+from tests.pipeline.runs import Job, once_extracted
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +99,10 @@ def test_a_budget_that_holds_nothing_is_refused_with_the_fix(job):
         job.run("shards.disk_budget=20kB")
 
 
-def test_a_budget_set_after_the_disk_filled_up_makes_room_for_evaluation(job, tmp_path):
+def test_a_budget_set_after_an_interruption_makes_room_for_evaluation(job, tmp_path):
     job = job.but("until=extract")
-    job.run()
+    with pytest.raises(KeyboardInterrupt), once_extracted(38, lambda: signal.raise_signal(signal.SIGINT)):
+        job.run()
     budget, prompts = (
         size_of(job.folder / "shards") // 2,
         tiny.save_conversations(tmp_path / "new.jsonl", 3, 9),
@@ -109,4 +110,4 @@ def test_a_budget_set_after_the_disk_filled_up_makes_room_for_evaluation(job, tm
     job = job.but(f"shards.disk_budget={budget}", f"evaluate.path={prompts}")
     assert job.run() == ["prepare", "extract"]
     assert size_of(job.folder / "shards") <= budget
-    job.assert_each_sample_is_stored_once()
+    assert all(shard.state == "ready" for shard in job.artifacts().evaluation.store.shards())

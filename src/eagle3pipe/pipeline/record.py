@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -81,7 +81,8 @@ def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
         record.holder = (
             f"pid {os.getpid()} on {socket.gethostname()}, since {time.strftime('%Y-%m-%d %H:%M')}"
         )
-        record.save()
+        with suppress(OSError):  # `clean` must work on a full disk
+            record.save()
         yield record
     finally:
         lock.release()
