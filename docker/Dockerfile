@@ -8,7 +8,8 @@ COPY scripts/ scripts/
 COPY conf/ conf/
 COPY flows/ flows/
 COPY src/ src/
-RUN UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 scripts/setup \
+# The base image's UV_OVERRIDE would give our torch another NCCL than the one it was built for.
+RUN env -u UV_OVERRIDE UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 scripts/setup \
     && scripts/install-engine --use python3 \
     && ln -s "$PWD/.venv/bin/eagle3pipe" "$PWD/.venv/bin/prefect" /usr/local/bin/
 

@@ -20,6 +20,7 @@ services:
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api  # as the browser reaches it
       PREFECT_SERVER_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200,http://localhost:4200
       PREFECT_SERVER_ANALYTICS_ENABLED: "false"
+      PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
     volumes:
       - prefect:/prefect
     healthcheck:
