@@ -1,10 +1,10 @@
 """The training loop, fed from shards on disk at Kimi-K2.5's width, against the rate of the bare step.
 
-    python scripts/benchmark_step_loop.py FOLDER [--steps 20] [--epochs 4] [--set fp8=true ...]
+    python scripts/benchmark_step_loop.py FOLDER [--steps 20] [--set fp8=true ...]
 
 FOLDER is made, and needs 0.5 GB for each step of an epoch. The samples are synthetic: tokens follow Zipf's
-law, and a state is a function of the last three tokens, so there is something to learn. The first epoch reads
-the disk; later ones read the page cache, if the shards fit there.
+law, and a state is a function of the last three tokens, so there is something to learn. The loop runs twice:
+while the shards are kept out of the page cache, and while they may stay there. Its second epoch is timed.
 """
 
 import argparse
@@ -13,7 +13,10 @@ import os
 import statistics
 import threading
 import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import benchmark_step as bare
@@ -33,6 +36,7 @@ from eagle3pipe.training.ranks import Ranks
 
 SUPERVISED = 0.9
 SAMPLES_PER_SHARD = 8
+EPOCHS = 3  # the last is cut short
 
 
 def write_target(folder):
@@ -67,17 +71,47 @@ def write_shards(folder, embedding, tokens):
         store.commit(writer)
 
 
-def evict(paths):
-    for path in paths:
+def evict(folder):
+    for path in folder.glob("shards/*.safetensors"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def uncached(folder):
+    done = threading.Event()
+
+    def keep_evicting():
+        while not done.wait(0.5):
+            evict(folder)
+
+    evict(folder)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_evicting)
+        try:
+            yield
+        finally:
+            done.set()
+
+
+def disk_rate(folder):
+    """Bytes a second, with eight threads that do nothing but read."""
+
+    def read(path):
+        with path.open("rb", buffering=0) as file:
+            return sum(iter(partial(file.readinto, bytearray(2**24)), 0))
+
+    evict(folder)
+    began = time.monotonic()
+    with ThreadPoolExecutor(8) as pool:
+        return sum(pool.map(read, folder.glob("shards/*.safetensors"))) / (time.monotonic() - began)
 
 
 def run_loop(folder, settings):
     """Each step's metrics, with the time at which it ended."""
     shards, training = folder / "shards", folder / "checkpoints" / str(time.time_ns())
     ids = sorted(sample for shard in ShardStore(shards).shards() for sample in shard.sample_ids)
-    publish_round(training, Round(0, 0, settings.epochs + 1, ids, 0, 1))
+    publish_round(training, Round(0, 0, EPOCHS, ids, 0, 1))
     draft = DraftSettings(
         vocab_size=None,
         kv_heads=bare.KV_HEADS,
@@ -93,33 +127,35 @@ def run_loop(folder, settings):
 
     def on_step(*_):
         ends.append(time.monotonic())
-        if len(ends) % 10 == 0 and read_metrics(training)[-1]["epoch"] == settings.epochs:
+        if len(ends) % 10 == 0 and read_metrics(training)[-1]["epoch"] == EPOCHS - 1:
             raise InterruptedError  # before the checkpoint, which is not what is measured
 
-    evict(shards.glob("*.safetensors"))
     with suppress(InterruptedError):
         train(training, job, Ranks(bare.DEVICE), threading.Event(), on_step)
     steps = [record for record in read_metrics(training) if record["kind"] == "train"]
     return [record | {"end": end} for record, end in zip(steps, ends, strict=True)]
 
 
-def report(steps, settings, bare_rate):
-    print("| epoch | tokens/s | of the bare step | batch filled | mean loss |\n" + "| --- " * 5 + "|")
-    for epoch in range(settings.epochs):
-        mine = [i for i, record in enumerate(steps) if record["epoch"] == epoch]
-        before, last = steps[max(mine[0] - 1, 0)], steps[mine[-1]]  # the very first step compiles
-        tokens = last["tokens"] - before["tokens"]
-        rate = tokens / (last["end"] - before["end"])
-        filled = tokens / (last["step"] - before["step"]) / settings.batch_tokens
-        loss = statistics.mean(steps[i]["loss"] for i in mine)
-        print(f"| {epoch + 1} | {rate:,.0f} | {rate / bare_rate:.0%} | {filled:.1%} | {loss:.3f} |")
+def report(source, steps, bare_rate, compiled):
+    before, last = (
+        max((s for s in steps if s["epoch"] == epoch), key=lambda s: s["step"]) for epoch in (0, 1)
+    )
+    tokens = last["tokens"] - before["tokens"]
+    rate = tokens / (last["end"] - before["end"])
+    filled = statistics.median(b["tokens"] - a["tokens"] for a, b in pairwise(steps)) / bare.TOKENS
+    first_loss, last_loss = (statistics.mean(s["loss"] for s in part) for part in (steps[:5], steps[-5:]))
+    print(
+        f"| {source} | {rate:,.0f} | {rate * 8 * bare.WIDTH / 1e9:.1f} | {rate / bare_rate:.0%} "
+        f"| {filled:.1%} | {first_loss:.1f} to {last_loss:.1f} in {len(steps)} steps "
+        f"| {sum(at > steps[0]['end'] for at in compiled)} |",
+        flush=True,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=20, help="in an epoch")
-    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=JSON", help="settings of the step")
     arguments = parser.parse_args()
     folder = arguments.folder
@@ -129,17 +165,24 @@ def main():
         write_shards(folder / "shards", write_target(folder / "target"), arguments.steps * bare.TOKENS)
     seconds = bare.run_ours(bare.REDUCED, bare.make_batch(SUPERVISED), **changed).seconds
     bare.release()
-    sizes = {"batch_tokens": bare.TOKENS, "micro_batch_tokens": bare.TOKENS, "epochs": arguments.epochs}
+    sizes = {"batch_tokens": bare.TOKENS, "micro_batch_tokens": bare.TOKENS}
     settings = TrainSettings(**bare.SETTINGS | {"train_head": False, "lr": 1e-4} | sizes | changed)
-    print(f"The bare step: {bare.TOKENS / seconds:,.0f} tokens/s.", flush=True)
+    print(
+        f"The bare step: {bare.TOKENS / seconds:,.0f} tokens/s. The disk: {disk_rate(folder) / 1e9:.1f} GB/s."
+    )
+    print(
+        "| read from | tokens/s | GB/s | of the bare step | median batch filled | loss | late compilations |"
+    )
+    print("| --- " * 7 + "|", flush=True)
     compiled = []
     if bare.GPU:
         import triton
 
         triton.knobs.runtime.jit_cache_hook = lambda **_: compiled.append(time.monotonic())
-    steps = run_loop(folder, settings)
-    report(steps, settings, bare.TOKENS / seconds)
-    print(f"Kernels compiled after the first step: {sum(at > steps[0]['end'] for at in compiled)}.")
+    for source, condition in (("page cache", nullcontext()), ("disk", uncached(folder))):
+        with condition:
+            report(source, run_loop(folder, settings), bare.TOKENS / seconds, compiled)
+        bare.release()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ class Learner:
         capability = torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else (0, 0)
         if settings.fp8 and capability < (8, 9):
             raise Refusal("train.fp8 needs a GPU of compute capability 8.9 or later. Set train.fp8=false.")
-        self.ops, dtype, kind = plain, torch.float32, Matrix
+        self.ops: ModuleType = plain
+        dtype, kind = torch.float32, Matrix
         if capability >= (8, 0):
             # Triton does not come with torch's CPU builds.
             self.ops, dtype = importlib.import_module("eagle3pipe.training.step.kernels"), torch.bfloat16

@@ -31,21 +31,29 @@ def agree(name, inputs, *rest):
     """Outputs, and the gradients of all `inputs`."""
     results = []
     for ops in (kernels, plain):
-        leaves = [(t if ops is kernels else t.float()).clone().requires_grad_() for t in inputs]
-        outputs = getattr(ops, name)(*(leaf.clone() for leaf in leaves), *rest)
+        leaves = [
+            (t if ops is kernels else t.float()).clone().requires_grad_() for t in inputs if t is not None
+        ]
+        copies = (leaf.clone() for leaf in leaves)
+        outputs = getattr(ops, name)(*(t if t is None else next(copies) for t in inputs), *rest)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         torch.manual_seed(1)
         torch.autograd.backward(outputs, [random(*output.shape).to(output) for output in outputs])
         results.append([*(output.detach() for output in outputs), *(leaf.grad for leaf in leaves)])
     for i, (ours, expected) in enumerate(zip(*results, strict=True)):
         assert ours.shape == expected.shape
-        assert distance(ours.float(), expected) < TOLERANCE, f"result {i}"
+        assert distance(ours.float(), expected.float()) < TOLERANCE, f"result {i}"
 
 
-def test_norms():
+@pytest.mark.parametrize("carry_norm", [False, True])
+@pytest.mark.parametrize("updated", [False, True])
+def test_the_streams_norm(updated, carry_norm):
+    inputs = [random(11, 48, dtype=torch.float32), random(11, 48) if updated else None]
+    agree("add_norm", [*inputs, random(48, dtype=torch.float32)], 0.1, DTYPE, carry_norm)
+
+
+def test_the_norm_of_frozen_inputs():
     weight = random(48, dtype=torch.float32)
-    agree("norm", [random(11, 48), weight], 0.1)
-    agree("add_norm", [random(11, 48), random(11, 48), weight], 0.1)
     for scale in (weight, None):
         x = random(3, 48)
         expected = plain.normalise(x.float(), scale, 16, 0.1)
@@ -133,11 +141,12 @@ def test_muon(shape, monkeypatch):
 def test_a_gpu_follows_the_cpu_and_resumes_on_it(options, settings, tmp_path):
     model, settings = make_model(**options), StepSettings(**settings, input_noise=0)
     cpu, gpu = (Learner(model, settings, torch.device(device)) for device in ("cpu", "cuda"))
+    tolerance = 0.1 if settings.loss == "lk_hybrid" else 0.05  # its gradient jumps where q passes p
     for step in range(3):
         batches = [conversations(step), make_batch([[0, 0]]), conversations(step + 5)]
         assert gpu.backward(batches).loss == pytest.approx(cpu.backward(batches).loss, rel=0.01)
         for name, parameter in cpu.weights.trained.items():
-            assert distance(gpu.weights.trained[name].grad.cpu(), parameter.grad) < 0.05, name
+            assert distance(gpu.weights.trained[name].grad.cpu(), parameter.grad) < tolerance, name
         gpu.step(batches, 0.01)
         gpu.save(tmp_path)
         cpu.load(tmp_path)

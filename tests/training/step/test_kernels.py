@@ -62,7 +62,9 @@ def test_every_kernel_fits_sm120_at_kimis_size(compiled):
     rows, weight = find_rows(make_batch([[1, 1]]), 3), empty(width, dtype=torch.float32)
     backward(kernels.attend(empty(2, 64, 128), empty(2, 16, 128), empty(1, 2, 16, 128), rows))
     backward(kernels.add_rotate(empty(2, 8192), empty(2, 8192), torch.empty(2, 128), 64))
-    backward(sum(kernels.add_norm(empty(2, width), empty(2, width), weight, 1e-5)))
+    for carry_norm in (False, True):
+        stream, update = empty(2, width, dtype=torch.float32), empty(2, width)
+        backward(sum(kernels.add_norm(stream, update, weight, 1e-5, torch.bfloat16, carry_norm)))
     backward(kernels.swiglu(empty(2, 2 * 12288)))
     kernels.normalise(empty(2, 3 * width), torch.empty(3 * width), 3 * width, 1e-5)
     target = kernels.summarise(empty(2, vocabulary))

@@ -34,31 +34,26 @@ def unroll(
     else:
         normed_width = width if w.config.fc_norm else states.shape[1]
         state = normed_linear(states, w.input_norm, normed_width, eps, w.fc, ops)
-    normed = ops.norm(state, w.state_norm, eps)
+    _, normed = ops.add_norm(state, None, w.state_norm, eps, w.dtype, False)
     context = ops.add_rotate(linear(normed, w.kv_of_state), token_kv, angles[rows.positions], kv_heads)
 
     # From here on, only the rows.
-    normed, token_kv = normed.index_select(0, rows.at), token_kv.index_select(0, rows.padded)
-    if not w.config.norm_before_residual:
-        state = state.index_select(0, rows.at)
+    state, token_kv = state.index_select(0, rows.at), token_kv.index_select(0, rows.padded)
     positions = rows.positions[rows.at]
     own = context.new_empty(0, count, *context.shape[1:])
     outputs = []
     for k in range(steps):
         turn = angles[positions + k]
+        state, normed = ops.add_norm(state, None, w.state_norm, eps, w.dtype, w.config.norm_before_residual)
         if k:
-            normed = ops.norm(state, w.state_norm, eps)
             kv = ops.add_rotate(linear(normed, w.kv_of_state), token_kv[k : k + count], turn, kv_heads)
             own = torch.cat([own, kv[None]])
         queries = ops.add_rotate(linear(normed, w.q_of_state), token_q[k : k + count], turn, heads)
         attended = linear(ops.attend(queries, context, own, rows), w.out)
-        residual = normed if w.config.norm_before_residual else state
-        state, normed = ops.add_norm(attended, residual, w.mlp_norm, eps)
+        state, normed = ops.add_norm(state, attended, w.mlp_norm, eps, w.dtype, False)
         mixed = linear(ops.swiglu(linear(normed, w.gate_up)), w.down)
-        state, output = ops.add_norm(mixed, state, w.final_norm, eps)
+        state, output = ops.add_norm(state, mixed, w.final_norm, eps, w.dtype, w.config.norm_output)
         outputs.append(output)
-        if w.config.norm_output:
-            state = output
     return outputs
 
 

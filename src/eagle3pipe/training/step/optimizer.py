@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -99,7 +100,7 @@ class Optimizer:
                 self.ops.adamw(piece.value, master, piece.grad, moments, clip, lr, decay, self.updates)
         self._exchange(lambda piece: dist.broadcast(piece.value, piece.owner, async_op=True))
 
-    def _exchange(self, start: Callable[[Piece], dist.Work]) -> None:
+    def _exchange(self, start: Callable[[Piece], Any]) -> None:
         if self.ranks > 1:
             for work in [start(piece) for piece in self.pieces]:
                 work.wait()

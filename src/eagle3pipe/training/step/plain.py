@@ -21,14 +21,17 @@ def normalise(x: Tensor, weight: Tensor | None, width: int, eps: float) -> Tenso
     return unit if weight is None else unit * weight
 
 
-def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, eps)
+def add_norm(
+    stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype, carry_norm: bool
+) -> tuple[Tensor, Tensor]:
+    """The residual stream that goes on, and the norm of `stream + update` in `dtype`, for the next product.
 
-
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The sum, and its norm."""
-    total = x + residual
-    return total, norm(total, weight, eps)
+    The stream is the sum, or with `carry_norm` its norm. Rounding it to bf16 would add a third to the
+    gradients' error.
+    """
+    total = stream if update is None else stream.float() + update
+    normed = F.rms_norm(total.float(), weight.shape, weight, eps)
+    return normed if carry_norm else total, normed.to(dtype)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

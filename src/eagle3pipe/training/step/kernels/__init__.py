@@ -8,11 +8,11 @@ from eagle3pipe.training.step.kernels.attention import attend
 from eagle3pipe.training.step.kernels.elementwise import add_rotate, swiglu
 from eagle3pipe.training.step.kernels.fp8 import Fp8Matrix
 from eagle3pipe.training.step.kernels.loss import compare, summarise
-from eagle3pipe.training.step.kernels.norm import add_norm, norm, normalise
+from eagle3pipe.training.step.kernels.norm import add_norm, normalise
 from eagle3pipe.training.step.kernels.update import adamw, descend, mirror, nesterov, unfold
 
-# 8,192 rows of Kimi's vocabulary. Fewer would leave multiprocessors idle in the head's backward product.
-LOGITS_AT_ONCE = 8192 * 163840
+# 5,120 rows of Kimi's vocabulary. Fewer would leave multiprocessors idle in the head's backward product.
+LOGITS_AT_ONCE = 5120 * 163840
 
 __all__ = [
     "LOGITS_AT_ONCE",
@@ -25,7 +25,6 @@ __all__ = [
     "descend",
     "mirror",
     "nesterov",
-    "norm",
     "normalise",
     "summarise",
     "swiglu",

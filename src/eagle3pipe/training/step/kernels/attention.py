@@ -28,25 +28,34 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _locate(query, kv_head, KV: tl.constexpr, GROUP: tl.constexpr):
+def _locate(
+    query: tl.tensor, kv_head: tl.tensor,
+    KV: tl.constexpr, GROUP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """A key head's query number as its row, and as an index into [R, heads]."""
     row = query // GROUP
     return row, (row * KV + kv_head) * GROUP + query % GROUP
 
 
 @triton.jit
-def _vectors(X, index, DIM: tl.constexpr):
+def _vectors(X: tl.tensor, index: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     return X + index[:, None] * DIM + tl.arange(0, DIM)[None, :]
 
 
 @triton.jit
-def _keys_and_values(X, token, kv_head, KV: tl.constexpr, DIM: tl.constexpr):
+def _keys_and_values(
+    X: tl.tensor, token: tl.tensor, kv_head: tl.tensor,
+    KV: tl.constexpr, DIM: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     Keys = _vectors(X, token * 2 * KV + kv_head, DIM)
     return tl.load(Keys), tl.load(Keys + KV * DIM)
 
 
 @triton.jit
-def _query_tile(Start, At, count, KV: tl.constexpr, GROUP: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
+def _query_tile(
+    Start: tl.tensor, At: tl.tensor, count: tl.tensor,
+    KV: tl.constexpr, GROUP: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """This program's queries, and the keys they see: all see `low` to `clear`, some `clear` to `high`."""
     # Late rows see the most keys, so they go first. Beyond the end, the last query is repeated.
     query = (tl.num_programs(0) // KV - 1 - tl.program_id(0) // KV) * M + tl.arange(0, M)
@@ -60,9 +69,10 @@ def _query_tile(Start, At, count, KV: tl.constexpr, GROUP: tl.constexpr, M: tl.c
 
 @triton.jit(do_not_specialize=["count", "earlier"])
 def _forward(
-    Q, Context, Own, Start, At, Out, Lse, count, earlier, scale,
+    Q: tl.tensor, Context: tl.tensor, Own: tl.tensor, Start: tl.tensor, At: tl.tensor, Out: tl.tensor,
+    Lse: tl.tensor, count: tl.tensor, earlier: tl.tensor, scale: tl.tensor,
     KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     kv_head, row, index, real, start, at, low, clear, high = _query_tile(Start, At, count, KV, GROUP, M, N)
     q = tl.load(_vectors(Q, index, DIM))
     scale *= LOG2_E
@@ -96,9 +106,10 @@ def _forward(
 
 @triton.jit(do_not_specialize=["count", "earlier"])
 def _backward_own(
-    Q, Own, Out, DOut, Lse, Delta, DQ, DOwn, count, earlier, scale,
+    Q: tl.tensor, Own: tl.tensor, Out: tl.tensor, DOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor,
+    DQ: tl.tensor, DOwn: tl.tensor, count: tl.tensor, earlier: tl.tensor, scale: tl.tensor,
     KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One row and key head: gradients through the row's own keys, and `Delta` for the other kernels."""
     row, kv_head, member = tl.program_id(0) // KV, tl.program_id(0) % KV, tl.arange(0, BLOCK)
     index, real = tl.program_id(0) * GROUP + member, member < GROUP
@@ -124,9 +135,10 @@ def _backward_own(
 
 @triton.jit(do_not_specialize=["count"])
 def _backward_queries(
-    Q, Context, Start, At, DOut, Lse, Delta, DQ, count, scale,
+    Q: tl.tensor, Context: tl.tensor, Start: tl.tensor, At: tl.tensor, DOut: tl.tensor, Lse: tl.tensor,
+    Delta: tl.tensor, DQ: tl.tensor, count: tl.tensor, scale: tl.tensor,
     KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     kv_head, _, index, real, start, at, low, clear, high = _query_tile(Start, At, count, KV, GROUP, M, N)
     q, dout = tl.load(_vectors(Q, index, DIM)), tl.load(_vectors(DOut, index, DIM))
     lse, delta = tl.load(Lse + index)[:, None], tl.load(Delta + index)[:, None]
@@ -147,9 +159,11 @@ def _backward_queries(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _backward_keys(
-    Q, Context, FirstReader, EndReader, Order, DOut, Lse, Delta, DContext, tokens, scale,
+    Q: tl.tensor, Context: tl.tensor, FirstReader: tl.tensor, EndReader: tl.tensor, Order: tl.tensor,
+    DOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor, DContext: tl.tensor, tokens: tl.tensor,
+    scale: tl.tensor,
     KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     kv_head = tl.program_id(0) % KV
     token = tl.load(Order + tl.program_id(0) // KV).to(tl.int32) * N + tl.arange(0, N)
     within = tl.minimum(token, tokens - 1)
@@ -175,9 +189,8 @@ def _backward_keys(
 @cache
 def shared_memory(device: torch.device) -> int:
     """Bytes that one block may use."""
-    return (
-        torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 0
-    )
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin
 
 
 def _shape(queries: Tensor, context: Tensor) -> dict[str, int]:

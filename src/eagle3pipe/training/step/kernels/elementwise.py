@@ -12,7 +12,10 @@ HEADS_PER_PROGRAM = 16
 
 
 @triton.jit
-def _swiglu(GateUp, Out, WIDTH: tl.constexpr, BACKWARD: tl.constexpr, BLOCK: tl.constexpr):
+def _swiglu(
+    GateUp: tl.tensor, Out: tl.tensor,
+    WIDTH: tl.constexpr, BACKWARD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Backward, `Out` holds its own gradient and `GateUp` is overwritten with its own."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     Gate, inside = GateUp + row * 2 * WIDTH + columns, columns < WIDTH
@@ -49,10 +52,10 @@ class _Swiglu(torch.autograd.Function):
 
 @triton.jit
 def _rotate(
-    X, Other, Angles, Out,
+    X: tl.tensor, Other: tl.tensor, Angles: tl.tensor, Out: tl.tensor,
     HEADS: tl.constexpr, ROTATED: tl.constexpr, HALF: tl.constexpr, SIGN: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     column = tl.arange(0, BLOCK_HALF)[None, :]

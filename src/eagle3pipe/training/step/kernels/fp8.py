@@ -24,20 +24,30 @@ class Quantised(NamedTuple):
 
 
 @triton.jit
-def _tile(X, count, stride, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def _tile(
+    X: tl.tensor, count: tl.tensor, stride: tl.tensor,
+    WIDTH: tl.constexpr, TILE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     row = (tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
     column = (tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE))[None, :]
     return row, column, tl.load(X + row * stride + column, (row < count) & (column < WIDTH), 0.0)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _find_scale(X, Scale, count, stride, LARGEST: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def _find_scale(
+    X: tl.tensor, Scale: tl.tensor, count: tl.tensor, stride: tl.tensor,
+    LARGEST: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     _, _, x = _tile(X, count, stride, WIDTH, TILE)
     tl.atomic_max(Scale, tl.max(tl.abs(x)).to(tl.float32) / LARGEST, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["count"])
-def _cast(X, Scale, Straight, Transposed, count, padded, stride, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def _cast(
+    X: tl.tensor, Scale: tl.tensor, Straight: tl.tensor, Transposed: tl.tensor, count: tl.tensor,
+    padded: tl.tensor, stride: tl.tensor,
+    WIDTH: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     row, column, x = _tile(X, count, stride, WIDTH, TILE)
     small = (x.to(tl.float32) * (1 / tl.load(Scale))).to(Straight.dtype.element_ty)
     tl.store(Straight + row * WIDTH + column, small, (row < count) & (column < WIDTH))

@@ -11,14 +11,14 @@ COLUMNS, WARPS = 2048, 4
 
 
 @triton.jit
-def _load(Row, start, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _load(Row: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Beyond the end comes a logit of probability 0 that, unlike -inf, can be subtracted from itself."""
     columns = start + tl.arange(0, BLOCK)
     return tl.load(Row + columns, columns < VOCAB, -1e30).to(tl.float32)
 
 
 @triton.jit
-def _scan(Row, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _scan(Row: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A row's log-sum-exp and its first best token."""
     top, best_start, total = -1e30, 0, tl.zeros([BLOCK], tl.float32)
     for start in range(0, VOCAB, BLOCK):
@@ -31,7 +31,10 @@ def _scan(Row, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _summarise(Logits, Lse, Best, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _summarise(
+    Logits: tl.tensor, Lse: tl.tensor, Best: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     lse, best = _scan(Logits + row * VOCAB, VOCAB, BLOCK)
     tl.store(Lse + row, lse)
@@ -40,9 +43,10 @@ def _summarise(Logits, Lse, Best, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["TargetLse", "TargetBest", "Weights"])
 def _compare(
-    Logits, Targets, TargetLse, TargetBest, Weights, Losses, Hits,
+    Logits: tl.tensor, Targets: tl.tensor, TargetLse: tl.tensor, TargetBest: tl.tensor, Weights: tl.tensor,
+    Losses: tl.tensor, Hits: tl.tensor,
     SHARPNESS: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     Row, Target = Logits + row * VOCAB, Targets + row * VOCAB
     lse, best = _scan(Row, VOCAB, BLOCK)

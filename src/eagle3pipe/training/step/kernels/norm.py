@@ -1,4 +1,4 @@
-"""RMS norm, alone or after a residual sum."""
+"""RMS norm, of frozen inputs and of the residual stream."""
 
 from typing import Any
 
@@ -11,41 +11,51 @@ ROWS_PER_PROGRAM = 8
 
 
 @triton.jit
-def _forward(
-    X, Residual, Weight, Total, Out, eps, WIDTH: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr
-):
+def _norm(
+    X: tl.tensor, Update: tl.tensor, Weight: tl.tensor, Total: tl.tensor, Exact: tl.tensor, Out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     run, columns = tl.program_id(0), tl.arange(0, BLOCK)
     at, inside = run.to(tl.int64) * WIDTH + columns, columns < WIDTH
     x = tl.load(X + at, inside, 0.0).to(tl.float32)
-    if Residual is not None:
-        x += tl.load(Residual + at, inside, 0.0).to(tl.float32)
+    if Update is not None:
+        x += tl.load(Update + at, inside, 0.0).to(tl.float32)
         tl.store(Total + at, x, inside)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
     if Weight is not None:
         x *= tl.load(Weight + run % RUNS * WIDTH + columns, inside, 0.0)
+    if Exact is not None:
+        tl.store(Exact + at, x, inside)
     tl.store(Out + at, x, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _backward(
-    X, Weight, DOut, DTotal, DX, DWeights, eps, count,
+def _norm_backward(
+    Total: tl.tensor, Weight: tl.tensor, DOut: tl.tensor, DExact: tl.tensor, DTotal: tl.tensor,
+    DStream: tl.tensor, DUpdate: tl.tensor, DWeights: tl.tensor, eps: tl.tensor, count: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     weight = tl.load(Weight + columns, columns < WIDTH, 0.0)
     dweight = tl.zeros([BLOCK], tl.float32)
     for i in range(ROWS):
         row = program * ROWS + i
         at, inside = row * WIDTH + columns, (columns < WIDTH) & (row < count)
-        x = tl.load(X + at, inside, 0.0).to(tl.float32)
+        x = tl.load(Total + at, inside, 0.0).to(tl.float32)
         dout = tl.load(DOut + at, inside, 0.0).to(tl.float32)
+        if DExact is not None:
+            dout += tl.load(DExact + at, inside, 0.0)
         dx = tl.zeros([BLOCK], tl.float32)
         if DTotal is not None:
             dx = tl.load(DTotal + at, inside, 0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
         unit, dunit = x * scale, dout * weight
         dweight += dout * unit
-        tl.store(DX + at, dx + (dunit - unit * (tl.sum(dunit * unit) / WIDTH)) * scale, inside)
+        dx += (dunit - unit * (tl.sum(dunit * unit) / WIDTH)) * scale
+        tl.store(DStream + at, dx, inside)
+        if DUpdate is not None:
+            tl.store(DUpdate + at, dx, inside)
     tl.store(DWeights + program * WIDTH + columns, dweight, columns < WIDTH)
 
 
@@ -56,55 +66,45 @@ def _layout(width: int) -> dict[str, int]:
 
 def normalise(x: Tensor, weight: Tensor | None, width: int, eps: float) -> Tensor:
     x = x.contiguous()
-    out = torch.empty_like(x)
-    _forward[(x.numel() // width,)](
-        x, None, weight, None, out, eps, RUNS=x.shape[1] // width, **_layout(width)
-    )
+    out, runs = torch.empty_like(x), x.shape[1] // width
+    _norm[(len(x) * runs,)](x, None, weight, None, None, out, eps, RUNS=runs, **_layout(width))
     return out
-
-
-def _gradients(
-    x: Tensor, weight: Tensor, eps: float, dout: Tensor, dtotal: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    programs = triton.cdiv(len(x), ROWS_PER_PROGRAM)
-    dx, dweights = torch.empty_like(x), weight.new_empty(programs, len(weight))
-    dtotal = None if dtotal is None else dtotal.contiguous()
-    _backward[(programs,)](
-        x, weight, dout.contiguous(), dtotal, dx, dweights, eps, len(x),
-        ROWS=ROWS_PER_PROGRAM, **_layout(len(weight)),
-    )  # fmt: skip
-    return dx, dweights.sum(0)
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.eps = eps
-        return normalise(x, weight, len(weight), eps)
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight = ctx.saved_tensors
-        return *_gradients(x, weight, ctx.eps, dout, None), None
 
 
 class _AddNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        total, out = torch.empty_like(x), torch.empty_like(x)
-        _forward[(len(x),)](x, residual, weight, total, out, eps, RUNS=1, **_layout(len(weight)))
+    def forward(
+        ctx: Any,
+        stream: Tensor,
+        update: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        dtype: torch.dtype,
+        carry_norm: bool,
+    ) -> tuple[Tensor, Tensor]:
+        total = stream if update is None else torch.empty_like(stream, dtype=torch.float32)
+        exact = torch.empty_like(stream, dtype=torch.float32) if carry_norm else None
+        out = torch.empty_like(stream, dtype=dtype)
+        _norm[(len(out),)](stream, update, weight, total, exact, out, eps, RUNS=1, **_layout(len(weight)))
         ctx.save_for_backward(total, weight)
         ctx.set_materialize_grads(False)
-        ctx.eps = eps
-        return total, out
+        ctx.rest = eps, carry_norm, stream.dtype, update is not None
+        return total if exact is None else exact, out
 
     @staticmethod
-    def backward(ctx: Any, dtotal: Tensor | None, dout: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        total, weight = ctx.saved_tensors
-        dx, dweight = _gradients(total, weight, ctx.eps, dout, dtotal)
-        return dx, dx, dweight, None
+    def backward(ctx: Any, dcarried: Tensor | None, dout: Tensor) -> tuple[Tensor | None, ...]:
+        (total, weight), (eps, carry_norm, stream_dtype, updated) = ctx.saved_tensors, ctx.rest
+        programs, dout = triton.cdiv(len(total), ROWS_PER_PROGRAM), dout.contiguous()
+        dcarried = None if dcarried is None else dcarried.contiguous()
+        dexact, dtotal = (dcarried, None) if carry_norm else (None, dcarried)
+        dstream = torch.empty_like(total, dtype=stream_dtype)
+        dupdate = torch.empty_like(dout) if updated else None
+        dweights = weight.new_empty(programs, len(weight))
+        _norm_backward[(programs,)](
+            total, weight, dout, dexact, dtotal, dstream, dupdate, dweights, eps, len(total),
+            ROWS=ROWS_PER_PROGRAM, **_layout(len(weight)),
+        )  # fmt: skip
+        return dstream, dupdate, dweights.sum(0), None, None, None
 
 
-norm = _Norm.apply
 add_norm = _AddNorm.apply

@@ -16,9 +16,10 @@ MIRROR_TILE = 64
 
 @triton.jit
 def _adamw(
-    Value, Master, Grad, Mean, Square, size, clip, keep, rate, correction,
+    Value: tl.tensor, Master: tl.tensor, Grad: tl.tensor, Mean: tl.tensor, Square: tl.tensor, size: tl.tensor,
+    clip: tl.tensor, keep: tl.tensor, rate: tl.tensor, correction: tl.tensor,
     BETA1: tl.constexpr, BETA2: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
     grad = tl.load(Grad + at, inside) * clip
@@ -54,7 +55,10 @@ def adamw(
 
 
 @triton.jit
-def _nesterov(Grad, Momentum, Out, size, clip, beta, BLOCK: tl.constexpr):
+def _nesterov(
+    Grad: tl.tensor, Momentum: tl.tensor, Out: tl.tensor, size: tl.tensor, clip: tl.tensor, beta: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
     grad = tl.load(Grad + at, inside) * clip
@@ -70,7 +74,11 @@ def nesterov(grad: Tensor, momentum: Tensor, clip: float, beta: float, dtype: to
 
 
 @triton.jit
-def _descend(Value, Master, Direction, size, keep, rate, BLOCK: tl.constexpr):
+def _descend(
+    Value: tl.tensor, Master: tl.tensor, Direction: tl.tensor, size: tl.tensor, keep: tl.tensor,
+    rate: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
     master = tl.load(Master + at, inside) * keep - rate * tl.load(Direction + at, inside).to(tl.float32)
@@ -84,7 +92,7 @@ def descend(value: Tensor, master: Tensor, direction: Tensor, keep: float, rate:
 
 
 @triton.jit
-def _mirror(Square, size, band, TILE: tl.constexpr):
+def _mirror(Square: tl.tensor, size: tl.tensor, band: tl.tensor, TILE: tl.constexpr) -> None:
     top, left = tl.program_id(1) * TILE, tl.program_id(0) * TILE
     if left < top // band * band:
         row, column = (top + tl.arange(0, TILE))[:, None], (left + tl.arange(0, TILE))[None, :]
@@ -99,9 +107,10 @@ def mirror(square: Tensor, band: int) -> None:
 
 @triton.jit
 def _unfold(
-    Product, Matrix, Weight, Grad, DWeights, height, width, stride,
+    Product: tl.tensor, Matrix: tl.tensor, Weight: tl.tensor, Grad: tl.tensor, DWeights: tl.tensor,
+    height: tl.tensor, width: tl.tensor, stride: tl.tensor,
     ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     band, column = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     row = (band * ROWS + tl.arange(0, ROWS))[:, None]
     inside = (row < height) & (column < width)[None, :]
