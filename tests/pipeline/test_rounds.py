@@ -21,7 +21,7 @@ from tests.pipeline.runs import Job, once_extracted
 @pytest.fixture(scope="module")
 def unbounded(inputs, tmp_path_factory):
     overrides = ["data.max_samples=120", "data.responses=keep", "evaluate.max_samples=3", "until=train"]
-    overrides += ["train.batch_tokens=64", "train.lr=1e-3"]  # as in real use, a round has many steps
+    overrides += ["train.batch_tokens=64", "train.lr=4e-4"]  # as in real use, a round has many steps
     job = Job(tmp_path_factory.mktemp("unbounded") / "run", *inputs, *overrides, "train.epochs=1")
     job.run()
     return job
