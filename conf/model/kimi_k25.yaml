@@ -44,5 +44,4 @@ draft:
 train:
   nproc: 8
   batch_tokens: 65536  # 8,192 for each rank
-  lr: 3e-4
   checkpoint_every: 250
