@@ -17,10 +17,10 @@ from torch import Tensor
 from eagle3pipe.training.step.batch import Rows
 
 # Queries, keys, warps and pipeline stages of a tile. The large ones are the fastest on Hopper;
-# the small ones fit SM120's 101,376 bytes a block.
+# the small ones fit SM120's 101,376 bytes of shared memory a block, and its registers.
 TILES = {
     "large": {"forward": (64, 64, 4, 3), "queries": (64, 64, 4, 2), "keys": (64, 64, 4, 2)},
-    "small": {"forward": (128, 32, 4, 3), "queries": (64, 32, 4, 3), "keys": (32, 64, 4, 3)},
+    "small": {"forward": (128, 32, 8, 3), "queries": (64, 32, 4, 3), "keys": (32, 64, 8, 3)},
     "wide heads": {"forward": (32, 32, 4, 1), "queries": (32, 32, 4, 1), "keys": (32, 32, 4, 1)},
 }
 LARGE_TILES_NEED = 227 * 1024
