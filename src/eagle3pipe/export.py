@@ -103,8 +103,8 @@ def _model_card(
         "vocabulary": f"{shape.vocab_size:,} of the target's {target.vocab_size:,} tokens",
         "started from": f"`{train.init_from}`" if train.init_from else "scratch",
         "training": f"{cursor.step:,} steps over {cursor.tokens:,} tokens",
-        "recipe": f"{train.optimizer} at {train.lr:g}, {train.loss} loss on {train.ttt_steps} positions, "
-        f"seed {train.seed}",
+        "recipe": f"{train.optimizer} at {train.peak_lr(target.hidden_size):.3g}, "
+        f"{train.loss} loss on {train.ttt_steps} positions, seed {train.seed}",
         "fingerprint": f"`{training.name}`",
         "made with": ", ".join(f"{package} {version(package)}" for package in ("speculators", "torch")),
     }

@@ -87,7 +87,13 @@ class Run:
         self.folder = folder / "checkpoints" / "training"
         self.store = ShardStore.create(folder / "shards", target.path, target.revision, LAYERS, 64)
         write_shards(self.store, made or sequences(target.path))
-        defaults = {"epochs": 2, "batch_tokens": 128, "micro_batch_tokens": 64, "lr": 3e-3}
+        defaults = {
+            "epochs": 2,
+            "batch_tokens": 128,
+            "micro_batch_tokens": 64,
+            "lr": 3e-3,
+            "train_head": True,
+        }
         settings = TrainSettings(**(defaults | train))
         self.job = Job(
             name="tiny",

@@ -90,4 +90,12 @@ def test_steps_cover_their_rounds_share_of_the_schedule():
 
 def test_the_learning_rate_rises_and_falls():
     train = TrainSettings(lr=2, warmup=0.2)
-    assert [learning_rate(train, at) for at in (0.1, 0.2, 0.6, 1)] == pytest.approx([1, 2, 1, 0])
+    assert [learning_rate(train, 64, at) for at in (0.1, 0.2, 0.6, 1)] == pytest.approx([1, 2, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "width", "peak"), [("muon", 576, 4.2e-3), ("muon", 7168, 1.2e-3), ("adamw", 7168, 7e-5)]
+)
+def test_the_default_learning_rate_falls_with_the_width(optimizer, width, peak):
+    train = TrainSettings(optimizer=optimizer)
+    assert learning_rate(train, width, train.warmup) == pytest.approx(peak, rel=0.02)

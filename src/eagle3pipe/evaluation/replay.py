@@ -72,8 +72,9 @@ def replay_sequence(model: Any, sequence: Sequence, draft_tokens: int) -> list[A
     device, ids = model.fc.weight.device, sequence.input_ids.tolist()
     after = [index for start, stop in spans for index in range(start, stop)]
     states = sequence.states_tensor()[:, :3].flatten(1).to(device)
-    on_device = (torch.tensor(values, device=device) for values in (ids, after))
-    proposals = dict(zip(after, propose(model, states, *on_device, draft_tokens).tolist(), strict=True))
+    input_ids, newest = (torch.tensor(values, device=device) for values in (ids, after))
+    proposed = propose(model, states, input_ids, newest, draft_tokens)
+    proposals = dict(zip(after, proposed.tolist(), strict=True))
     answers = []
     for start, stop in spans:
         runs = accepted_runs(ids[start:stop], [proposals[index] for index in range(start, stop)])

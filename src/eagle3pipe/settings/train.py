@@ -1,3 +1,4 @@
+import math
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -35,8 +36,8 @@ class TrainSettings(StepSettings):
     """Passes over the samples."""
     max_steps: PositiveInt | None = None
     """Stop after this many optimizer steps, even within an epoch. The schedule ends there too."""
-    lr: PositiveFloat = 1e-3
-    """Peak learning rate."""
+    lr: PositiveFloat | None = None
+    """Peak learning rate. Default: 0.1 / sqrt(the target's width) for Muon, 0.5 / width for AdamW."""
     warmup: float = Field(0.02, ge=0, lt=1)
     """Experimental. Share of the training over which the learning rate rises; it then falls linearly."""
     batch_tokens: PositiveInt = 8192
@@ -44,8 +45,8 @@ class TrainSettings(StepSettings):
     micro_batch_tokens: PositiveInt = 8192
     """Most tokens that a rank works on at once; lower it to save memory, also on a resume. A longer
     sample goes alone, and whole."""
-    train_head: bool = True
-    """Experimental. Train the draft's output head, which starts as the target's."""
+    train_head: bool = False
+    """Experimental. Train the draft's output head, which starts as the target's or the warm start's."""
     seed: NonNegativeInt = 0
     """Decides the first weights and the order of samples."""
     init_from: str | None = None
@@ -64,6 +65,10 @@ class TrainSettings(StepSettings):
     """Training nodes, which share the run folder. The log gives the command for the other nodes."""
     rendezvous: str | None = Field(None, pattern=r"^[^\s:]+:\d{1,5}$")
     """With several nodes, `HOST:PORT` at which the others reach this one."""
+
+    def peak_lr(self, width: int) -> float:
+        """The defaults change a layer's output by as much at any width."""
+        return self.lr or (0.1 / math.sqrt(width) if self.optimizer == "muon" else 0.5 / width)
 
     @model_validator(mode="after")
     def _nodes_can_meet(self) -> Self:

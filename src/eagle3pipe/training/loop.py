@@ -170,7 +170,7 @@ class _Loop:
         settings, before = self.settings, self.cursor
         limit = settings.max_steps or math.inf
         start, stop = max(step.start, before.step / limit), max(step.stop, (before.step + 1) / limit)
-        lr = learning_rate(settings, (start + stop) / 2)
+        lr = learning_rate(settings, self.store.hidden_size, (start + stop) / 2)
         result = self.trainee.learner.step(loaded.batches, lr, loaded.upcoming)
         tokens = sum(map(row_tokens, step.rows))
         self.last_step_finite = finite = math.isfinite(result.loss + result.grad_norm)
@@ -231,7 +231,10 @@ class _Loop:
 
     def _diverged(self, finding: str) -> StageFailure:
         intact = f" The checkpoint of step {self.saved.step} is intact." if self.saved.step else ""
-        return StageFailure(f"{finding}.{intact} Lower train.lr; the same shards are used again.")
+        lr = self.settings.peak_lr(self.store.hidden_size)
+        return StageFailure(
+            f"{finding}.{intact} Lower train.lr from {lr:.2g}; the same shards are used again."
+        )
 
     def _record(self, kind: str, result: StepResult, **more: Any) -> None:
         if self.ranks.rank == 0:

@@ -98,6 +98,7 @@ def first_weights(shape: Shape, frozen: TargetTensors, seed: int) -> dict[str, T
     """All but the head, which starts as the target's.
 
     Matrices scale with their input's width: at Kimi's, the usual fixed 0.02 saturates the attention.
+    The final norm starts at half the target's, since a draft that knows nothing should not be confident.
     """
     generator = torch.Generator().manual_seed(seed)
     weights = {}
@@ -106,7 +107,7 @@ def first_weights(shape: Shape, frozen: TargetTensors, seed: int) -> dict[str, T
             weights[name] = torch.ones(size)
         elif name != HEAD:
             weights[name] = torch.empty(size).normal_(std=0.5 * size[1] ** -0.5, generator=generator)
-    weights["norm.weight"] = frozen.norm.float().clone()
+    weights["norm.weight"] = frozen.norm.float() / 2
     return weights
 
 

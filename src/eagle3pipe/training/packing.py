@@ -123,9 +123,9 @@ def micro_batches(rows: list[Row], limit: int) -> list[Row]:
     return batches
 
 
-def learning_rate(train: TrainSettings, progress: float) -> float:
+def learning_rate(train: TrainSettings, width: int, progress: float) -> float:
     """A linear rise and a linear fall. It follows the share done, because the number of steps is
     unknown while answers remain to be generated."""
     if progress < train.warmup:
-        return train.lr * progress / train.warmup
-    return train.lr * max(1 - progress, 0) / (1 - train.warmup)
+        return train.peak_lr(width) * progress / train.warmup
+    return train.peak_lr(width) * max(1 - progress, 0) / (1 - train.warmup)

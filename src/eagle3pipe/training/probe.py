@@ -44,7 +44,7 @@ def probe(target: Target, settings: Settings, device: torch.device) -> dict[str,
         lengths=[tokens],
     )
     began = time.monotonic()
-    result = learner.step([batch], train.lr)
+    result = learner.step([batch], train.peak_lr(width))
     if result.skipped:
         raise StageFailure(
             f"A step on random states gave loss {result.loss}, gradient norm {result.grad_norm}."

@@ -124,7 +124,8 @@ class WarmStart:
         from eagle3pipe.training.model import EMBEDDING, HEAD, TargetTensors
         from eagle3pipe.training.vocabulary import mapped_ids
 
-        shape, stored = self.shape(target), {}
+        shape = self.shape(target)
+        stored: dict[str, Tensor] = {}
         for path in map(self._path, self.files):
             read_header(path)
             stored |= {_our_name(name): tensor for name, tensor in load_file(path).items()}
