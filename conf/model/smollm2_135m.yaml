@@ -4,13 +4,15 @@ model:
   name: smollm2_135m
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Short answers and a small draft, so that two cores are enough.
 data:
   max_length: 512
-  max_new_tokens: 96
+  max_new_tokens: 64
 
 draft:
-  vocab_size: 4096
+  vocab_size: 2048
+  mlp_size: 512
 
 train:
-  epochs: 6
+  epochs: 3
   batch_tokens: 1024
