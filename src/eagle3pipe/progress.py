@@ -39,7 +39,10 @@ class Progress:
 
     @property
     def seconds_left(self) -> float | None:
-        return max(self.total - self.done, 0) / self.rate if self.total and self.rate > 0 else None
+        """None at first: of many requests in flight, the few that end early say little about the rate."""
+        if not self.total or self.done - self.done_at_start < min(self.total / 20, 50):
+            return None
+        return max(self.total - self.done, 0) / self.rate
 
 
 # Called on every update, from any thread, so each must be quick.
