@@ -106,8 +106,9 @@ def download_weights(target: Target, whole: bool = True) -> Path:
             raise Refusal(f"The model is needed now, and {folder} is not on this machine. Set model.path.")
         return folder
     import huggingface_hub as hub
+    from huggingface_hub.utils import disable_progress_bars
 
-    hub.utils.disable_progress_bars()
+    disable_progress_bars()
     ours = {"target.json", target.tensors.name}
     small = {path.name: 0 for path in target.folder.iterdir() if path.is_file() and path.name not in ours}
     missing = {name: 0 for name in small if not (folder / name).exists()} | missing_weights(target)
