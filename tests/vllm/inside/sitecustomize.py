@@ -1,6 +1,6 @@
-"""Runs at the start of the tests' vLLM: it forks its processes, as the CUDA build does.
+"""Runs at the start of the tests' vLLM: it forks its processes instead of spawning them.
 
-The CPU build spawns them, to give each its OpenMP threads. With one thread that only repeats the imports.
+Spawning gives each its own OpenMP threads. With one thread, it only repeats the slow imports.
 """
 
 import multiprocessing
