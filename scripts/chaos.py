@@ -2,8 +2,9 @@
 
     .venv/bin/python -m scripts.chaos [--kills 30] [--seed 0]
 
-It runs the real command on a tiny random model, with one request at a time so that results can be
-compared bit for bit with those of an uninterrupted run.
+It runs the real command on a tiny random model. Each run's answers are compared with an uninterrupted run's.
+Its draft is compared with one trained without interruption from the same shards, since a prefill of a stored
+answer rounds differently from its generation.
 """
 
 import argparse
@@ -71,6 +72,11 @@ def finish(job: Job) -> bytes:
     return (job.folder / "draft/model.safetensors").read_bytes()
 
 
+def tokens(job: Job) -> list[list[int]]:
+    splits = job.artifacts().training, job.artifacts().evaluation
+    return [each.input_ids.tolist() for split in splits for each in split.store.sequences(split.ids)]
+
+
 def chaos(root: Path, kills: int, rng: random.Random) -> tuple[Counter[str], int]:
     """Returns the kills that each stage met, and the number of runs that they were spread over."""
     model, data = tiny.save_llama(root / "model"), tiny.save_conversations(root / "chats.jsonl", 200)
@@ -81,7 +87,7 @@ def chaos(root: Path, kills: int, rng: random.Random) -> tuple[Counter[str], int
         "train.checkpoint_every=5",
     ]
     calm = Job(root / "uninterrupted", *overrides)
-    expected = finish(calm)
+    finish(calm)
     seconds = {name: stage.seconds for name, stage in RunRecord.load(calm.folder).stages.items()}
     aims = [*STAGES, "extract", "train"] * kills  # the long stages get a double share
     aims, met, runs = sorted(aims[:kills], key=STAGES.index), Counter[str](), 0
@@ -93,7 +99,9 @@ def chaos(root: Path, kills: int, rng: random.Random) -> tuple[Counter[str], int
                 break
             aims.remove(ahead[0])
             met[stage] += 1
-        assert finish(job) == expected, f"the draft in {job.folder} differs from the uninterrupted run's"
+        draft = finish(job)
+        assert tokens(job) == tokens(calm), f"the answers in {job.folder} differ from the uninterrupted run's"
+        assert draft == finish(job.but("redo=train")), f"the kills changed the draft in {job.folder}"
     return met, runs
 
 
@@ -118,7 +126,7 @@ def main() -> None:
     print(
         "In each run every sample was stored once and trained on once an epoch, the model was loaded once, "
         "no traceback was shown, no process or partial file was left, and the draft is bit-identical "
-        "to the uninterrupted run's."
+        "to one trained without interruption."
     )
 
 

@@ -27,7 +27,9 @@ def summary_lines(run: Run) -> list[tuple[str, str]]:
             )
         )
         if served := figures.get("served"):
-            lines.append(("Served by vLLM", f"{served['acceptance_length']:.3f}"))
+            rates = served["tokens_per_second"], served["tokens_per_second_without_draft"]
+            speed = "{:.1f} tokens/s with the draft and {:.1f} without".format(*rates)
+            lines.append(("Served by vLLM", f"{served['acceptance_length']:.3f}; {speed}"))
             lines += [("WARNING", warning) for warning in served["warnings"]]
         lines.append(("Report", str(at.root / "report.html")))
     if "export" in ran:
