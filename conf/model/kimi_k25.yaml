@@ -25,7 +25,7 @@ engine:
   tensor_parallel_size: 8
   flags:
     gpu_memory_utilization: 0.93  # the weights take three quarters of a card; states need room on their way out
-    max_num_seqs: 128  # the cache holds no more, and CUDA graphs for larger batches would take from it
+    max_num_seqs: 128  # CUDA graphs for larger batches would take memory from the cache
     disable_custom_all_reduce: true  # vLLM's own all-reduce needs the peer-to-peer path that is off above
   idle_timeout: 24h  # a run that fails in the evening still finds the model loaded in the morning
   load_timeout: 2h  # about 18 minutes from a local disk; network storage takes longer

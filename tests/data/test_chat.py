@@ -135,6 +135,12 @@ def test_stop_tokens_are_the_end_of_turn_and_then_the_eos(thinker):
     assert thinker.chat.decode(ids) == text and {IDS["<think>"], IDS["</think>"], IDS[END]} <= set(ids)
 
 
+def test_a_conversation_is_planned_as_one_sequence_only_where_history_is_kept(chatml, thinker):
+    for prepare, sequences in ((chatml, 1), (thinker, 3)):
+        (sample,) = prepare([{"turns": ["One?", "Two?", "Three?"]}], responses="generate")
+        assert prepare.chat.most_sequences(sample) == sequences
+
+
 def test_remote_code_runs_only_when_trusted(preparer):
     with pytest.raises(Refusal, match=r"model\.trust_remote_code=true"):
         preparer(save_tiktoken_tokenizer)([REASONED])

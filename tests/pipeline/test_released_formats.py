@@ -1,7 +1,7 @@
 """A run folder that a release wrote resumes in every later one.
 
 Never write `format1.tar.xz` anew. If this fails, a stored file needs a migration, or a new setting has
-entered a fingerprint: it must stay out while it has its default. The model and the data are absent on purpose.
+entered a fingerprint: it must stay out while it has its default. Model and data are absent on purpose.
 """
 
 import json

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import size_of
+from eagle3pipe.files import read_json, size_of
 from eagle3pipe.training.job import read_metrics, read_position
 from tests import tiny
 from tests.flows.commands import Command
@@ -21,6 +21,7 @@ from tests.pipeline.runs import Job, once_extracted
 @pytest.fixture(scope="module")
 def unbounded(inputs, tmp_path_factory):
     overrides = ["data.max_samples=120", "data.responses=keep", "evaluate.max_samples=3", "until=train"]
+    overrides.append("draft.vocab_size=18")  # fewer than the answers use, so that counts decide
     overrides += ["train.batch_tokens=64", "train.lr=4e-4"]  # as in real use, a round has many steps
     job = Job(tmp_path_factory.mktemp("unbounded") / "run", *inputs, *overrides, "train.epochs=1")
     job.run()
@@ -51,6 +52,10 @@ def never_over_budget(job):
     assert budget / 2 < max(sizes) <= budget
 
 
+def vocabulary(job):
+    return read_json(max(job.artifacts().training_folder.glob("step-*/draft.json")))["token_ids"]
+
+
 def final_loss(job):
     return [line for line in read_metrics(job.artifacts().training_folder) if line["kind"] == "validation"][
         -1
@@ -73,6 +78,7 @@ def test_each_sample_is_trained_on_once_within_the_budget_also_when_killed(unbou
     job.assert_each_sample_is_stored_once()
     job.assert_each_sample_was_trained_on_once_an_epoch()
     assert all(shard.state == "ready" for shard in job.artifacts().evaluation.store.shards())
+    assert vocabulary(job) == vocabulary(unbounded)
     assert final_loss(job) == pytest.approx(final_loss(unbounded), rel=0.03)
 
 

@@ -13,7 +13,7 @@ from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.target.facts import Target
 from eagle3pipe.training.job import load_job, read_metrics, save_job, training_inputs
 from eagle3pipe.training.metrics import append_metrics, mark_start, metrics_path
-from eagle3pipe.training.model import draft_config
+from eagle3pipe.training.model import config_of
 from eagle3pipe.training.probe import probe
 from eagle3pipe.training.shape import shape_of
 from tests.training.runs import Run
@@ -66,7 +66,7 @@ def kimi(tmp_path):
 
 
 def test_kimis_draft_is_a_plain_llama_layer(kimi):
-    config = draft_config(DraftSettings(), kimi, [2, 30, 58, 61])
+    config = config_of(shape_of(DraftSettings(), kimi), kimi, [2, 30, 58, 61])
     layer = config.transformer_layer_config
     assert (layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim) == (64, 8, 128)
     assert (layer.max_position_embeddings, layer.rope_parameters["rope_type"]) == (262144, "default")

@@ -28,7 +28,8 @@ SM120_SHARED_MEMORY = 101_376
 
 def commands_of(preset, folder):
     """Every `vllm serve` command that the preset leads to, on Kimi's real config and its draft's."""
-    from eagle3pipe.training.model import draft_config
+    from eagle3pipe.training.model import config_of
+    from eagle3pipe.training.shape import shape_of
 
     model, draft = save_tiktoken_tokenizer(folder / "model"), folder / "draft"
     config = json.loads((tiny.SHARED / "kimi" / PRESETS[preset]).read_text())
@@ -39,7 +40,8 @@ def commands_of(preset, folder):
     (model / "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR))
     settings = load_settings([f"+model={preset}", f"model.path={model}"])
     target = resolve_target(settings.model, folder / "run")
-    draft_config(settings.draft, target, target.layer_ids(settings.model.layer_ids)).save_pretrained(draft)
+    layer_ids = target.layer_ids(settings.model.layer_ids)
+    config_of(shape_of(settings.draft, target), target, layer_ids).save_pretrained(draft)
     commands = {
         "extract": extraction_launch(settings, target, folder / "handover").command,
         "measure": serving_launch(settings, target, draft).command,

@@ -167,6 +167,15 @@ class Chat:
                 ids = self.encode(prompt)
         return ids
 
+    def most_sequences(self, sample: Sample) -> int:
+        """One, or one for each turn if the template rewrites its history, as most do with reasoning."""
+        if sample.conversation is None:
+            return 1
+        answer = self.encode(f"Hm.</think>Yes.{self.template.end_of_turn}")
+        seen, following = sample.input_ids + answer, self.next_prompt(sample, [answer])
+        keeps = following is None or following[: len(seen)] == seen
+        return 1 if keeps else len(Conversation(**json.loads(sample.conversation)).answers)
+
     def _stops(self, answer: list[int]) -> bool:
         return bool(answer) and answer[-1] in self.stop_token_ids
 

@@ -39,14 +39,7 @@ async def run_canary(
     top_p: float,
 ) -> Sequence:
     """Refuses an engine that fails. Returns a sequence to hold the next replica against."""
-    text, ours = probe
-    theirs = await client.tokenize(text)
-    if theirs != ours:
-        raise _refusal(
-            client,
-            f"it tokenizes {text!r} as {theirs}, and the run's tokenizer as {ours}",
-            "Serve the same model and revision, with the same model.trust_remote_code.",
-        )
+    await check_tokenizer(client, probe)
     pool = Pool([client])
     batched = await asyncio.gather(*(pool.complete(Request(prompt, ANSWER_TOKENS)) for prompt in prompts))
     agreement = await asyncio.to_thread(_agreement, target, batched)
@@ -74,6 +67,17 @@ async def run_canary(
                 raise _refusal(client, found, f"{fix} If it is rounding alone, lower engine.min_cosine.")
     log.info("The canary passed: the engine's last state predicts %.0f%% of its tokens.", 100 * agreement)
     return known or generated
+
+
+async def check_tokenizer(client: Client, probe: tuple[str, list[int]]) -> None:
+    text, ours = probe
+    theirs = await client.tokenize(text)
+    if theirs != ours:
+        raise _refusal(
+            client,
+            f"it tokenizes {text!r} as {theirs}, and the run's tokenizer as {ours}",
+            "Serve the same model and revision, with the same model.trust_remote_code.",
+        )
 
 
 async def _check_sampling(

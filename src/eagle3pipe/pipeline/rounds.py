@@ -1,12 +1,17 @@
 """The train stage: run the trainer, and keep it supplied with rounds of shards."""
 
+from itertools import chain
+
 from eagle3pipe.errors import StageFailure
+from eagle3pipe.extraction.capture import known_tokens
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.extraction.supply import Supply
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.redaction import hide_in
+from eagle3pipe.shards.rounds import read_round
 from eagle3pipe.training.job import Job, read_position
 from eagle3pipe.training.launch import TrainerProcess, running_trainer
+from eagle3pipe.training.token_counts import counts_path, save_counts
 
 _IDLE_STARTS = 4  # of the trainer in a row without a new checkpoint
 
@@ -22,6 +27,7 @@ def train_in_rounds(at: Artifacts) -> None:
                 pass
             if supply.complete or not supply.together:
                 engines.finish()
+            _count_later_tokens(at)
             with running_trainer(folder, _job(at)) as trainer:
                 outcome = _beside(trainer, supply, engines) if supply.together else trainer.wait(None)
             idle_starts = idle_starts + 1 if read_position(folder) == before else 0
@@ -32,6 +38,16 @@ def train_in_rounds(at: Artifacts) -> None:
                     folder / "train.log",
                 )
         engines.finish()
+
+
+def _count_later_tokens(at: Artifacts) -> None:
+    """So that the draft's vocabulary comes from all that is known, and not from the first round alone."""
+    split, folder = at.training, at.training_folder
+    if at.supply.budget is None or counts_path(folder).exists() or not (first := read_round(folder, 0)):
+        return
+    later = set(split.ids).difference(first.sample_ids)
+    known = (known_tokens(split, sample) for sample in split.samples if sample.id in later)
+    save_counts(folder, chain.from_iterable(filter(None, known)), at.target.vocab_size)
 
 
 def _beside(trainer: TrainerProcess, supply: Supply, engines: Engines) -> str:

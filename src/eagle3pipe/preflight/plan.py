@@ -46,7 +46,7 @@ def check_plan(case: Case) -> Finding:
             f"Within shards.disk_budget, engine and trainer {how}: {_bound(training)} {left} rounds."
         )
     times: dict[str, float] = {}
-    if loads := (_extraction_loads(case, left) if extracts else 0) + case.serves:
+    if loads := (_extraction_loads(case, left) if extracts else 0) + 2 * case.serves:
         lines.append(f"{_show_loads(case, loads)}.")
         if each := _load_seconds(case.target):
             times["loading"] = loads * each
@@ -61,6 +61,9 @@ def check_plan(case: Case) -> Finding:
         assumed = f", assuming {prefill:,.0f} tokens/s of prefill and {decode:,.0f} of decoding"
     if trains:
         times["training"] = _training_seconds(case, training)
+        if case.train_cards and times["training"]:
+            rate = _trained_tokens(case, training) * case.target.bytes_per_token / times["training"]
+            lines.append(f"To keep the GPUs busy, training reads its shards at {show_bytes(rate)}/s.")
     if times:
         listed = ", ".join(f"{what} {show_duration(seconds)}" for what, seconds in times.items())
         lines.append(f"A rough estimate of the time: {listed}{assumed}.")
@@ -126,13 +129,17 @@ def _draft_parameters(case: Case) -> int:
     return sum(map(math.prod, tensor_shapes(shape, case.target.hidden_size).values()))
 
 
-def _training_seconds(case: Case, training: Part) -> float:
+def _trained_tokens(case: Case, training: Part) -> float:
     train = case.settings.train
-    tokens = min(
+    return min(
         training.tokens(training.samples) * train.epochs, (train.max_steps or math.inf) * train.batch_tokens
     )
+
+
+def _training_seconds(case: Case, training: Part) -> float:
+    train = case.settings.train
     flops = _flops(len(case.train_cards), _TRAINING_FLOPS_OF_A_GPU) * train.nnodes
-    return 6 * _draft_parameters(case) * train.ttt_steps * tokens / flops
+    return 6 * _draft_parameters(case) * train.ttt_steps * _trained_tokens(case, training) / flops
 
 
 def check_disk(case: Case) -> Finding:

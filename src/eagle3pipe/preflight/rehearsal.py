@@ -8,7 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from eagle3pipe.data.chat import load_chat
 from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.engine.canary import check_tokenizer
 from eagle3pipe.engine.client import Client, Request, RequestFailed
 from eagle3pipe.engine.installed import engine_python
 from eagle3pipe.engine.log_tail import why_it_died
@@ -94,6 +96,7 @@ def _rehearse(settings: Settings, target: Target) -> Finding:
 async def _extract_one(resident: Resident, settings: Settings, target: Target) -> None:
     client = Client(resident.url, resident.key, target.hidden_size, settings.engine.request_timeout)
     try:
-        await client.complete(Request(prompt=[3, 4, 5, 6], max_tokens=3))
+        await check_tokenizer(client, load_chat(settings.model, target).probe)
+        await client.complete(Request([3, 4, 5, 6], 3, settings.data.temperature, settings.data.top_p))
     finally:
         await client.close()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
 
+from eagle3pipe.data.chat import load_chat
 from eagle3pipe.data.sample_set import SampleSet
 from eagle3pipe.data.sources import estimate_rows
 from eagle3pipe.extraction.placement import runs_together
@@ -13,7 +14,6 @@ from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
 from eagle3pipe.preflight.check import CannotRun
 from eagle3pipe.preflight.data import evaluation_source, prepared
 from eagle3pipe.samples import Sample
-from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.training.job import read_position
 
 _ENOUGH_TO_MEASURE = 50  # extracted samples, from which on their mean length replaces the upper bound
@@ -54,7 +54,7 @@ def measure_volume(case: Case) -> Volume:
         first, total = case.preview.samples, _expected_samples(case)
         held = min(max(round(total * data.held_out), 1), data.max_held_out, total - 1)
         given = fmean(len(sample.input_ids) for sample in first)
-    written = fmean(_allowance(sample, data) for sample in first) if data.responses == "generate" else 0
+    written = fmean(_allowance(sample, case) for sample in first) if data.responses == "generate" else 0
     training = Part(total - held, total - held, given, written)
 
     ready = samples is not None and SampleSet.exists(case.artifacts.prompts_folder)
@@ -95,9 +95,12 @@ def _expected_samples(case: Case) -> int:
     return min(filter(None, counts))
 
 
-def _allowance(sample: Sample, data: DataSettings) -> int:
-    room = data.max_length - len(sample.input_ids)
-    return room if sample.conversation else min(data.max_new_tokens, room)
+def _allowance(sample: Sample, case: Case) -> int:
+    data = case.settings.data
+    if sample.conversation is None:
+        return min(data.max_new_tokens, data.max_length - len(sample.input_ids))
+    sequences = load_chat(case.settings.model, case.target).most_sequences(sample)
+    return sequences * data.max_length - len(sample.input_ids)
 
 
 def _less_extracted(part: Part, split: Split) -> Part:

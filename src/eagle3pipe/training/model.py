@@ -14,9 +14,8 @@ from torch import Tensor
 from transformers import LlamaConfig
 
 from eagle3pipe.files import read_json, write_json
-from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.facts import Target
-from eagle3pipe.training.shape import Shape, shape_of, tensor_shapes
+from eagle3pipe.training.shape import Shape, tensor_shapes
 from eagle3pipe.training.vocabulary import vocabulary_maps
 
 HEAD = "lm_head.weight"
@@ -40,10 +39,6 @@ class Blueprint:
     def load(checkpoint: Path) -> "Blueprint":
         content = read_json(checkpoint / "draft.json")
         return Blueprint(Shape(**content["shape"]), content["layer_ids"], content["token_ids"])
-
-
-def draft_config(draft: DraftSettings, target: Target, layer_ids: list[int]) -> Eagle3SpeculatorConfig:
-    return config_of(shape_of(draft, target), target, layer_ids)
 
 
 def config_of(shape: Shape, target: Target, layer_ids: list[int]) -> Eagle3SpeculatorConfig:

@@ -25,7 +25,7 @@ log = logging.getLogger("eagle3pipe")
 EVENT = "eagle3pipe-event "
 OWNER = "EAGLE3PIPE_TRAINING_OWNER"
 MEETING_FILE = "EAGLE3PIPE_MEETING_FILE"
-GRACE = 600.0  # seconds for a last checkpoint; Kimi's takes 30 GB
+GRACE = 600.0  # seconds for a last checkpoint, which takes 5 GB or more at Kimi's size
 
 
 def _send(kind: str, **content: Any) -> None:

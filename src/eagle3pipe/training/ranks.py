@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # Ranks wait this long for rank 0, which alone downloads a warm start and writes checkpoints.
 _PATIENCE = timedelta(hours=1)
+# Over NCCL they wait only for a step or for one file, so a longer silence is a hang.
+_NCCL_PATIENCE = timedelta(minutes=15)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def join_ranks(meeting_file: str | None) -> Ranks:
     dist.init_process_group(
         "nccl" if gpus else "gloo",
         f"file://{meeting_file}" if meeting_file else "env://",
-        timeout=_PATIENCE,
+        timeout=_NCCL_PATIENCE if gpus else _PATIENCE,
         world_size=count,
         rank=rank,
         device_id=device if gpus else None,

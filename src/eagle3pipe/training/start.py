@@ -23,6 +23,7 @@ from eagle3pipe.training.model import (
 )
 from eagle3pipe.training.ranks import Ranks
 from eagle3pipe.training.shape import shape_of
+from eagle3pipe.training.token_counts import load_counts
 from eagle3pipe.training.vocabulary import choose_vocabulary
 from eagle3pipe.training.warm_start import find_warm_start
 
@@ -53,7 +54,9 @@ def first_trainee(
             return Blueprint(warm.shape(target), store.layer_ids[:3], token_ids)
         shape = shape_of(job.draft, target)
         try:
-            token_ids = choose_vocabulary(store, located, shape.vocab_size, target.vocab_size)
+            token_ids = choose_vocabulary(
+                store, located, shape.vocab_size, target.vocab_size, load_counts(folder)
+            )
         except DamagedShard as damaged:
             return {damaged.path.stem: damaged.reason}
         return Blueprint(shape, store.layer_ids[:3], token_ids)
