@@ -100,7 +100,7 @@ class ShardWriter:
     def finish(self) -> str:
         """Returns the checksum of everything but the states, whose own checksums it covers."""
         ids = np.frombuffer(bytes.fromhex("".join(self.sample_ids)), np.uint8).reshape(-1, ID_BYTES)
-        small = {
+        small: dict[str, tuple[str, np.ndarray]] = {
             "offsets": ("I64", np.cumsum([0, *self.lengths], dtype=np.int64)),
             "checksums": ("U64", np.array(self._checksums, np.uint64)),
             "input_ids": ("I32", np.concatenate(self._input_ids).astype(np.int32)),
