@@ -34,6 +34,9 @@ def load_settings(overrides: list[str], config_dir: Path | None = None) -> Setti
             raise Refusal(
                 f"There is no {group} preset {name!r}.{_suggest(name, known)} There are: {', '.join(known)}."
             )
+    preset = presets("model", config_dir)[chosen["model"]]
+    if "@package" not in preset.read_text():
+        raise Refusal(f"{preset} must begin with the line `# @package _global_`, which Hydra reads.")
     arguments = [f"+model={chosen['model']}", f"hardware={chosen.get('hardware', 'auto')}"]
     arguments += [_as_hydra(key, value) for key, value in pairs if key not in _GROUPS]
     if config_dir is not None:
@@ -49,7 +52,10 @@ def load_settings(overrides: list[str], config_dir: Path | None = None) -> Setti
     try:
         return Settings.model_validate(content)
     except ValidationError as error:
-        raise Refusal("\n".join(dict.fromkeys(_explain(each) for each in error.errors()))) from error
+        problems = list(dict.fromkeys(_explain(each) for each in error.errors()))
+        if config_dir is not None:
+            problems.append(f"These settings come from the command and from {preset}.")
+        raise Refusal("\n".join(problems)) from error
 
 
 def _split(override: str) -> tuple[str, str]:

@@ -24,9 +24,7 @@ def train(overrides: list[str], config_dir: str | None = None) -> State:
     try:
         settings = load_settings(overrides, Path(config_dir) if config_dir else None)
         with get_client(sync_client=True) as client:
-            client.update_flow_run(
-                flow_run.id, name=run_name(settings.model_name), tags=[settings.model_name]
-            )
+            client.update_flow_run(flow_run.id, name=run_name(settings.model_name))
         with open_run(settings) as run:
             return run_stages(run, Outcome())
     except (Refusal, StageFailure) as error:

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from eagle3pipe.engine.registry import list_engines
+from eagle3pipe.engine.registry import in_use, list_engines
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.pipeline.record import hold
 from eagle3pipe.pipeline.run import Run, explaining
 from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.settings import Settings
+from eagle3pipe.units import show_duration
 from flows.console import errors, logging_to_file, say, show_checks, showing
 from flows.server import find_or_start
 from flows.stopping import Stopped, stop_on_signals
@@ -63,32 +64,35 @@ def train(settings: Settings, overrides: list[str]) -> int:
             return 0
     except KeyboardInterrupt as stopped:
         say("Stopped. Finished work is kept.", "bold", errors)
-        _say_how_to_resume()
+        _say_how_to_resume(settings)
         return 128 + (stopped.number if isinstance(stopped, Stopped) else signal.SIGINT)
     except StageFailure as failure:
         say(f"{stage} failed: {failure}", "bold red", errors)
         say(f"Log: {log_path(settings)}" + (f" and {failure.log}" if failure.log else ""), to=errors)
-        _say_how_to_resume()
+        _say_how_to_resume(settings)
         return 1
     except Refusal as refusal:
         say(str(refusal), "bold red", errors)
-        _say_what_is_running()
+        _say_what_is_running(settings)
         return 2
 
 
-def _say_how_to_resume() -> None:
-    _say_what_is_running()
+def _say_how_to_resume(settings: Settings) -> None:
+    _say_what_is_running(settings)
     program = "python -m flows.train" if sys.argv[0].endswith("train.py") else "eagle3pipe"
     say(f"To resume, repeat the command: {program} {shlex.join(sys.argv[1:])}", to=errors)
 
 
-def _say_what_is_running() -> None:
+def _say_what_is_running(settings: Settings) -> None:
+    names = settings.model.path, str(Path(settings.model.path).expanduser().resolve())
     for engine in list_engines():
-        say(
-            f"The engine for {engine.model} is still up (pid {engine.pid}), so resuming will not load the "
-            "model again. To free it: eagle3pipe engine stop",
-            to=errors,
-        )
+        if engine.model in names and not in_use(engine.folder):
+            say(
+                f"The engine for {engine.model} is still up (pid {engine.pid}), so resuming within "
+                f"{show_duration(engine.idle_timeout)} will not load the model again. "
+                "To free it: eagle3pipe engine stop",
+                to=errors,
+            )
 
 
 def detach(settings: Settings, arguments: list[str]) -> int:

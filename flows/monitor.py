@@ -67,6 +67,10 @@ class Monitor(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._logger.log(record.levelno, "%s", plain(record.getMessage())[:10_000])
 
+    def tag(self, name: str) -> None:
+        """The flow run alone: a tagged task asks the server for a slot, and fails if that is busy."""
+        self._calls.put(lambda client: client.update_flow_run(self._flow_run, tags=[name]))
+
     def mark_crashed(self, flow_run: str) -> None:
         """A run that was killed could not say so itself."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from prefect import flow, tags, task
+from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
@@ -46,8 +46,7 @@ def run_as_flow(run: Run, overrides: list[str], server: Server) -> Outcome:
         return run_stages(run, outcome)
 
     try:
-        with tags(name):
-            train([hide(override) for override in overrides], return_state=True)
+        train([hide(override) for override in overrides], return_state=True)
     except Exception as error:
         if not outcome.started:
             raise StageFailure(
@@ -66,6 +65,7 @@ def run_stages(run: Run, outcome: Outcome) -> State:
     outcome.started = True
     stop_on_signals()  # Prefect has put its own handler in by now
     monitor = Monitor(flow_run.id)
+    monitor.tag(run.settings.model_name)
     if run.record.flow_run:
         monitor.mark_crashed(run.record.flow_run)
     run.record.flow_run = str(flow_run.id)
@@ -81,6 +81,7 @@ def run_stages(run: Run, outcome: Outcome) -> State:
                 previous = [state]
             monitor.show_summary(summary_lines(run))
         except KeyboardInterrupt as stopped:
+            log.info("Stopped by %s during %s.", stopped, outcome.stage)
             outcome.error = stopped
             return Cancelled(message="Stopped. Repeating the command resumes it.")
         except Exception as error:
@@ -131,7 +132,7 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
                 outcome.error = explained(error, settings)
                 raise StageFailure(plain(str(outcome.error))) from None
             took = show_duration(run.record.stages[name].seconds)
-            log.info("%s: %s", name, f"done in {took}" if worked else "reused")
+            log.info("%s: %s", name, f"done, after {took} of work" if worked else "reused")
         return Completed() if worked else Completed(name="Reused")
 
     return stage

@@ -1,6 +1,8 @@
 """Ctrl-C, SIGTERM and a closed terminal all unwind the stage in the same way."""
 
+import os
 import signal
+from contextlib import suppress
 from types import FrameType
 
 
@@ -12,6 +14,8 @@ class Stopped(KeyboardInterrupt):
 
 def stop_on_signals() -> None:
     def stop(number: int, _frame: FrameType | None) -> None:
+        with suppress(OSError):  # a plain write, since the signal may have interrupted one
+            os.write(2, b"\nStopping. A training first saves a checkpoint, which a second signal gives up.\n")
         raise Stopped(number)
 
     signal.signal(signal.SIGINT, stop)

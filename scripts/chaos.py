@@ -47,8 +47,7 @@ def kill_during(job: Job, stage: str, delay: float) -> str | None:
 
         def reached() -> bool:
             ours = stages(job) and f"pid {command.process.pid} " in RunRecord.load(job.folder).holder
-            now = stages(job)
-            return bool(ours) and (now[stage] == "running" or (now[stage] == "done" and stage != "preflight"))
+            return bool(ours) and (stage == "preflight" or stages(job)[stage] in ("running", "done"))
 
         command.until(reached)
         time.sleep(delay)

@@ -54,6 +54,13 @@ def test_sizes_and_durations_are_written_as_people_write_them():
     assert (settings.engine.idle_timeout, settings.timeouts["train"]) == (86400, 5400)
 
 
+def test_an_own_preset_without_hydras_first_line_is_told_so(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.yaml").write_text("data: {max_samples: 5}")
+    with pytest.raises(Refusal, match=r"mine.yaml must begin with the line `# @package _global_`"):
+        load_settings(["+model=mine"], tmp_path)
+
+
 def test_an_own_preset_builds_on_a_bundled_one(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/mine.yaml").write_text(

@@ -74,6 +74,7 @@ def test_the_flow_runs_end_to_end_and_repeating_it_does_nothing(job, prefect, tm
     assert run_status(job.folder)["stages"] == dict.fromkeys(STAGES, "done") and not list_engines()
 
     assert task_states(prefect, first, 7) == dict.fromkeys(STAGES, ("Completed", 1))
+    assert not any(task["tags"] for task in seen(prefect, "task_runs", first.flow_run))  # see Monitor.tag
     flow_run, artifacts, logs = (
         flow_run_of(prefect, first.flow_run),
         seen(prefect, "artifacts", first.flow_run),

@@ -194,7 +194,8 @@ def test_status_counts_what_is_stored(job, command):
     assert [found["stages"][name] for name in ALL] == ["done"] * 6
     assert (found["samples"], found["tokens"]) == (40, tokens) and found["step"] > 0
     status, output = command("status", job.folder.parent)
-    assert status == 2 and "is not a run folder" in output
+    assert status == 2 and f"such as {job.folder}" in output
+    assert not (job.folder.parent / "run.lock").exists()
 
 
 def test_a_stage_is_running_only_while_its_process_lives(job):

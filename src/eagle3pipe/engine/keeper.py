@@ -45,7 +45,7 @@ def main() -> None:
             break
         if in_use(folder):
             last_used = time.monotonic()
-        elif time.monotonic() - last_used > float((folder / "idle_timeout").read_text()):
+        elif time.monotonic() - last_used > resident.idle_timeout:
             print("eagle3pipe: stopping, since no run has used this engine for engine.idle_timeout.")
             break
     resident.stop()

@@ -44,6 +44,11 @@ class Resident:
     def log(self) -> Path:
         return self.folder / "engine.log"
 
+    @property
+    def idle_timeout(self) -> float:
+        """As the run that last used it asked."""
+        return float((self.folder / "idle_timeout").read_text())
+
     def stop(self) -> None:
         """End the server and all its workers. A process has freed its GPU memory once it is gone."""
         if self.server.alive:

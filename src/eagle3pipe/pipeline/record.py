@@ -40,7 +40,9 @@ class RunRecord:
     @staticmethod
     def load(folder: Path) -> "RunRecord":
         if not (folder / "run.json").exists():
-            raise Refusal(f"{folder} is not a run folder: it has no run.json. Give the run.dir of a run.")
+            near = [str(path.parent) for each in (folder, Path("runs")) for path in each.glob("*/run.json")]
+            hint = f", such as {' or '.join(sorted(set(near))[:3])}" if near else ""
+            raise Refusal(f"{folder} is not a run folder: it has no run.json. Give a run's run.dir{hint}.")
         content = read_json(folder / "run.json")
         stages = {name: StageRecord(**stage) for name, stage in content.pop("stages").items()}
         return RunRecord(folder, stages, **content)

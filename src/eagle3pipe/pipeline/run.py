@@ -40,6 +40,8 @@ class Run:
             remaining = [name for name in remaining if name in self.stage_names]
         if self.settings.redo == "preflight":
             remaining = list(STAGES[1:])
+        if remaining:
+            log.info("preflight: checking what %s will need", ", ".join(remaining))
         started = time.monotonic()
         checks = run_preflight(self.settings, remaining)
         if checks:
@@ -66,8 +68,8 @@ class Run:
     def _preflight(self) -> bool:
         if failed := [check.id for check in self.checks if check.status == "fail"]:
             raise Refusal(
-                f"Preflight failed: {', '.join(failed)}. Nothing was loaded. Apply the fixes above, "
-                f"or go past a check with 'preflight.waive=[{failed[0]}]'."
+                f"Preflight failed: {', '.join(failed)}. Nothing was loaded. Apply the fixes above. "
+                "If you know a check to be wrong, go past it with 'preflight.waive=[ITS_ID]'."
             )
         return bool(self.checks)
 

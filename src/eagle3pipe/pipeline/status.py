@@ -18,7 +18,9 @@ class Extracted:
 
 
 def run_status(folder: Path) -> dict[str, Any]:
-    held, record = is_held(folder), RunRecord.load(folder)
+    record = RunRecord.load(folder)
+    held = is_held(folder)
+    record = record if held else RunRecord.load(folder)  # the run may have ended just now
     stages = {name: stage.status for name, stage in record.stages.items()}
     if not held and not is_held(folder):
         stages = {name: "failed" if status == "running" else status for name, status in stages.items()}

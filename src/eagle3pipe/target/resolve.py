@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -133,4 +133,9 @@ def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
             if name.endswith(_SMALL_SUFFIXES)
         ]
     weights = {name: size for name, size in top.items() if name.endswith(".safetensors")}
+    with suppress(Exception):  # some mirrors list no sizes; only the plan needs them
+        for name in [name for name, size in weights.items() if not size]:
+            weights[name] = (
+                hub.get_hf_file_metadata(hub.hf_hub_url(model.path, name, revision=commit)).size or 0
+            )
     return _keep(model.path, commit, fingerprint([model.path, commit]), small, weights, run_dir)
