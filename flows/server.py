@@ -77,7 +77,7 @@ class Server:
         os.environ.update(_NO_TELEMETRY, PREFECT_API_URL=self.api)
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # we show our own lines
         os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
-        os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "1")
+        os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # more would delay the exit in an outage
         if self.process:
             os.environ["PREFECT_HOME"] = str(_folder())
             os.environ["no_proxy"] = ",".join(

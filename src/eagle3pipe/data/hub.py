@@ -1,5 +1,8 @@
 """Hub datasets, and local copies of their repositories, streamed by the `datasets` library."""
 
+import atexit
+import gc
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,8 +42,16 @@ def _open(source: Source, commit: str | None, setting: str) -> Any:
     return splits[choose_split([str(name) for name in splits], source, setting)]
 
 
+def _let_arrow_settle() -> None:
+    """Arrow's threads read on after a stream is left, and abort the process if Python is gone by then."""
+    gc.collect()
+    time.sleep(2)
+
+
 def stream_rows(source: Source, commit: str | None, setting: str) -> Iterator[dict[str, Any]]:
     dataset = _open(source, commit, setting)
+    atexit.unregister(_let_arrow_settle)
+    atexit.register(_let_arrow_settle)
     try:
         yield from dataset
     except Exception as error:  # mostly the network, so worth another attempt

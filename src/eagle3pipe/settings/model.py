@@ -5,7 +5,7 @@ from eagle3pipe.settings.fields import Section
 
 class ModelSettings(Section):
     name: str = "custom"
-    """The preset's name; it tags the run and names its folder. `custom` takes the last part of `model.path`."""
+    """The preset's name; it names the run and its folder. `custom` takes the last part of `model.path`."""
     path: str
     """The target: a hub id or a local folder."""
     revision: str | None = None
