@@ -210,7 +210,7 @@ def test_ctrl_c_sigterm_and_a_cancel_each_checkpoint_the_training(job, prefect):
 def test_losing_the_prefect_server_and_its_history_loses_no_work(job, prefect):
     job = job.but("until=train")
     with cable_to(prefect) as (address, pull):
-        environment = os.environ | {"PREFECT_API_URL": address}
+        environment = os.environ | {"PREFECT_API_URL": address, "PREFECT_CLIENT_MAX_RETRIES": "1"}
         with Command(job, env=environment) as cut_off:
             engine = hold_extraction(job, cut_off)
             pull()

@@ -2,6 +2,7 @@
 
 import fcntl
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from eagle3pipe.processes import Process, carrying, end, home
 
 MARK = "EAGLE3PIPE_ENGINE"  # in the environment of every process of an engine, with its id
 RECORD = "engine.json"
+_DYING_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ class Resident:
     def idle_timeout(self) -> float:
         """As the run that last used it asked."""
         return float((self.folder / "idle_timeout").read_text())
+
+    def await_last_words(self) -> None:
+        """Give a dying engine a moment to finish its log, to which its keeper adds the exit status."""
+        deadline = time.monotonic() + _DYING_SECONDS
+        while Resident.read(self.folder) == self and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def stop(self) -> None:
         """End the server and all its workers. A process has freed its GPU memory once it is gone."""

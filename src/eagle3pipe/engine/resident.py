@@ -162,6 +162,7 @@ def _wait_until_healthy(resident: Resident, engine: EngineSettings) -> None:
     with track("load", None, "files") as progress:
         while not healthy(resident.url):
             if not resident.server.alive:
+                resident.await_last_words()
                 resident.stop()
                 raise why_it_died(resident.log, "The engine died" + (" while loading" if loading else ""))
             if time.monotonic() > deadline:

@@ -75,9 +75,10 @@ class Engines:
         try:
             asyncio.run(self._extract(urls, key, works))
         except EngineLost:
-            if log_path is None:
+            if self._resident is None:
                 raise _no_replica(urls) from None
-            raise why_it_died(log_path, "The engine was lost during extraction") from None
+            self._resident.await_last_words()
+            raise why_it_died(self._resident.log, "The engine was lost during extraction") from None
         except _Stuck:
             self._attachment.close()
             if self._resident:  # or every later attempt would attach to it again
