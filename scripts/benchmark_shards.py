@@ -35,6 +35,7 @@ from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.shards.store import ShardStore
 
 WIDTH, TOKENS, SHARD_TOKENS = 7168, 1024, 16384
+_WARM_BYTES = 4 * 10**9
 SAMPLE_BYTES = (TOKENS - 1) * 4 * WIDTH * 2
 
 
@@ -103,12 +104,20 @@ def extract(folder: Path, samples: int, url: str) -> float:
     return seconds
 
 
+def warm_memory(size: int) -> None:
+    """In a virtual machine, memory that was not used lately is so slow that it would decide either result."""
+    np.ones(size, np.uint8)
+
+
 def measure(
     work: Callable[[Path, int, str], float], base: Path, samples: int, url: str
 ) -> tuple[float, float]:
     """Megabytes a second, and the process's peak memory in megabytes."""
     with tempfile.TemporaryDirectory(dir=base) as folder:
         os.sync()
+        warming = multiprocessing.get_context("fork").Process(target=warm_memory, args=[_WARM_BYTES])
+        warming.start()
+        warming.join()
         seconds = work(Path(folder), samples, url)
     return samples * SAMPLE_BYTES / seconds / 1e6, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
 
