@@ -104,22 +104,22 @@ def _weights_digest(path: Path) -> str:
 
 
 @contextmanager
-def _hub_errors(model: ModelSettings) -> Iterator[None]:
+def hub_errors(setting: str, name: str, fix: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client lets its HTTP library's errors through
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise Refusal(
-            f"model.path={model.path} is not a local folder, and the hub did not give it ({cause}). "
-            "Check the name and the network, run `hf auth login` if the model is gated, "
-            "or set model.path to a folder that holds it."
+            f"{setting}={name} is not a local folder, and the hub did not give it ({cause}). "
+            f"Check the name and the network, {fix}."
         ) from error
 
 
 def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
     import huggingface_hub as hub
 
-    with _hub_errors(model):
+    fix = "run `hf auth login` if the model is gated, or set model.path to a folder that holds it"
+    with hub_errors("model.path", model.path, fix):
         if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
             cached = Path(hub.snapshot_download(model.path, revision=model.revision, allow_patterns="*.json"))
             commit, sizes = cached.name, {path.name: path.stat().st_size for path in cached.iterdir()}

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import fingerprint, read_json, write_json
 from eagle3pipe.target.facts import Target
+from eagle3pipe.target.resolve import hub_errors
 from eagle3pipe.target.weights import read_header
 from eagle3pipe.training.checkpoints import file_digest
 from eagle3pipe.training.shape import Shape, tensor_shapes
@@ -226,16 +226,8 @@ def _from_hub(source: str) -> WarmStart:
     return WarmStart(source, commit, fingerprint([source, commit]), _read_config(source, config), files)
 
 
-@contextmanager
-def _hub_errors(source: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub client lets its HTTP library's errors through
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise Refusal(
-            f"train.init_from={source} is not a local folder, and the hub did not give it ({cause}). "
-            "Check the name and the network, or give a folder that holds the draft."
-        ) from error
+def _hub_errors(source: str) -> AbstractContextManager[None]:
+    return hub_errors("train.init_from", source, "or give a folder that holds the draft")
 
 
 def _weight_files(source: str, names: list[str]) -> list[str]:
