@@ -5,7 +5,7 @@ defaults:
 
 # Attempts after a failure. A refusal is never retried.
 retries:
-  preflight: 0
+  preflight: 3  # only for a hub that is busy or out of reach
   prepare: 1
   fetch: 5
   extract: 3

@@ -33,6 +33,7 @@ class Outcome:
     """Kept apart from Prefect's state, which is lost when its server is."""
 
     started: bool = False
+    finished: bool = False  # every stage that was asked for is done
     stage: StageName = "preflight"
     error: BaseException | None = None
 
@@ -46,13 +47,18 @@ def run_as_flow(run: Run, overrides: list[str], server: Server) -> Outcome:
         return run_stages(run, outcome)
 
     try:
-        train([hide(override) for override in overrides], return_state=True)
+        state = train([hide(override) for override in overrides], return_state=True)
+        ending = f"{state.name}: {state.message}"
     except Exception as error:
-        if not outcome.started:
-            raise StageFailure(
-                f"The Prefect server at {server.api} did not take the run: {error!r}"
-            ) from error
-        log.warning("The Prefect server was not told how the run ended: %r", error)
+        ending = repr(error)
+        if outcome.started:
+            log.warning("The Prefect server was not told how the run ended: %s", ending)
+    if not outcome.finished and outcome.error is None:
+        what = f"broke off during {outcome.stage}" if outcome.started else "did not start"
+        raise StageFailure(
+            f"The flow {what} on the Prefect server at {server.api} ({ending}). Check that server, or unset "
+            "PREFECT_API_URL to use a local one."
+        )
     return outcome
 
 
@@ -80,6 +86,7 @@ def run_stages(run: Run, outcome: Outcome) -> State:
                     return Failed(message=plain(f"{name}: {outcome.error}"))
                 previous = [state]
             monitor.show_summary(summary_lines(run))
+            outcome.finished = True
         except KeyboardInterrupt as stopped:
             log.info("Stopped by %s during %s.", stopped, outcome.stage)
             outcome.error = stopped

@@ -3,11 +3,9 @@
 import getpass
 import logging
 import os
-import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +15,7 @@ import httpx
 from eagle3pipe.engine.registry import locked
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.files import read_json, write_json
-from eagle3pipe.processes import Process, end, free_port, home
+from eagle3pipe.processes import Process, claimed_port, end, home
 
 log = logging.getLogger(__name__)
 
@@ -37,24 +35,25 @@ class Server:
     process: Process | None = None  # of the local one
 
     @cached_property
-    def ui(self) -> str:
+    def ui(self) -> str | None:
+        """None if the server says that it has no UI."""
         if not self.process and (named := os.environ.get("PREFECT_UI_URL")):
             return named
         root = self.api.removesuffix("/").removesuffix("/api")
-        with suppress(httpx.HTTPError, ValueError, KeyError):  # a server may have two, and defaults to one
+        try:  # a server may have two, and defaults to one
             about = httpx.get(f"{root}/ui-settings", timeout=10, trust_env=not self.process).json()
-            root += (
-                about[f"{about['default_ui']}_base_url"]
-                .rstrip("/")
-                .removeprefix(httpx.URL(root).path.rstrip("/"))
-            )
-        return root
+            base = about[f"{about['default_ui']}_base_url"]
+        except (httpx.HTTPError, ValueError, KeyError, TypeError):
+            return root
+        return base and root + base.rstrip("/").removeprefix(httpx.URL(root).path.rstrip("/"))
 
     def answers(self) -> bool:
         """The local one is asked something that needs its database, which may have been deleted."""
         try:
             if self.process is None:
                 return httpx.get(f"{self.api.rstrip('/')}/health", timeout=10).status_code < 500
+            if not self.process.listens_on(httpx.URL(self.api).port or 0):  # a stranger may have got the port
+                return False
             return httpx.post(f"{self.api}/flows/count", timeout=30, trust_env=False, verify=False).is_success
         except (httpx.HTTPError, httpx.InvalidURL):
             return False
@@ -86,6 +85,8 @@ class Server:
 
     def address(self, path: str = "") -> str:
         """With the tunnel to open first, if the user has come over SSH."""
+        if self.ui is None:
+            return f"{self.api} (this Prefect server has no UI; set PREFECT_UI_URL if it has one elsewhere)"
         url, ssh = httpx.URL(self.ui), os.environ.get("SSH_CONNECTION", "").split()
         if len(ssh) != 4 or url.host not in ("127.0.0.1", "localhost"):
             return self.ui + path
@@ -107,7 +108,8 @@ def find_or_start() -> Server:
             if starting or ((_folder() / "prefect.db").exists() and server.answers()):
                 return server
             end([server.process], grace=5)
-        return _start()
+        with claimed_port(_USUAL_PORT) as (port, claim):
+            return _start(port, claim)
 
 
 def stop_local() -> bool:
@@ -130,8 +132,8 @@ def _local() -> Server | None:
     return Server(record["api"], process) if process.alive else None
 
 
-def _start() -> Server:
-    folder, port = _folder(), _port()
+def _start(port: int, claim: int) -> Server:
+    folder = _folder()
     (folder / "answered").unlink(missing_ok=True)
     if not (folder / "prefect.db").exists():
         for orphan in folder.glob("prefect.db-*"):
@@ -149,18 +151,9 @@ def _start() -> Server:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            pass_fds=[claim],
             start_new_session=True,
         )
     process = Process.of(child.pid)
     write_json(folder / "server.json", {"api": api, "process": asdict(process)})
     return Server(api, process)
-
-
-def _port() -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", _USUAL_PORT))
-        except OSError:
-            return free_port()
-    return _USUAL_PORT

@@ -22,11 +22,14 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from eagle3pipe.data.sample_set import SampleSet, SampleWriter, pack
+from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import Client
+from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.extraction.answers import Answers
 from eagle3pipe.extraction.feed import Feed
@@ -94,7 +97,11 @@ def extract(folder: Path, samples: int, url: str) -> float:
 
     async def feed() -> None:
         client, engine = Client(url, None, WIDTH, 600), EngineSettings(concurrency=8)
-        await Feed(Pool([client]), [whole_split(split)], engine, SHARD_TOKENS, lambda *_: None, [0]).run()
+        # A prefill has one token's log-probabilities to check, so leaving out the head saves next to nothing.
+        head = SimpleNamespace(logprob_errors=lambda _: np.empty((0, 2)))
+        canary = Canary(head, Likeness(store.layer_ids, np.zeros(4), engine.min_cosine))
+        works = [whole_split(split)]
+        await Feed(Pool([client]), works, engine, SHARD_TOKENS, lambda *_: None, [0], canary).run()
         await client.close()
 
     began = time.perf_counter()

@@ -6,6 +6,9 @@ model:
   layer_ids: [2, 30, 58]  # the last layer, 61, is always added
   trust_remote_code: true  # the tokenizer is Python code that comes with the model
 
+preflight:
+  rehearse: true  # minutes, against a download, a load and hours of extraction
+
 hardware:
   env:
     # With IOMMU or ACS on, the first all-reduce between PCIe cards can hang. This goes through host memory.

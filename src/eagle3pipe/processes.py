@@ -4,8 +4,10 @@ import os
 import signal
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -25,6 +27,12 @@ class Process:
     @property
     def alive(self) -> bool:
         return _birth(self.pid) == self.birth
+
+    def listens_on(self, port: int) -> bool:
+        with suppress(psutil.Error):
+            sockets = psutil.Process(self.pid).net_connections("tcp")
+            return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets)
+        return False
 
     def signal(self, number: int) -> None:
         if self.alive:
@@ -66,6 +74,25 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+@contextmanager
+def claimed_port(preferred: int | None = None) -> Iterator[tuple[int, int]]:
+    """A free loopback port for a server that is yet to start, and a descriptor for that server to inherit.
+
+    A server takes seconds to bind its port. While the descriptor is open anywhere, no other run on this
+    machine chooses the same port, whatever its user or home folder.
+    """
+    for port in chain([preferred] if preferred else [], (free_port() for _ in range(100))):
+        with socket.socket(socket.AF_UNIX) as claim:
+            try:
+                claim.bind(f"\0eagle3pipe-port-{port}")
+                socket.create_server(("127.0.0.1", port)).close()
+            except OSError:
+                continue
+            yield port, claim.fileno()
+            return
+    raise OSError("no loopback port can be listened on")
 
 
 def home() -> Path:

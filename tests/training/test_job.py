@@ -4,17 +4,14 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 from pydantic import ValidationError
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.target.facts import Target
 from eagle3pipe.training.job import load_job, read_metrics, save_job, training_inputs
 from eagle3pipe.training.metrics import append_metrics, mark_start, metrics_path
 from eagle3pipe.training.model import config_of
-from eagle3pipe.training.probe import probe
 from eagle3pipe.training.shape import shape_of
 from tests.training.runs import Run
 
@@ -78,10 +75,3 @@ def test_kimis_draft_is_a_plain_llama_layer(kimi):
 def test_an_impossible_shape_is_refused_with_a_possible_one(kimi, name, value, better):
     with pytest.raises(Refusal, match=f"draft.{name}={value} does not divide .* use {better}"):
         shape_of(DraftSettings(**{name: value}), kimi)
-
-
-def test_the_probe_steps_through_the_longest_sample_without_the_targets_weights(target, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(target.config))
-    settings = Settings(model={"path": target.path}, data={"max_length": 96}, train={"batch_tokens": 64})
-    result = probe(replace(target, folder=tmp_path), settings, torch.device("cpu"))
-    assert result["tokens"] == 96 and 0 < result["loss"] < 20

@@ -80,7 +80,9 @@ def save_kimi(folder):
             "image_token_id": IDS["[BOS]"],
             "media_placeholder_token_id": IDS["[BOS]"],
             "tie_word_embeddings": False,
-            "text_config": TEXT_CONFIG | tokens | {"model_type": "kimi_k2"},
+            "text_config": TEXT_CONFIG
+            | tokens
+            | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]},
             "vision_config": {"num_hidden_layers": 1},
         },
         "preprocessor_config.json": IMAGE_PROCESSOR,

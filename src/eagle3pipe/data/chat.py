@@ -167,14 +167,21 @@ class Chat:
                 ids = self.encode(prompt)
         return ids
 
-    def most_sequences(self, sample: Sample) -> int:
-        """One, or one for each turn if the template rewrites its history, as most do with reasoning."""
-        if sample.conversation is None:
-            return 1
-        answer = self.encode(f"Hm.</think>Yes.{self.template.end_of_turn}")
-        seen, following = sample.input_ids + answer, self.next_prompt(sample, [answer])
-        keeps = following is None or following[: len(seen)] == seen
-        return 1 if keeps else len(Conversation(**json.loads(sample.conversation)).answers)
+    def outline(self, sample: Sample, limit: int) -> list[tuple[int, int]]:
+        """For each sequence that a sample will make: its tokens besides the answers, and how many it has.
+
+        There is one, or one for each turn if the template rewrites its history, as most do with reasoning.
+        """
+        stand_in = self.encode(f"Hm.</think>Yes.{self.template.end_of_turn}")
+        prompt, answers, kept = sample.input_ids, [stand_in], 0  # kept: tokens of stand-ins in the prompt
+        sequences = [(len(prompt), 1)]
+        while (following := self.next_prompt(sample, answers)) is not None:
+            goes_on = following[: len(prompt) + len(stand_in)] == prompt + stand_in
+            prompt, answers, kept = following, [*answers, stand_in], kept + len(stand_in) * goes_on
+            if len(prompt) - kept >= limit:
+                break
+            sequences[len(sequences) - goes_on :] = [(len(prompt) - kept, len(answers))]
+        return sequences
 
     def _stops(self, answer: list[int]) -> bool:
         return bool(answer) and answer[-1] in self.stop_token_ids

@@ -8,37 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.locations import choose_split
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.hub import HubTrouble, hub_errors
 from eagle3pipe.settings.data import Source
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:400] or type(error).__name__
 
 
 def latest_commit(name: str, setting: str) -> str:
     import huggingface_hub
 
-    try:
+    with hub_errors(
+        f"{setting}={name} is not a local file or folder, and the hub did not give it",
+        f"Check the name and the network, run `hf auth login` if it is gated, or set {setting} to a file.",
+    ):
         return str(huggingface_hub.dataset_info(name, timeout=20).sha)
-    except Exception as error:  # the hub client lets its HTTP library's errors through
-        raise Refusal(
-            f"{setting}={name} is not a local file or folder, and the hub did not give it ({_cause(error)}). "
-            f"Check the name and the network, run `hf auth login` if it is gated, or set {setting} to a file."
-        ) from error
 
 
 def _open(source: Source, commit: str | None, setting: str) -> Any:
     import datasets
 
-    try:
+    with hub_errors(
+        f"{setting}={source.path} does not load as a dataset",
+        "Check the name, data.config and the network, and run `hf auth login` if it is gated.",
+    ):
         path = str(Path(str(source.path)).expanduser())
         splits = datasets.load_dataset(path, source.config, revision=commit, streaming=True)
-    except Exception as error:
-        raise Refusal(
-            f"{setting}={source.path} does not load as a dataset ({_cause(error)}). "
-            "Check the name, data.config and the network, and run `hf auth login` if it is gated."
-        ) from error
     return splits[choose_split([str(name) for name in splits], source, setting)]
 
 
@@ -55,7 +47,8 @@ def stream_rows(source: Source, commit: str | None, setting: str) -> Iterator[di
     try:
         yield from dataset
     except Exception as error:  # mostly the network, so worth another attempt
-        raise StageFailure(f"Reading {setting}={source.path} broke off ({_cause(error)}).") from error
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise HubTrouble(f"Reading {setting}={source.path} broke off ({cause}).") from error
 
 
 def count_rows(source: Source) -> int | None:

@@ -154,6 +154,18 @@ class SampleSet:
             id for (id,) in self._select("SELECT id FROM samples WHERE held_out = ? ORDER BY rowid", held_out)
         ]
 
+    def kinds(self, held_out: bool) -> list[tuple[int, bool, bool, int]]:
+        """Tokens, `generate`, whether there are later turns, and how many samples are like that."""
+        kind = "length(loss_mask), generate, conversation IS NOT NULL"
+        return self._select(
+            f"SELECT {kind}, count(*) FROM samples WHERE held_out = ? GROUP BY 1, 2, 3", held_out
+        )
+
+    def conversations(self, held_out: bool, most: int) -> Iterator[Sample]:
+        """A fair draw of the samples with later turns, since ids are hashes."""
+        query = "SELECT id FROM samples WHERE held_out = ? AND conversation IS NOT NULL ORDER BY id LIMIT ?"
+        return (self.get(id) for (id,) in self._select(query, held_out, most))
+
     def trains_on(self, prompt: list[int]) -> bool:
         """Whether a training sample comes from a row with this first prompt."""
         query = "SELECT 1 FROM samples WHERE held_out = 0 AND prompt = ? LIMIT 1"

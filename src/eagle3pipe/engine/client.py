@@ -24,6 +24,7 @@ class Request:
     top_p: float = 1.0
     seed: int = 0
     stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None  # of this many candidates for each token
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Completion:
     answer: list[int]
     cut_off: bool  # by max_tokens
     states: States  # of the prompt and of all of the answer but its last token
+    logprobs: list[dict[int, float]]  # for each token of the answer; empty unless asked for and given
 
 
 def healthy(url: str) -> bool:
@@ -78,14 +80,19 @@ class Client:
             **vars(request),
             "model": await self.model(),
             "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
             "kv_transfer_params": {"include_output_tokens": True},
         }
         reply = await self._call("/v1/completions", body)
         try:
             choice = reply["choices"][0]
             answer, reason = [int(token) for token in choice["token_ids"]], choice["finish_reason"]
+            logprobs = [
+                {int(name.removeprefix("token_id:")): float(value) for name, value in candidates.items()}
+                for candidates in (choice.get("logprobs") or {}).get("top_logprobs", [])
+            ]
             path = Path(reply["kv_transfer_params"]["hidden_states_path"])
-        except (KeyError, IndexError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise RequestFailed("the reply names no hidden states: is this an extraction server?") from error
         if path.suffix != ".safetensors":  # it is about to be deleted
             raise RequestFailed(f"the reply names {path}, which is not a file of hidden states")
@@ -96,7 +103,7 @@ class Client:
             raise RequestFailed(str(error)) from error
         if not answer or reason not in ("stop", "length"):
             raise RequestFailed(f"the engine ended the answer after {len(answer)} tokens with {reason!r}")
-        return Completion(answer, reason == "length", states)
+        return Completion(answer, reason == "length", states, logprobs)
 
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         try:

@@ -22,6 +22,10 @@ class BadStates(Exception):
     """The states of one sample are absent or cannot be right."""
 
 
+class BadValues(BadStates):
+    """They are of the right tokens and shape, but not finite or all alike."""
+
+
 def take_states(path: Path, token_ids: list[int], hidden_size: int, timeout: float) -> States:
     """Wait for the engine to finish the file, read it, and delete it with its lock."""
     lock = path.with_name(path.name + ".lock")
@@ -96,7 +100,7 @@ def _map(path: Path, *names: str) -> list[np.ndarray]:
 
 def _to_bfloat16(values: np.ndarray) -> States:
     if not np.isfinite(values).all():
-        raise BadStates("the states hold NaN or infinity")
+        raise BadValues("the states hold NaN or infinity")
     bits = values.astype(np.float32).view(np.uint32)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)  # to nearest, ties to even
 
@@ -106,10 +110,10 @@ def _check_values(states: States) -> None:
     negative = states.max(-1)  # the bits of the lowest value, if any is below zero
     positive = states.view(np.int16).max(-1)  # the bits of the highest, if any is above
     if (negative >= 0xFF80).any() or (positive >= 0x7F80).any():
-        raise BadStates("the states hold NaN or infinity")
+        raise BadValues("the states hold NaN or infinity")
     one_sided = states[(negative <= 0x8000) | (positive <= 0)] & 0x7FFF
     if (one_sided.min(-1) == one_sided.max(-1)).any():
-        raise BadStates("the states of some tokens are all zero or constant")
+        raise BadValues("the states of some tokens are all zero or constant")
 
 
 def to_float(states: States) -> npt.NDArray[np.float32]:

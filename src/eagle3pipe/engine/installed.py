@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +59,11 @@ def engine_python(engine: EngineSettings) -> str:
     if (_OWN_ENVIRONMENT / "installed").exists():
         return str(_OWN_ENVIRONMENT / "bin" / "python")
     return sys.executable
+
+
+def engine_path(python: str, env: Mapping[str, str]) -> str:
+    """The engine's PATH. vLLM compiles kernels after the load, with tools that lie beside its interpreter."""
+    return os.pathsep.join([str(Path(python).parent), env.get("PATH", os.defpath)])
 
 
 def find_vllm(engine: EngineSettings) -> InstalledVllm | None:

@@ -15,13 +15,14 @@ from pathlib import Path
 
 from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.handover import sweep
+from eagle3pipe.engine.installed import engine_path
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.log_tail import relay_log, why_it_died
 from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, locked, registered
 from eagle3pipe.engine.server_log import load_progress
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import atomic, fingerprint
-from eagle3pipe.processes import free_port
+from eagle3pipe.processes import claimed_port
 from eagle3pipe.progress import track
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.target.facts import Target
@@ -90,8 +91,7 @@ def _gpus(env: dict[str, str]) -> list[str] | None:
 
 def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Path | None) -> None:
     env = {**os.environ, **_QUIET, "PYTHONUNBUFFERED": "1", **launch.env}
-    # vLLM compiles kernels after the load, with tools that lie beside its interpreter.
-    env["PATH"] = os.pathsep.join([str(Path(launch.command[0]).parent), env.get("PATH", os.defpath)])
+    env["PATH"] = engine_path(launch.command[0], env)
     gpus = _gpus(env)
     for other in list_engines():
         if [] not in (gpus, other.gpus) and (not gpus or not other.gpus or set(gpus) & set(other.gpus)):
@@ -109,35 +109,35 @@ def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Pat
             raise Refusal(f"{launch.handover} belongs to another user. Set engine.handover_dir.")
     if run_dir:
         (run_dir / "loads").mkdir(parents=True, exist_ok=True)
-    key, port = secrets.token_urlsafe(32), free_port()
+    key = secrets.token_urlsafe(32)
     with atomic(folder / "key") as temporary:
         temporary.touch(mode=0o600)
         temporary.write_text(key)
     (folder / "answered").unlink(missing_ok=True)
     if (folder / "engine.log").exists():
         (folder / "engine.log").replace(folder / "engine.before.log")
-    record = {
-        "id": secrets.token_hex(8),
-        "url": f"http://127.0.0.1:{port}",
-        "model": target.path,
-        "gpus": gpus,
-        "handover": launch.handover and str(launch.handover),
-    }
-    orders = {
-        "folder": str(folder),
-        "record": record,
-        "lock": lock,
-        "loads": run_dir and str(run_dir / "loads"),
-    }
-    keeper = [sys.executable, "-m", "eagle3pipe.engine.keeper", json.dumps(orders)]
-    with (folder / "engine.log").open("ab") as output:
+    with claimed_port() as (port, claim), (folder / "engine.log").open("ab") as output:
+        record = {
+            "id": secrets.token_hex(8),
+            "url": f"http://127.0.0.1:{port}",
+            "model": target.path,
+            "gpus": gpus,
+            "handover": launch.handover and str(launch.handover),
+        }
+        orders = {
+            "folder": str(folder),
+            "record": record,
+            "lock": lock,
+            "loads": run_dir and str(run_dir / "loads"),
+        }
+        keeper = [sys.executable, "-m", "eagle3pipe.engine.keeper", json.dumps(orders)]
         subprocess.run(
             [*keeper, *launch.command, "--host", "127.0.0.1", "--port", str(port)],
             env={**env, "VLLM_API_KEY": key},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=[lock],
+            pass_fds=[lock, claim],
             start_new_session=True,
         )
 

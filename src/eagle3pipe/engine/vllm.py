@@ -1,7 +1,6 @@
 """The vLLM commands of a run: one that extracts states, and one that serves the target with its draft."""
 
 import json
-import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from eagle3pipe.engine.installed import engine_python, find_vllm
 from eagle3pipe.engine.kv_cache import kv_cache_dtype, uses_mla
 from eagle3pipe.engine.launch import SERVED_NAME, Launch
-from eagle3pipe.engine.vllm_args import Options, as_arguments, json_object, overlay, user_options
+from eagle3pipe.engine.vllm_args import Options, as_arguments, json_object, overlay, read_number, user_options
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings import Settings
 from eagle3pipe.target.facts import Target
@@ -46,6 +45,8 @@ def extraction_launch(settings: Settings, target: Target, handover: Path) -> Lau
     }
     ours = {"--speculative-config": [json.dumps(extraction)], _CONNECTOR: [json.dumps(connector)]}
     options = _options(settings, target, _pipeline_options(settings) | ours)
+    for option in ("--max-logprobs", "--logprobs-mode"):  # the canary needs the model's own log-probabilities
+        options.pop(option, None)
     kept = (json_object(options.get(_CONNECTOR, [])) or {}).get("kv_connector_extra_config")
     if not isinstance(kept, dict) or kept | storage != kept:
         raise Refusal(
@@ -119,8 +120,7 @@ def _options(settings: Settings, target: Target, more: Options) -> Options:
         options["--kv-cache-dtype"] = [dtype]
     options = overlay(options | more, user_options(settings.engine))
     length, needed = "".join(options.get("--max-model-len", [])), settings.data.max_length + _LENGTH_MARGIN
-    number = re.fullmatch(r"(\d+(?:\.\d+)?)([kK]?)", length)  # vLLM also takes 4k, 4K and auto
-    if number and float(number[1]) * {"": 1, "k": 1000, "K": 1024}[number[2]] < needed:
+    if read_number(length, needed) < needed:
         raise Refusal(
             f"--max-model-len {length} in engine.args or engine.flags is below the {needed} that "
             f"data.max_length={settings.data.max_length} needs. Remove it, or lower data.max_length."

@@ -69,6 +69,14 @@ def json_object(values: list[str]) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def read_number(text: str | None, otherwise: float) -> float:
+    """As vLLM reads one: 4k is 4,000 and 4K is 4,096. `otherwise` is for any other value, such as `auto`."""
+    match = re.fullmatch(r"(\d*\.?\d+)([kmgKMG]?)", text or "")
+    if not match:
+        return otherwise
+    return float(match[1]) * (1024 if match[2].isupper() else 1000) ** " kmg".index(match[2].lower())
+
+
 def _parse(args: list[str]) -> Options:
     groups: list[list[str]] = []
     for word in args:

@@ -1,18 +1,18 @@
 """One sample through the engine: a prefill of known tokens, or the target's own answers turn by turn."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from eagle3pipe.engine.client import Request, RequestFailed
+from eagle3pipe.engine.client import Completion, Request, RequestFailed
 from eagle3pipe.engine.handover import States
-from eagle3pipe.engine.pool import Pool
 from eagle3pipe.extraction.answers import Answer
 from eagle3pipe.extraction.split import Split
 from eagle3pipe.files import fingerprint
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.shards.file import Sequence
 
+Complete = Callable[[Request], Awaitable[Completion]]
 NextPrompt = Callable[[Sample, list[list[int]]], list[int] | None]
 
 
@@ -28,14 +28,16 @@ def as_sequence(sample_id: str, tokens: Tokens, states: States) -> Sequence:
     return Sequence(sample_id, np.array(tokens.input_ids, np.int32), np.array(tokens.loss_mask, bool), states)
 
 
-async def prefill(pool: Pool, sample_id: str, known: list[Tokens]) -> list[Sequence]:
+async def prefill(complete: Complete, sample_id: str, known: list[Tokens]) -> list[Sequence]:
     return [
-        as_sequence(sample_id, tokens, (await pool.complete(Request(tokens.input_ids[:-1]))).states)
+        as_sequence(sample_id, tokens, (await complete(Request(tokens.input_ids[:-1]))).states)
         for tokens in known
     ]
 
 
-async def generate(pool: Pool, split: Split, sample: Sample, next_prompt: NextPrompt) -> list[Sequence]:
+async def generate(
+    complete: Complete, split: Split, sample: Sample, next_prompt: NextPrompt
+) -> list[Sequence]:
     """The answers go to the split's store. A turn that is cut off ends the conversation."""
     sampling, stop = split.sampling, tuple(split.samples.stop_token_ids)
     answers: list[list[int]] = []
@@ -45,9 +47,7 @@ async def generate(pool: Pool, split: Split, sample: Sample, next_prompt: NextPr
     while prompt is not None and len(prompt) < sampling.max_length:
         most = min(sampling.max_new_tokens, sampling.max_length - len(prompt))
         seed = int(fingerprint([sampling.seed, sample.id, len(answers)]), 16) % 2**31
-        completion = await pool.complete(
-            Request(prompt, most, sampling.temperature, sampling.top_p, seed, stop)
-        )
+        completion = await complete(Request(prompt, most, sampling.temperature, sampling.top_p, seed, stop))
         mask = [0] * len(prompt) + [1] * len(completion.answer)
         if pieces and prompt[: len(pieces[-1][0].input_ids)] == pieces[-1][0].input_ids:
             earlier = pieces.pop()[0].loss_mask  # the template kept its history, so it stays one sequence

@@ -1,6 +1,7 @@
 """Keep the engines saturated, within the bounds of memory and disk, and pack what comes back."""
 
 import asyncio
+import itertools
 import logging
 import math
 import time
@@ -9,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import Request, RequestFailed
 from eagle3pipe.engine.pool import Pool
-from eagle3pipe.errors import StageFailure
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.extraction.audit import Audit, WrongStates, is_audited
 from eagle3pipe.extraction.capture import NextPrompt, generate, known_tokens, prefill
 from eagle3pipe.extraction.packer import Packer, cost
 from eagle3pipe.extraction.split import Split, Work
@@ -62,7 +65,9 @@ class Feed:
         max_tokens: int,
         next_prompt: NextPrompt,
         known_good: list[int],
+        canary: Canary,
     ) -> None:
+        self._audit = Audit(pool, canary)
         self._known_good = known_good
         self._pool = pool
         self._works = works
@@ -77,7 +82,27 @@ class Feed:
         self._writer = ThreadPoolExecutor(1)  # so that requests go on while the disk works
 
     async def run(self) -> None:
-        """Whatever ends it, finished shards and answers are kept."""
+        """Whatever ends it, answers are kept, and so are finished shards unless the engine proved wrong."""
+        try:
+            await self._run()
+        except WrongStates as fault:
+            raise self._distrust(fault) from fault
+        if self._audit.figures:
+            log.info("%s", self._audit.figures)
+
+    def _distrust(self, fault: WrongStates) -> Refusal:
+        """Only a share of the samples is checked, so a wrong one stands for others that were not seen."""
+        for split, packer in self._packers.items():
+            for shard in map(split.store.shard, packer.committed):
+                split.store.condemn(shard, "the engine that wrote it failed on a later sample")
+        count = sum(len(packer.committed) for packer in self._packers.values())
+        return Refusal(
+            f"The engine failed the canary on a real sample: {fault}. The {count} shards that it has just "
+            "written will be prefilled again; redo=extract does that for earlier ones too. Use the tested "
+            "vLLM (scripts/install-engine), or lower engine.concurrency so that no request is preempted."
+        )
+
+    async def _run(self) -> None:
         try:
             with track("extract", sum(map(len, self._works)), "samples") as progress:
                 await self._pump(progress)
@@ -113,11 +138,12 @@ class Feed:
 
     async def _pump(self, progress: Progress) -> None:
         items, flushed = self._items(), time.monotonic()
-        item = next(items, None)
+        item, numbers = next(items, None), itertools.count(1)
         while item is not None or self._flying:
             while item is not None and self._admits(item):
-                self._flying[asyncio.create_task(self._capture(item))] = item
-                item = next(items, None)
+                admitted, item = item, next(items, None)
+                audited = is_audited(next(numbers), last=item is None)
+                self._flying[asyncio.create_task(self._capture(admitted, audited))] = admitted
             if item is not None and not self._flying:
                 self._full.add(item.split)
                 item = next(items, None)
@@ -147,10 +173,11 @@ class Feed:
             and sum(each.size for each in flying) + item.size <= self._engine.handover_size * servers
         )
 
-    async def _capture(self, item: _Item) -> list[Sequence]:
+    async def _capture(self, item: _Item, audited: bool) -> list[Sequence]:
+        complete = self._audit.complete if audited else self._pool.complete
         if item.known is not None:
-            return await prefill(self._pool, item.sample.id, item.known)
-        return await generate(self._pool, item.split, item.sample, self._next_prompt)
+            return await prefill(complete, item.sample.id, item.known)
+        return await generate(complete, item.split, item.sample, self._next_prompt)
 
     async def _land(self, task: asyncio.Task[list[Sequence]], item: _Item) -> None:
         try:

@@ -19,6 +19,7 @@ class Packer:
 
     def __init__(self, work: Work, max_tokens: int) -> None:
         self.room = work.room
+        self.committed: list[str] = []  # the shards' names
         self._split = work.split
         self._store = work.split.store
         self._max_tokens = max_tokens
@@ -74,4 +75,4 @@ class Packer:
 
     def _commit(self, writer: ShardWriter) -> None:
         self._split.answers.flush()  # first, so that every shard can be rebuilt
-        self._store.commit(writer)
+        self.committed.append(self._store.commit(writer).name)

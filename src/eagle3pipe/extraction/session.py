@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import os
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 
@@ -11,7 +12,9 @@ from eagle3pipe.engine import canary
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client, RequestFailed, healthy
 from eagle3pipe.engine.handover import keep_swept
+from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.log_tail import why_it_died
+from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import EngineLost, Pool
 from eagle3pipe.engine.registry import Resident, list_engines, loads_of
 from eagle3pipe.engine.resident import find_engine, release, use_engine
@@ -21,7 +24,7 @@ from eagle3pipe.extraction.split import Split, Work
 from eagle3pipe.files import write_json
 from eagle3pipe.samples import Sample
 from eagle3pipe.settings import Settings
-from eagle3pipe.shards.file import DamagedShard, Sequence
+from eagle3pipe.shards.file import DamagedShard
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import download_weights
 
@@ -125,12 +128,13 @@ class Engines:
     async def _extract(self, urls: list[str], key: str | None, works: list[Work]) -> None:
         engine = self._settings.engine
         async with AsyncExitStack() as stack:
-            clients, known = [], None
+            clients: list[Client] = []
+            known: canary.Known = []
             for url in urls:
                 client = Client(url, key, self._target.hidden_size, engine.request_timeout)
                 stack.push_async_callback(client.close)
                 if url not in self._proven:
-                    known = await self._prove(client, known or self._stored_sequence())
+                    known = await self._prove(client, known or self._stored_states())
                     self._proven.add(url)
                 clients.append(client)
             handover = self._resident.handover if self._resident else engine.handover_dir
@@ -138,7 +142,13 @@ class Engines:
                 sweeping = keep_swept(Path(handover).expanduser(), 2 * engine.request_timeout)
                 stack.callback(asyncio.create_task(sweeping).cancel)
             max_tokens, known_good = self._settings.shards.max_tokens, self._canary_prompts()[-1]
-            await Feed(Pool(clients), works, engine, max_tokens, self._next_prompt, known_good).run()
+            pool = Pool(clients)
+            await Feed(pool, works, engine, max_tokens, self._next_prompt, known_good, self._canary).run()
+
+    @cached_property
+    def _canary(self) -> canary.Canary:
+        layer_ids, min_cosine = self._splits[0].store.layer_ids, self._settings.engine.min_cosine
+        return canary.Canary(Head.load(self._target), Likeness.of(self._target, layer_ids, min_cosine))
 
     def _canary_prompts(self) -> list[list[int]]:
         """A kept sample is cut before its answer, so that there is room for the canary's own."""
@@ -149,30 +159,37 @@ class Engines:
             for each in split.usable_ids()[: canary.PROMPTS]
         ]
 
-    async def _prove(self, client: Client, known: Sequence | None) -> Sequence:
-        split, engine = self._splits[0], self._settings.engine
-        layer_ids, probe = split.store.layer_ids, split.samples.tokenizer_probe
-        prompts, sampling = self._canary_prompts(), (split.sampling.temperature, split.sampling.top_p)
+    async def _prove(self, client: Client, known: canary.Known) -> canary.Known:
+        split, prompts = self._splits[0], self._canary_prompts()
+        sampling = split.sampling.temperature, split.sampling.top_p
         try:
             async with asyncio.timeout(_CANARY_SECONDS):
-                proven = await canary.run_canary(
-                    client, self._target, layer_ids, prompts, probe, known, engine.min_cosine, *sampling
-                )
+                await canary.check_tokenizer(client, split.samples.tokenizer_probe)
+                found = await self._canary.examine(client, prompts, known, *sampling)
         except TimeoutError:
             raise _Stuck from None
-        if engine.urls:
-            _record_assumption(split.store.folder, client.url, layer_ids)
-        return proven
+        verdict = "failed" if found.faults else "passed"
+        log.info(
+            "The canary %s, for layers %s: %s.", verdict, split.store.layer_ids, "; ".join(found.figures)
+        )
+        if found.faults:
+            raise canary.refusal(client, found.faults[0])
+        if self._settings.engine.urls:
+            _record_assumption(split.store.folder, client.url, split.store.layer_ids)
+        return found.known
 
-    def _stored_sequence(self) -> Sequence | None:
+    def _stored_states(self) -> canary.Known:
+        """The beginnings of a few sequences of one shard."""
         for split in self._splits:
             for shard in split.store.shards():
                 if shard.state == "ready":
-                    try:
-                        return split.store.reader(shard).read(shard.lengths.index(min(shard.lengths)))
-                    except DamagedShard:
-                        continue  # whoever needs the shard will have it repaired
-        return None
+                    with suppress(DamagedShard):  # whoever needs the shard will have it repaired
+                        reader, known = split.store.reader(shard), []
+                        for sequence in map(reader.read, range(min(len(reader), canary.PROMPTS))):
+                            states = sequence.states[: canary.KNOWN_TOKENS].copy()
+                            known.append((sequence.input_ids[: len(states)].tolist(), states))
+                        return known
+        return []
 
     def _next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
         from eagle3pipe.data.chat import load_chat

@@ -5,10 +5,11 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import write_json
+from eagle3pipe.hub import HubTrouble, patiently
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
 from eagle3pipe.pipeline.record import RunRecord
 from eagle3pipe.pipeline.stages import STAGE_TYPES, Extract, Stage
@@ -23,7 +24,9 @@ log = logging.getLogger(__name__)
 
 class Run:
     def __init__(self, settings: Settings, record: RunRecord) -> None:
-        self.settings = settings = with_layers_of_warm_start(settings)
+        self._patience = settings.retries.get("preflight", 0), settings.retry_delay
+        self.settings = settings = patiently(partial(with_layers_of_warm_start, settings), *self._patience)
+        self._unprepared: list[StageName] = []  # what preflight planned for before the samples were there
         self.record = record
         self.artifacts = Artifacts(settings)
         self.stage_names = STAGES[: STAGES.index(settings.until) + 1]
@@ -43,7 +46,8 @@ class Run:
         if remaining:
             log.info("preflight: checking what %s will need", ", ".join(remaining))
         started = time.monotonic()
-        checks = run_preflight(self.settings, remaining)
+        checks = patiently(partial(run_preflight, self.settings, remaining), *self._patience)
+        self._unprepared = remaining if "prepare" in remaining else []
         if checks:
             self.record.stages["preflight"].seconds = time.monotonic() - started
         return checks
@@ -73,8 +77,23 @@ class Run:
             )
         return bool(self.checks)
 
+    def _check_prepared(self) -> None:
+        """Preflight saw only the first rows. Now all are known, and nothing is downloaded or loaded yet."""
+        from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared
+
+        self.checks = check_prepared(self.settings, self._unprepared, self.checks)
+        for check in self.checks:
+            if check.id in FROM_SAMPLES:
+                said = f"{check.id}, by the prepared samples: {check.message} {check.fix}".strip()
+                if check.status == "fail":
+                    raise Refusal(f"Preflight failed: {said} Nothing was loaded.")
+                log.log(logging.WARNING if check.status == "warn" else logging.INFO, "%s", said)
+        self._unprepared = []
+
     def _work(self, name: StageName, stage: Stage) -> bool:
         entry = self.record.stages[name]
+        if name == "fetch" and self._unprepared:
+            self._check_prepared()
         if self._redo_is_due(name):
             stage.reset()
             self.record.redoing = name  # so that repeating the command after a failure resumes
@@ -115,7 +134,7 @@ class Run:
                 unknown |= name in ("export", "evaluate") and "train" in remaining
                 done = not unknown and not self._redo_is_due(name) and stage.done()
                 engine_later = done and isinstance(stage, Extract) and stage.needs_engine()
-            except Refusal as refusal:
+            except (Refusal, HubTrouble) as refusal:
                 log.debug("Taking %s as not done: %s", name, refusal)  # preflight or the stage will say why
                 done = engine_later = False
             if not done or engine_later:

@@ -93,7 +93,7 @@ class Fetch(Stage):
     def work(self) -> None:
         download_weights(self.at.target, whole=not self.settings.engine.urls)
         if not self.at.target.tensors.exists():
-            copy_tensors(self.at.target)
+            copy_tensors(self.at.target, self.settings.model.trust_remote_code)
 
     def reset(self) -> None:
         self.at.target.tensors.unlink(missing_ok=True)

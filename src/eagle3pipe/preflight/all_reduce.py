@@ -71,7 +71,7 @@ def _try(case: Case, group: Group) -> Finding:
         if case.holders(group.cards):
             raise CannotRun("Our resident engine fills the GPUs.")
         patience = max(int(min(_HUNG_SECONDS, case.settings.preflight.probe_timeout / 2)), 1)
-        with case.gpu_turn, tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch:
             arguments = [backend, str(group.ranks), str(Path(scratch, "meeting")), str(patience)]
             environments = [_LOOPBACK | group.env | {"RANK": str(rank)} for rank in range(group.ranks)]
             outcome = run_probe(

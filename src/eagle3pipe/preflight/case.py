@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from eagle3pipe.engine.resident import find_engine
 from eagle3pipe.engine.vllm import serving_launch
 from eagle3pipe.engine.vllm_args import user_options
 from eagle3pipe.errors import Refusal
+from eagle3pipe.hub import HubTrouble
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.preflight.builds import Torch, find_torch, own_torch
 from eagle3pipe.preflight.cards import Card, Machine, described_cards, read_machine, visible
@@ -27,15 +29,27 @@ from eagle3pipe.target.resolve import resolve_target
 PREVIEW_ROWS = 200
 
 
-@dataclass
+@dataclass(eq=False)
 class Case:
     settings: Settings
     remaining: frozenset[StageName]
     interrupted: threading.Event = field(default_factory=threading.Event)
-    gpu_turn: threading.Lock = field(default_factory=threading.Lock)  # probes have the cards one at a time
 
     def will(self, *stages: StageName) -> bool:
         return not self.remaining.isdisjoint(stages)
+
+    def probe_deadline(self) -> float:
+        return time.monotonic() + self.settings.preflight.probe_timeout
+
+    def pause(self, deadline: float) -> None:
+        """Between two looks at a probe. Raises if it is not to be waited for any longer."""
+        if self.interrupted.wait(0.02):
+            raise CannotRun("Preflight was interrupted.")
+        if time.monotonic() > deadline:
+            raise Refusal(
+                "The probe gave no answer within preflight.probe_timeout "
+                f"({self.settings.preflight.probe_timeout:g} s). Raise it if this machine is merely slow."
+            )
 
     @property
     def extracts_here(self) -> bool:
@@ -55,15 +69,15 @@ class Case:
         return self.serves or (self.extracts_here and self.settings.engine.backend == "vllm")
 
     @cached_property
-    def resolution(self) -> Target | Refusal:
+    def resolution(self) -> Target | Refusal | HubTrouble:
         try:
             return resolve_target(self.settings.model, self.settings.run_dir)
-        except Refusal as refusal:
-            return refusal
+        except (Refusal, HubTrouble) as error:
+            return error
 
     @property
     def target(self) -> Target:
-        if isinstance(self.resolution, Refusal):
+        if not isinstance(self.resolution, Target):
             raise CannotRun("It needs the model's files; see `model`.")
         return self.resolution
 

@@ -8,12 +8,15 @@ from eagle3pipe.preflight import (
     architecture,
     data,
     gpus,
+    kernels,
     kv_cache,
     machine,
+    memory,
     model,
     plan,
     rehearsal,
     training,
+    trials,
     vllm,
 )
 from eagle3pipe.preflight.case import Case
@@ -41,6 +44,10 @@ def _vllm(case: Case) -> bool:
     return case.needs_vllm
 
 
+def _embedded(case: Case) -> bool:
+    return case.extracts_here and case.settings.engine.backend == "transformers"
+
+
 def _trains(case: Case) -> bool:
     return case.will("train")
 
@@ -65,6 +72,10 @@ CATALOGUE = [
     Entry("model", model.check_model, _always),
     Entry("weights", model.check_weights, lambda case: case.will("fetch") or case.needs_engine),
     Entry("tensors", model.check_tensors, lambda case: case.will("fetch"), ("model",)),
+    Entry(
+        "head", trials.check_head, lambda case: case.will("fetch") or _fills_disk(case), ("model", "tensors")
+    ),
+    Entry("embedded", trials.check_embedded, _embedded, ("model", "head")),
     Entry("layers", model.check_layers, lambda case: case.will("extract"), ("model",)),
     Entry("length", model.check_length, lambda case: case.will("extract"), ("model",)),
     Entry("tensor_parallel", model.check_tensor_parallel, _engine, ("model",)),
@@ -81,9 +92,10 @@ CATALOGUE = [
     Entry("vllm_files", vllm.check_vllm_files, _vllm),
     Entry("eagle3", architecture.check_eagle3, _vllm, ("model",)),
     Entry("gpus", gpus.check_gpus, _computes),
-    Entry("memory", gpus.check_memory, lambda case: case.needs_engine or case.train_cards),
-    Entry("driver", gpus.check_driver, _on_gpus),
-    Entry("kernels", gpus.check_kernels, _on_gpus),
+    Entry("memory", memory.check_memory, lambda case: case.needs_engine or case.train_cards),
+    Entry("driver", kernels.check_driver, _on_gpus),
+    Entry("kernels", kernels.check_kernels, _on_gpus),
+    Entry("compiler", kernels.check_compiler, _on_gpus),
     Entry("environment", machine.check_environment, _computes),
     Entry(
         "all_reduce",
@@ -92,9 +104,6 @@ CATALOGUE = [
         ("gpus", "driver", "kernels", "environment"),
         slow=True,
     ),
-    Entry(
-        "train_step", training.check_train_step, _trains, ("draft", "gpus", "driver", "kernels"), slow=True
-    ),
     Entry("ports", machine.check_ports, _computes),
     Entry("handover", machine.check_handover, lambda case: case.extracts_here, ("model",)),
     Entry("servers", machine.check_servers, lambda case: case.will("extract") and case.settings.engine.urls),
@@ -102,6 +111,12 @@ CATALOGUE = [
     Entry("data", data.check_data, _prepares),
     Entry("plan", plan.check_plan, _fills_disk, ("model", "tokenizer", "data", "draft")),
     Entry("disk", plan.check_disk, _fills_disk, ("model", "tokenizer", "data", "draft")),
+    Entry(
+        "train_step",
+        rehearsal.check_train_step,
+        _trains,
+        ("layers", "length", "draft", "gpus", "driver", "kernels", "compiler", "all_reduce", "disk"),
+    ),
     Entry(
         "rehearsal",
         rehearsal.check_rehearsal,
@@ -116,6 +131,8 @@ CATALOGUE = [
             "memory",
             "driver",
             "kernels",
+            "compiler",
+            "tokenizer",
             "all_reduce",
             "handover",
         ),

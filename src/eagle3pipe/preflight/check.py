@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from eagle3pipe.hub import HubTrouble
+
 Status = Literal["pass", "warn", "fail", "skip"]
 
 
@@ -23,6 +25,7 @@ class Finding:
     status: Status
     message: str
     fix: str = ""
+    passing: bool = False  # a failure that may go by itself
 
 
 class CannotRun(Exception):
@@ -35,17 +38,18 @@ def worst(problems: list[Finding], otherwise: str) -> Finding:
         return Finding("pass", otherwise)
     ordered = sorted(problems, key=lambda problem: ("fail", "warn", "skip").index(problem.status))
     message = " ".join(dict.fromkeys(problem.message for problem in ordered))
-    return Finding(ordered[0].status, message, " ".join(dict.fromkeys(p.fix for p in ordered if p.fix)))
+    fix = " ".join(dict.fromkeys(problem.fix for problem in ordered if problem.fix))
+    return Finding(ordered[0].status, message, fix, all(p.passing for p in ordered if p.status == "fail"))
 
 
 def refused(error: Exception) -> Finding:
     """A refusal's last sentence is its fix."""
-    text = str(error).strip()
+    text, passing = str(error).strip(), isinstance(error, HubTrouble)
     for separator in (". ", "; "):
         cause, found, fix = text.rpartition(separator)
         if found:
-            return Finding("fail", f"{cause}.", fix)
-    return Finding("fail", text, "Correct what the message names.")
+            return Finding("fail", f"{cause}.", fix, passing)
+    return Finding("fail", text, "Correct what the message names.", passing)
 
 
 def some(items: list[str], most: int = 5) -> str:

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -64,8 +63,7 @@ class Outcome:
 
 def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) -> Outcome:
     """One process for each environment. Gives the outcome of the first to fail, else of the first."""
-    limit = case.settings.preflight.probe_timeout
-    deadline = time.monotonic() + limit
+    deadline = case.probe_deadline()
     with ExitStack() as stack:
         outputs = {}
         for env in environments:
@@ -81,13 +79,7 @@ def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) 
             stack.callback(_end, child)
             outputs[child] = output
         while not any(codes := [child.poll() for child in outputs]) and None in codes:
-            if case.interrupted.wait(0.02):
-                raise CannotRun("Preflight was interrupted.")
-            if time.monotonic() > deadline:
-                raise Refusal(
-                    f"The probe gave no answer within preflight.probe_timeout ({limit:g} s). "
-                    "Raise it if this machine is merely slow."
-                )
+            case.pause(deadline)
         telling = max(outputs, key=lambda child: bool(child.returncode))
         outputs[telling].seek(0)
         return Outcome(telling.returncode, outputs[telling].read())

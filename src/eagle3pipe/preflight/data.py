@@ -10,6 +10,7 @@ from eagle3pipe.data.locations import locate
 from eagle3pipe.data.sample_set import SampleSet
 from eagle3pipe.data.sources import read_source
 from eagle3pipe.errors import Refusal
+from eagle3pipe.hub import HubTrouble
 from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
 from eagle3pipe.preflight.check import CannotRun, Finding, Status, refused, some, worst
 from eagle3pipe.settings.data import Source
@@ -77,7 +78,7 @@ def check_data(case: Case) -> Finding:
     for source, setting in sources:
         try:
             _reach(source, setting, read=not readable or setting == "evaluate.path")  # else the preview does
-        except Refusal as refusal:
+        except (Refusal, HubTrouble) as refusal:
             problems.append(refused(refusal))
     if problems or done:
         return worst(problems, "The samples are already prepared.")

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.hub import remove_broken_downloads
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, refused, some, worst
 from eagle3pipe.target.facts import Target, read_model_json
@@ -27,7 +28,7 @@ _DIMENSIONS = (
 
 
 def check_model(case: Case) -> Finding:
-    if isinstance(case.resolution, Refusal):
+    if not isinstance(case.resolution, Target):
         raise case.resolution
     target, problems = case.target, []
     for key in _DIMENSIONS:
@@ -108,6 +109,7 @@ def check_weights(case: Case) -> Finding:
     case.require_the_machine()
     if size is None:
         raise CannotRun("The hub does not give the size of the weights that are to be downloaded.")
+    remove_broken_downloads(target.path)  # they would count against the disk
     free = shutil.disk_usage(existing_parent(folder)).free
     message = (
         f"{show_bytes(size)} are to be downloaded to {folder.parents[2]}, which has {show_bytes(free)} free."

@@ -167,6 +167,8 @@ def check_disk(case: Case) -> Finding:
     if shards(1) > room:
         # Answers seldom all reach their limit, so only half of it is held against the run.
         status: Status = "fail" if shards(0.5) > room else "warn"
+        if volume.training.guessed and settings.until != "preflight" and room > 0:
+            status, message = "warn", f"{message} That is by the first rows; all are counted after prepare."
         problems.append(Finding(status, message, _make_room(case, volume, room + held)))
     return worst(problems, message)
 

@@ -1,54 +1,137 @@
-"""The real engine with the real arguments, on dummy weights and a few layers: minutes, not a full load."""
+"""The real engine on dummy weights and a few layers, and the real trainer on random states.
+
+Each takes minutes, and meets faults that would otherwise wait for the load or for the end of extraction.
+"""
 
 import asyncio
 import json
 import shutil
-import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.chat import load_chat
+from eagle3pipe.engine import canary
 from eagle3pipe.engine.backends import launch_for
-from eagle3pipe.engine.canary import check_tokenizer
-from eagle3pipe.engine.client import Client, Request, RequestFailed
+from eagle3pipe.engine.client import Client, Request, RequestFailed, healthy
+from eagle3pipe.engine.handover import BadValues
 from eagle3pipe.engine.installed import engine_python
+from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.log_tail import why_it_died
-from eagle3pipe.engine.registry import Resident
-from eagle3pipe.engine.resident import find_engine, use_engine
-from eagle3pipe.errors import StageFailure
+from eagle3pipe.engine.logits import Head
+from eagle3pipe.engine.pool import EngineLost
+from eagle3pipe.engine.registry import Resident, registered
+from eagle3pipe.engine.resident import use_engine
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.files import remove
+from eagle3pipe.preflight.builds import own_torch
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
-from eagle3pipe.preflight.children import gpu_setup, locate, remembered
+from eagle3pipe.preflight.children import Outcome, failed, gpu_setup, locate, remembered, source_digest
+from eagle3pipe.preflight.training import draft_inputs, has_begun
 from eagle3pipe.settings import Settings
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
-from eagle3pipe.units import show_duration
+from eagle3pipe.training import rehearsal as trainer
+from eagle3pipe.training.launch import TrainerProcess, abandon_training
+from eagle3pipe.units import show_bytes, show_duration
 
 _LAYERS = 4  # enough for three captured layers, and to get past the dense ones that precede the experts
 
 
+def clear_rehearsal(run_dir: Path) -> None:
+    """End its processes and delete its files, also those that a killed run has left."""
+    scratch = (run_dir / "rehearsal").resolve()
+    if scratch.exists():
+        for engine in registered():
+            if Path(engine.model).is_relative_to(scratch):
+                engine.stop()
+        abandon_training(trainer.training_folder(scratch))
+        remove(scratch)
+
+
+@contextmanager
+def _scratch(case: Case) -> Iterator[Path]:
+    """A folder on the disk that the real checkpoints will go to."""
+    try:
+        (case.settings.run_dir / "rehearsal").mkdir()
+        yield case.settings.run_dir / "rehearsal"
+    finally:
+        clear_rehearsal(case.settings.run_dir)
+
+
+def check_train_step(case: Case) -> Finding:
+    case.require_the_machine()
+    settings, cards, torch = case.settings, case.train_cards, own_torch()
+    on_gpus = bool(cards and torch and torch.cuda)
+    if not on_gpus and not settings.preflight.rehearse:
+        raise CannotRun("Training runs on the CPU, where it is rehearsed only with preflight.rehearse=true.")
+    if has_begun(case):
+        raise CannotRun("The real training has begun, and goes on from its checkpoint.")
+
+    def step() -> Finding:
+        if case.holders(cards):
+            raise CannotRun("Our resident engine fills the GPUs.")
+        with _scratch(case) as scratch:
+            try:
+                last = trainer.rehearse(settings, case.target, scratch, lambda ranks: _wait(case, ranks))
+            except (Refusal, StageFailure) as failure:
+                log = trainer.training_folder(scratch) / "train.log"
+                output = Outcome(1, log.read_text(errors="replace") if log.exists() else "")
+                fix = "Change the train or draft setting that the message names, or repair what it names."
+                return failed(case, "train_step", output, f"Training on random states fails. {failure}", fix)
+        if on_gpus and last["device"] == "cpu":
+            return Finding("fail", "torch cannot use the GPUs, and would train on the CPU.", "See `driver`.")
+        count = settings.train.nproc
+        return Finding(
+            "pass",
+            f"A step of {last['longest_step']:,} tokens runs on {last['device']}, with {count} "
+            f"rank{'s' * (count > 1)}{' of this node' * (settings.train.nnodes > 1)} of up to "
+            f"{show_bytes(last['memory_bytes'])}. A checkpoint is saved and resumed.",
+        )
+
+    train = settings.train.without("epochs", "max_steps", "lr", "warmup", "seed", "checkpoint_every")
+    inputs = [draft_inputs(case), train, settings.data.max_length, gpu_setup(case, case.train_env)]
+    return remembered("train_step", inputs, step)
+
+
+def _wait(case: Case, ranks: TrainerProcess) -> str:
+    deadline = case.probe_deadline()
+    while (outcome := ranks.wait(0)) is None:
+        case.pause(deadline)
+    return outcome
+
+
 def check_rehearsal(case: Case) -> Finding:
     case.require_the_machine()
-    if case.settings.engine.backend != "vllm":
+    settings = case.settings
+    if settings.engine.backend != "vllm":
         raise CannotRun("It is for engine.backend=vllm; the embedded engine loads in seconds.")
 
     def rehearse() -> Finding:
         if case.attached or case.holders(case.engine_cards):
             raise CannotRun("Our resident engine fills the GPUs.")
-        with case.gpu_turn, tempfile.TemporaryDirectory(prefix="eagle3pipe-rehearsal-") as scratch:
-            return _rehearse(*_cut_down(case.settings, case.target, Path(scratch)))
+        with _scratch(case) as scratch:
+            return _rehearse_engine(*_cut_down(settings, case.target, scratch))
 
-    installed = locate(case, engine_python(case.settings.engine), case.engine_env, [])["installed"]
-    inputs = [case.launch.command, case.target.fingerprint, installed, gpu_setup(case, case.engine_env)]
-    return remembered("rehearsal", inputs, rehearse)
+    installed = locate(case, engine_python(settings.engine), case.engine_env, [])["installed"]
+    requests = [settings.data.temperature, settings.data.top_p, settings.engine.concurrency]
+    software = [installed, source_digest("engine"), gpu_setup(case, case.engine_env)]
+    return remembered(
+        "rehearsal", [case.launch.command, case.target.fingerprint, requests, software], rehearse
+    )
 
 
 def _cut_down(settings: Settings, target: Target, scratch: Path) -> tuple[Settings, Target]:
     """A copy of the model's small files. Its quantization stays, so that the same kernels run."""
     folder = scratch / "model"
-    ignored = shutil.ignore_patterns("*.safetensors*", "target.json", "config.json")
-    shutil.copytree(target.folder, folder, ignore=ignored)
+    folder.mkdir()
+    for file in target.small_files:
+        if ".safetensors" not in file.name:
+            shutil.copy(file, folder)
     (folder / "config.json").write_text(json.dumps(_fewer_layers(target.config, target.num_layers)))
     model = settings.model.model_copy(update={"path": str(folder), "layer_ids": [1, 2, 3]})
     arguments = [*settings.engine.args, "--load-format", "dummy"]
@@ -68,35 +151,54 @@ def _fewer_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
     return cut
 
 
-def _rehearse(settings: Settings, target: Target) -> Finding:
-    launch, started = launch_for(settings, target), time.monotonic()
+def _rehearse_engine(settings: Settings, target: Target) -> Finding:
+    started, came_up = time.monotonic(), f"vLLM started with {_LAYERS} layers of dummy weights"
     try:
-        with use_engine(launch, target, settings.engine) as resident:
+        with use_engine(launch_for(settings, target), target, settings.engine) as resident:
             try:
-                asyncio.run(_extract_one(resident, settings, target))
-            except RequestFailed as error:
-                if not resident.server.alive:
-                    raise why_it_died(resident.log, "The engine died at its first request") from error
-                # Dummy weights promise nothing about values; these are checked last, after tokens and shape.
-                if not any(word in str(error) for word in ("NaN", "constant")):
-                    raise StageFailure(
-                        f"The engine started, and extraction failed: {error}.", resident.log
-                    ) from error
+                asyncio.run(_make_requests(resident, settings, target))
+            except (RequestFailed, EngineLost, TimeoutError) as error:
+                if isinstance(error.__cause__, BadValues):  # dummy weights promise nothing about values
+                    message = f"{came_up}, but {error}, so the canary's requests were not rehearsed."
+                    return Finding("warn", message, "If the real weights do the same, try other kernels.")
+                raise _why_requests_failed(resident, error) from error
     except StageFailure as failure:
         return Finding("fail", str(failure), f"The real load would fail alike. See {failure.log}.")
-    finally:
-        if left := find_engine(launch, target):
-            left.stop()
-    took = show_duration(time.monotonic() - started)
     return Finding(
-        "pass", f"vLLM started with {_LAYERS} layers of dummy weights and gave one sample's states in {took}."
+        "pass",
+        f"{came_up}, and gave the states of the longest sample, a full batch and the canary's requests in "
+        f"{show_duration(time.monotonic() - started)}.",
     )
 
 
-async def _extract_one(resident: Resident, settings: Settings, target: Target) -> None:
-    client = Client(resident.url, resident.key, target.hidden_size, settings.engine.request_timeout)
+def _why_requests_failed(resident: Resident, error: Exception) -> StageFailure:
+    if isinstance(error, TimeoutError):
+        return StageFailure(
+            "The engine started, and gave no answer in preflight.probe_timeout.", resident.log
+        )
+    if isinstance(error, RequestFailed) and healthy(resident.url):
+        return StageFailure(f"The engine started, and extraction failed: {error}.", resident.log)
+    resident.await_last_words()
+    return why_it_died(resident.log, "The engine died at its first requests")
+
+
+async def _make_requests(resident: Resident, settings: Settings, target: Target) -> None:
+    """Tokens and shapes are checked. What the canary makes of the values means nothing here."""
+    import torch
+
+    data, width, probe = settings.data, target.hidden_size, load_chat(settings.model, target).probe
+    longest = list(islice(cycle(probe[1]), max(data.max_length - canary.ANSWER_TOKENS, 1)))
+    prompts = [longest[: 4 + number % 60] for number in range(settings.engine.concurrency)]
+    head = Head(torch.ones(width), torch.ones(width).expand(target.vocab_size, width), target.norm_eps)
+    likeness = Likeness.of(target, target.layer_ids(settings.model.layer_ids), settings.engine.min_cosine)
+    client = Client(resident.url, resident.key, width, settings.engine.request_timeout)
     try:
-        await check_tokenizer(client, load_chat(settings.model, target).probe)
-        await client.complete(Request([3, 4, 5, 6], 3, settings.data.temperature, settings.data.top_p))
+        async with asyncio.timeout(settings.preflight.probe_timeout):
+            await canary.check_tokenizer(client, probe)
+            sampled = [Request(each, canary.ANSWER_TOKENS, data.temperature, data.top_p) for each in prompts]
+            await client.complete(Request(longest, canary.ANSWER_TOKENS))
+            await asyncio.gather(*map(client.complete, sampled))
+            few = prompts[-canary.PROMPTS :]
+            await canary.Canary(head, likeness).examine(client, few, [], data.temperature, data.top_p)
     finally:
         await client.close()

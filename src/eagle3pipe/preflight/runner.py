@@ -9,12 +9,16 @@ from dataclasses import asdict, dataclass
 
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import write_json
+from eagle3pipe.hub import HubTrouble
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.catalogue import CATALOGUE, Entry
 from eagle3pipe.preflight.check import CannotRun, Check, Finding, refused, worst
+from eagle3pipe.preflight.rehearsal import clear_rehearsal
 from eagle3pipe.settings import Settings, StageName
 
 log = logging.getLogger(__name__)
+
+FROM_SAMPLES = ("plan", "disk")
 
 
 @dataclass(frozen=True)
@@ -24,19 +28,38 @@ class _Result:
 
 
 def run_preflight(settings: Settings, remaining: Collection[StageName]) -> list[Check]:
-    """Reports what it finds and raises for none of it. With nothing remaining, the last report stays."""
+    """Reports what it finds. With nothing remaining, the last report stays.
+
+    It raises only HubTrouble, if nothing else has failed.
+    """
     case = Case(settings, frozenset(remaining) - {"preflight"})
     if not case.remaining:
         return []
+    clear_rehearsal(settings.run_dir)
     findings = _run_all(case)
     if mistake := _unknown_waivers(settings.preflight.waive):
         findings["waive"] = mistake
-    checks = [
-        Check(name, finding.status, case.public(finding.message), case.public(finding.fix))
-        for name, finding in findings.items()
-    ]
-    write_json(settings.run_dir / "preflight.json", {"checks": [asdict(check) for check in checks]})
+    checks = _report(case, findings, [])
+    failures = [finding for finding in findings.values() if finding.status == "fail"]
+    if failures and all(finding.passing for finding in failures):
+        raise HubTrouble(case.public(f"{failures[0].message} {failures[0].fix}"))
     return checks
+
+
+def check_prepared(settings: Settings, remaining: Collection[StageName], checks: list[Check]) -> list[Check]:
+    """The report again, with plan and disk from the prepared samples in place of the first rows."""
+    case = Case(settings, frozenset(remaining))
+    results = {entry.id: _run(entry, case, {}) for entry in CATALOGUE if entry.id in FROM_SAMPLES}
+    return _report(case, {name: result.finding for name, result in results.items() if result}, checks)
+
+
+def _report(case: Case, findings: dict[str, Finding], earlier: list[Check]) -> list[Check]:
+    rows = {check.id: check for check in earlier} | {
+        name: Check(name, finding.status, case.public(finding.message), case.public(finding.fix))
+        for name, finding in findings.items()
+    }
+    write_json(case.settings.run_dir / "preflight.json", {"checks": list(map(asdict, rows.values()))})
+    return list(rows.values())
 
 
 def _run_all(case: Case) -> dict[str, Finding]:

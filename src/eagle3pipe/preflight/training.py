@@ -1,31 +1,24 @@
-"""Checks that training will start once the states are there: our calls, the draft, and a trial step."""
+"""Checks that training will start once the states are there: our calls, and the draft."""
 
 import importlib.util
-import json
 import math
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.api.calls import Checker
-from eagle3pipe.preflight.builds import own_torch
 from eagle3pipe.preflight.case import Case
-from eagle3pipe.preflight.check import CannotRun, Finding, some
-from eagle3pipe.preflight.children import (
-    PACKAGE,
-    failed,
-    gpu_setup,
-    remembered,
-    run_probe,
-    source_digest,
-    stamp,
-    versions,
-)
+from eagle3pipe.preflight.check import Finding, some
+from eagle3pipe.preflight.children import PACKAGE, remembered, source_digest, stamp, versions
+from eagle3pipe.preflight.data import prepared
 from eagle3pipe.preflight.vllm import describe
 from eagle3pipe.target.facts import Target
+from eagle3pipe.training.job import read_position
 from eagle3pipe.training.shape import Shape, tensor_shapes
 from eagle3pipe.training.sizes import planned_shape
-from eagle3pipe.units import show_bytes
+from eagle3pipe.training.warm_start import find_warm_start
 
 _LIBRARIES = ("speculators", "torch", "transformers", "triton")
 _REINSTALL = "Install the tested versions from constraints.txt; scripts/run does that in a new .venv."
@@ -55,19 +48,40 @@ def _shape(case: Case) -> Shape:
     return planned_shape(case.settings.draft, case.settings.train, case.target, case.settings.run_dir)
 
 
-def _draft_inputs(case: Case) -> list[object]:
+def has_begun(case: Case) -> bool:
+    """Whether the training will go on from a checkpoint."""
+    with suppress(Refusal):  # for `data` to report
+        if case.settings.redo != "train" and prepared(case):
+            return read_position(case.artifacts.training_folder).step > 0
+    return False
+
+
+def draft_inputs(case: Case) -> list[object]:
     target = case.target
     sizes = [target.hidden_size, target.vocab_size, target.max_positions]
-    return [asdict(_shape(case)), sizes, sys.executable, versions(*_LIBRARIES), source_digest("training")]
+    software = [sys.executable, versions(*_LIBRARIES), source_digest("training")]
+    source = case.settings.train.init_from
+    return [
+        asdict(_shape(case)),
+        sizes,
+        source and find_warm_start(source, case.settings.run_dir).digest,
+        software,
+    ]
 
 
 def check_draft(case: Case) -> Finding:
     shape, target = _shape(case), case.target
     expected = tensor_shapes(shape, target.hidden_size)
 
+    source = None if has_begun(case) else case.settings.train.init_from
+
     def build() -> Finding:
+        if source is not None:  # all that training will do with it, the download included
+            find_warm_start(source, case.settings.run_dir).weights(target)
         try:
             built = _build_on_meta(shape, target)
+        except Refusal:
+            raise
         except Exception as error:  # a broken install may raise anything on import
             fix = f"Correct the draft setting that the message names, if it names one. {_REINSTALL}"
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:600].rstrip(".")
@@ -77,10 +91,12 @@ def check_draft(case: Case) -> Finding:
         return Finding(
             "pass",
             f"The draft builds: {sum(map(math.prod, expected.values())) / 1e6:,.1f} million parameters, "
-            f"{shape.heads} heads of {shape.head_dim}, {shape.vocab_size:,} tokens.",
+            f"{shape.heads} heads of {shape.head_dim}, {shape.vocab_size:,} tokens."
+            + (f" The weights of {source} are whole and fit it." if source else ""),
         )
 
-    return remembered("draft", _draft_inputs(case), build, slow=False)
+    inputs = [draft_inputs(case), source and Path(source).expanduser().exists()]
+    return remembered("draft", inputs, build, slow=source is not None)
 
 
 def _build_on_meta(shape: Shape, target: Target) -> dict[str, tuple[int, ...]]:
@@ -89,47 +105,9 @@ def _build_on_meta(shape: Shape, target: Target) -> dict[str, tuple[int, ...]]:
     from speculators.models.eagle3 import Eagle3DraftModel
 
     from eagle3pipe.training.model import config_of
+    from eagle3pipe.training.step.weights import check_supported
 
     with torch.device("meta"):
         model = Eagle3DraftModel(config_of(shape, target, [0, 1, 2]))
+    check_supported(model)
     return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-
-
-def check_train_step(case: Case) -> Finding:
-    case.require_the_machine()
-    settings, cards, torch = case.settings, case.train_cards[:1], own_torch()
-    if not (cards and torch and torch.cuda) and not settings.preflight.rehearse:
-        raise CannotRun("Training runs on the CPU, where a step is tried only with preflight.rehearse=true.")
-    given = {
-        "model": {"path": settings.model.path},
-        "run": {"dir": str(settings.run_dir)},
-        "data": {"max_length": settings.data.max_length},
-        "draft": settings.draft.without(),
-        "train": settings.train.without(),
-    }
-
-    def step() -> Finding:
-        if case.holders(cards):
-            raise CannotRun("Our resident engine fills the GPUs.")
-        command = [
-            sys.executable,
-            "-m",
-            "eagle3pipe.training.probe",
-            str(case.target.folder),
-            json.dumps(given),
-        ]
-        with case.gpu_turn:
-            outcome = run_probe(case, command, case.train_env)
-        if outcome.status:
-            fix = "Change the train or draft setting that the message names, or repair what it names."
-            message = f"A training step on random states fails: {outcome.cause}."
-            return failed(case, "train_step", outcome, message, fix)
-        answer = outcome.answer
-        if cards and torch and torch.cuda and answer["device"] == "cpu":
-            return Finding("fail", "torch cannot use the GPUs, and would train on the CPU.", "See `driver`.")
-        memory = f" in {show_bytes(answer['memory_bytes'])}" if answer["memory_bytes"] else ""
-        return Finding("pass", f"A step of {answer['tokens']:,} tokens runs on {answer['device']}{memory}.")
-
-    train = settings.train.without("epochs", "max_steps", "lr", "warmup", "seed", "checkpoint_every")
-    inputs = [_draft_inputs(case), train, settings.data.max_length, gpu_setup(case, case.train_env)]
-    return remembered("train_step", inputs, step)

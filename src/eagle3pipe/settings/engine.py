@@ -45,6 +45,7 @@ class EngineSettings(Section):
     handover_size: ByteSize = ByteSize(2 * 10**9)
     """Experimental. Most bytes that requests in flight may put there."""
     min_cosine: float = Field(0.99, ge=0, le=1)
-    """Experimental. Least median cosine at which the canary takes two sets of states for the same."""
+    """Experimental. Least median cosine at which the canary takes two sets of states for the same, where no
+    expert routing can differ. A lower value loosens its other limits too."""
     max_set_aside: float = Field(0.01, ge=0, le=1)
     """Share of samples that may be set aside because the engine always fails on them."""

@@ -14,6 +14,8 @@ class HardwareSettings(Section):
     """Memory of each of them, such as `96GiB`."""
     capability: str | None = Field(None, pattern=r"^\d+\.\d$")
     """Their compute capability, such as `12.0`."""
+    cuda: str | None = Field(None, pattern=r"^\d+\.\d+$")
+    """The newest CUDA that the described machine's driver supports, such as `13.0`, as `nvidia-smi` says."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables, such as NCCL's, for both the engine and the training ranks."""
 

@@ -7,9 +7,9 @@ class PreflightSettings(Section):
     waive: list[str] = Field(default_factory=list)
     """Ids of failed checks to go past."""
     rehearse: bool = False
-    """Before the real load, start vLLM with dummy weights and a few layers, and extract one sample."""
+    """Before the download, try vLLM on dummy weights and a few layers; and the trainer, also on a CPU."""
     probe_timeout: Duration = 600
-    """Experimental. Longest wait for one probe, such as the trial training step."""
+    """Experimental. Longest wait for one probe, such as one start of the rehearsed trainer."""
     prefill_rate: PositiveFloat | None = None
     """Experimental. Prefill tokens a second that the plan assumes. Default: a guess from the hardware."""
     decode_rate: PositiveFloat | None = None

@@ -9,6 +9,7 @@ from typing import Any
 from eagle3pipe.errors import Refusal
 
 TENSORS_FILE = "tensors.safetensors"
+SMALL_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,15 @@ class Target:
     def tensors(self) -> Path:
         """Written by the fetch stage: `embed_tokens` [V, H], `lm_head` [V, H] and `norm` [H].
 
-        `norm` is the plain multiplier of an RMS norm.
+        `norm` is the plain multiplier of an RMS norm, and includes any factor on the logits.
         """
         return self.folder / TENSORS_FILE
+
+    @property
+    def small_files(self) -> list[Path]:
+        """The copies of the model's own files in `folder`, without anything that we wrote there."""
+        found = sorted(self.folder.iterdir())
+        return [path for path in found if path.suffix in SMALL_SUFFIXES and path.name != "target.json"]
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -77,6 +84,17 @@ class Target:
     @property
     def max_positions(self) -> int:
         return self.dimension("max_position_embeddings")
+
+    @property
+    def experts(self) -> int:
+        """That a layer routes tokens to; 0 in a dense model. Families name the number differently."""
+        counts = [value for key, value in self.text_config.items() if key.endswith("experts")]
+        return max((count for count in counts if isinstance(count, int) and count > 1), default=0)
+
+    @property
+    def dense_layers(self) -> int:
+        """How many layers come before the first with experts."""
+        return int(self.text_config.get("first_k_dense_replace") or 0) if self.experts else self.num_layers
 
     @property
     def norm_eps(self) -> float:

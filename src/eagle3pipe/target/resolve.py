@@ -4,20 +4,19 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import atomic, fingerprint, read_json, write_json
+from eagle3pipe.hub import download, hub_errors
 from eagle3pipe.settings.model import ModelSettings
-from eagle3pipe.target.facts import Target
+from eagle3pipe.target.facts import SMALL_SUFFIXES, Target
 
 log = logging.getLogger(__name__)
 
-_SMALL_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 _DECIDES_STATES = re.compile(r"(generation_|hf_quant_)?config\.json|modeling_.*\.py|.*\.safetensors")
 _PROBES, _PROBE_BYTES = 16, 4096
 
@@ -77,7 +76,7 @@ def _keep(
 
 def _from_folder(folder: Path, run_dir: Path) -> Target:
     files = sorted(path for path in folder.iterdir() if path.is_file())
-    small = [path for path in files if path.suffix in _SMALL_SUFFIXES]
+    small = [path for path in files if path.suffix in SMALL_SUFFIXES]
     weights = [path for path in files if path.suffix == ".safetensors"]
     try:
         digests = {path.name: xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in small}
@@ -103,35 +102,22 @@ def _weights_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-@contextmanager
-def hub_errors(setting: str, name: str, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub client lets its HTTP library's errors through
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise Refusal(
-            f"{setting}={name} is not a local folder, and the hub did not give it ({cause}). "
-            f"Check the name and the network, {fix}."
-        ) from error
-
-
 def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
     import huggingface_hub as hub
 
-    fix = "run `hf auth login` if the model is gated, or set model.path to a folder that holds it"
-    with hub_errors("model.path", model.path, fix):
+    with hub_errors(
+        f"model.path={model.path} is not a local folder, and the hub did not give it",
+        "Check the name and the network, run `hf auth login` if the model is gated, or set model.path to a "
+        "folder that holds it.",
+    ):
         if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
             cached = Path(hub.snapshot_download(model.path, revision=model.revision, allow_patterns="*.json"))
             commit, sizes = cached.name, {path.name: path.stat().st_size for path in cached.iterdir()}
         else:
             info = hub.model_info(model.path, revision=model.revision, files_metadata=True, timeout=20)
             commit, sizes = str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or []}
-        top = {name: size for name, size in sizes.items() if "/" not in name}
-        small = [
-            Path(hub.hf_hub_download(model.path, name, revision=commit))
-            for name in top
-            if name.endswith(_SMALL_SUFFIXES)
-        ]
+    top = {name: size for name, size in sizes.items() if "/" not in name}
+    small = [download(model.path, name, commit) for name in top if name.endswith(SMALL_SUFFIXES)]
     weights = {name: size for name, size in top.items() if name.endswith(".safetensors")}
     with suppress(Exception):  # some mirrors list no sizes; only the plan needs them
         for name in [name for name, size in weights.items() if not size]:

@@ -1,26 +1,29 @@
 """The target's weight files: where they are, and the three tensors that training needs from them."""
 
+from __future__ import annotations
+
 import json
 import logging
 import re
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import FORMAT, atomic
+from eagle3pipe.files import FORMAT, atomic, remove
+from eagle3pipe.hub import cache_folder, download, hub_errors
 from eagle3pipe.progress import track
 from eagle3pipe.target.facts import Target, read_model_json
+from eagle3pipe.target.head import HeadRule, find_head_rule
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
 INDEX_FILE = "model.safetensors.index.json"
 _PREFIX = r"(?:(?:language_model|model)\.){0,3}"
-_PATTERNS = {
-    "embed_tokens": _PREFIX + r"embed_tokens\.weight",
-    "lm_head": _PREFIX + r"lm_head\.weight",
-    "norm": _PREFIX + r"norm\.weight",
-}
+_ROLES = ("embed_tokens", "lm_head", "norm")
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -58,21 +61,28 @@ def weight_map(target: Target) -> dict[str, str]:
     else:
         import huggingface_hub as hub
 
-        about = hub.parse_safetensors_file_metadata(
-            target.path, "model.safetensors", revision=target.revision
-        )
+        with hub_errors(f"The hub did not list the tensors of {target.path}", "Check the network."):
+            about = hub.parse_safetensors_file_metadata(
+                target.path, "model.safetensors", revision=target.revision
+            )
         names = list(about.tensors)
     return dict.fromkeys(names, "model.safetensors")
 
 
-def needed_tensors(target: Target) -> dict[str, tuple[str, str]]:
+def needed_tensors(target: Target, may_tie: bool = True) -> dict[str, tuple[str, str]]:
     """`embed_tokens`, `lm_head` and `norm`, each to its name in the checkpoint and its file."""
     files, found = weight_map(target), {}
-    for role, pattern in _PATTERNS.items():
-        names = [name for name in files if re.fullmatch(pattern, name)]
+    tied = may_tie and target.text_config.get("tie_word_embeddings", True)
+    for role in _ROLES:
+        names = [name for name in files if re.fullmatch(rf"{_PREFIX}{role}\..+", name)]
+        if others := [name for name in names if not name.endswith(f"{role}.weight")]:
+            raise Refusal(
+                f"{target.path} has {', '.join(others)}, so its {role} is quantized or has a bias. "
+                "Use a checkpoint whose embedding, head and final norm are one unquantized weight each."
+            )
         if len(names) == 1:
             found[role] = (names[0], files[names[0]])
-        elif role == "lm_head" and not names and target.text_config.get("tie_word_embeddings", True):
+        elif role == "lm_head" and not names and tied:
             found[role] = found["embed_tokens"]
         else:
             raise Refusal(
@@ -84,12 +94,7 @@ def needed_tensors(target: Target) -> dict[str, tuple[str, str]]:
 
 def weights_folder(target: Target) -> Path:
     """The folder that an engine loads, once `missing_weights` is empty."""
-    if target.local:
-        return Path(target.path)
-    from huggingface_hub import constants
-
-    repository = "models--" + target.path.replace("/", "--")
-    return Path(constants.HF_HUB_CACHE) / repository / "snapshots" / target.revision
+    return Path(target.path) if target.local else cache_folder(target.path) / "snapshots" / target.revision
 
 
 def missing_weights(target: Target) -> dict[str, int]:
@@ -99,19 +104,17 @@ def missing_weights(target: Target) -> dict[str, int]:
 
 
 def download_weights(target: Target, whole: bool = True) -> Path:
-    """Make `weights_folder` complete, or just enough for `copy_tensors`. A broken download resumes."""
+    """Make `weights_folder` complete, or just enough for `copy_tensors`. Finished files are kept."""
     folder = weights_folder(target)
     if target.local:
         if not folder.is_dir():
             raise Refusal(f"The model is needed now, and {folder} is not on this machine. Set model.path.")
         return folder
-    import huggingface_hub as hub
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
-    ours = {"target.json", target.tensors.name}
-    small = {path.name: 0 for path in target.folder.iterdir() if path.is_file() and path.name not in ours}
-    missing = {name: 0 for name in small if not (folder / name).exists()} | missing_weights(target)
+    missing = {path.name: 0 for path in target.small_files if not (folder / path.name).exists()}
+    missing |= missing_weights(target)
     total = sum(target.weight_files.values())
     if not whole:
         needed = {file for _, file in needed_tensors(target).values()}
@@ -120,8 +123,8 @@ def download_weights(target: Target, whole: bool = True) -> Path:
     if not missing:
         return folder
 
-    def download(name: str) -> int:
-        hub.hf_hub_download(target.path, name, revision=target.revision)
+    def fetch(name: str) -> int:
+        download(target.path, name, target.revision)
         return missing[name]
 
     # Unlike an executor's, these threads are not waited for at exit, so Ctrl-C is prompt.
@@ -129,30 +132,39 @@ def download_weights(target: Target, whole: bool = True) -> Path:
         ThreadPool(8) as pool,
         track("download", total / 1e6, "MB", (total - sum(missing.values())) / 1e6) as progress,
     ):
-        for size in pool.imap_unordered(download, missing):
+        for size in pool.imap_unordered(fetch, missing):
             progress.advance(size / 1e6)
     return folder
 
 
-def copy_tensors(target: Target) -> None:
-    """Write `target.tensors`, after which training needs nothing but the run folder."""
+def read_tensor(target: Target, role: str, rule: HeadRule) -> Tensor:
+    """One of the three, as training needs it."""
     import torch
     from safetensors import safe_open
+
+    name, file = needed_tensors(target, rule.may_tie)[role]
+    with safe_open(weights_folder(target) / file, "pt") as weights:
+        tensor = weights.get_tensor(name).clone()
+    shape = (target.hidden_size,) if role == "norm" else (target.vocab_size, target.hidden_size)
+    if tensor.shape != shape or tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise Refusal(
+            f"{name} of {target.path} is {tensor.dtype} {list(tensor.shape)}, and an unquantized "
+            f"{list(shape)} is needed. Use a checkpoint that leaves embedding and head unquantized."
+        )
+    return rule.multiplier(tensor) if role == "norm" else tensor
+
+
+def copy_tensors(target: Target, trust_remote_code: bool = False) -> None:
+    """Write `target.tensors`, after which training needs nothing but the run folder."""
+    rule = find_head_rule(target, trust_remote_code) or HeadRule()
+    save_tensors(target, {role: read_tensor(target, role, rule) for role in _ROLES})
+
+
+def save_tensors(target: Target, tensors: dict[str, Tensor]) -> None:
     from safetensors.torch import save_file
 
-    folder, tensors = weights_folder(target), {}
-    for role, (name, file) in needed_tensors(target).items():
-        with safe_open(folder / file, "pt") as weights:
-            tensor = weights.get_tensor(name).clone()
-        shape = (target.hidden_size,) if role == "norm" else (target.vocab_size, target.hidden_size)
-        if tensor.shape != shape or tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise Refusal(
-                f"{name} of {target.path} is {tensor.dtype} {list(tensor.shape)}, and an unquantized "
-                f"{list(shape)} is needed. Use a checkpoint that leaves embedding and head unquantized."
-            )
-        tensors[role] = tensor
-    if str(target.text_config.get("model_type")).startswith(("gemma", "qwen3_next", "qwen3_5")):
-        tensors["norm"] = tensors["norm"].float() + 1  # these store the multiplier less one
+    for left in target.folder.glob(".tmp*"):  # safetensors' own temporary file, if a kill met it
+        remove(left)
     with atomic(target.tensors) as temporary:
         save_file(tensors, temporary, {"format": "pt", "eagle3pipe_format": str(FORMAT)})
         temporary.chmod(0o644)

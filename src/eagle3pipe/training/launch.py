@@ -38,9 +38,12 @@ _KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 
 
 class TrainerProcess:
-    """The ranks of one node."""
+    """The ranks of one node. A rehearsal's report no progress, and get no time for a last checkpoint."""
 
-    def __init__(self, process: subprocess.Popen[bytes], log_path: Path, mark: str, step: int) -> None:
+    def __init__(
+        self, process: subprocess.Popen[bytes], log_path: Path, mark: str, step: int, rehearsal: bool
+    ) -> None:
+        self._rehearsal = rehearsal
         self.process = process
         self.log_path = log_path
         self._log_start = log_path.stat().st_size
@@ -89,7 +92,7 @@ class TrainerProcess:
         return StageFailure(cause, self.log_path)
 
     def close(self) -> None:
-        _end_training(self._mark)
+        _end_training(self._mark, 0 if self._rehearsal else rank.GRACE)
         self.process.kill()
         self.process.wait()
         self._listener.join(30)
@@ -99,6 +102,8 @@ class TrainerProcess:
         with self.process.stdout as lines, ExitStack() as stack:
             progress = None
             for event in filter(None, map(_event, lines)):
+                if self._rehearsal and event["kind"] in ("log", "progress"):
+                    continue
                 if event["kind"] == "log":
                     log.log(event["level"], "%s", event["text"])
                 elif event["kind"] == "progress":
@@ -137,7 +142,7 @@ def running_trainer(folder: Path, job: Job) -> Iterator[TrainerProcess]:
 
 
 @contextmanager
-def running_node(folder: Path, job: Job, node: int) -> Iterator[TrainerProcess]:
+def running_node(folder: Path, job: Job, node: int, rehearsal: bool = False) -> Iterator[TrainerProcess]:
     mark, log_path = _mark(folder, node), folder / (f"train-node{node}.log" if node else "train.log")
     _end_training(mark)
     step = read_position(folder).step
@@ -152,7 +157,7 @@ def running_node(folder: Path, job: Job, node: int) -> Iterator[TrainerProcess]:
             stderr=log_file,
             start_new_session=True,  # Ctrl-C reaches the ranks through us: torchrun would soon kill them
         )
-        trainer = TrainerProcess(process, log_path, mark, step)
+        trainer = TrainerProcess(process, log_path, mark, step, rehearsal)
         try:
             yield trainer
         finally:
@@ -186,10 +191,15 @@ def _launcher(job: Job, node: int, scratch: Path) -> tuple[list[str], dict[str, 
     return [*torchrun, *meeting, "--local-addr=127.0.0.1"], env | {rank.MEETING_FILE: str(scratch / "ranks")}
 
 
-def _end_training(mark: str) -> None:
+def abandon_training(folder: Path) -> None:
+    """End the first node's ranks without a checkpoint."""
+    _end_training(_mark(folder, 0), 0)
+
+
+def _end_training(mark: str, grace: float = rank.GRACE) -> None:
     """First the ranks, which checkpoint; then torchrun and whatever they started."""
     try:
-        end([process for process in carrying(MARK, mark) if _is_rank(process)], rank.GRACE)
+        end([process for process in carrying(MARK, mark) if _is_rank(process)], grace)
     finally:  # a second Ctrl-C gives up on the checkpoint
         end(carrying(MARK, mark), 5)
 

@@ -191,6 +191,7 @@ class _Loop:
             skipped=result.skipped,
             tokens=cursor.tokens,
             tokens_per_second=tokens / (time.monotonic() - began),
+            device=self.ranks.device.type,
             memory_bytes=peak_memory(self.ranks.device),
             sample_ids=sample_ids,
         )

@@ -140,7 +140,8 @@ def _follow(folder: Path, closed: threading.Event) -> None:
             log.exception("W&B cannot be reached.")
             if not online or closed.wait(60):
                 raise
-    known = run.starting_step if online else record["offline_lines"]
+    # Just after a resume `run.step` may still read 0. W&B then drops the steps that it already has.
+    known = run.step if online else record["offline_lines"]
     metrics_path(folder).touch()
     number, last_look = 0, False
     with metrics_path(folder).open("rb") as file:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import logging
-from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -15,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import fingerprint, read_json, write_json
+from eagle3pipe.hub import download, hub_errors
 from eagle3pipe.target.facts import Target
-from eagle3pipe.target.resolve import hub_errors
 from eagle3pipe.target.weights import read_header
 from eagle3pipe.training.checkpoints import file_digest
 from eagle3pipe.training.shape import Shape, tensor_shapes
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+RECORD_FILE = "init_from.json"  # in the run folder
 _WEIGHTS = "model*.safetensors"
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _ARCHITECTURES = {"LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "LlamaForCausalLM"}
@@ -146,9 +146,10 @@ class WarmStart:
         unused = {name for name in stored if not name.startswith("verifier_") and "rotary_emb" not in name}
         if unused := unused - {EMBEDDING, "d2t", "t2d"}:
             raise self._refusal(f"its config.json has no place for {', '.join(sorted(unused))}")
-        own, theirs = stored.get(EMBEDDING), TargetTensors.load(target).embedding
-        if own is not None and not torch.equal(own.bfloat16(), theirs.bfloat16()):
-            log.warning("%s has an embedding of its own; training uses the target's.", self.source)
+        if EMBEDDING in stored and target.tensors.exists():  # preflight comes before the fetch stage
+            theirs = TargetTensors.load(target).embedding
+            if not torch.equal(stored[EMBEDDING].bfloat16(), theirs.bfloat16()):
+                log.warning("%s has an embedding of its own; training uses the target's.", self.source)
         if HEAD in weights and ids != sorted(ids):
             weights[HEAD] = weights[HEAD][torch.tensor(ids).argsort()]
         return weights, sorted(ids)
@@ -156,10 +157,7 @@ class WarmStart:
     def _path(self, name: str) -> Path:
         if self.commit is None:
             return Path(self.source).expanduser() / name
-        import huggingface_hub as hub
-
-        with _hub_errors(self.source):
-            return Path(hub.hf_hub_download(self.source, name, revision=self.commit))
+        return download(self.source, name, self.commit)
 
 
 def _our_name(name: str) -> str:
@@ -184,7 +182,7 @@ def layer_ids_of(
 
 def find_warm_start(source: str, run_dir: Path) -> WarmStart:
     """A hub draft is resolved once for a run folder. A local one is looked at whenever it is there."""
-    record = run_dir / "init_from.json"
+    record = run_dir / RECORD_FILE
     known = read_json(record)["drafts"] if record.exists() else {}
     earlier = WarmStart(**known[source]) if source in known else None
     folder = Path(source).expanduser()
@@ -215,7 +213,10 @@ def _from_folder(source: str, folder: Path, earlier: WarmStart | None) -> WarmSt
 def _from_hub(source: str) -> WarmStart:
     import huggingface_hub as hub
 
-    with _hub_errors(source):
+    with hub_errors(
+        f"train.init_from={source} is not a local folder, and the hub did not give it",
+        "Check the name and the network, or give a folder that holds the draft.",
+    ):
         config = Path(hub.hf_hub_download(source, "config.json"))
         commit = config.parent.name
         if hub.constants.HF_HUB_OFFLINE:
@@ -224,10 +225,6 @@ def _from_hub(source: str) -> WarmStart:
             names = [file.rfilename for file in hub.model_info(source, revision=commit).siblings or []]
     files: dict[str, list[int]] = {name: [] for name in _weight_files(source, names)}
     return WarmStart(source, commit, fingerprint([source, commit]), _read_config(source, config), files)
-
-
-def _hub_errors(source: str) -> AbstractContextManager[None]:
-    return hub_errors("train.init_from", source, "or give a folder that holds the draft")
 
 
 def _weight_files(source: str, names: list[str]) -> list[str]:

@@ -31,6 +31,12 @@ class PackedAttention:
         if size[0] > self._size[0] or size[1] > self._size[1]:
             self._size = size
 
+    @property
+    def bytes_per_token(self) -> int:
+        """Of the layers that have run."""
+        tensors = [tensor for pair in self._cache.values() for tensor in pair]
+        return sum(tensor.shape[1] * tensor.shape[3] * tensor.itemsize for tensor in tensors)
+
     def move(self, source: int, destination: int, length: int) -> None:
         for tensors in self._cache.values():
             for tensor in tensors:
@@ -48,7 +54,7 @@ class PackedAttention:
         **options: Any,
     ) -> tuple[Tensor, None]:
         if options.get("softcap") or options.get("s_aux") is not None:
-            raise NotImplementedError("this model's attention needs engine.backend=vllm")
+            raise NotImplementedError("attention with sinks or capped scores is not implemented")
         keys, values = self._layer(module.layer_idx, key, value)
         parts, at = [], len(self._positions)
         if at:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from eagle3pipe.engine.embedded.attention import PackedAttention
+from eagle3pipe.target.miniature import decoder_of
 
 _PREFILL_TOKENS = 2048  # in one step, unless a single prompt is longer
 _CPU_CACHE_BYTES = 2 * 2**30
@@ -24,7 +25,9 @@ class Generation:
     top_p: float = 1.0
     seed: int = 0
     stop_token_ids: frozenset[int] = frozenset()
+    candidates: int = 0  # for each token, whose log-probabilities are wanted
     answer: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, float]] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)  # pieces of [T, 4, H]
     abandoned: bool = False
     done: threading.Event = field(default_factory=threading.Event)
@@ -37,32 +40,37 @@ class Generation:
         return self.answer[-1] in self.stop_token_ids
 
 
+def load_model(folder: str, trust_remote_code: bool = False) -> Any:
+    on_gpu = torch.cuda.is_available()
+    model = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.bfloat16 if on_gpu else torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=trust_remote_code,
+        use_safetensors=True,
+    )
+    return model.to("cuda" if on_gpu else "cpu").eval()
+
+
 class Batcher:
-    def __init__(self, folder: str, layer_ids: list[int], trust_remote_code: bool = False) -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    def __init__(self, model: Any, layer_ids: list[int]) -> None:
+        self.device: torch.device = model.device
+        self._model = model
         self._attention = PackedAttention()
         AttentionInterface.register(f"packed{id(self)}", self._attention)
-        model = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.bfloat16 if self.device.type == "cuda" else torch.float32,
-            attn_implementation=f"packed{id(self)}",
-            trust_remote_code=trust_remote_code,
-            use_safetensors=True,
-        )
-        self._model = model.to(self.device).eval()
-        self.config = config = model.config.get_text_config()
-        decoder = model.get_decoder()
+        model.config._attn_implementation = f"packed{id(self)}"
+        self.config = model.config.get_text_config()
+        decoder = decoder_of(model)
         self._captured: list[Tensor] = []
         for layer_id in layer_ids:  # id i is the input of layer i, and the last the input of the final norm
             [*decoder.layers, decoder.norm][layer_id].register_forward_pre_hook(self._capture)
-        heads = config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        per_layer = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size
-        memory = torch.cuda.mem_get_info()[0] // 2 if self.device.type == "cuda" else _CPU_CACHE_BYTES
-        self._cache_tokens = memory // (per_layer * config.num_hidden_layers * model.dtype.itemsize)
+        on_gpu = self.device.type == "cuda"
+        self._cache_bytes = torch.cuda.mem_get_info()[0] // 2 if on_gpu else _CPU_CACHE_BYTES
         self.inbox: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []  # by cache slot
+        self.inbox.put(Generation([0], 1))
+        self.step()  # shows what a token takes in the cache
 
     def _capture(self, _module: Any, args: tuple[Tensor, ...]) -> None:
         self._captured.append(args[0][0].to(torch.bfloat16, copy=True))
@@ -94,6 +102,9 @@ class Batcher:
         for row, each in enumerate(decoding + admitted):
             each.states.append(states[row])
             each.answer.append(_sample(logits[row], each) if each.temperature else best[row])
+            if each.candidates:
+                values, candidates = logits[row].float().log_softmax(-1).topk(each.candidates)
+                each.logprobs.append(dict(zip(candidates.tolist(), values.tolist(), strict=True)))
             if each.stopped or each.abandoned or len(each.answer) == each.max_tokens:
                 each.done.set()
         self._free_slots()
@@ -111,7 +122,7 @@ class Batcher:
             if admitted and tokens > _PREFILL_TOKENS:
                 break
             if each.max_tokens > 1:
-                if cached and slots * length > self._cache_tokens:
+                if cached and slots * length * self._attention.bytes_per_token > self._cache_bytes:
                     break
                 cached.append(each)
             admitted.append(self._waiting.popleft())

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from eagle3pipe.engine.embedded.batcher import Batcher, Generation
+from eagle3pipe.engine.embedded.batcher import Batcher, Generation, load_model
 from eagle3pipe.engine.launch import SERVED_NAME
 
 
@@ -28,7 +28,7 @@ class Server(ThreadingHTTPServer):
         self.server_bind()  # holds the port during the load, and refuses connections until it is over
         self.options = options
         self.key = os.environ.get("VLLM_API_KEY")
-        self.batcher = Batcher(options.model, options.layer_ids, options.trust_remote_code)
+        self.batcher = Batcher(load_model(options.model, options.trust_remote_code), options.layer_ids)
         self.server_activate()
 
     @cached_property
@@ -82,6 +82,7 @@ class Handler(BaseHTTPRequestHandler):
             float(body.get("top_p", 1)),
             int(body.get("seed", 0)),
             frozenset(body.get("stop_token_ids", ())),
+            int(body.get("logprobs") or 0),
         )
         config = self.server.batcher.config
         if not generation.prompt or not all(0 <= token < config.vocab_size for token in generation.prompt):
@@ -90,6 +91,8 @@ class Handler(BaseHTTPRequestHandler):
             raise ValueError(f"prompt and answer must fit in {config.max_position_embeddings} tokens")
         if not (generation.temperature >= 0 and generation.top_p > 0):
             raise ValueError("temperature and top_p must be positive")
+        if not 0 <= generation.candidates <= config.vocab_size:
+            raise ValueError(f"logprobs must be from 0 to {config.vocab_size}")
         return generation
 
     def _complete(self, generation: Generation) -> None:
@@ -104,7 +107,12 @@ class Handler(BaseHTTPRequestHandler):
         path.parent.mkdir(parents=True, exist_ok=True)
         tokens = torch.tensor(generation.prompt + generation.answer[:-1])
         save_file({"hidden_states": torch.cat(generation.states), "token_ids": tokens}, path)
-        choice = {"token_ids": generation.answer, "finish_reason": "stop" if generation.stopped else "length"}
+        named = [{f"token_id:{id}": value for id, value in each.items()} for each in generation.logprobs]
+        choice = {
+            "token_ids": generation.answer,
+            "finish_reason": "stop" if generation.stopped else "length",
+            "logprobs": {"top_logprobs": named} if named else None,
+        }
         self._send(200, {"choices": [choice], "kv_transfer_params": {"hidden_states_path": str(path)}})
 
     def _send(self, status: int, content: dict[str, Any]) -> None:

@@ -1,9 +1,13 @@
-"""Prints where the named modules and vLLM's plugins are, and what is installed. Imports none of them."""
+"""Prints where the named modules, vLLM's plugins and Python's headers are, and what is installed.
+
+It imports none of them.
+"""
 
 import importlib.metadata
 import importlib.util
 import json
 import sys
+import sysconfig
 
 
 def find(name: str) -> str | None:
@@ -28,6 +32,8 @@ def main() -> None:
                 "modules": {name: find(name) for name in names},
                 "plugins": plugins,
                 "installed": sorted(installed),
+                # Debian's own scheme would name /usr/local; Triton passes over it too.
+                "headers": sysconfig.get_path("include", "posix_prefix"),
             }
         )
     )

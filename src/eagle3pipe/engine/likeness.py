@@ -1,0 +1,86 @@
+"""Whether two passes over the same tokens gave the same states.
+
+Rounding differs from pass to pass. In a dense model it stays small. In a mixture of experts it now and then
+picks another expert, and such differences add up with depth. So a layer is allowed only as much as the
+routers before it can explain.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from eagle3pipe.engine.handover import States, to_float
+from eagle3pipe.target.facts import Target
+
+_MOST_BY_ROUTING = 0.75  # what a median cosine may lose after all of a model's layers have routed
+_STRETCH, _STRETCH_COSINE = 16, 0.8  # tokens in a block of vLLM's cache; other tokens' states are far below
+
+
+@dataclass(frozen=True)
+class Comparison:
+    cosines: np.ndarray  # [T, layers]
+    growth: np.ndarray  # [T, layers]: the logarithm of the ratio of the two states' lengths
+
+    @staticmethod
+    def of(pairs: list[tuple[States, States]]) -> "Comparison":
+        products = np.concatenate([_products(first, second) for first, second in pairs], axis=1)
+        both, first, second = products.astype(np.float64)
+        return Comparison(both / np.sqrt(first * second), np.log(first / second) / 2)
+
+    @property
+    def medians(self) -> np.ndarray:
+        return np.median(self.cosines, axis=0)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{cosine:.3f}" for cosine in self.medians)
+
+
+def _products(first: States, second: States) -> np.ndarray:
+    """[3, T, layers]. A layer at a time, since a long sample at Kimi's width is large."""
+    layers = ((to_float(first[:, at]), to_float(second[:, at])) for at in range(first.shape[1]))
+    return np.stack([[np.vecdot(a, b), np.vecdot(a, a), np.vecdot(b, b)] for a, b in layers], axis=-1)
+
+
+@dataclass(frozen=True)
+class Likeness:
+    layer_ids: list[int]
+    routed: np.ndarray  # for each of them, the layers before it that have experts, as a share of all
+    min_cosine: float  # where no routing can differ
+
+    @staticmethod
+    def of(target: Target, layer_ids: list[int], min_cosine: float) -> "Likeness":
+        routers = [max(layer - target.dense_layers, 0) for layer in layer_ids]
+        return Likeness(layer_ids, np.array(routers) / target.num_layers, min_cosine)
+
+    @property
+    def _floors(self) -> np.ndarray:
+        return self.min_cosine * (1 - _MOST_BY_ROUTING * self.routed)
+
+    def fault(self, found: Comparison, own: Comparison | None = None) -> str | None:
+        """The first layer that differs by more than rounding and routing can explain.
+
+        `own` is how well the engine repeats itself. With it, routing is blamed only for as much as it is
+        seen to do: there, or at the last layer, which is known to be the right one.
+        """
+        cosines, floors, rounding = found.medians, self._floors, 1 - self.min_cosine
+        if own is not None:
+            floors = np.maximum(floors, self.min_cosine - 2 * (1 - np.minimum(own.medians, cosines[-1])))
+        growths = np.median(found.growth, axis=0)
+        for layer, cosine, floor, growth in zip(self.layer_ids, cosines, floors, growths, strict=True):
+            if cosine < floor - 1e-6:
+                return f"at layer {layer} (median cosine {cosine:.3f}, where {floor:.3f} is the least)"
+            # Other experts turn a state, but hardly change its length. Each layer lengthens it.
+            if abs(growth) > 2 * rounding + (1 - cosine) / 4 + 1e-6:
+                return f"at layer {layer} (their lengths differ by {np.expm1(abs(growth)):.1%})"
+        return None
+
+    def fault_in_sample(self, found: Comparison) -> str | None:
+        """Also a short stretch of wrong states. The first layer shows it best, having the fewest routers."""
+        stretches = len(found.cosines) // _STRETCH
+        if not stretches:  # a median of so few tokens may be one flipped expert's
+            return None
+        medians = [np.median(part) for part in np.array_split(found.cosines[:, 0], stretches)]
+        if min(medians) < _STRETCH_COSINE * self._floors[0]:
+            start = int(np.argmin(medians)) * len(found.cosines) // stretches
+            return f"at layer {self.layer_ids[0]} from token {start} on (median cosine {min(medians):.3f})"
+        return self.fault(found)

@@ -1,0 +1,89 @@
+"""The Hugging Face hub: downloads that leave nothing behind, and which of its errors will pass."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import filelock
+
+from eagle3pipe.errors import Refusal, StageFailure
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# By name, since the hub client's releases use different HTTP libraries.
+_LOST_CONNECTION = {"ConnectionError", "TimeoutError", "TransportError", "XetDownloadError"}
+_COME_BACK_LATER = (408, 429)
+
+
+class HubTrouble(StageFailure):
+    """The hub is busy, down or out of reach, so the same request may succeed later."""
+
+
+@contextmanager
+def hub_errors(what: str, fix: str) -> Iterator[None]:
+    """Turn any error of the block into HubTrouble if it may pass, and into a Refusal if not."""
+    try:
+        yield
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        passing = _may_pass(error)
+        if passing is None and isinstance(error, OSError) and error.errno:
+            raise  # this machine's own, such as a full disk
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise (HubTrouble if passing else Refusal)(f"{what} ({cause}). {fix}") from error
+
+
+def _may_pass(error: BaseException | None) -> bool | None:
+    """By the first error in the chain of causes that says anything about the hub. None if none does."""
+    if error is None:
+        return None
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return bool(status >= 500 or status in _COME_BACK_LATER)
+    if kinds & _LOST_CONNECTION and "OfflineModeIsEnabled" not in kinds:
+        return True
+    return _may_pass(error.__cause__ or error.__context__)
+
+
+def patiently(ask: Callable[[], T], retries: int, delay: float) -> T:
+    """For what happens before the flow, whose tasks have retries of their own."""
+    for attempt in range(retries):
+        try:
+            return ask()
+        except HubTrouble as trouble:
+            log.warning("%s Retry %d of %d follows.", trouble, attempt + 1, retries)
+            time.sleep(min(delay * 2**attempt, 600))
+    return ask()
+
+
+def cache_folder(repository: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+
+
+def download(repository: str, name: str, revision: str | None) -> Path:
+    """One file of a model, from the cache if it is there."""
+    import huggingface_hub
+
+    remove_broken_downloads(repository)
+    what = f"The hub did not give {name} of {repository}"
+    with hub_errors(what, "Check the network, and run `hf auth login` if the model is gated."):
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+        except RuntimeError as error:  # all that the library for large files says of a broken transfer
+            raise ConnectionError(error) from error
+
+
+def remove_broken_downloads(repository: str) -> None:
+    """The hub client neither resumes nor deletes the part of a file that a killed download leaves."""
+    folder = cache_folder(repository)
+    for part in list(folder.glob("blobs/*.*.incomplete")):
+        # Whoever is still downloading the file holds this lock.
+        lock = folder.parent / ".locks" / folder.name / f"{part.name.partition('.')[0]}.lock"
+        with suppress(OSError), filelock.FileLock(lock, timeout=0):
+            part.unlink()

@@ -1,0 +1,122 @@
+"""Whether the target fits the memory of its devices, and how much room that leaves for the cache."""
+
+from contextlib import suppress
+
+import psutil
+
+from eagle3pipe.engine.kv_cache import uses_mla
+from eagle3pipe.engine.vllm_args import read_number
+from eagle3pipe.errors import Refusal
+from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
+from eagle3pipe.preflight.model import weight_bytes
+from eagle3pipe.target.facts import Target
+from eagle3pipe.units import show_bytes
+
+_DEFAULT_SHARE = 0.9  # of each card, that vLLM takes
+# For activations, CUDA graphs and communication buffers. The share fits reports of Kimi-K2.5 on SM120.
+_LEAST_WORKING_MEMORY, _WORKING_SHARE = 3e9, 0.05
+
+
+def rank_bytes(target: Target, weights: int, width: int) -> float:
+    """The weights on one of `width` GPUs. Each has all of the routers and of MLA's first projections."""
+    config = target.text_config
+    latent = ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim") if uses_mla(target) else ()
+    rows = target.num_layers * sum(config.get(key) or 0 for key in latent)
+    rows += (target.num_layers - target.dense_layers) * target.experts
+    whole = min(2 * rows * target.hidden_size, weights)
+    return whole + (weights - whole) / width
+
+
+def cache_bytes_per_token(target: Target, width: int) -> int:
+    """On each GPU: the attention cache in bfloat16, and the captured states, which every rank keeps too."""
+    config = target.text_config
+    if uses_mla(target):
+        values = config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)
+    else:
+        head = config.get("head_dim") or target.hidden_size // target.num_heads
+        values = 2 * head * max((config.get("num_key_value_heads") or target.num_heads) // width, 1)
+    return int(2 * values * target.num_layers + target.bytes_per_token)
+
+
+def check_memory(case: Case) -> Finding:
+    problems = []
+    for card in case.train_cards:
+        if card.memory and card.free is not None and card.free < card.memory / 2 and not case.holders([card]):
+            message = f"Other processes leave {show_bytes(card.free)} of GPU {card.index} to training."
+            problems.append(Finding("warn", message, "End them, or choose other cards with train.devices."))
+    if case.attached:
+        return worst(problems, "The resident engine already holds the model.")
+    if not case.needs_engine:
+        return worst(problems, "No other process crowds the GPUs that training uses.")
+    weights = None
+    with suppress(Refusal):
+        weights = weight_bytes(case.target)
+    if weights is None:
+        raise CannotRun("The size of the weights is unknown; see `weights`.")
+    if case.needs_vllm and not case.vllm_on_cpu:
+        finding = _vllm_memory(case, weights)
+    else:
+        finding = _one_device_memory(case, weights)
+    return worst(problems + [finding] * (finding.status != "pass"), finding.message)
+
+
+def _one_device_memory(case: Case, weights: int) -> Finding:
+    if case.engine_cards:
+        card = case.engine_cards[0]
+        where, room = f"GPU {card.index}", card.memory if case.holders([card]) else card.free
+    else:
+        where, room = "the host's memory", psutil.virtual_memory().total
+    if room is None:
+        raise CannotRun("nvidia-smi does not report this GPU's memory.")
+    message = f"The weights take {show_bytes(weights)} of the {show_bytes(room)} available in {where}."
+    if weights > room:
+        return Finding("fail", message, "Use engine.backend=vllm on enough GPUs, or a smaller model.")
+    return Finding("pass", message)
+
+
+def _vllm_memory(case: Case, weights: int) -> Finding:
+    cards, width = case.engine_cards, case.settings.engine.tensor_parallel_size
+    if len(cards) < case.engine_width:
+        raise CannotRun("It needs the engine's GPUs; see `gpus`.")
+    if any(card.memory is None or card.free is None for card in cards):
+        raise CannotRun("nvidia-smi does not report these GPUs' memory.")
+    share = read_number(case.option("--gpu-memory-utilization"), _DEFAULT_SHARE)
+    longest = case.settings.data.max_length
+    length = int(read_number(case.option("--max-model-len"), longest))
+    stages = read_number(case.option("--pipeline-parallel-size"), 1)
+    offloaded = read_number(case.option("--cpu-offload-gb"), 0) * 2**30
+    held = max(rank_bytes(case.target, weights, width) / stages - offloaded, 0)
+    per_token = cache_bytes_per_token(case.target, width)
+    memory = min(card.memory or 0 for card in cards)
+    room, working = share * memory, max(_LEAST_WORKING_MEMORY, _WORKING_SHARE * memory)
+    cache = read_number(case.option("--kv-cache-memory-bytes"), 0)
+    spare = room - held - length * per_token
+    message = (
+        f"On each GPU, vLLM may use {show_bytes(room)}: {show_bytes(held)} for weights, and "
+        f"{show_bytes(length * per_token)} for the attention cache and states of {length:,} tokens."
+    )
+    problems = []
+    if cache and not length * per_token <= cache <= memory - held:
+        verdict = f" --kv-cache-memory-bytes gives the cache {show_bytes(cache)}."
+        fix = f"Remove it, or choose from {show_bytes(length * per_token)} to {show_bytes(memory - held)}."
+        problems.append(Finding("fail", message + verdict, fix))
+    elif not cache and spare < working:
+        verdict = f" That is {show_bytes(-spare)} too much." if spare < 0 else " Little is left to work with."
+        fix = "Use more GPUs, lower data.max_length, or raise --gpu-memory-utilization."
+        problems.append(Finding("fail" if spare < 0 else "warn", message + verdict, fix))
+    busy = [c for c in cards if (c.free or 0) < share * (c.memory or 0) and not case.holders([c])]
+    if busy:
+        listed = some([f"GPU {card.index} has {show_bytes(card.free or 0)}" for card in busy], 8)
+        fix = (
+            "End the processes that nvidia-smi lists (a killed server leaves workers), or set engine.devices."
+        )
+        problems.append(
+            Finding("fail", f"vLLM needs {show_bytes(room)} free on each GPU, and {listed}.", fix)
+        )
+    fitting = (cache or max(room - held - working, 0)) / per_token
+    sequences, flying = int(fitting // longest), case.settings.engine.concurrency
+    message += f" The cache holds about {fitting:,.0f} tokens, or {sequences:,} sequences of {longest:,}."
+    if sequences < flying:
+        message += f" Of engine.concurrency={flying} requests of that length, the others would wait."
+    return worst(problems, message)

@@ -1,0 +1,70 @@
+"""The target's own architecture, small and with random weights: to try out what its code does."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+VOCABULARY = 64
+_INNER_SIZE = 32
+WINDOW = 8
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """What transformers says of a miniature would be taken for a remark on the target."""
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with torch.random.fork_rng([]), torch.no_grad():
+            torch.manual_seed(0)
+            yield
+    finally:
+        transformers.logging.set_verbosity(before)
+
+
+def decoder_of(model: Any) -> Any:
+    """The module that holds the layers and the final norm."""
+    for module in model.get_decoder().modules():
+        if hasattr(module, "layers") and hasattr(module, "norm"):
+            return module
+    raise TypeError(f"{type(model).__name__} has no `layers` that end in a `norm`, as a Llama has")
+
+
+def miniature(config: Any, trust_remote_code: bool, length: int | None) -> Any:
+    """On the CPU in float32. It keeps the target's width, and its layers up to the last new kind.
+
+    Attention windows that a sequence of `length` tokens would outgrow are made so short that any does.
+    Without a `length` it has no layers at all, which leaves the way from the last state to the logits.
+    """
+    text = config.get_text_config()
+    _shrink(text, length or 0)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
+        )
+    decoder = decoder_of(model)
+    types = getattr(text, "layer_types", None) or [None] * len(decoder.layers)
+    kinds = [(kind, list(layer.state_dict())) for kind, layer in zip(types, decoder.layers, strict=False)]
+    decoder.layers = decoder.layers[: 1 + max(map(kinds.index, kinds)) if length else 0]
+    model.to_empty(device="cpu").initialize_weights()
+    for parameter in model.parameters():  # a gate or a bias that starts at zero would hide what it does
+        parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    return model.eval()
+
+
+def _shrink(config: Any, length: int) -> None:
+    for key, value in list(vars(config).items()):
+        if type(value) is not int or value <= 0:
+            continue
+        if key.startswith("vocab_size"):
+            setattr(config, key, VOCABULARY)
+        elif key == "pad_token_id":
+            setattr(config, key, 0)
+        elif "intermediate_size" in key:
+            setattr(config, key, _INNER_SIZE)
+        elif re.fullmatch(r"sliding_window(_size)?|attention_chunk_size", key) and value < length:
+            setattr(config, key, WINDOW)
