@@ -138,7 +138,9 @@ def test_stop_tokens_are_the_end_of_turn_and_then_the_eos(thinker):
 def test_a_conversation_is_planned_as_one_sequence_only_where_history_is_kept(chatml, thinker):
     for prepare, sequences in ((chatml, 1), (thinker, 3)):
         (sample,) = prepare([{"turns": ["One?", "Two?", "Three?"]}], responses="generate")
-        assert prepare.chat.most_sequences(sample) == sequences
+        assert len(prepare.chat.outline(sample, 10**6)) == sequences
+        assert prepare.chat.outline(sample, 10**6)[-1][1] == 3
+        assert prepare.chat.outline(sample, len(sample.input_ids) + 1) == [(len(sample.input_ids), 1)]
 
 
 def test_remote_code_runs_only_when_trusted(preparer):

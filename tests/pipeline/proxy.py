@@ -4,23 +4,25 @@ import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 from safetensors.torch import load_file, save_file
 
 from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.engine.handover import _wait_for_writer
 from eagle3pipe.engine.resident import use_engine
 
 
 @contextmanager
-def proxied(job, spoil):
+def proxied(job, spoil, launch=None):
     """Yields the job with `engine.urls`. `spoil(request, reply)` may change the reply, or return a status."""
     settings, target = job.settings(), job.artifacts().target
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            reply = client.request(self.command, self.path, content=body).json()
+            reply = json.loads(client.request(self.command, self.path, content=body).content or "{}")
             status = (body and spoil(json.loads(body), reply)) or 200
             with suppress(ConnectionError):
                 self.send_response(status)
@@ -36,10 +38,10 @@ def proxied(job, spoil):
         request_queue_size = 256
 
     with (
-        use_engine(launch_for(settings, target), target, settings.engine) as engine,
+        use_engine(launch or launch_for(settings, target), target, settings.engine) as engine,
         httpx.Client(
             base_url=engine.url,
-            headers={"Authorization": f"Bearer {engine.key}"},
+            headers={"Authorization": f"Bearer {engine.key}", "Content-Type": "application/json"},
             timeout=None,
             trust_env=False,
         ) as client,
@@ -55,5 +57,6 @@ def proxied(job, spoil):
 def change_states(reply, change):
     if "kv_transfer_params" in reply:
         path = reply["kv_transfer_params"]["hidden_states_path"]
+        _wait_for_writer(Path(f"{path}.lock"), 60)
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         save_file(tensors | {"hidden_states": change(tensors["hidden_states"]).contiguous()}, path)

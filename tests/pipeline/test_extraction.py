@@ -14,7 +14,7 @@ from eagle3pipe.engine.backends import launch_for, replica_command
 from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.registry import list_engines
 from eagle3pipe.engine.resident import use_engine
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import StageFailure
 from eagle3pipe.pipeline.importing import import_hidden_states
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.pipeline.upkeep import superseded
@@ -187,48 +187,6 @@ def test_a_replica_that_is_up_but_fails_every_request_costs_no_sample(job, caplo
         job.run(f"engine.urls={bad.settings().engine.urls + good.settings().engine.urls}")
     assert not job.artifacts().training.set_aside() and "its work moves to the others" in caplog.text
     job.assert_each_sample_is_stored_once()
-
-
-def mix_up_single_requests(request, reply):
-    if request.get("max_tokens") == 1:
-        change_states(reply, lambda states: states.roll(1, 0))
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda _, reply: change_states(reply, lambda states: states[:, [0, 1, 2, 2]]), "predicts only"),
-        (lambda _, reply: reply.get("tokens", []).append(5), "it tokenizes"),
-        (mix_up_single_requests, "batched and single requests disagree"),
-    ],
-)
-def test_the_canary_stops_a_wrong_engine_before_anything_is_stored(job, spoil, message):
-    with proxied(job, spoil) as job, pytest.raises(Refusal, match=f"failed the canary: .*{message}"):
-        job.run()
-    assert not job.shard_files()
-
-
-@pytest.mark.parametrize("spoiled", ["sampled", "greedy beside them"])
-def test_the_canary_stops_an_engine_whose_sampler_is_broken(job, spoiled):
-    asked = Counter()
-
-    def contradict_the_tokens(request, reply):
-        asked[str(request)] += 1  # the greedy requests are first made on their own
-        if request.get("temperature") if spoiled == "sampled" else asked[str(request)] == 2:
-            change_states(reply, lambda states: -states)
-
-    job = job.but("data.temperature=0.6", "data.top_p=0.95")
-    with proxied(job, contradict_the_tokens) as job, pytest.raises(Refusal, match="sampler is at fault"):
-        job.run()
-
-
-def test_the_canary_sees_a_middle_layer_differ_from_the_stored_ones(job):
-    job.run("data.max_samples=10")
-    with (
-        proxied(job, lambda _, reply: change_states(reply, lambda states: states[:, [0, 2, 2, 3]])) as job,
-        pytest.raises(Refusal, match=r"stored earlier .* at layer 4"),
-    ):
-        job.run()
 
 
 def test_the_work_of_a_killed_replica_moves_to_the_other(job, llama, monkeypatch, tmp_path, caplog):

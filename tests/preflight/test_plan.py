@@ -1,15 +1,21 @@
 """The plan's figures, and the budget that is suggested for a small disk."""
 
+import json
 import re
 import shutil
 
 import pytest
 
+from eagle3pipe.data.chat import load_chat
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Prepare
 from eagle3pipe.settings import Settings
 from eagle3pipe.units import show_bytes
 from tests import tiny
+from tests.data.tiktoken_tokenizer import save_tiktoken_tokenizer
+from tests.pipeline.runs import Job
 
 BYTES_A_TOKEN = 4 * 64 * 2
 
@@ -78,3 +84,80 @@ def test_no_budget_is_suggested_where_none_would_do(job):
     leave_free(job, 10**5)
     disk = job.run()["disk"]
     assert (disk.status, "disk_budget" in disk.fix) == ("fail", False)
+
+
+def short_rows_then_conversations(bench):
+    """The first 200 rows are tiny, and the others have three long turns."""
+    tiny.save_conversations(bench.data, 200)
+    rows = [{"turns": [f"{number} {'x' * 300}"] * 3} for number in range(200)]
+    bench.data.write_text(bench.data.read_text() + "".join(json.dumps(row) + "\n" for row in rows))
+    places = f"model.path={bench.model}", f"data.path={bench.data}", f"engine.handover_dir={bench.folder}"
+    return Job(bench.folder / "run", *places, "data.max_length=2048", "data.max_samples=400", "until=extract")
+
+
+def test_the_disk_is_checked_again_with_all_samples_before_anything_is_fetched(bench):
+    job = short_rows_then_conversations(bench)
+    leave_free(bench, 60 * 10**6)
+    with job.opened() as run:
+        assert run.run_stage("preflight") and run.run_stage("prepare")
+        with pytest.raises(Refusal, match=r"disk, by the prepared samples: .*shards.disk_budget="):
+            run.run_stage("fetch")
+    stored = {check["id"]: check for check in read_json(job.folder / "preflight.json")["checks"]}
+    assert (stored["disk"]["status"], stored["model"]["status"]) == ("fail", "pass")
+    assert not job.artifacts().target.tensors.exists()
+    with job.opened() as run, pytest.raises(Refusal, match="Preflight failed: disk"):
+        run.run_stage("preflight")
+    with job.but("preflight.waive=[disk]", "redo=prepare").opened() as run:
+        assert all(map(run.run_stage, ["preflight", "prepare", "fetch"]))
+
+
+def test_long_first_rows_do_not_stop_a_run_that_fits(bench):
+    job = short_rows_then_conversations(bench).but("data.max_samples=2200")
+    long = bench.data.read_text().splitlines(keepends=True)[200:]
+    bench.data.write_text("".join(long) + tiny.save_conversations(bench.folder / "short", 2000).read_text())
+    leave_free(bench, 300 * 10**6)
+    with job.opened() as run:
+        assert {check.id: check.status for check in run.checks}["disk"] == "warn"
+        assert all(map(run.run_stage, ["preflight", "prepare", "fetch"]))
+        assert {check.id: check.status for check in run.checks}["disk"] == "pass"
+
+
+@pytest.mark.parametrize(
+    "save_tokenizer", [tiny.save_tokenizer, save_tiktoken_tokenizer], ids=["kept", "rewritten"]
+)
+def test_later_turns_are_counted_as_extraction_would_make_them(bench, save_tokenizer):
+    job = short_rows_then_conversations(bench).but("model.trust_remote_code=true", "data.max_new_tokens=40")
+    (bench.model / "tokenizer.json").unlink()
+    save_tokenizer(bench.model)
+    job.run("until=prepare")
+    at = job.artifacts()
+    chat, tokens = load_chat(at.settings.model, at.target), 0
+    answer = chat.encode("y" * 39 + "<|im_end|>")  # as long as an answer may be
+    for sample in map(at.training.samples.get, at.training.ids):
+        prompts = [chat.next_prompt(sample, [answer] * turn) for turn in range(3)]
+        lengths = [len(prompt) + 40 for prompt in prompts if prompt]
+        tokens += max(lengths) if save_tokenizer is tiny.save_tokenizer else sum(lengths)
+    with job.opened() as run:
+        plan = next(check.message for check in run.checks if check.id == "plan")
+    assert tokens <= int(re.search(r"up to ([\d,]+) tokens", plan)[1].replace(",", "")) <= 1.01 * tokens
+
+
+def test_the_cache_is_counted_from_what_a_rank_really_holds(bench):
+    kimi = {
+        "hidden_size": 7168,
+        "num_hidden_layers": 61,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 64,
+    }
+    kimi |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    bench.vllm(count=8).edit_json("config.json", n_routed_experts=384, first_k_dense_replace=1, **kimi)
+    index = {"weight_map": {"norm.weight": "absent"}, "metadata": {"total_size": 594_200_000_000}}
+    bench.edit_json("model.safetensors.index.json", **index)
+    bench.set(engine__tensor_parallel_size=8, data__max_length=4096, preflight__waive=["all_reduce"])
+    bench.set(hardware={"name": "far", "gpus": 8, "gpu_memory": "95GiB", "capability": "12.0"}).gpus(0)
+    message = bench.set(engine__flags={"gpu_memory_utilization": 0.93}).run()["memory"].message
+    assert "76.2 GB for weights" in message
+    assert re.search(r"about 10\d,\d+ tokens, or 25 sequences of 4,096. Of engine.concurrency=64", message)
+    message = bench.set(engine__flags={"kv_cache_memory_bytes": "1276160k"}).run()["memory"].message
+    assert "about 10,000 tokens, or 2 sequences" in message
+    assert bench.set(engine__flags={"kv_cache_memory_bytes": "100M"}).run()["memory"].status == "fail"

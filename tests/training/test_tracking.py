@@ -11,6 +11,7 @@ from eagle3pipe.training import tracking
 from eagle3pipe.training.job import save_job
 from eagle3pipe.training.tracking import following_metrics, log_evaluation, wandb_mode
 from tests.training.runs import Run
+from tests.training.wandb_server import wandb_server
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +66,25 @@ def test_one_offline_run_goes_on_across_processes(target, tmp_path, monkeypatch)
     wanted = ("lr", "tokens_per_second", "memory_bytes", "loss_by_position/3", "accuracy_by_position/1")
     assert all(f"train/{name}" in rows[0] for name in wanted) and "validation/loss" in rows[3]
     assert rows[4]["evaluation/acceptance_length"] == 1.5
+
+
+@pytest.mark.parametrize("forgetful", [False, True], ids=["", "step reads 0 after a resume"])
+def test_a_logged_in_user_gets_each_line_once_in_one_run(target, tmp_path, monkeypatch, caplog, forgetful):
+    monkeypatch.setattr(tracking, "CLOSING_SECONDS", 300)
+    if forgetful:
+        (tmp_path / "sitecustomize.py").write_text("import wandb\nwandb.Run.step = 0")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    run = tracked(target, tmp_path)
+    with wandb_server() as (url, runs):
+        monkeypatch.setenv("WANDB_BASE_URL", url)
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        with following_metrics(run.folder, run.job):
+            run.train()
+        log_evaluation(run.folder, {"acceptance_length": 1.5})
+    [rows] = [list(map(json.loads, lines)) for lines in runs.values()]
+    assert [(row["_step"], row["step"]) for row in rows] == [(1, 1), (2, 2), (3, 3), (4, 3), (5, 3)]
+    assert [row["train/loss"] for row in rows[:3]] == [record["loss"] for record in run.metrics()]
+    assert rows[4]["evaluation/acceptance_length"] == 1.5 and "W&B did not" not in caplog.text
 
 
 def test_a_server_that_never_answers_costs_a_warning(target, tmp_path, monkeypatch, caplog):

@@ -7,9 +7,13 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.preflight.runner import run_preflight
+from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.training.job import training_inputs
 from eagle3pipe.training.warm_start import layer_ids_of
+from tests import tiny
+from tests.pipeline.runs import Job
 from tests.training.runs import Run, assert_same, edit_json
 
 STILL = {"lr": 1e-12, "max_steps": 1}  # a training that leaves the weights where they start
@@ -170,3 +174,45 @@ def test_a_pickle_is_never_loaded_whatever_its_name(public, target, tmp_path, na
     with pytest.raises(Refusal, match=r"never read|not a safetensors"):
         Run(tmp_path / "run", target, init_from=str(public)).train()
     assert not (tmp_path / "unpickled").exists()
+
+
+def draft_check(llama, draft, folder):
+    settings = Settings(model={"path": str(llama)}, run={"dir": str(folder)}, train={"init_from": str(draft)})
+    return next(check for check in run_preflight(settings, ["train"]) if check.id == "draft")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda tensors: tensors.pop("fc.weight"), "fc.weight is missing"),
+        (lambda tensors: tensors.update({"norm.weight": torch.ones(3)}), "norm.weight has shape [3]"),
+        (lambda tensors: tensors["midlayer.mlp.up_proj.weight"][5].fill_(torch.nan), "not finite"),
+        (lambda tensors: tensors["d2t"].add_(1000), "d2t"),
+        (lambda tensors: tensors.update({"fc.bias": torch.ones(64)}), "no place for fc.bias"),
+    ],
+)
+def test_preflight_checks_a_warm_start_whole_before_anything_is_fetched(
+    public, llama, tmp_path, spoil, words
+):
+    assert "whole and fit" in draft_check(llama, public, tmp_path / "run").message
+    tensors = {name: each.clone() for name, each in load_file(public / "model.safetensors").items()}
+    spoil(tensors)
+    save_file(tensors, public / "model.safetensors")
+    check = draft_check(llama, public, tmp_path / "run")
+    assert (check.status, words in check.message) == ("fail", True), check
+
+
+def test_a_warm_start_is_rehearsed_and_is_needed_only_until_the_first_checkpoint(public, llama, tmp_path):
+    def statuses():
+        with job.but("redo=preflight", "preflight.rehearse=true").opened() as run:
+            return [check.status for check in run.checks if check.id in ("draft", "train_step")]
+
+    data = tiny.save_conversations(tmp_path / "chats.jsonl", 10)
+    job = Job(tmp_path / "run", f"model.path={llama}", f"data.path={data}", f"train.init_from={public}")
+    assert statuses() == ["pass", "pass"]
+    away = public.rename(tmp_path / "away")
+    assert statuses() == ["fail", "skip"]
+    away.rename(public)
+    job.run("until=train")
+    shutil.rmtree(public)
+    assert statuses() == ["pass", "skip"]

@@ -1,9 +1,8 @@
 """A tiny Kimi-K2.5 goes through the whole flow on real vLLM, once; each test looks at one side of it."""
 
 import json
-import subprocess
+import re
 import sys
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ import psutil
 import pytest
 
 from eagle3pipe.engine.registry import MARK, list_engines, loads_of
+from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Evaluate
 from eagle3pipe.pipeline.status import run_status
@@ -20,35 +20,12 @@ from flows.config import load_settings
 from tests import tiny
 from tests.conftest import at_home
 from tests.data.tiktoken_tokenizer import IDS
-from tests.vllm.environment import ENVIRONMENT, INSIDE, ROOT, needs_vllm
-from tests.vllm.tiny_kimi import save_kimi
+from tests.vllm.environment import ENVIRONMENT, INSIDE, needs_vllm
+from tests.vllm.story import LAYERS, SAMPLES, SMALL, finish, kill_during_extraction
+from tests.vllm.tiny_kimi import build_kimi, save_kimi
 
 pytestmark = [pytest.mark.vllm, needs_vllm, pytest.mark.timeout(1800)]
 
-SAMPLES, LAYERS = 48, [2, 4, 5]
-SMALL = [
-    "+model=kimi_k25",
-    f"model.layer_ids={LAYERS}",
-    f"data.max_samples={SAMPLES}",
-    "data.max_length=128",
-    "data.max_new_tokens=16",
-    "data.held_out=0.2",
-    "shards.max_tokens=256",
-    "engine.concurrency=12",
-    "engine.handover_size=50MB",
-    "engine.keep=true",
-    "draft.heads=4",
-    "draft.kv_heads=2",
-    "draft.head_dim=32",
-    "draft.mlp_size=256",
-    "train.nproc=1",
-    "train.batch_tokens=512",
-    "train.epochs=8",
-    "train.lr=1e-2",
-    "retries.extract=0",
-    "retries.evaluate=0",
-    "wandb.mode=disabled",
-]
 ON_CPU = [
     f"engine.python='{ENVIRONMENT}'",
     "engine.tensor_parallel_size=2",
@@ -69,7 +46,7 @@ SERVING = ["evaluate.serve=true", "engine.env.VLLM_MLA_DISABLE=1", "engine.tenso
 def story(tmp_path_factory, prefect):
     """Killed during extraction, repeated, and then asked to serve the draft."""
     folder = tmp_path_factory.mktemp("kimi")
-    story = SimpleNamespace(run=folder / "run", reference=save_kimi(folder / "model"))
+    story = SimpleNamespace(run=folder / "run", reference=save_kimi(folder / "model", build_kimi()))
     data = tiny.save_conversations(folder / "data.jsonl", SAMPLES)
     overrides = [
         *SMALL,
@@ -80,31 +57,18 @@ def story(tmp_path_factory, prefect):
     ]
     command = [sys.executable, "-m", "flows.train", *overrides]
 
-    def finish(*more):
-        ended = subprocess.run([*command, *more], cwd=ROOT, capture_output=True, text=True)
-        assert ended.returncode == 0, ended.stdout + ended.stderr
-
     with at_home(folder / "home"), pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
         kill_during_extraction(command, story.run, folder / "killed.log")
+        story.checks = {each["id"]: each for each in read_json(story.run / "preflight.json")["checks"]}
         story.killed, story.engines_before = run_status(story.run), list_engines()
-        finish()
+        finish(command)
         story.resumed, story.engines_after = run_status(story.run), list_engines()
         story.engine = look_at(story.engines_after[0])
-        finish(*SERVING)
+        finish([*command, *SERVING])
         story.artifacts = Artifacts(load_settings([*overrides, *SERVING]))
         story.left_running = [process for load in loads_of(story.run) for process in carrying(MARK, load)]
     return story
-
-
-def kill_during_extraction(command, run, log):
-    with log.open("w") as output, subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as child:
-        try:
-            while len(list(run.glob("shards/*/shard-*.json"))) < 3:
-                assert child.poll() is None, log.read_text()
-                time.sleep(0.02)
-        finally:
-            child.kill()
 
 
 def look_at(engine):
@@ -122,6 +86,17 @@ def look_at(engine):
 
 def stored(split):
     return list(split.store.sequences(split.ids))
+
+
+def test_engine_and_trainer_are_rehearsed_unasked_and_leave_nothing(story):
+    assert [story.checks[id]["status"] for id in ("head", "rehearsal", "train_step")] == ["pass"] * 3
+    assert not (story.run / "rehearsal").exists()
+
+
+def test_vllms_log_probabilities_are_compared_in_the_canary_and_on_real_samples(story):
+    log = (story.run / "logs/run.log").read_text()
+    for when in ("The canary passed", "real samples too"):
+        assert re.search(f"{when}.*its log-probabilities are within", log)
 
 
 def test_a_killed_run_resumes_on_the_same_engine(story):

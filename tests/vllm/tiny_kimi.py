@@ -49,18 +49,18 @@ IMAGE_PROCESSOR = {
         "image_std": [0.5, 0.5, 0.5],
     }
 }
+TOKENS = {"vocab_size": VOCAB_SIZE, "bos_token_id": IDS["[BOS]"], "eos_token_id": IDS["[EOS]"]}
 
 
-def save_kimi(folder):
-    """Returns its language model as transformers runs it, to hold vLLM's states against."""
+def build_kimi(**changes):
+    """Its language model as transformers runs it, to hold vLLM's states against."""
     import torch
-    from safetensors.torch import load_file, save_file
     from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
-    save_tiktoken_tokenizer(folder)
-    tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": IDS["[BOS]"], "eos_token_id": IDS["[EOS]"]}
     torch.manual_seed(24)  # its answers vary, repeat tokens, and sometimes end their turn
-    text_config = json.loads(json.dumps(TEXT_CONFIG | tokens))  # transformers changes what it is given
+    text_config = json.loads(
+        json.dumps(TEXT_CONFIG | TOKENS | changes)
+    )  # transformers changes what it is given
     model = DeepseekV3ForCausalLM(DeepseekV3Config(**text_config, initializer_range=0.05)).eval()
     model.model.embed_tokens.weight.data.normal_(std=3)  # or its answers would repeat a single token
     # Decided answers from a few tokens, which a draft can partly learn from a small run.
@@ -68,6 +68,14 @@ def save_kimi(folder):
     spoken[[*range(ord("a"), ord("u")), IDS["<|im_end|>"]]] = 8
     model.lm_head.weight.data *= spoken
     model.model.norm.weight.data.uniform_(0.2, 2.0)
+    return model
+
+
+def save_kimi(folder, model, **changes):
+    """`changes` are those that the model was built with."""
+    from safetensors.torch import load_file, save_file
+
+    save_tiktoken_tokenizer(folder)
     model.save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
     nested = {f"language_model.{name}": tensor.clone() for name, tensor in weights.items()}
@@ -76,12 +84,13 @@ def save_kimi(folder):
         "config.json": {
             "architectures": ["KimiK25ForConditionalGeneration"],
             "model_type": "kimi_k25",
-            "dtype": "float32",
+            "dtype": str(model.dtype).removeprefix("torch."),
             "image_token_id": IDS["[BOS]"],
             "media_placeholder_token_id": IDS["[BOS]"],
             "tie_word_embeddings": False,
             "text_config": TEXT_CONFIG
-            | tokens
+            | TOKENS
+            | changes
             | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]},
             "vision_config": {"num_hidden_layers": 1},
         },

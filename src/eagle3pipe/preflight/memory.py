@@ -91,17 +91,16 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
     memory = min(card.memory or 0 for card in cards)
     room, working = share * memory, max(_LEAST_WORKING_MEMORY, _WORKING_SHARE * memory)
     cache = read_number(case.option("--kv-cache-memory-bytes"), 0)
-    spare = room - held - length * per_token
+    spare = memory - held - cache if cache else room - held - length * per_token
     message = (
         f"On each GPU, vLLM may use {show_bytes(room)}: {show_bytes(held)} for weights, and "
         f"{show_bytes(length * per_token)} for the attention cache and states of {length:,} tokens."
     )
     problems = []
-    if cache and not length * per_token <= cache <= memory - held:
-        verdict = f" --kv-cache-memory-bytes gives the cache {show_bytes(cache)}."
-        fix = f"Remove it, or choose from {show_bytes(length * per_token)} to {show_bytes(memory - held)}."
-        problems.append(Finding("fail", message + verdict, fix))
-    elif not cache and spare < working:
+    if 0 < cache < length * per_token:
+        verdict = f" --kv-cache-memory-bytes gives that cache only {show_bytes(cache)}."
+        problems.append(Finding("fail", message + verdict, "Raise it, or remove it."))
+    if spare < working:
         verdict = f" That is {show_bytes(-spare)} too much." if spare < 0 else " Little is left to work with."
         fix = "Use more GPUs, lower data.max_length, or raise --gpu-memory-utilization."
         problems.append(Finding("fail" if spare < 0 else "warn", message + verdict, fix))

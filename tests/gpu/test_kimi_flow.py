@@ -1,0 +1,115 @@
+"""The Kimi command on a small Kimi in bfloat16: official vLLM, its stock connector, and CUDA graphs.
+
+It runs once, and each test looks at one side of it.
+"""
+
+import re
+import sys
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from eagle3pipe.engine.registry import list_engines
+from eagle3pipe.files import read_json
+from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.pipeline.status import run_status
+from flows.config import load_settings
+from tests import tiny
+from tests.conftest import at_home
+from tests.data.tiktoken_tokenizer import IDS
+from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm
+from tests.vllm.story import LAYERS, SMALL, finish, kill_during_extraction
+from tests.vllm.tiny_kimi import build_kimi, save_kimi
+
+pytestmark = needs_gpu_and_vllm
+
+SAMPLES = 300
+LONGER = [
+    f"data.max_samples={SAMPLES}",
+    "data.max_length=512",
+    "data.max_new_tokens=200",
+    "data.held_out=0.1",
+    "shards.max_tokens=2048",
+    "train.batch_tokens=4096",
+    "train.epochs=4",
+]
+CRAMPED = "engine.flags.kv_cache_memory_bytes=30M"  # for half of the requests in flight
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory, prefect):
+    """Killed during extraction, and repeated."""
+    folder, model = tmp_path_factory.mktemp("kimi"), build_kimi()
+    model.lm_head.weight.data[IDS["<|im_end|>"]] /= 2  # answers that are long enough to be preempted
+    save_kimi(folder / "model", model.bfloat16())
+    data = tiny.save_conversations(folder / "data.jsonl", SAMPLES)
+    places = [f"model.path={folder / 'model'}", f"data.path={data}", f"run.dir={folder / 'run'}"]
+    overrides = [*SMALL, *ONE_CARD, *LONGER, *places]
+    story = SimpleNamespace(folder=folder, run=folder / "run", home=folder / "home")
+    story.command = [sys.executable, "-m", "flows.train", *overrides]
+    with at_home(story.home), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
+        kill_during_extraction([*story.command, CRAMPED], story.run, folder / "killed.log")
+        story.checks = {each["id"]: each for each in read_json(story.run / "preflight.json")["checks"]}
+        story.killed, story.engines_before = run_status(story.run), list_engines()
+        finish([*story.command, CRAMPED])
+        story.resumed, story.engines_after = run_status(story.run), list_engines()
+        story.engine_log = story.engines_after[0].log.read_text()
+        story.metrics = httpx.get(f"{story.engines_after[0].url}/metrics", trust_env=False).text
+        story.artifacts = Artifacts(load_settings(overrides))
+        yield story
+
+
+def test_preflight_passes_with_both_rehearsals(story):
+    wanted = ("head", "driver", "compiler", "train_step", "rehearsal")
+    print(*(story.checks[id]["message"] for id in wanted), sep="\n")
+    assert {id: story.checks[id]["status"] for id in wanted} == dict.fromkeys(wanted, "pass")
+    assert "runs on cuda" in story.checks["train_step"]["message"]
+
+
+def test_a_killed_run_resumes_with_one_load(story):
+    assert 0 < story.killed["samples"] < story.resumed["samples"] == SAMPLES
+    assert len(story.engines_before) == 1 and story.engines_after == story.engines_before
+    assert story.resumed["engine_loads"] == 1
+    assert set(story.resumed["stages"].values()) == {"done"}
+
+
+def test_the_cache_holds_what_preflight_said(story):
+    said = re.search(r"holds about ([\d,]+) tokens", story.checks["memory"]["message"])[1]
+    found = re.search(r"KV cache size: ([\d,]+) tokens", story.engine_log)[1]
+    print(f"{said} tokens by preflight, {found} by vLLM")
+    assert int(said.replace(",", "")) == pytest.approx(int(found.replace(",", "")), rel=0.1)
+
+
+def test_under_preemption_and_cuda_graphs_the_states_are_those_of_transformers(story):
+    import torch
+
+    preemptions = float(re.search(r"^vllm:num_preemptions_total\S* (\S+)", story.metrics, re.MULTILINE)[1])
+    assert preemptions > 0 and "Capturing CUDA graphs" in story.engine_log
+    model, last, cosines = build_kimi().model, [], []
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    splits = story.artifacts.training, story.artifacts.evaluation
+    with model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0])), torch.no_grad():
+        for sequence in (each for split in splits for each in split.store.sequences(split.ids)):
+            layers = model(torch.tensor(sequence.input_ids[None, :-1]), output_hidden_states=True)
+            expected = torch.stack([*(layers.hidden_states[n][0] for n in LAYERS), last.pop()[0]], dim=1)
+            cosines.append(torch.cosine_similarity(sequence.states_tensor().float(), expected, dim=-1))
+    found = torch.cat(cosines)
+    print(f"{preemptions:.0f} preemptions, {len(found):,} tokens, lowest cosine {found.min():.4f}")
+    print(*re.findall(r"The (?:canary|engine) passed.*", (story.run / "logs/run.log").read_text()), sep="\n")
+    assert len(cosines) == SAMPLES
+    assert found.min() > 0.99 and found.median() > 0.9995  # the lowest are those of flipped experts
+
+
+def test_vllm_serves_the_draft_as_the_replay_predicts(story, monkeypatch):
+    monkeypatch.setenv("EAGLE3PIPE_HOME", str(story.home))
+    finish([*story.command, "evaluate.serve=true"])
+    replayed = read_json(story.run / "evaluation.json")
+    served = replayed["served"]
+    print(
+        "acceptance length served and replayed:", served["acceptance_length"], replayed["acceptance_length"]
+    )
+    assert served["agrees"] and served["acceptance_length"] > 1.3
+    assert list_engines() == []

@@ -1,0 +1,58 @@
+"""Training over NCCL: on two cards if there are two, else with both ranks on one."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from eagle3pipe.settings import Settings
+from eagle3pipe.training.launch import running_trainer
+from eagle3pipe.training.rehearsal import rehearse
+from tests.gpu.cards import needs_gpu
+from tests.training.runs import TRAIN_IDS, Run
+
+pytestmark = needs_gpu
+
+
+@pytest.fixture
+def env():
+    import torch
+
+    paths = [str(Path(__file__).with_name("inside")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    sharing = {"PYTHONPATH": os.pathsep.join(paths)} if torch.cuda.device_count() < 2 else {}
+    return sharing | {"NCCL_P2P_DISABLE": "1"}  # as the Kimi presets have it
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_two_nccl_ranks_agree_with_one(target, tmp_path, env, optimizer):
+    import torch
+
+    one, two = (Run(tmp_path / str(n), target, nproc=n, epochs=5, optimizer=optimizer) for n in (1, 2))
+    with (
+        running_trainer(one.folder, replace(one.job, env=env)) as alone,
+        running_trainer(two.folder, replace(two.job, env=env)) as together,
+    ):
+        assert alone.wait(None) == together.wait(None) == "finished"
+    assert "on 2 x cuda" in (two.folder / "train.log").read_text()
+    assert two.samples_by_epoch() == [TRAIN_IDS] * 5
+    for figure in ("loss", "grad_norm"):  # the first step starts from the same weights
+        assert two.metrics()[0][figure] == pytest.approx(one.metrics()[0][figure], rel=0.01)
+    losses = [run.metrics("validation")[-1]["loss"] for run in (one, two)]
+    ours, theirs = (torch.cat([w.flatten() for _, w in sorted(run.weights().items())]) for run in (one, two))
+    apart = float((ours - theirs).norm() / ours.norm())
+    print(f"{len(one.metrics())} steps: held-out losses {losses}, weights {apart:.2%} apart")
+    assert losses[1] == pytest.approx(losses[0], rel=0.02) and apart < 0.03
+    assert one.metrics()[-1]["loss"] < 0.9 * one.metrics()[0]["loss"]
+
+
+def test_two_nccl_ranks_are_rehearsed(target, tmp_path, env):
+    settings = Settings(
+        model={"path": target.path},
+        run={"dir": str(tmp_path)},
+        hardware={"env": env},
+        data={"max_length": 128},
+        train={"nproc": 2, "batch_tokens": 512},
+    )
+    last = rehearse(settings, target, tmp_path / "rehearsal", lambda ranks: ranks.wait(None))
+    assert (last["device"], last["step"], last["longest_step"]) == ("cuda", 2, 512)
