@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         name = path.rpartition("/")[2]
-        if hub.errors:
+        if hub.errors and NAME in path:
             self.reply(hub.errors.pop(), b"{}")
         elif path.startswith(f"/api/models/{NAME}"):
             siblings = [{"rfilename": file, "size": len(content)} for file, content in hub.files.items()]

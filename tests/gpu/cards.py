@@ -1,5 +1,8 @@
 """What the GPU tests need, and the settings with which several of them share one card."""
 
+import re
+
+import httpx
 import pytest
 
 from eagle3pipe.engine.installed import find_vllm
@@ -27,3 +30,8 @@ ONE_CARD = [
     "engine.flags.kernel_config={enable_jit_warmup:false}",  # minutes of compiling unused kernels
     "engine.concurrency=32",
 ]
+
+
+def preemptions(engine):
+    metrics = httpx.get(f"{engine.url}/metrics", trust_env=False).text
+    return int(float(re.search(r"^vllm:num_preemptions_total\S* (\S+)", metrics, re.MULTILINE)[1]))

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 
 from eagle3pipe.engine.backends import launch_for
-from eagle3pipe.engine.registry import registered
+from eagle3pipe.engine.registry import list_engines, registered
 from eagle3pipe.errors import Refusal
 from tests import tiny
-from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm
+from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm, preemptions
 from tests.pipeline.proxy import change_states, proxied
 from tests.pipeline.runs import Job
 from tests.vllm.tiny_kimi import build_kimi, save_kimi
@@ -20,6 +20,7 @@ from tests.vllm.tiny_kimi import build_kimi, save_kimi
 pytestmark = needs_gpu_and_vllm
 
 DEEP = {"num_hidden_layers": 61, "n_routed_experts": 384, "num_experts_per_tok": 8}
+CRAMPED = "engine.flags.kv_cache_memory_bytes=120M"  # for too few of the requests in flight
 RIGHT = [2, 30, 58, 61]
 CAPTURED = [2, 3, 20, 30, 31, 45, 58, 59, 60, 61]
 
@@ -36,7 +37,7 @@ def deep(tmp_path_factory):
     model.model.embed_tokens.weight.data /= 3
     for name, parameter in model.named_parameters():
         if "experts" in name and "down_proj" in name:
-            parameter.data *= 5  # so that another expert makes a difference
+            parameter.data *= 10  # so that another expert makes a difference
     save_kimi(folder / "model", model.bfloat16(), **DEEP)
     yield Job(
         folder / "run",
@@ -51,6 +52,7 @@ def deep(tmp_path_factory):
         *(
             "engine.backend=vllm",
             *ONE_CARD,
+            CRAMPED,
             "engine.flags.enforce_eager=true",
             "engine.keep=true",
             "until=extract",
@@ -69,10 +71,12 @@ def stored(deep):
 
 
 def test_a_healthy_model_passes_at_the_start_and_on_resumes(deep, caplog):
-    for samples in range(50, 401, 50):
+    for samples in range(60, 241, 60):
         assert "extract" in deep.run(f"data.max_samples={samples}")
     print(*re.findall(r"The (?:canary|engine) passed.*", caplog.text), sep="\n")
-    assert caplog.text.count("The canary passed") == 8 and caplog.text.count("and earlier states") == 7
+    print(preemptions(list_engines()[0]), "preemptions")
+    assert caplog.text.count("The canary passed") == 4 and caplog.text.count("and earlier states") == 3
+    assert preemptions(list_engines()[0]) > 0
     deepest = re.findall(r"median cosines of (?:[\d.]+, ){2}([\d.]+)", caplog.text)
     assert min(map(float, deepest)) < 0.97, "routing hardly differs here, so this shows nothing"
 

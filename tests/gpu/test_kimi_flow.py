@@ -7,7 +7,6 @@ import re
 import sys
 from types import SimpleNamespace
 
-import httpx
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
@@ -18,13 +17,13 @@ from flows.config import load_settings
 from tests import tiny
 from tests.conftest import at_home
 from tests.data.tiktoken_tokenizer import IDS
-from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm
+from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm, preemptions
 from tests.vllm.story import LAYERS, SMALL, finish, kill_during_extraction
 from tests.vllm.tiny_kimi import build_kimi, save_kimi
 
 pytestmark = needs_gpu_and_vllm
 
-SAMPLES = 300
+SAMPLES = 200
 LONGER = [
     f"data.max_samples={SAMPLES}",
     "data.max_length=512",
@@ -56,7 +55,7 @@ def story(tmp_path_factory, prefect):
         finish([*story.command, CRAMPED])
         story.resumed, story.engines_after = run_status(story.run), list_engines()
         story.engine_log = story.engines_after[0].log.read_text()
-        story.metrics = httpx.get(f"{story.engines_after[0].url}/metrics", trust_env=False).text
+        story.preemptions = preemptions(story.engines_after[0])
         story.artifacts = Artifacts(load_settings(overrides))
         yield story
 
@@ -85,8 +84,7 @@ def test_the_cache_holds_what_preflight_said(story):
 def test_under_preemption_and_cuda_graphs_the_states_are_those_of_transformers(story):
     import torch
 
-    preemptions = float(re.search(r"^vllm:num_preemptions_total\S* (\S+)", story.metrics, re.MULTILINE)[1])
-    assert preemptions > 0 and "Capturing CUDA graphs" in story.engine_log
+    assert story.preemptions > 0 and "Capturing CUDA graphs" in story.engine_log
     model, last, cosines = build_kimi().model, [], []
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().float()
@@ -97,7 +95,7 @@ def test_under_preemption_and_cuda_graphs_the_states_are_those_of_transformers(s
             expected = torch.stack([*(layers.hidden_states[n][0] for n in LAYERS), last.pop()[0]], dim=1)
             cosines.append(torch.cosine_similarity(sequence.states_tensor().float(), expected, dim=-1))
     found = torch.cat(cosines)
-    print(f"{preemptions:.0f} preemptions, {len(found):,} tokens, lowest cosine {found.min():.4f}")
+    print(f"{story.preemptions} preemptions, {len(found):,} tokens, lowest cosine {found.min():.4f}")
     print(*re.findall(r"The (?:canary|engine) passed.*", (story.run / "logs/run.log").read_text()), sep="\n")
     assert len(cosines) == SAMPLES
     assert found.min() > 0.99 and found.median() > 0.9995  # the lowest are those of flipped experts

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -150,3 +151,25 @@ def test_an_engine_that_goes_wrong_on_real_samples_leaves_no_wrong_state(
     job.assert_each_sample_is_stored_once()
     for split in (job.artifacts().training, job.artifacts().evaluation):
         assert_states_are_transformers(llama, split, greedy=True)
+
+
+@pytest.mark.parametrize("last_too", [False, True])
+def test_states_that_a_preemption_recomputed_need_not_give_the_log_probabilities_exactly(job, last_too):
+    """Both prefills take other experts than decoding did. Only the last token was decoded after that."""
+    answering = []
+
+    def reroute(request, reply):
+        def turn(states):
+            rows = slice(None if last_too else -1)
+            states[rows, -1] += 0.1 * states[rows, -1].roll(1, -1)
+            return states
+
+        answering.extend(request.get("stop_token_ids", []))
+        if answering:  # the canary is over
+            change_states(reply, turn)
+
+    with (
+        proxied(job, reroute) as job,
+        pytest.raises(Refusal, match="2 of 2 tokens") if last_too else nullcontext(),
+    ):
+        assert "extract" in job.run()

@@ -77,10 +77,14 @@ class Canary:
                 )
         return found
 
+    @property
+    def slack(self) -> float:
+        """A lowered engine.min_cosine allows more for log-probabilities too."""
+        return max((1 - self.likeness.min_cosine) / (1 - _USUAL_MIN_COSINE), 1)
+
     def logprob_fault(self, errors: np.ndarray) -> str | None:
-        """For what `Head.logprob_errors` returned. A lowered engine.min_cosine allows more here too."""
-        slack = max((1 - self.likeness.min_cosine) / (1 - _USUAL_MIN_COSINE), 1)
-        wrong = errors[~(errors[:, 0] <= slack * errors[:, 1])]
+        """For what `Head.logprob_errors` returned."""
+        wrong = errors[~(errors[:, 0] <= self.slack * errors[:, 1])]
         if len(wrong) <= (1 - _MIN_AGREEMENT) * len(errors):
             return None
         return (

@@ -1,6 +1,6 @@
-"""Our own logits from an engine's last states, held against what that engine said in the same pass.
+"""Our own logits from an engine's last states, held against what that engine said of the same tokens.
 
-Both come from the same pass, so expert routing cannot make them differ. Only rounding can.
+Unless the request was preempted, both come from the same pass, so expert routing cannot make them differ.
 """
 
 from __future__ import annotations

@@ -37,17 +37,37 @@ class Audit:
         """As the pool's, and then checked: by its log-probabilities, and by a second prefill."""
         first = await self._pool.complete(replace(request, logprobs=CANDIDATES))
         first = replace(first, states=first.states.copy())  # frees its room in the hand-over folder
-        second = await self._pool.complete(Request(request.prompt + first.answer[:-1]))
-        errors = await asyncio.to_thread(self._canary.head.logprob_errors, [first])
+        second = await self._pool.complete(Request(request.prompt + first.answer[:-1], logprobs=CANDIDATES))
+        errors = await asyncio.to_thread(self._judge_logprobs, first, second)
         comparison = await asyncio.to_thread(Comparison.of, [(first.states, second.states)])
-        if fault := self._canary.logprob_fault(errors):
-            raise WrongStates(fault)
         if fault := self._canary.likeness.fault_in_sample(comparison):
             raise WrongStates(f"its states and those of a second prefill disagree {fault}")
         if len(seen := np.concatenate([self._errors, errors])):
             self._errors = seen[[seen[:, 0].argmax(), (seen[:, 0] / seen[:, 1]).argmax()]]
         self._cosines.append(comparison.medians)
         return first
+
+    def _judge_logprobs(self, first: Completion, second: Completion) -> np.ndarray:
+        """Returns the errors at the last token of each pass.
+
+        A preempted request has its states computed anew. Only its last token's are sure to come from the pass
+        that gave the log-probabilities. The others must fit them about as well as a second prefill's do.
+        """
+        errors_of = self._canary.head.logprob_errors
+        own, other = errors_of([first]), errors_of([replace(first, states=second.states)])
+        last = np.concatenate([own[-1:], errors_of([second])])
+        faults = [self._canary.logprob_fault(token[None]) for token in last]
+        if faults and all(faults):
+            raise WrongStates(self._canary.logprob_fault(last))
+        if (
+            len(own)
+            and not own[:, 0].mean() <= self._canary.slack * own[:, 1].mean() + 2 * other[:, 0].mean()
+        ):
+            raise WrongStates(
+                f"its log-probabilities are off by {own[:, 0].mean():.2g} from those of its states, and by "
+                f"only {other[:, 0].mean():.2g} from those of a second prefill"
+            )
+        return last
 
     @property
     def figures(self) -> str | None:
