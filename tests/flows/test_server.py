@@ -60,7 +60,8 @@ def test_a_flow_that_fails_before_its_first_stage_is_no_success(job, prefect, tm
     assert "The flow did not start" in output and "no address" in output
 
 
-def test_two_first_runs_at_once_get_a_server_each(tmp_path):
+def test_two_first_runs_at_once_get_a_server_each(tmp_path, monkeypatch):
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
     with ExitStack() as stack:
         servers = []
         for name in ("one", "two"):
