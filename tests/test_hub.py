@@ -28,6 +28,7 @@ class Hub(ThreadingHTTPServer):
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.errors = []  # statuses for the next requests
+        self.transfer = None  # a status for downloads, but not for questions about them
         self.flowing = threading.Event()  # else the weights stop halfway
         self.flowing.set()
 
@@ -38,6 +39,8 @@ class Handler(BaseHTTPRequestHandler):
         name = path.rpartition("/")[2]
         if hub.errors and NAME in path:
             self.reply(hub.errors.pop(), b"{}")
+        elif hub.transfer and self.command == "GET":
+            self.reply(hub.transfer, b"{}")
         elif path.startswith(f"/api/models/{NAME}"):
             siblings = [{"rfilename": file, "size": len(content)} for file, content in hub.files.items()]
             self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
@@ -110,6 +113,13 @@ def test_a_hub_out_of_reach_may_come_back_but_an_offline_one_will_not(tmp_path, 
         resolve_target(ModelSettings(path=NAME), tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(Refusal):
+        download(NAME, WEIGHTS, COMMIT)
+
+
+@pytest.mark.parametrize(("status", "kind"), [(200, HubTrouble), (403, HubTrouble), (404, Refusal)])
+def test_a_transfer_that_breaks_is_tried_again_unless_the_file_is_gone(hub, status, kind):
+    hub.transfer = status  # with two bytes in place of the weights
+    with pytest.raises(kind, match=f"did not give {WEIGHTS}"):
         download(NAME, WEIGHTS, COMMIT)
 
 

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # By name, since the hub client's releases use different HTTP libraries.
-_LOST_CONNECTION = {"ConnectionError", "TimeoutError", "TransportError", "XetDownloadError"}
+_LOST_CONNECTION = {"ConnectionError", "TimeoutError", "TransportError"}
+_LASTING = {"OfflineModeIsEnabled", "GatedRepoError"}
 _COME_BACK_LATER = (408, 429)
 
 
@@ -25,8 +26,8 @@ class HubTrouble(StageFailure):
 
 
 @contextmanager
-def hub_errors(what: str, fix: str) -> Iterator[None]:
-    """Turn any error of the block into HubTrouble if it may pass, and into a Refusal if not."""
+def hub_errors(what: str, fix: str, in_doubt: type[Exception] = Refusal) -> Iterator[None]:
+    """Turn any error of the block into HubTrouble if it may pass, and into a Refusal if it cannot."""
     try:
         yield
     except Exception as error:  # the hub client lets its HTTP library's errors through
@@ -34,7 +35,8 @@ def hub_errors(what: str, fix: str) -> Iterator[None]:
         if passing is None and isinstance(error, OSError) and error.errno:
             raise  # this machine's own, such as a full disk
         cause = " ".join(str(error).split())[:400] or type(error).__name__
-        raise (HubTrouble if passing else Refusal)(f"{what} ({cause}). {fix}") from error
+        kind = in_doubt if passing is None else HubTrouble if passing else Refusal
+        raise kind(f"{what} ({cause}). {fix}") from error
 
 
 def _may_pass(error: BaseException | None) -> bool | None:
@@ -42,9 +44,12 @@ def _may_pass(error: BaseException | None) -> bool | None:
     if error is None:
         return None
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    if status := getattr(getattr(error, "response", None), "status_code", None):
-        return bool(status >= 500 or status in _COME_BACK_LATER)
-    if kinds & _LOST_CONNECTION and "OfflineModeIsEnabled" not in kinds:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if kinds & _LASTING:
+        return False
+    if status:  # 403 is also the answer to a download link that has expired
+        return None if status == 403 else bool(status >= 500 or status in _COME_BACK_LATER)
+    if kinds & _LOST_CONNECTION:
         return True
     return _may_pass(error.__cause__ or error.__context__)
 
@@ -72,11 +77,9 @@ def download(repository: str, name: str, revision: str | None) -> Path:
 
     remove_broken_downloads(repository)
     what = f"The hub did not give {name} of {repository}"
-    with hub_errors(what, "Check the network, and run `hf auth login` if the model is gated."):
-        try:
-            return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
-        except RuntimeError as error:  # all that the library for large files says of a broken transfer
-            raise ConnectionError(error) from error
+    # The hub has listed the file, and a transfer can break in many ways.
+    with hub_errors(what, "Check the network, and run `hf auth login` if the model is gated.", HubTrouble):
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
 
 
 def remove_broken_downloads(repository: str) -> None:

@@ -25,7 +25,7 @@ def compared(cosines, lengths=1, tokens=128):
 def test_routing_is_allowed_for_where_there_is_any(cosines):
     assert KIMI.fault(compared(cosines)) is None
     assert KIMI.fault(compared(cosines), own=compared(cosines)) is None
-    assert KIMI.fault_in_sample(compared(cosines)) is None
+    assert KIMI.fault_in_sample(compared(cosines), 64) is None
     assert (DENSE.fault(compared(cosines)) is None) == (cosines == QUIET)
 
 
@@ -51,10 +51,17 @@ def test_another_layer_is_known_by_its_length_where_routing_hides_its_direction(
 def test_a_block_of_other_tokens_states_shows_in_a_long_sample():
     cosines = np.tile(ROUTED, (1000, 1))
     cosines[500] = 0.7  # a flipped expert
-    assert KIMI.fault_in_sample(compared(cosines, tokens=1000)) is None
+    assert KIMI.fault_in_sample(compared(cosines, tokens=1000), 40) is None
     cosines[640:656] = 0.3
-    assert "at layer 2 from token 6" in KIMI.fault_in_sample(compared(cosines, tokens=1000))
+    assert "at layer 2 from token 6" in KIMI.fault_in_sample(compared(cosines, tokens=1000), 640)
 
 
 def test_a_few_tokens_are_not_judged_by_their_median():
-    assert KIMI.fault_in_sample(compared([0.9, 0.5, 0.2, 0.2], tokens=3)) is None
+    assert KIMI.fault_in_sample(compared([0.9, 0.5, 0.2, 0.2], tokens=3), 2) is None
+
+
+@pytest.mark.parametrize(("at", "layer"), list(enumerate(LAYERS)))
+def test_a_short_answer_is_not_hidden_by_its_long_prompt(at, layer):
+    cosines = np.tile(ROUTED, (1000, 1))
+    cosines[993:, at] = 0
+    assert f"at layer {layer} from token 993" in KIMI.fault_in_sample(compared(cosines, tokens=1000), 993)

@@ -6,11 +6,12 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from eagle3pipe.errors import Refusal
 from tests import tiny
 from tests.pipeline.proxy import change_states, proxied
-from tests.pipeline.test_extraction import assert_states_are_transformers
+from tests.pipeline.test_extraction import LAYER_IDS, assert_states_are_transformers
 
 
 @pytest.fixture
@@ -173,3 +174,40 @@ def test_states_that_a_preemption_recomputed_need_not_give_the_log_probabilities
         pytest.raises(Refusal, match="2 of 2 tokens") if last_too else nullcontext(),
     ):
         assert "extract" in job.run()
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3])
+def test_answers_of_a_sampler_that_goes_wrong_under_load_are_not_kept(job, llama, temperature):
+    answered = []
+
+    def write_nonsense(request, reply):
+        answered.extend(request.get("stop_token_ids", [])[:1])
+        if len(answered) > 10 and request.get("stop_token_ids"):
+            tokens, choice = request["prompt"] + [77] * 7, reply["choices"][0]
+            states = tiny.reference_states(llama, tokens, LAYER_IDS)[0]
+            path = reply["kv_transfer_params"]["hidden_states_path"]
+            save_file({"hidden_states": states, "token_ids": torch.tensor(tokens)}, path)
+            sure = {f"token_id:{n}": -1e-6 - 2.0 * n - 12 * bool(n) for n in range(10)}
+            choice.update(token_ids=[77] * 8, logprobs=request["logprobs"] and {"top_logprobs": [sure] * 8})
+
+    job = job.but("engine.concurrency=1", f"data.temperature={temperature}")
+    with proxied(job, write_nonsense) as spoiled, pytest.raises(Refusal, match="8 of its 8 tokens"):
+        spoiled.run()
+    assert job.run() == ["extract"]
+    job.assert_each_sample_is_stored_once()
+    for split in (job.artifacts().training, job.artifacts().evaluation):
+        assert [77] * 8 not in [each.input_ids[-8:].tolist() for each in split.store.sequences(split.ids)]
+
+
+def test_a_round_under_a_disk_budget_ends_with_a_checked_sample(job):
+    answered = []
+
+    def spoil_late_answers(request, reply):
+        answered.extend(request.get("stop_token_ids", [])[:1])
+        if len(answered) > 20 and request.get("stop_token_ids"):  # after the 16th training sample
+            change_states(reply, lambda states: states.flip(0))
+
+    job = job.but("engine.concurrency=1", "shards.disk_budget=1200kB", "data.held_out=0.01")
+    with proxied(job, spoil_late_answers) as spoiled, pytest.raises(Refusal, match="real sample"):
+        spoiled.run()
+    assert 20 < len(answered) < 33 and not any(job.folder.glob("checkpoints/*/rounds/*"))

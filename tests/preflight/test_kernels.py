@@ -8,6 +8,7 @@ import sys
 import pytest
 import zstandard
 
+from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.runner import run_preflight
 from flows.config import load_settings
 from tests.preflight.bench import write
@@ -77,8 +78,11 @@ def test_kernels_count_only_if_the_run_would_use_them(bench):
     assert bench.run()["driver"].status == "pass"
     assert bench.gpus(1, "12.0").run()["driver"].status == "fail"
     assert bench.set(engine__args=["--attention-backend", "TRITON_ATTN"]).run()["driver"].status == "pass"
+    fp8 = bench.edit_json("config.json", quantization_config={"quant_method": "fp8"})
+    assert fp8.run()["driver"].status == "pass"
     check = bench.edit_json("config.json", quantization_config=QUANTIZED).run()["driver"]
     assert (check.status, f"1 in {EXPERTS}" in check.message) == ("fail", True)
+    assert bench.set(engine__env__VLLM_ENABLE_CUDA_COMPATIBILITY="1").run()["driver"].status == "warn"
 
 
 def described(bench, *overrides):
@@ -93,6 +97,10 @@ def test_a_described_machine_is_judged_only_with_its_cuda_and_a_gpu_build(bench)
     install(bench.vllm(count=0), FA2, [NEW])
     assert "hardware.cuda" in described(bench, *here)["driver"].message
     assert described(bench, *here, "hardware.cuda=13.0")["driver"].status == "fail"
+    assert (
+        "install-engine"
+        in described(bench, "engine.python=/no/python", "hardware.cuda=13.0")["driver"].message
+    )
     for library in bench.site.rglob("*.so"):
         library.unlink()
     assert described(bench, *here, "hardware.cuda=13.0")["driver"].status == "skip"
@@ -136,3 +144,10 @@ def test_training_needs_a_compiler_too(bench):
     checks = bench.run()
     assert (checks["compiler"].status, "of training" in checks["compiler"].message) == ("fail", True)
     assert checks["train_step"].status == "skip"
+
+
+@pytest.mark.parametrize("value", ["580.65", "580.65.06", "abc", "'13,0'", "9"])
+def test_a_value_that_is_no_cuda_version_is_refused(value):
+    with pytest.raises(Refusal, match=r"hardware.cuda=.*like 13.0.*not its driver version"):
+        load_settings(["+model=kimi_k25", f"hardware.cuda={value}"])
+    assert load_settings(["+model=kimi_k25", "hardware.cuda=13"]).hardware.cuda == "13.0"

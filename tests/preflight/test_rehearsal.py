@@ -75,7 +75,7 @@ def test_the_kimi_presets_rehearse(preset):
 def test_the_engine_is_taken_through_prefill_decoding_and_the_canary(bench, fault, status, words):
     check = with_server(bench, fault).run()["rehearsal"]
     assert (check.status, words in check.message) == (status, True), check
-    assert registered() == [] and not (bench.folder / "run/rehearsal").exists()
+    assert registered() == [] and not (bench.folder / "run/rehearsal.partial").exists()
 
 
 def test_what_a_killed_rehearsal_left_does_not_hold_up_the_next(bench):
@@ -117,7 +117,7 @@ def test_a_checkpoint_that_the_second_rank_cannot_load_is_met_in_preflight(bench
         True,
     )
     assert "Traceback" in (bench.folder / "run/logs/preflight-train_step.log").read_text()
-    assert not (bench.folder / "run/rehearsal").exists()
+    assert not (bench.folder / "run/rehearsal.partial").exists()
 
 
 def test_ranks_that_hang_are_ended_without_waiting_for_a_checkpoint(bench, monkeypatch):
@@ -132,4 +132,4 @@ def test_ranks_that_hang_are_ended_without_waiting_for_a_checkpoint(bench, monke
     )
     check = bench.run()["train_step"]
     assert (check.status, "preflight.probe_timeout" in check.message) == ("fail", True)
-    assert not carrying(MARK, f"0:{training_folder(bench.folder / 'run/rehearsal')}")
+    assert not carrying(MARK, f"0:{training_folder(bench.folder / 'run/rehearsal.partial')}")

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from eagle3pipe.engine.registry import loads_of
 from eagle3pipe.errors import Refusal
+from eagle3pipe.preflight.runner import run_preflight
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.target.weights import copy_tensors
@@ -188,7 +189,11 @@ def test_a_wrong_norm_that_a_run_folder_keeps_is_found_and_replaced(tmp_path):
     job.run("until=fetch")
     path = job.artifacts().target.tensors
     unscaled = {name: each.clone() for name, each in load_file(path).items()}
-    save_file(unscaled | {"norm": model.model.norm.weight}, path)
+    save_file(unscaled | {"norm": model.model.norm.weight}, path, {"eagle3pipe_format": "1"})
+    away = (tmp_path / "model").rename(tmp_path / "away")
+    with job.opened() as run:
+        assert {check.id: check.status for check in run_preflight(run.settings, ["train"])}["head"] == "skip"
+    away.rename(tmp_path / "model")
     assert "redo=fetch" in preflight(job)["head"].fix
     assert preflight(job.but("redo=fetch")) == {}
     assert job.run("redo=fetch", "until=fetch") == ["fetch"] and preflight(job) == {}
@@ -236,3 +241,10 @@ def test_the_page_lists_the_families_that_are_checked():
     page = (Path(__file__).parents[2] / "docs/targets.md").read_text()
     rows = [re.findall(r"`(\w+)`", row.split("|")[1]) for row in re.findall(r"^\| `.*", page, re.MULTILINE)]
     assert rows == [list(RIGHT), list(NOT_EMBEDDED), list(NO_HEAD)]
+
+
+def test_a_rotary_embedding_that_changes_with_the_length_is_refused_where_samples_reach_it(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    save(tmp_path / "model", "phi3", original_max_position_embeddings=100, rope_parameters=rope)
+    assert list(preflight(job_for(tmp_path))) == ["embedded"]
+    assert preflight(job_for(tmp_path).but("data.max_length=100")) == {}

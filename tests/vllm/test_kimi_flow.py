@@ -90,7 +90,7 @@ def stored(split):
 
 def test_engine_and_trainer_are_rehearsed_unasked_and_leave_nothing(story):
     assert [story.checks[id]["status"] for id in ("head", "rehearsal", "train_step")] == ["pass"] * 3
-    assert not (story.run / "rehearsal").exists()
+    assert not (story.run / "rehearsal.partial").exists()
 
 
 def test_vllms_log_probabilities_are_compared_in_the_canary_and_on_real_samples(story):

@@ -20,7 +20,7 @@ PROMPTS = 4
 ANSWER_TOKENS = 12
 CANDIDATES = 10  # for each token, whose log-probabilities are compared
 KNOWN_TOKENS = 256
-_MIN_AGREEMENT = 0.9
+MIN_AGREEMENT = 0.9
 _USUAL_MIN_COSINE = 0.99
 
 Known = list[tuple[list[int], States]]  # tokens, and the states that were found for them before
@@ -85,7 +85,7 @@ class Canary:
     def logprob_fault(self, errors: np.ndarray) -> str | None:
         """For what `Head.logprob_errors` returned."""
         wrong = errors[~(errors[:, 0] <= self.slack * errors[:, 1])]
-        if len(wrong) <= (1 - _MIN_AGREEMENT) * len(errors):
+        if len(wrong) <= (1 - MIN_AGREEMENT) * len(errors):
             return None
         return (
             f"for {len(wrong)} of {len(errors)} tokens its log-probabilities are not those of its last state "
@@ -96,7 +96,7 @@ class Canary:
         agreement, errors = self.head.agreement(greedy), self.head.logprob_errors(greedy)
         found.figures += [f"its last state predicts {agreement:.0%} of its tokens", describe_errors(errors)]
         fault = self.logprob_fault(errors)
-        if agreement < _MIN_AGREEMENT:
+        if agreement < MIN_AGREEMENT:
             fault = f"its last state, through norm and head, predicts only {agreement:.0%} of its own tokens"
         if fault:
             found.faults.append(
@@ -110,7 +110,7 @@ class Canary:
     ) -> None:
         sampled, greedy = mixed[: len(mixed) // 2], mixed[len(mixed) // 2 :]
         agreement = min(self.head.agreement(sampled, temperature, top_p), self.head.agreement(greedy))
-        if agreement < _MIN_AGREEMENT:
+        if agreement < MIN_AGREEMENT:
             found.faults.append(
                 f"when it samples, {1 - agreement:.0%} of its tokens are ones that the model would not "
                 "choose. Its sampler is at fault. Set data.temperature=0, or run scripts/install-engine."

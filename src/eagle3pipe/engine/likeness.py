@@ -13,7 +13,9 @@ from eagle3pipe.engine.handover import States, to_float
 from eagle3pipe.target.facts import Target
 
 _MOST_BY_ROUTING = 0.75  # what a median cosine may lose after all of a model's layers have routed
-_STRETCH, _STRETCH_COSINE = 16, 0.8  # tokens in a block of vLLM's cache; other tokens' states are far below
+_STRETCH = 16  # tokens in a block of vLLM's cache
+_STRETCH_ALLOWANCE = 0.8  # of a layer's least cosine: a long run has many stretches, and some are unlucky
+_FEWEST = 6  # tokens whose median says more than that an expert has flipped
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,13 @@ class Likeness:
                 return f"at layer {layer} (their lengths differ by {np.expm1(abs(growth)):.1%})"
         return None
 
-    def fault_in_sample(self, found: Comparison) -> str | None:
-        """Also a short stretch of wrong states. The first layer shows it best, having the fewest routers."""
-        stretches = len(found.cosines) // _STRETCH
-        if not stretches:  # a median of so few tokens may be one flipped expert's
-            return None
-        medians = [np.median(part) for part in np.array_split(found.cosines[:, 0], stretches)]
-        if min(medians) < _STRETCH_COSINE * self._floors[0]:
-            start = int(np.argmin(medians)) * len(found.cosines) // stretches
-            return f"at layer {self.layer_ids[0]} from token {start} on (median cosine {min(medians):.3f})"
-        return self.fault(found)
+    def fault_in_sample(self, found: Comparison, prompt_length: int) -> str | None:
+        """Also a short stretch of wrong states, in the prompt or in the answer."""
+        for start, stop in ((0, prompt_length), (prompt_length, len(found.cosines))):
+            stretches = np.array_split(np.arange(start, stop), max((stop - start) // _STRETCH, 1))
+            for tokens in stretches if stop - start >= _FEWEST else []:
+                cosines = np.median(found.cosines[tokens], axis=0)
+                for layer, cosine, floor in zip(self.layer_ids, cosines, self._floors, strict=True):
+                    if cosine < _STRETCH_ALLOWANCE * floor:
+                        return f"at layer {layer} from token {tokens[0]} on (median cosine {cosine:.3f})"
+        return self.fault(found) if len(found.cosines) >= _STRETCH else None

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Stored states are bfloat16, so a token this close to the best (in spreads of the logits) is a tie.
 _TIE = 0.05
-_WIDEST_NUCLEUS = 0.999  # a sound sampler leaves it once in a thousand tokens
+WIDEST_NUCLEUS = 0.999  # a sound sampler leaves it once in a thousand tokens
 # bfloat16 rounds a logit by up to 2**-8 of its size, and so the gap between two by 2**-7. Twice that.
 _ROUNDING = 2**-6
 
@@ -48,7 +48,7 @@ class Head:
         if not temperature:
             return float((~better.any(1)).float().mean())
         ahead = ((logits / temperature).softmax(1) * better).sum(1)
-        return float((ahead < min(top_p, _WIDEST_NUCLEUS)).float().mean())
+        return float((ahead < min(top_p, WIDEST_NUCLEUS)).float().mean())
 
     def logprob_errors(self, completions: list[Completion]) -> np.ndarray:
         """[tokens, 2]: how far the engine's log-probabilities are from ours, and how far rounding can go.

@@ -59,6 +59,11 @@ class Answers:
         for sample_id in batch:
             self._unwritten.pop(sample_id, None)
 
+    def forget(self, sample_ids: list[str]) -> None:
+        self.flush()
+        with self._open() as database:
+            database.executemany("DELETE FROM sequences WHERE sample_id = ?", zip(sample_ids))
+
     def get(self, sample_id: str) -> Answer | None:
         if (answer := self._unwritten.get(sample_id)) or not self.path.exists():
             return answer

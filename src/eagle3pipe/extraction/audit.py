@@ -9,16 +9,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from eagle3pipe.engine.canary import CANDIDATES, Canary, describe_errors
+from eagle3pipe.engine.canary import CANDIDATES, MIN_AGREEMENT, Canary, describe_errors
 from eagle3pipe.engine.client import Completion, Request
 from eagle3pipe.engine.likeness import Comparison
+from eagle3pipe.engine.logits import WIDEST_NUCLEUS
 from eagle3pipe.engine.pool import Pool
 
 _ONE_IN = 32
+_BY_CHANCE = 2  # tokens that a sound sampler may put beyond the widest nucleus
 
 
 class WrongStates(Exception):
     """An engine that passed the canary has since given states that cannot be right."""
+
+
+class WrongAnswers(WrongStates):
+    """Its tokens cannot be right either."""
 
 
 def is_audited(number: int, last: bool) -> bool:
@@ -30,7 +36,7 @@ class Audit:
     def __init__(self, pool: Pool, canary: Canary) -> None:
         self._pool = pool
         self._canary = canary
-        self._errors = np.empty((0, 2))  # only the extremes are kept
+        self._errors = np.empty((0, 2))
         self._cosines: list[np.ndarray] = []
 
     async def complete(self, request: Request) -> Completion:
@@ -38,12 +44,12 @@ class Audit:
         first = await self._pool.complete(replace(request, logprobs=CANDIDATES))
         first = replace(first, states=first.states.copy())  # frees its room in the hand-over folder
         second = await self._pool.complete(Request(request.prompt + first.answer[:-1], logprobs=CANDIDATES))
+        _judge_tokens(request, first)
         errors = await asyncio.to_thread(self._judge_logprobs, first, second)
         comparison = await asyncio.to_thread(Comparison.of, [(first.states, second.states)])
-        if fault := self._canary.likeness.fault_in_sample(comparison):
+        if fault := self._canary.likeness.fault_in_sample(comparison, len(request.prompt)):
             raise WrongStates(f"its states and those of a second prefill disagree {fault}")
-        if len(seen := np.concatenate([self._errors, errors])):
-            self._errors = seen[[seen[:, 0].argmax(), (seen[:, 0] / seen[:, 1]).argmax()]]
+        self._errors = np.concatenate([self._errors, errors])
         self._cosines.append(comparison.medians)
         return first
 
@@ -53,16 +59,12 @@ class Audit:
         A preempted request has its states computed anew. Only its last token's are sure to come from the pass
         that gave the log-probabilities. The others must fit them about as well as a second prefill's do.
         """
-        errors_of = self._canary.head.logprob_errors
+        canary, errors_of = self._canary, self._canary.head.logprob_errors
         own, other = errors_of([first]), errors_of([replace(first, states=second.states)])
         last = np.concatenate([own[-1:], errors_of([second])])
-        faults = [self._canary.logprob_fault(token[None]) for token in last]
-        if faults and all(faults):
-            raise WrongStates(self._canary.logprob_fault(last))
-        if (
-            len(own)
-            and not own[:, 0].mean() <= self._canary.slack * own[:, 1].mean() + 2 * other[:, 0].mean()
-        ):
+        if len(last) and all(canary.logprob_fault(token[None]) for token in last):
+            raise WrongStates(canary.logprob_fault(last))
+        if len(own) and not own[:, 0].mean() <= canary.slack * own[:, 1].mean() + 2 * other[:, 0].mean():
             raise WrongStates(
                 f"its log-probabilities are off by {own[:, 0].mean():.2g} from those of its states, and by "
                 f"only {other[:, 0].mean():.2g} from those of a second prefill"
@@ -78,3 +80,25 @@ class Audit:
             f"The engine passed on {len(self._cosines):,} real samples too: {describe_errors(self._errors)}; "
             f"a second prefill repeats their states with median cosines of at least {lowest}."
         )
+
+
+def _judge_tokens(request: Request, completion: Completion) -> None:
+    """By the engine's own log-probabilities, which a preemption does not change."""
+    pairs = zip(completion.answer, completion.logprobs, strict=False)
+    wrong = sum(not _could_be_chosen(token, candidates, request) for token, candidates in pairs)
+    if wrong > max((1 - MIN_AGREEMENT) * len(completion.answer), _BY_CHANCE):
+        raise WrongAnswers(
+            f"{wrong} of its {len(completion.answer)} tokens are ones that the model would not choose"
+        )
+
+
+def _could_be_chosen(token: int, candidates: dict[int, float], request: Request) -> bool:
+    own, logprobs = candidates.get(token, -np.inf), np.sort(list(candidates.values()))[::-1][:CANDIDATES]
+    if not request.temperature:
+        return bool(own >= logprobs[0])
+    if request.temperature > 1:  # the many tokens that are not listed could then outweigh these
+        return True
+    weights = np.exp((logprobs - logprobs[0]) / request.temperature)
+    # The others weigh most if they are all as likely as the last that is listed.
+    others = max(1 - np.exp(logprobs).sum(), 0) * np.exp(-logprobs[-1]) * weights[-1]
+    return bool(weights[logprobs > own].sum() / (weights.sum() + others) < min(request.top_p, WIDEST_NUCLEUS))

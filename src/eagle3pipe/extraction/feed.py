@@ -14,7 +14,7 @@ from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import Request, RequestFailed
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.extraction.audit import Audit, WrongStates, is_audited
+from eagle3pipe.extraction.audit import Audit, WrongAnswers, WrongStates, is_audited
 from eagle3pipe.extraction.capture import NextPrompt, generate, known_tokens, prefill
 from eagle3pipe.extraction.packer import Packer, cost
 from eagle3pipe.extraction.split import Split, Work
@@ -79,10 +79,11 @@ class Feed:
         self._failed: dict[Split, dict[str, str]] = {work.split: {} for work in works}
         self._failures_in_a_row = 0
         self._tokens = 0
+        self._answered: dict[Split, list[str]] = {work.split: [] for work in works}
         self._writer = ThreadPoolExecutor(1)  # so that requests go on while the disk works
 
     async def run(self) -> None:
-        """Whatever ends it, answers are kept, and so are finished shards unless the engine proved wrong."""
+        """Whatever ends it, finished shards and answers are kept, unless the engine proved wrong."""
         try:
             await self._run()
         except WrongStates as fault:
@@ -95,10 +96,14 @@ class Feed:
         for split, packer in self._packers.items():
             for shard in map(split.store.shard, packer.committed):
                 split.store.condemn(shard, "the engine that wrote it failed on a later sample")
-        count = sum(len(packer.committed) for packer in self._packers.values())
+        count, again = sum(len(packer.committed) for packer in self._packers.values()), "prefilled"
+        if isinstance(fault, WrongAnswers):
+            again = "answered"
+            for split, sample_ids in self._answered.items():
+                split.answers.forget(sample_ids)
         return Refusal(
             f"The engine failed the canary on a real sample: {fault}. The {count} shards that it has just "
-            "written will be prefilled again; redo=extract does that for earlier ones too. Use the tested "
+            f"written will be {again} again; redo=extract prefills earlier ones anew too. Use the tested "
             "vLLM (scripts/install-engine), or lower engine.concurrency so that no request is preempted."
         )
 
@@ -142,7 +147,7 @@ class Feed:
         while item is not None or self._flying:
             while item is not None and self._admits(item):
                 admitted, item = item, next(items, None)
-                audited = is_audited(next(numbers), last=item is None)
+                audited = is_audited(next(numbers), last=item is None or not self._has_room(item, admitted))
                 self._flying[asyncio.create_task(self._capture(admitted, audited))] = admitted
             if item is not None and not self._flying:
                 self._full.add(item.split)
@@ -161,12 +166,16 @@ class Feed:
                 for split in self._packers:
                     split.answers.flush()
 
+    def _has_room(self, item: _Item, *besides: _Item) -> bool:
+        """On the disk, if all that is in flight takes the most that it may."""
+        coming = (*self._flying.values(), *besides, item)
+        promised = sum(each.size for each in coming if each.split is item.split and each.shard is None)
+        return item.shard is not None or promised <= self._packers[item.split].room
+
     def _admits(self, item: _Item) -> bool:
         flying = self._flying.values()
-        if item.shard is None:
-            promised = sum(each.size for each in flying if each.split is item.split and each.shard is None)
-            if promised + item.size > self._packers[item.split].room:
-                return False
+        if not self._has_room(item):
+            return False
         servers = max(len(self._pool), 1)
         return not flying or (
             len(flying) < self._engine.concurrency * servers
@@ -177,6 +186,7 @@ class Feed:
         complete = self._audit.complete if audited else self._pool.complete
         if item.known is not None:
             return await prefill(complete, item.sample.id, item.known)
+        self._answered[item.split].append(item.sample.id)
         return await generate(complete, item.split, item.sample, self._next_prompt)
 
     async def _land(self, task: asyncio.Task[list[Sequence]], item: _Item) -> None:

@@ -16,6 +16,7 @@ from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.children import locate, remembered, run_probe
 from eagle3pipe.preflight.fat_binaries import Code, chosen_for, read_fat_binaries
+from eagle3pipe.preflight.kv_cache import NATIVE_FP8
 from eagle3pipe.target.facts import Target
 
 _FLASH_ATTENTION_2 = "_vllm_fa2_C"
@@ -31,6 +32,8 @@ class _Build:
 
 def _builds(case: Case) -> list[_Build]:
     """The environments that are to drive GPUs. For a described machine, they are taken to be as here."""
+    if case.elsewhere and case.needs_vllm and case.found_vllm is None:
+        raise CannotRun("It reads vLLM's files, and there are none here. Run scripts/install-engine first.")
     found = []
     for vllm, torch, cards in [
         (case.needs_vllm, case.engine_torch, case.engine_cards),
@@ -77,9 +80,9 @@ def check_driver(case: Case) -> Finding:
     elif described:
         cuda, driver = described, "The described driver"
     else:
-        raise CannotRun("Which CUDA the driver supports is not known. Give it as hardware.cuda=13.2.")
+        raise CannotRun('Set hardware.cuda to what nvidia-smi shows there as "CUDA Version".')
     builds, supported, problems = _builds(case), f"{driver} supports CUDA {show_version(cuda)}", []
-    libraries, quantized = _needed_libraries(case, builds), _quantized(case)
+    libraries, quantized = _needed_libraries(case, builds), _needs_marlin(case)
     for whose, torch in [(build.whose, build.torch) for build in builds if build.torch]:
         if torch.cuda is None and not case.elsewhere:
             message = f"There are GPUs, but {whose} torch {torch.version} has no CUDA and will use the CPU."
@@ -102,24 +105,28 @@ def check_driver(case: Case) -> Finding:
             return Finding("pass", f"{supported}, which covers the kernels that this run needs.")
         needed = show_version(max(version for _, version in refused))
         where = some([f"{count} in {name}" for name, count in Counter(name for name, _ in refused).items()])
+        bridged = case.engine_env.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").lower() in ("1", "true")
         return Finding(
-            "fail",
+            "warn" if bridged else "fail",  # whether NVIDIA's compatibility libraries do, the rehearsal shows
             f"{supported}, and this run needs CUDA {needed}. Some of its kernels have no machine code for "
-            f"these cards, only PTX that an older driver refuses after the load (fat binaries: {where}).",
-            f"Upgrade the driver to one for CUDA {needed} or newer, or set engine.python to a vLLM that was "
-            f"built with CUDA {show_version(cuda)}.",
+            f"these cards, only PTX that an older driver refuses after the load ({where}).",
+            f"Upgrade the driver to one for CUDA {needed} or newer, or build vLLM from source with "
+            f"CUDA {show_version(cuda)} and set engine.python.",
         )
 
     finding = remembered("driver", [supported, quantized, _stamps(libraries)], judge_ptx, slow=False)
     return worst([finding] * (finding.status != "pass") + problems, finding.message)
 
 
-def _quantized(case: Case) -> bool:
-    """Whether the engine's weights are, or may be."""
+def _needs_marlin(case: Case) -> bool:
+    """Whether the engine's weights are quantized, or may be, in a form that its cards cannot multiply."""
     target = case.resolution
     if not isinstance(target, Target) or case.option("--quantization"):
         return True
-    return bool(target.text_config.get("quantization_config") or any(target.folder.glob("*quant*.json")))
+    scheme = target.text_config.get("quantization_config") or {}
+    if scheme.get("quant_method") == "fp8" or scheme.get("format") == "float-quantized":
+        return any(card.capability < NATIVE_FP8 for card in case.engine_cards)
+    return bool(scheme or any(target.folder.glob("*quant*.json")))
 
 
 def _is_used(code: Code, library: Path, quantized: bool) -> bool:

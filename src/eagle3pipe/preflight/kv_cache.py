@@ -10,7 +10,7 @@ from eagle3pipe.preflight.check import Finding, Status
 from eagle3pipe.target.facts import Target
 
 _QUANT_FILE = "hf_quant_config.json"
-_NATIVE_FP8 = (8, 9)
+NATIVE_FP8 = (8, 9)
 
 
 def check_kv_cache(case: Case) -> Finding:
@@ -34,7 +34,7 @@ def check_kv_cache(case: Case) -> Finding:
         found += ", which SM120's only MLA backend cannot run."
     else:
         found += f", on capability {show_version(capability)}." if capability else ", and no GPU is here."
-    status: Status = "pass" if capability and capability >= _NATIVE_FP8 and not sm120 else "warn"
+    status: Status = "pass" if capability and capability >= NATIVE_FP8 and not sm120 else "warn"
 
     if not case.needs_vllm:
         instead = (

@@ -26,7 +26,7 @@ from eagle3pipe.engine.pool import EngineLost
 from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import use_engine
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.files import remove
+from eagle3pipe.files import PARTIAL, remove
 from eagle3pipe.preflight.builds import own_torch
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
@@ -39,12 +39,13 @@ from eagle3pipe.training import rehearsal as trainer
 from eagle3pipe.training.launch import TrainerProcess, abandon_training
 from eagle3pipe.units import show_bytes, show_duration
 
+SCRATCH = f"rehearsal{PARTIAL}"  # in the run folder
 _LAYERS = 4  # enough for three captured layers, and to get past the dense ones that precede the experts
 
 
 def clear_rehearsal(run_dir: Path) -> None:
     """End its processes and delete its files, also those that a killed run has left."""
-    scratch = (run_dir / "rehearsal").resolve()
+    scratch = run_dir.resolve() / SCRATCH
     if scratch.exists():
         for engine in registered():
             if Path(engine.model).is_relative_to(scratch):
@@ -57,8 +58,8 @@ def clear_rehearsal(run_dir: Path) -> None:
 def _scratch(case: Case) -> Iterator[Path]:
     """A folder on the disk that the real checkpoints will go to."""
     try:
-        (case.settings.run_dir / "rehearsal").mkdir()
-        yield case.settings.run_dir / "rehearsal"
+        (case.settings.run_dir / SCRATCH).mkdir()
+        yield case.settings.run_dir / SCRATCH
     finally:
         clear_rehearsal(case.settings.run_dir)
 

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.case import Case
-from eagle3pipe.preflight.check import Finding
+from eagle3pipe.preflight.check import CannotRun, Finding
 from eagle3pipe.preflight.children import remembered, source_digest, versions
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.head import HeadRule, find_head_rule
-from eagle3pipe.target.weights import needed_tensors, read_tensor, weight_map
+from eagle3pipe.target.weights import FITTED, needed_tensors, read_tensor, weight_map
 
 
 def _inputs(case: Case) -> list[object]:
@@ -29,14 +29,14 @@ def check_head(case: Case) -> Finding:
                 "are taken to be like Llama's.",
                 "None is needed: the canary holds them against the engine's log-probabilities.",
             )
+        if _lists_its_tensors(target):
+            needed_tensors(target, rule.may_tie)
         if stored and _stored_norm_is_wrong(target, rule):
             return Finding(
                 "fail",
                 f"The final norm in {target.tensors} does not give the model's logits.",
                 "Run once with redo=fetch and, if training has begun, once with redo=train. Shards stay.",
             )
-        if not stored and _lists_its_tensors(target):
-            needed_tensors(target, rule.may_tie)
         weight = "one plus its weight" if rule.offset else "its weight"
         scale = f", times {rule.scale:.4g}" if rule.scale != 1 else ""
         return Finding("pass", f"The logits are the head applied to an RMS norm with {weight}{scale}.")
@@ -56,11 +56,14 @@ def _stored_norm_is_wrong(target: Target, rule: HeadRule) -> bool:
     import torch
     from safetensors import safe_open
 
-    with suppress(Refusal, OSError), safe_open(target.tensors, "pt") as tensors:  # the weights may be gone
-        return not torch.allclose(
-            tensors.get_tensor("norm").float(), read_tensor(target, "norm", rule).float()
-        )
-    return False
+    with safe_open(target.tensors, "pt") as tensors:
+        if FITTED in tensors.metadata():
+            return False
+        stored = tensors.get_tensor("norm").float()
+    try:
+        return not torch.allclose(stored, read_tensor(target, "norm", rule).float())
+    except (Refusal, OSError):
+        raise CannotRun("The stored final norm can be checked only where the model's weights are.") from None
 
 
 def check_embedded(case: Case) -> Finding:

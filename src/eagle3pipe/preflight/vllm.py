@@ -77,7 +77,8 @@ def _try_arguments(case: Case, launch: Launch) -> Finding:
             also = ", and builds its configuration from them" if depth == "configure" else ""
             return Finding("pass", f"vLLM parses our arguments{also}.")
         if re.match(r"(Import|ModuleNotFound|OS)Error", outcome.cause):
-            case.require_the_machine()
+            if case.elsewhere:
+                raise CannotRun(f"vLLM does not start here ({outcome.cause}); run preflight there too.")
             return failed(case, "vllm_args", outcome, f"vLLM cannot start: {outcome.cause}.", INSTALL_FIX)
         fix = "Correct engine.args, engine.flags or the model's file that the message names."
         return failed(

@@ -1,8 +1,17 @@
-from typing import Self
+import re
+from typing import Annotated, Self
 
-from pydantic import ByteSize, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, ByteSize, Field, PositiveInt, model_validator
 
 from eagle3pipe.settings.fields import Section
+
+
+def _cuda_version(text: str) -> str:
+    if not re.fullmatch(r"[12]\d(\.\d)?", text):
+        raise ValueError(
+            'write it like 13.0: what nvidia-smi shows as "CUDA Version", not its driver version'
+        )
+    return text if "." in text else f"{text}.0"
 
 
 class HardwareSettings(Section):
@@ -14,7 +23,7 @@ class HardwareSettings(Section):
     """Memory of each of them, such as `96GiB`."""
     capability: str | None = Field(None, pattern=r"^\d+\.\d$")
     """Their compute capability, such as `12.0`."""
-    cuda: str | None = Field(None, pattern=r"^\d+\.\d+$")
+    cuda: Annotated[str, AfterValidator(_cuda_version)] | None = None
     """The newest CUDA that the described machine's driver supports, such as `13.0`, as `nvidia-smi` says."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables, such as NCCL's, for both the engine and the training ranks."""

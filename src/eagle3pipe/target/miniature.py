@@ -1,6 +1,5 @@
 """The target's own architecture, small and with random weights: to try out what its code does."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,13 @@ import transformers
 VOCABULARY = 64
 _INNER_SIZE = 32
 WINDOW = 8
+# Beyond these numbers of tokens, a model attends or rotates in another way.
+_LENGTHS = (
+    "sliding_window",
+    "sliding_window_size",
+    "attention_chunk_size",
+    "original_max_position_embeddings",
+)
 
 
 @contextmanager
@@ -37,7 +43,7 @@ def decoder_of(model: Any) -> Any:
 def miniature(config: Any, trust_remote_code: bool, length: int | None) -> Any:
     """On the CPU in float32. It keeps the target's width, and its layers up to the last new kind.
 
-    Attention windows that a sequence of `length` tokens would outgrow are made so short that any does.
+    Lengths that a sequence of `length` tokens would outgrow are made so short that any does.
     Without a `length` it has no layers at all, which leaves the way from the last state to the logits.
     """
     text = config.get_text_config()
@@ -58,13 +64,19 @@ def miniature(config: Any, trust_remote_code: bool, length: int | None) -> Any:
 
 def _shrink(config: Any, length: int) -> None:
     for key, value in list(vars(config).items()):
-        if type(value) is not int or value <= 0:
-            continue
-        if key.startswith("vocab_size"):
-            setattr(config, key, VOCABULARY)
-        elif key == "pad_token_id":
-            setattr(config, key, 0)
-        elif "intermediate_size" in key:
-            setattr(config, key, _INNER_SIZE)
-        elif re.fullmatch(r"sliding_window(_size)?|attention_chunk_size", key) and value < length:
-            setattr(config, key, WINDOW)
+        if (small := _smaller(key, value, length)) != value:
+            setattr(config, key, small)
+
+
+def _smaller(key: str, value: Any, length: int) -> Any:
+    if key == "rope_parameters" and value:
+        return {name: _smaller(name, each, length) for name, each in value.items()}
+    if type(value) is not int or value <= 0:
+        return value
+    if key.startswith("vocab_size"):
+        return VOCABULARY
+    if key == "pad_token_id":
+        return 0
+    if "intermediate_size" in key:
+        return _INNER_SIZE
+    return WINDOW if key in _LENGTHS and value < length else value

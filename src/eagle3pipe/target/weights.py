@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 INDEX_FILE = "model.safetensors.index.json"
+FITTED = "norm_is_fitted"  # in the metadata of `target.tensors`, whose norm follows a HeadRule
 _PREFIX = r"(?:(?:language_model|model)\.){0,3}"
 _ROLES = ("embed_tokens", "lm_head", "norm")
 
@@ -166,5 +167,5 @@ def save_tensors(target: Target, tensors: dict[str, Tensor]) -> None:
     for left in target.folder.glob(".tmp*"):  # safetensors' own temporary file, if a kill met it
         remove(left)
     with atomic(target.tensors) as temporary:
-        save_file(tensors, temporary, {"format": "pt", "eagle3pipe_format": str(FORMAT)})
+        save_file(tensors, temporary, {"format": "pt", "eagle3pipe_format": str(FORMAT), FITTED: "true"})
         temporary.chmod(0o644)
