@@ -37,7 +37,7 @@ def deep(tmp_path_factory):
     model.model.embed_tokens.weight.data /= 3
     for name, parameter in model.named_parameters():
         if "experts" in name and "down_proj" in name:
-            parameter.data *= 10  # so that another expert makes a difference
+            parameter.data *= 9  # so that another expert makes a difference
     save_kimi(folder / "model", model.bfloat16(), **DEEP)
     yield Job(
         folder / "run",
