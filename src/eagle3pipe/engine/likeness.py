@@ -38,9 +38,9 @@ class Comparison:
 
 
 def _products(first: States, second: States) -> np.ndarray:
-    """[3, T, layers]. A layer at a time, since a long sample at Kimi's width is large."""
-    layers = ((to_float(first[:, at]), to_float(second[:, at])) for at in range(first.shape[1]))
-    return np.stack([[np.vecdot(a, b), np.vecdot(a, a), np.vecdot(b, b)] for a, b in layers], axis=-1)
+    """[3, T, layers]. A token at a time, since a long sample at Kimi's width is large."""
+    tokens = zip(map(to_float, first), map(to_float, second), strict=True)
+    return np.stack([[np.vecdot(a, b), np.vecdot(a, a), np.vecdot(b, b)] for a, b in tokens], axis=1)
 
 
 @dataclass(frozen=True)
