@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.hub import HubTrouble, download, hub_errors
+from eagle3pipe.preflight.runner import run_preflight
 from eagle3pipe.processes import free_port
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.resolve import resolve_target
@@ -159,6 +161,14 @@ def test_what_a_kill_left_in_the_run_folder_is_not_asked_of_the_hub(hub, job, le
     (folder / left).write_bytes(b"half")
     assert job.run() == ["fetch"]
     assert (folder / left).exists() == left.startswith("target")  # the large ones are deleted
+
+
+def test_a_run_that_only_has_to_train_needs_neither_the_weights_nor_the_hub(hub, job, tmp_path):
+    job.run()
+    shutil.rmtree(tmp_path / "cache")
+    hub.errors = [503]
+    assert {check.status for check in run_preflight(job.settings(), ["train"])} == {"pass", "skip"}
+    assert hub.errors
 
 
 def test_killed_downloads_leave_one_part_at_most_and_none_in_the_end(hub, job, tmp_path):

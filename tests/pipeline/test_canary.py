@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.pipeline.upkeep import verify_shards
 from tests import tiny
 from tests.pipeline.proxy import change_states, proxied
 from tests.pipeline.test_extraction import LAYER_IDS, assert_states_are_transformers
@@ -148,6 +149,7 @@ def test_an_engine_that_goes_wrong_on_real_samples_leaves_no_wrong_state(
     with proxied(job, spoil_late_answers) as spoiled, pytest.raises(Refusal, match=f"real sample: .*{words}"):
         spoiled.run()
     assert len(answered) == (16 if sound_samples == 10 else 40)
+    assert verify_shards(job.folder)[1]
     assert job.run() == ["extract"]
     job.assert_each_sample_is_stored_once()
     for split in (job.artifacts().training, job.artifacts().evaluation):

@@ -96,6 +96,7 @@ class Feed:
         for split, packer in self._packers.items():
             for shard in map(split.store.shard, packer.committed):
                 split.store.condemn(shard, "the engine that wrote it failed on a later sample")
+                split.store.path(shard.name).unlink()  # or `verify` would find it whole
         count, again = sum(len(packer.committed) for packer in self._packers.values()), "prefilled"
         if isinstance(fault, WrongAnswers):
             again = "answered"

@@ -8,7 +8,7 @@ from eagle3pipe.preflight.check import CannotRun, Finding
 from eagle3pipe.preflight.children import remembered, source_digest, versions
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.head import HeadRule, find_head_rule
-from eagle3pipe.target.weights import FITTED, needed_tensors, read_tensor, weight_map
+from eagle3pipe.target.weights import FITTED, missing_weights, needed_tensors, read_tensor, weight_map
 
 
 def _inputs(case: Case) -> list[object]:
@@ -29,7 +29,7 @@ def check_head(case: Case) -> Finding:
                 "are taken to be like Llama's.",
                 "None is needed: the canary holds them against the engine's log-probabilities.",
             )
-        if _lists_its_tensors(target):
+        if not (stored and missing_weights(target)) and _lists_its_tensors(target):
             needed_tensors(target, rule.may_tie)
         if stored and _stored_norm_is_wrong(target, rule):
             return Finding(
@@ -60,10 +60,9 @@ def _stored_norm_is_wrong(target: Target, rule: HeadRule) -> bool:
         if FITTED in tensors.metadata():
             return False
         stored = tensors.get_tensor("norm").float()
-    try:
-        return not torch.allclose(stored, read_tensor(target, "norm", rule).float())
-    except (Refusal, OSError):
-        raise CannotRun("The stored final norm can be checked only where the model's weights are.") from None
+    if missing_weights(target):  # and a folder that only has to train must not need the hub
+        raise CannotRun("The stored final norm can be checked only where the model's weights are.")
+    return not torch.allclose(stored, read_tensor(target, "norm", rule).float())
 
 
 def check_embedded(case: Case) -> Finding:
