@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import Explained, Refusal
 from flows.presets import describe_presets
 
 _EXAMPLES = """examples:
@@ -93,7 +93,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     try:
         status = getattr(commands, options.run)(options)
         sys.stdout.flush()
-    except (Refusal, StageFailure) as error:
+    except Explained as error:
         say(str(error), "bold red", errors)
         status = 2 if isinstance(error, Refusal) else 1
     except KeyboardInterrupt:

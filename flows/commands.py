@@ -11,9 +11,11 @@ from flows.console import console, say, showing
 
 
 def train(options: Namespace) -> int:
-    from flows.config import load_settings
+    from flows.config import load_settings, newer_defaults
 
     settings = load_settings(options.overrides, options.config_dir)
+    if newer := newer_defaults(options.overrides, options.config_dir, settings):
+        say(f"The run folder keeps the defaults that it began with. A new one would get: {' '.join(newer)}")
     from flows import invocation
 
     if options.detach:
@@ -39,8 +41,8 @@ def status(options: Namespace) -> int:
 
 
 def inspect(options: Namespace) -> int:
-    from eagle3pipe.pipeline.record import RunRecord
     from eagle3pipe.pipeline.upkeep import answered_samples, chat_of
+    from eagle3pipe.store.record import RunRecord
 
     record = RunRecord.load(options.run_dir)
     if options.json:
@@ -75,8 +77,8 @@ def verify(options: Namespace) -> int:
 
 def clean(options: Namespace) -> int:
     from eagle3pipe.files import discard, size_of
-    from eagle3pipe.pipeline.record import RunRecord, hold
     from eagle3pipe.pipeline.upkeep import describe_superseded, superseded
+    from eagle3pipe.store.record import RunRecord, hold
 
     RunRecord.load(options.run_dir)
     with hold(options.run_dir) as record:
@@ -201,7 +203,7 @@ def deploy(options: Namespace) -> int:
     load_settings(overrides, options.config_dir)
     if any(hide(override) != override for override in overrides):
         raise Refusal(
-            "The UI would show a secret in these overrides. Export it as an environment variable instead."
+            "The UI would show a secret in these overrides.", "Export it as an environment variable instead."
         )
     with showing():
         server = find_or_start()

@@ -1,6 +1,8 @@
 """From command-line overrides to typed settings. Hydra composes, and the schema validates."""
 
 import difflib
+import json
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
@@ -15,16 +17,43 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import STAGES, Settings
-from flows.presets import CONF, describe_presets, presets
+from flows.defaults import Defaults
+from flows.presets import describe_presets, presets
 
 _GROUPS = ("model", "hardware")
 
 
 def load_settings(overrides: list[str], config_dir: Path | None = None) -> Settings:
-    """`config_dir` holds the user's own presets, in `model/` and `hardware/`."""
+    """Over the defaults that their run folder keeps. `config_dir` holds the user's own presets."""
+    present = Defaults.of_this_release()
+    settings = _compose(overrides, config_dir, present)
+    kept = Defaults.of_folder(settings.run_dir)
+    return settings if kept == present else _compose(overrides, config_dir, kept)
+
+
+def newer_defaults(overrides: list[str], config_dir: Path | None, settings: Settings) -> list[str]:
+    """What the same command would set otherwise in a new run folder, as overrides."""
+    present = Defaults.of_this_release()
+    if Defaults.of_folder(settings.run_dir) == present:
+        return []
+    kept, new = _flat(settings), _flat(_compose(overrides, config_dir, present))
+    return [f"{name}={json.dumps(value)}" for name, value in new.items() if kept.get(name) != value]
+
+
+def _flat(settings: Settings) -> dict[str, Any]:
+    return dict(_leaves(hide_in(settings.model_dump(mode="json")), ""))
+
+
+def _leaves(content: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in content.items():
+        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
+
+def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) -> Settings:
     if config_dir is not None and not config_dir.is_dir():
-        raise Refusal(f"--config-dir {config_dir} is not a folder. Give one that holds model/NAME.yaml.")
+        raise Refusal(f"--config-dir {config_dir} is not a folder.", "Give one that holds model/NAME.yaml.")
     pairs = [_split(override) for override in overrides]
     chosen = {key: value for key, value in pairs if key in _GROUPS}
     if "model" not in chosen:
@@ -42,15 +71,19 @@ def load_settings(overrides: list[str], config_dir: Path | None = None) -> Setti
     if config_dir is not None:
         arguments.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
     try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            content: Any = OmegaConf.to_container(compose("config", arguments), resolve=True)
+        with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as conf:
+            for name, text in defaults.conf.items():
+                Path(conf, name).parent.mkdir(exist_ok=True)
+                Path(conf, name).write_text(text)
+            with initialize_config_dir(conf, version_base="1.3"):
+                content: Any = OmegaConf.to_container(compose("config", arguments), resolve=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise Refusal(f"The settings cannot be composed: {str(error).strip()}{cause}") from error
     if isinstance(content.get("model"), dict):
         content["model"]["name"] = chosen["model"]
     try:
-        return Settings.model_validate(content)
+        return Settings.model_validate(defaults.beneath(content))
     except ValidationError as error:
         problems = list(dict.fromkeys(_explain(each) for each in error.errors()))
         if config_dir is not None:
@@ -61,7 +94,9 @@ def load_settings(overrides: list[str], config_dir: Path | None = None) -> Setti
 def _split(override: str) -> tuple[str, str]:
     key, equals, value = override.partition("=")
     if not equals or not key.lstrip("+") or key.startswith(("-", "~")):
-        raise Refusal(f"{override!r} is not a setting. Write NAME=VALUE, such as train.lr=1e-4; see --help.")
+        raise Refusal(
+            f"{override!r} is not a setting.", "Write NAME=VALUE, such as train.lr=1e-4; see --help."
+        )
     return key.lstrip("+"), value
 
 

@@ -6,7 +6,7 @@ from prefect import flow, get_client
 from prefect.runtime import flow_run
 from prefect.states import Failed, State
 
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import Explained
 from flows.config import load_settings
 from flows.console import plain
 from flows.invocation import open_run
@@ -27,7 +27,7 @@ def train(overrides: list[str], config_dir: str | None = None) -> State:
             client.update_flow_run(flow_run.id, name=run_name(settings.model_name))
         with open_run(settings) as run:
             return run_stages(run, Outcome())
-    except (Refusal, StageFailure) as error:
+    except Explained as error:
         return Failed(message=plain(str(error)))
 
 

@@ -1,22 +1,24 @@
 """One `train` command from start to exit status: the lock, preflight, the flow, and the closing words."""
 
 import logging
+import os
 import shlex
 import signal
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from eagle3pipe.children import Child, Mark
 from eagle3pipe.engine.registry import in_use, list_engines
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.pipeline.record import hold
+from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explaining
-from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.settings import Settings
+from eagle3pipe.store.record import hold
 from eagle3pipe.units import show_duration
 from flows.console import errors, logging_to_file, say, show_checks, showing
+from flows.defaults import keep_defaults
 from flows.server import find_or_start
 from flows.stopping import Stopped, stop_on_signals
 
@@ -37,6 +39,7 @@ def open_run(settings: Settings) -> Iterator[Run]:
         showing(),
     ):
         log.info("Run folder: %s", settings.run_dir)
+        keep_defaults(settings.run_dir)
         yield Run(settings, record)
 
 
@@ -101,13 +104,8 @@ def detach(settings: Settings, arguments: list[str]) -> int:
     with explaining(settings), hold(settings.run_dir):
         output.parent.mkdir(exist_ok=True)
     with output.open("ab") as file:
-        child = subprocess.Popen(
-            [sys.executable, "-m", "flows.train", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
+        command = [sys.executable, "-m", "flows.train", *arguments]
+        child = Child(command, Mark("run"), os.environ, file, "stays")
     folder = shlex.quote(str(settings.run_dir))
     say(f"Running detached, as pid {child.pid}.")
     say(f"  follow:  tail -f {shlex.quote(str(output))}")

@@ -12,10 +12,11 @@ from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
 from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.hub import retry_delay
+from eagle3pipe.pipeline.report.page import write_report
+from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explained
 from eagle3pipe.redaction import hide
-from eagle3pipe.report.page import write_report
-from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.settings import StageName
 from eagle3pipe.units import show_duration
 from flows.console import plain
@@ -100,7 +101,7 @@ def run_stages(run: Run, outcome: Outcome) -> State:
 def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -> Callable[..., State]:
     settings = run.settings
     retries, timeout = settings.retries.get(name, 0), settings.timeouts.get(name) or None
-    delays = [min(settings.retry_delay * 2**attempt, 600) for attempt in range(min(retries, 50))]
+    delays = [retry_delay(settings.retry_delay, attempt) for attempt in range(min(retries, 50))]
 
     def worth_retrying(_task: Any, attempt: Any, state: State) -> bool:
         if not isinstance(outcome.error, Exception):  # Prefect's timeout is none, and has unwound the stage

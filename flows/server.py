@@ -3,7 +3,6 @@
 import getpass
 import logging
 import os
-import subprocess
 import sys
 import time
 from dataclasses import asdict, dataclass
@@ -12,9 +11,9 @@ from pathlib import Path
 
 import httpx
 
-from eagle3pipe.engine.registry import locked
+from eagle3pipe.children import Child, Mark
 from eagle3pipe.errors import StageFailure
-from eagle3pipe.files import read_json, write_json
+from eagle3pipe.files import locked, read_json, write_json
 from eagle3pipe.processes import Process, claimed_port, end, home
 
 log = logging.getLogger(__name__)
@@ -65,7 +64,7 @@ class Server:
                 raise StageFailure(
                     f"The local Prefect server did not start. Its folder {_folder()} holds only the history "
                     "that the UI shows, so you may delete it. Or set PREFECT_API_URL to another server.",
-                    _folder() / "server.log",
+                    log=_folder() / "server.log",
                 )
             time.sleep(0.3)
         if self.process:
@@ -144,16 +143,7 @@ def _start(port: int, claim: int) -> Server:
     env["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = f"http://127.0.0.1:{port},http://localhost:{port}"
     command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
     with (folder / "server.log").open("wb") as output:
-        child = subprocess.Popen(
-            command,
-            env=env,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[claim],
-            start_new_session=True,
-        )
+        child = Child(command, Mark("prefect"), env, output, "stays", cwd=folder, pass_fds=[claim])
     process = Process.of(child.pid)
     write_json(folder / "server.json", {"api": api, "process": asdict(process)})
     return Server(api, process)

@@ -26,25 +26,23 @@ from speculators.models.eagle3 import Eagle3DraftModel
 from speculators.train.config.schema import OptimizerArgs
 from speculators.train.optimizers import build_optimizers
 
-from eagle3pipe.data.sample_set import SampleSet
+from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights, first_weights
+from eagle3pipe.drafts.kinds import shape_of
+from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.llama.model import config_of
+from eagle3pipe.drafts.step.batch import Batch
+from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.evaluation.replay import replay_sequence, summarise
-from eagle3pipe.pipeline.record import RunRecord
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
-from eagle3pipe.shards.rounds import Round
-from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.store.record import RunRecord
+from eagle3pipe.store.rounds import Round
+from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.resolve import stored_target
-from eagle3pipe.training.learner import Batch, Learner
+from eagle3pipe.target.weights import TargetTensors
+from eagle3pipe.training.learner import Learner
 from eagle3pipe.training.loader import Loader
-from eagle3pipe.training.model import (
-    Blueprint,
-    TargetTensors,
-    build_model,
-    checkpoint_weights,
-    config_of,
-    first_weights,
-)
 from eagle3pipe.training.packing import learning_rate, plan_steps, row_tokens
-from eagle3pipe.training.shape import shape_of, tensor_shapes
 from eagle3pipe.training.vocabulary import choose_vocabulary
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -60,7 +58,10 @@ class Data:
             raise SystemExit(f"{run} has no shards. Run the pipeline there with until=extract.")
         self.target = stored_target(folders["target"])
         self.frozen = TargetTensors.load(self.target)
-        self.store, self.held_out = ShardStore(folders["shards"]), ShardStore(folders["evaluation_shards"])
+        self.store, self.held_out = (
+            ShardStore.open(folders["shards"]),
+            ShardStore.open(folders["evaluation_shards"]),
+        )
         self.located = self.store.locate(SampleSet(folders["samples"]).ids(False))
         self.held_out_ids = SampleSet(folders["prompts"]).ids(True)
         self.tokens = sum(map(row_tokens, self.located.values()))
@@ -68,7 +69,7 @@ class Data:
     def blueprint(self, draft: DraftSettings) -> Blueprint:
         shape = shape_of(draft, self.target)
         token_ids = choose_vocabulary(self.store, self.located, shape.vocab_size, self.target.vocab_size)
-        return Blueprint(shape, self.store.layer_ids[:3], token_ids)
+        return Blueprint(shape, self.store.layout.draft_layers, token_ids)
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,9 @@ def ours(data: Data, train: TrainSettings, draft: DraftSettings) -> Side:
     blueprint, width = data.blueprint(draft), data.target.hidden_size
 
     def model_of(weights: dict[str, torch.Tensor]) -> Eagle3DraftModel:
-        return build_model(blueprint, data.target, data.frozen, weights, train.train_head)
+        return blueprint.build(data.target, data.frozen, weights, train.train_head)
 
-    learner = Learner(model_of(first_weights(blueprint.shape, data.frozen, train.seed)), train, DEVICE)
+    learner = Learner(LLAMA, model_of(first_weights(blueprint.shape, data.frozen, train.seed)), train, DEVICE)
 
     def trained() -> Eagle3DraftModel:
         with TemporaryDirectory() as folder:
@@ -108,8 +109,8 @@ def theirs(data: Data, train: TrainSettings, draft: DraftSettings) -> Side:
     config.transformer_layer_config.initializer_range = target["initializer_range"]
     torch.manual_seed(train.seed)
     initial = Eagle3DraftModel(config).state_dict()
-    names = tensor_shapes(blueprint.shape, data.target.hidden_size).keys() - {"lm_head.weight"}
-    model = build_model(blueprint, data.target, data.frozen, {name: initial[name] for name in names}, False)
+    names = blueprint.shape.tensors(data.target.hidden_size).keys() - {"lm_head.weight"}
+    model = blueprint.build(data.target, data.frozen, {name: initial[name] for name in names}, False)
     model.to(DEVICE, torch.float32).train()
     defaults = OptimizerArgs()
     optimizers = build_optimizers(model, SimpleNamespace(**defaults.model_dump() | {"muon_lr": defaults.lr}))
@@ -161,7 +162,9 @@ def train_for(side: Side, data: Data, train: TrainSettings, seconds: float) -> t
 def measure(side: Side, data: Data) -> dict[str, Any]:
     model = side.trained().to(DEVICE, torch.float32).eval()
     sequences = data.held_out.sequences(data.held_out_ids)
-    return summarise((answer for each in sequences for answer in replay_sequence(model, each, 3)), 3)
+    return summarise(
+        (answer for each in sequences for answer in replay_sequence(Draft(LLAMA, {}, model), each, 3)), 3
+    )
 
 
 def settings_of(assignments: list[str]) -> tuple[TrainSettings, DraftSettings]:

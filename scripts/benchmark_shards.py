@@ -26,16 +26,18 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from eagle3pipe.data.sample_set import SampleSet, SampleWriter, pack
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import Client
 from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.pool import Pool
-from eagle3pipe.extraction.answers import Answers
 from eagle3pipe.extraction.feed import Feed
-from eagle3pipe.extraction.split import Sampling, Split, whole_split
+from eagle3pipe.extraction.work import Work
 from eagle3pipe.settings.engine import EngineSettings
-from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.states import Layout
+from eagle3pipe.store.answers import Answers
+from eagle3pipe.store.samples import SampleSet, SampleWriter, pack
+from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.store.split import Sampling, Split
 
 WIDTH, TOKENS, SHARD_TOKENS = 7168, 1024, 16384
 _WARM_BYTES = 4 * 10**9
@@ -92,22 +94,24 @@ def extract(folder: Path, samples: int, url: str) -> float:
     for row in range(samples):
         writer.add(replace(sample, id=f"{row:032x}"), "benchmark", row, False)
     writer.finish({"summary": {}, "first_rejections": {}, "stop_token_ids": [], "tokenizer_probe": ["", []]})
-    prepared, store = SampleSet(folder / "samples"), ShardStore.create(folder, "", "", [2, 30, 58, 61], WIDTH)
-    split = Split(prepared, prepared.ids(False), Sampling(TOKENS, 1), Answers(folder / "answers"), store)
+    store = ShardStore.of(folder / "shards/all", Layout([2, 30, 58, 61], WIDTH), "", "")
+    split = Split(
+        SampleSet(folder / "samples"), False, Sampling(TOKENS, 1), Answers(folder / "answers"), store
+    )
 
     async def feed() -> None:
-        client, engine = Client(url, None, WIDTH, 600), EngineSettings(concurrency=8)
+        client, engine = Client(url, None, 600, store.layout), EngineSettings(concurrency=8)
         # A prefill has one token's log-probabilities to check, so leaving out the head saves next to nothing.
         head = SimpleNamespace(logprob_errors=lambda _: np.empty((0, 2)))
-        canary = Canary(head, Likeness(store.layer_ids, np.zeros(4), engine.min_cosine))
-        works = [whole_split(split)]
-        await Feed(Pool([client]), works, engine, SHARD_TOKENS, lambda *_: None, [0], canary).run()
-        await client.close()
+        canary = Canary(head, Likeness(store.layout.layer_ids, np.zeros(4), engine.min_cosine))
+        works = [Work(split, [], split.ids)]
+        async with client:
+            await Feed(Pool([client]), works, engine, SHARD_TOKENS, lambda *_: None, [0], canary).run()
 
     began = time.perf_counter()
     asyncio.run(feed())
     seconds = time.perf_counter() - began
-    assert not whole_split(split) and not split.set_aside()
+    assert not split.index.ledger().unrecorded(split.usable()).any() and not split.set_aside()
     return seconds
 
 

@@ -22,9 +22,10 @@ from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import LlamaConfig
 
+from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.step.batch import Batch, find_rows
 from eagle3pipe.settings.step import StepSettings
-from eagle3pipe.training.learner import Batch, Learner
-from eagle3pipe.training.step.batch import find_rows
+from eagle3pipe.training.learner import Learner
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -187,7 +188,7 @@ def make_learner(vocabulary, train_head=False, **settings):
     release()
     model = make_model(vocabulary)
     model.lm_head.requires_grad_(train_head)
-    return Learner(model, StepSettings(**SETTINGS | settings))
+    return Learner(LLAMA, model, StepSettings(**SETTINGS | settings))
 
 
 def run_ours(vocabulary, batch, count=TIMED, **options):

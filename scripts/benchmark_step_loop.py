@@ -26,13 +26,15 @@ from safetensors.torch import save_file
 
 from eagle3pipe.files import write_json
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
-from eagle3pipe.shards.file import Sequence
-from eagle3pipe.shards.rounds import Round, publish_round
-from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.states import Layout
+from eagle3pipe.store.job import Job
+from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.rounds import Round, publish_round
+from eagle3pipe.store.shard_file import Sequence
+from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.resolve import stored_target
-from eagle3pipe.training.job import Job, read_metrics
+from eagle3pipe.training.group import Group
 from eagle3pipe.training.loop import train
-from eagle3pipe.training.ranks import Ranks
 
 SUPERVISED = 0.9
 SAMPLES_PER_SHARD = 8
@@ -52,7 +54,7 @@ def write_target(folder):
 
 
 def write_shards(folder, embedding, tokens):
-    store = ShardStore.create(folder, "synthetic", "synthetic", [2, 30, 58, 61], bare.WIDTH)
+    store = ShardStore.of(folder, Layout([2, 30, 58, 61], bare.WIDTH), "synthetic", "synthetic").create()
     rng, zipf = np.random.default_rng(0), 1 / torch.arange(1, len(embedding) + 1)
     number = 0
     while tokens > 0:
@@ -110,7 +112,7 @@ def disk_rate(folder):
 def run_loop(folder, settings):
     """Each step's metrics, with the time at which it ended."""
     shards, training = folder / "shards", folder / "checkpoints" / str(time.time_ns())
-    ids = sorted(sample for shard in ShardStore(shards).shards() for sample in shard.sample_ids)
+    ids = sorted(sample for shard in ShardStore.open(shards).shards() for sample in shard.sample_ids)
     publish_round(training, Round(0, 0, EPOCHS, ids, 0, 1))
     draft = DraftSettings(
         vocab_size=None,
@@ -131,7 +133,7 @@ def run_loop(folder, settings):
             raise InterruptedError  # before the checkpoint, which is not what is measured
 
     with suppress(InterruptedError):
-        train(training, job, Ranks(bare.DEVICE), threading.Event(), on_step)
+        train(training, job, Group(bare.DEVICE), threading.Event(), on_step)
     steps = [record for record in read_metrics(training) if record["kind"] == "train"]
     return [record | {"end": end} for record, end in zip(steps, ends, strict=True)]
 

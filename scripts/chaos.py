@@ -17,17 +17,15 @@ from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from eagle3pipe.children import Mark
 from eagle3pipe.engine.registry import registered
-from eagle3pipe.pipeline.record import RunRecord
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.processes import carrying
 from eagle3pipe.settings import STAGES
+from eagle3pipe.store.record import RunRecord
 from flows.server import find_or_start, stop_local
 from tests import tiny
 from tests.flows.commands import Command
 from tests.pipeline.runs import Job, wait_for
-
-MARK = "EAGLE3PIPE_CHAOS"
 
 
 def stages(job: Job) -> dict[str, str]:
@@ -38,7 +36,7 @@ def stages(job: Job) -> dict[str, str]:
 
 
 def start(job: Job) -> Command:
-    return Command(job, env=os.environ | {MARK: str(job.folder)})
+    return Command(job, env=os.environ | Mark("chaos", str(job.folder)).env)
 
 
 def kill_during(job: Job, stage: str, delay: float) -> str | None:
@@ -66,7 +64,7 @@ def finish(job: Job) -> bytes:
     job.assert_each_sample_is_stored_once()
     job.assert_each_sample_was_trained_on_once_an_epoch()
     assert run_status(job.folder)["engine_loads"] == 1
-    wait_for(lambda: not carrying(MARK, str(job.folder)), seconds=10)
+    wait_for(lambda: not Mark("chaos", str(job.folder)).processes(), seconds=10)
     assert not registered() and not list(job.folder.rglob("*.partial"))
     return (job.folder / "draft/model.safetensors").read_bytes()
 

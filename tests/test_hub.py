@@ -14,12 +14,12 @@ import pytest
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.hub import HubTrouble, download, hub_errors
-from eagle3pipe.preflight.runner import run_preflight
 from eagle3pipe.processes import free_port
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.resolve import resolve_target
 from tests import tiny
 from tests.pipeline.runs import Job, wait_for
+from tests.preflight.bench import checks_for
 
 NAME, COMMIT, WEIGHTS = "owner/model", "c0ffee" + "0" * 34, "model.safetensors"
 
@@ -167,7 +167,7 @@ def test_a_run_that_only_has_to_train_needs_neither_the_weights_nor_the_hub(hub,
     job.run()
     shutil.rmtree(tmp_path / "cache")
     hub.errors = [503]
-    assert {check.status for check in run_preflight(job.settings(), ["train"])} == {"pass", "skip"}
+    assert {check.status for check in checks_for(job.settings(), ["train"])} == {"pass", "skip"}
     assert hub.errors
 
 

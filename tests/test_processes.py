@@ -1,8 +1,8 @@
 import os
-import secrets
 import subprocess
 
-from eagle3pipe.processes import Process, carrying, end
+from eagle3pipe.children import Mark
+from eagle3pipe.processes import Process, end
 
 
 def test_a_stranger_with_a_recycled_pid_is_never_signalled():
@@ -15,9 +15,9 @@ def test_a_stranger_with_a_recycled_pid_is_never_signalled():
 
 
 def test_an_orphan_that_ignores_sigterm_is_found_and_ended():
-    mark = secrets.token_hex(8)
-    subprocess.run(["sh", "-c", "trap '' TERM; sleep 60 &"], env={**os.environ, "MARK": mark}, check=True)
-    while not (orphans := carrying("MARK", mark)):  # an environment cannot be read during an exec
+    mark = Mark("test")
+    subprocess.run(["sh", "-c", "trap '' TERM; sleep 60 &"], env=os.environ | mark.env, check=True)
+    while not (orphans := mark.processes()):  # an environment cannot be read during an exec
         pass
     end(orphans, grace=0.1)
-    assert not carrying("MARK", mark)
+    assert not mark.processes()

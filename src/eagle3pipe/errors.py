@@ -1,18 +1,40 @@
 """The two ways a run can end badly. Their messages are shown to the user as they are."""
 
 from pathlib import Path
+from typing import Literal
 
 
-class Refusal(Exception):
-    """The input is wrong, so trying again cannot help. Exit status 2, never retried.
+class Explained(Exception):
+    """`cause` says what was found and where, and `fix` what to do about it."""
 
-    The message says what was found, where, and what to do.
-    """
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause, fix
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}".rstrip()
 
 
-class StageFailure(Exception):
+class Refusal(Explained):
+    """The input is wrong, so trying again cannot help. Exit status 2, never retried."""
+
+
+class StageFailure(Explained):
     """Work failed for a cause that we can name. Exit status 1, after the stage's retries."""
 
-    def __init__(self, message: str, log: Path | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, fix: str = "", log: Path | None = None) -> None:
+        super().__init__(cause, fix)
         self.log = log
+
+
+class Lacking(StageFailure):
+    """A stage found an earlier one's result damaged. The pipeline has that stage make up for it."""
+
+    def __init__(self, stage: Literal["extract", "train"], cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.stage = stage
+
+
+def one_line(text: object, most: int = 400) -> str:
+    """A library's or a child's words, made to fit into a sentence of ours."""
+    return " ".join(str(text).split())[:most].rstrip(".")

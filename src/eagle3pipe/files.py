@@ -1,10 +1,12 @@
 """Stored files: written whole or not at all, versioned, and named by what decides their content."""
 
+import fcntl
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +43,20 @@ def remove(path: Path) -> None:
 def size_of(path: Path) -> int:
     """Bytes in a file or under a folder. Files that vanish meanwhile count as nothing."""
     total = 0
-    for entry in path.rglob("*") if path.is_dir() else [path]:
-        try:
-            total += 0 if entry.is_dir() else entry.lstat().st_size
-        except FileNotFoundError:
-            continue
+    if not path.is_dir():
+        with suppress(FileNotFoundError):
+            total = path.lstat().st_size
+        return total
+    for _, _, names, folder in os.fwalk(path.resolve()):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.lstat(name, dir_fd=folder).st_size
     return total
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 @contextmanager
@@ -96,21 +106,38 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read what `write_json` stored, without its format version."""
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(text: bytes, path: Path) -> dict[str, Any]:
     try:
-        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        content: dict[str, Any] = json.loads(text)
         version = int(content.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Refusal(
-            f"{path} is damaged or was not written by eagle3pipe ({error!r}). "
-            "Restore it, or delete it to have it made again."
-        ) from error
+        raise damaged_file(path, repr(error)) from error
     check_format(version, path)
     return content
+
+
+def damaged_file(path: Path, how: str) -> Refusal:
+    return Refusal(
+        f"{path} is damaged or was not written by eagle3pipe ({how}).",
+        "Restore it, or delete it to have it made again.",
+    )
 
 
 def check_format(version: int, path: Path) -> None:
     if version > FORMAT:
         raise Refusal(
-            f"{path} has format version {version}, and this eagle3pipe reads up to {FORMAT}. "
-            "Upgrade eagle3pipe, or choose another run.dir."
+            f"{path} has format version {version}, and this eagle3pipe reads up to {FORMAT}.",
+            "Upgrade eagle3pipe, or choose another run.dir.",
         )
+
+
+@contextmanager
+def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[int]:
+    """Hold a lock, which may be shared, and yield its descriptor. The lock goes when its holders die."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        fcntl.flock(file, mode)
+        yield file.fileno()

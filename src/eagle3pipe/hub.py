@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import filelock
 
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import Explained, Refusal, StageFailure, one_line
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class HubTrouble(StageFailure):
 
 
 @contextmanager
-def hub_errors(what: str, fix: str, in_doubt: type[Exception] = Refusal) -> Iterator[None]:
+def hub_errors(what: str, fix: str, in_doubt: type[Explained] = Refusal) -> Iterator[None]:
     """Turn any error of the block into HubTrouble if it may pass, and into a Refusal if it cannot."""
     try:
         yield
@@ -34,9 +34,9 @@ def hub_errors(what: str, fix: str, in_doubt: type[Exception] = Refusal) -> Iter
         passing = _may_pass(error)
         if passing is None and isinstance(error, OSError) and error.errno:
             raise  # this machine's own, such as a full disk
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        cause = one_line(error) or type(error).__name__
         kind = in_doubt if passing is None else HubTrouble if passing else Refusal
-        raise kind(f"{what} ({cause}). {fix}") from error
+        raise kind(f"{what} ({cause}).", fix) from error
 
 
 def _may_pass(error: BaseException | None) -> bool | None:
@@ -54,6 +54,10 @@ def _may_pass(error: BaseException | None) -> bool | None:
     return _may_pass(error.__cause__ or error.__context__)
 
 
+def retry_delay(first: float, attempt: int) -> float:
+    return float(min(first * 2**attempt, 600))
+
+
 def patiently(ask: Callable[[], T], retries: int, delay: float) -> T:
     """For what happens before the flow, whose tasks have retries of their own."""
     for attempt in range(retries):
@@ -61,7 +65,7 @@ def patiently(ask: Callable[[], T], retries: int, delay: float) -> T:
             return ask()
         except HubTrouble as trouble:
             log.warning("%s Retry %d of %d follows.", trouble, attempt + 1, retries)
-            time.sleep(min(delay * 2**attempt, 600))
+            time.sleep(retry_delay(delay, attempt))
     return ask()
 
 

@@ -50,16 +50,6 @@ def _birth(pid: int) -> str | None:
     return None if state == "Z" else f"{boot}:{fields[18]}"
 
 
-def carrying(variable: str, value: str) -> list[Process]:
-    """Every process that inherited this environment mark, also after its parent has died."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get(variable) == value:
-                found.append(Process.of(process.pid))
-    return [process for process in found if process.alive]
-
-
 def end(processes: list[Process], grace: float) -> None:
     """Ask the processes to exit, kill those still there after `grace` seconds, and wait for them."""
     for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 60.0)):

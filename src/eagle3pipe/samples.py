@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import numpy.typing as npt
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -23,3 +26,9 @@ class Sample:
     loss_mask: list[int]
     generate: bool  # the target is still to write the answers
     conversation: str | None = None  # JSON for rendering later prompts, if `generate` and there are any
+
+
+def supervised_spans(loss_mask: npt.ArrayLike) -> list[list[int]]:
+    """The start and stop of each answer. The first token is never one's: it would have no prompt."""
+    mask = np.concatenate([[False, False], np.asarray(loss_mask, bool)[1:], [False]])
+    return list(np.flatnonzero(mask[1:] != mask[:-1]).reshape(-1, 2).tolist())

@@ -5,9 +5,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from eagle3pipe.engine.handover import BadStates, take_states, to_float
+from eagle3pipe.engine.handover import BadStates, take_states
+from eagle3pipe.states import Layout, to_float
 
 TOKENS, WIDTH = [5, 6, 7], 16
+LAYOUT = Layout([2, 4, 5, 8], WIDTH)
 
 
 def states(dtype=torch.bfloat16):
@@ -21,7 +23,7 @@ def hand_over(path, values, tokens=TOKENS):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_states_are_rounded_as_torch_rounds_and_the_file_goes(tmp_path, dtype):
-    taken = take_states(hand_over(tmp_path / "a.safetensors", states(dtype)), TOKENS, WIDTH, 1)
+    taken = take_states(hand_over(tmp_path / "a.safetensors", states(dtype)), TOKENS, LAYOUT, 1)
     assert torch.equal(torch.from_numpy(to_float(taken)), states(dtype).bfloat16().float())
     assert not list(tmp_path.iterdir())
 
@@ -44,7 +46,7 @@ def test_one_impossible_value_or_vector_fails_the_sample(tmp_path, dtype, where,
     values = states(dtype)
     values[where] = value
     with pytest.raises(BadStates, match=message):
-        take_states(hand_over(tmp_path / "a.safetensors", values), TOKENS, WIDTH, 1)
+        take_states(hand_over(tmp_path / "a.safetensors", values), TOKENS, LAYOUT, 1)
 
 
 def test_states_of_other_tokens_of_another_shape_or_of_nothing_fail(tmp_path):
@@ -57,7 +59,7 @@ def test_states_of_other_tokens_of_another_shape_or_of_nothing_fail(tmp_path):
     ]:
         plant()
         with pytest.raises(BadStates, match=message):
-            take_states(path, TOKENS, WIDTH, 1)
+            take_states(path, TOKENS, LAYOUT, 1)
 
 
 def test_the_reader_waits_for_the_engines_lock_but_not_for_ever(tmp_path):
@@ -65,8 +67,8 @@ def test_the_reader_waits_for_the_engines_lock_but_not_for_ever(tmp_path):
     with (tmp_path / "a.safetensors.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(BadStates, match="still holds"):
-            take_states(path, TOKENS, WIDTH, 0.05)
+            take_states(path, TOKENS, LAYOUT, 0.05)
     with (tmp_path / "a.safetensors.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         threading.Timer(0.1, lambda: (hand_over(path, states()), fcntl.flock(lock, fcntl.LOCK_UN))).start()
-        assert take_states(path, TOKENS, WIDTH, 60).shape == (3, 4, WIDTH)
+        assert take_states(path, TOKENS, LAYOUT, 60).shape == (3, 4, WIDTH)

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from eagle3pipe.children import Mark
 from eagle3pipe.engine.launch import Launch
-from eagle3pipe.engine.registry import MARK, list_engines, loads_of, registered
+from eagle3pipe.engine.registry import list_engines, registered
 from eagle3pipe.engine.resident import release, use_engine
 from eagle3pipe.errors import Refusal
-from eagle3pipe.processes import carrying
 from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.store.record import loads_of
 from tests.pipeline.runs import wait_for
 
 SERVER = """
@@ -55,10 +56,10 @@ def test_no_second_engine_starts_on_occupied_gpus(target, tmp_path, monkeypatch)
 
 def test_the_workers_of_a_killed_server_are_ended_and_its_files_removed(target, tmp_path):
     engine = started(target, replace(LAUNCH, handover=tmp_path / "handover"))
-    assert len(carrying(MARK, engine.id)) == 2
+    assert len(Mark("engine", engine.id).processes()) == 2
     engine.server.signal(signal.SIGKILL)
     wait_for(lambda: not registered())
-    assert not carrying(MARK, engine.id) and not (tmp_path / "handover").exists()
+    assert not Mark("engine", engine.id).processes() and not (tmp_path / "handover").exists()
 
 
 def test_an_engine_stays_while_it_is_used_and_stops_when_it_is_idle(target):

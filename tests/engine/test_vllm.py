@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.engine.vllm import extraction_launch, serve_command, serving_launch
 from eagle3pipe.errors import Refusal
 from eagle3pipe.target.facts import Target
@@ -154,7 +155,7 @@ def test_samples_may_fill_the_models_whole_context(kimi):
 def test_the_serve_command_survives_a_shell_and_holds_no_secret(kimi):
     draft = Path("/my runs/it's a draft")
     settings = settings_with("engine.args=[--hf-token,hunter2]", "engine.env.HF_TOKEN=hunter2")
-    command = serve_command(settings, kimi, draft)
+    command = serve_command(settings, kimi, LLAMA.speculation(draft, kimi))
     script = 'vllm() { printf "%s\\n" "$NCCL_P2P_DISABLE" "$@"; }\n' + command
     words = subprocess.run(
         ["bash", "-c", script], capture_output=True, text=True, check=True

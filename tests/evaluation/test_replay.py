@@ -5,11 +5,12 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from eagle3pipe.drafts.llama import reference
+from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.errors import Refusal
-from eagle3pipe.evaluation import proposals
-from eagle3pipe.evaluation.replay import Answer, accepted_runs, evaluate_draft, replay_sequence, summarise
-from eagle3pipe.shards.file import HEADER_BYTES, DamagedShard
-from eagle3pipe.training.model import load_draft
+from eagle3pipe.evaluation.replay import Replayed, accepted_runs, evaluate_draft, replay_sequence, summarise
+from eagle3pipe.states import Layout
+from eagle3pipe.store.shard_file import HEADER_BYTES, DamagedShard
 from tests.training.runs import TRAIN_IDS, Run, flip_bit, sequences, states_of, target_model
 
 
@@ -61,17 +62,19 @@ def draft_and_verify(model, draft, prompt, max_tokens, count):
     ],
 )
 def test_replay_equals_a_literal_draft_and_verify_loop(target, tmp_path, monkeypatch, count, shape):
-    monkeypatch.setattr(proposals, "_ROWS", 7)
-    monkeypatch.setattr(proposals, "_STATE_ROWS", 11)
+    monkeypatch.setattr(reference, "_ROWS", 7)
+    monkeypatch.setattr(reference, "_STATE_ROWS", 11)
     run = Run(tmp_path, target, draft=shape, epochs=25, lr=1e-2)
     run.train()
     folder, chosen, runs = run.export(), sequences(target.path)[:6], []
-    draft = load_draft(folder)
+    draft = Draft.load(folder)
     for sequence in chosen:
         ids = sequence.input_ids.tolist()
-        answer, literal = draft_and_verify(target_model(target.path), draft, ids[:5], len(ids) - 5, count)
+        answer, literal = draft_and_verify(
+            target_model(target.path), draft.model, ids[:5], len(ids) - 5, count
+        )
         assert replay_sequence(draft, sequence, count) == [
-            Answer(sequence.sample_id, ids[:5], answer, literal)
+            Replayed(sequence.sample_id, ids[:5], answer, literal)
         ]
         runs += literal
     assert {0, 1, count} <= set(runs), "the draft must be good enough to tell, and not perfect"
@@ -93,20 +96,20 @@ def test_replay_equals_a_literal_draft_and_verify_loop(target, tmp_path, monkeyp
 )
 def test_the_first_token_is_not_drafted_and_the_last_may_be(answer, runs, marks):
     assert accepted_runs(list(answer), [list("bc")] * len(answer)) == runs
-    assert Answer("id", [], list(answer), runs).accepted == [mark == "+" for mark in marks]
+    assert Replayed("id", [], list(answer), runs).accepted == [mark == "+" for mark in marks]
 
 
 def test_positions_are_shares_of_all_drafts():
-    evaluation = summarise([Answer("a", [1], [2] * 7, [0, 3, 1]), Answer("b", [1], [2] * 2, [0])], 3)
+    evaluation = summarise([Replayed("a", [1], [2] * 7, [0, 3, 1]), Replayed("b", [1], [2] * 2, [0])], 3)
     assert evaluation["acceptance_by_position"] == [0.5, 0.25, 0.25]
     assert (evaluation["acceptance_length"], evaluation["tokens"]) == (2, 9)
     with pytest.raises(Refusal, match="nothing to draft"):
-        summarise([Answer("a", [1], [2], [])], 3)
+        summarise([Replayed("a", [1], [2], [])], 3)
 
 
 def test_intervals_are_as_wide_as_the_number_of_samples_says():
     """Half the samples are always accepted once and half never: a fair coin, thrown 100 times."""
-    answers = [Answer(str(number), [1], [2] * 99, [number % 2] * 30) for number in range(100)]
+    answers = [Replayed(str(number), [1], [2] * 99, [number % 2] * 30) for number in range(100)]
     evaluation = summarise(answers, 2)
     first, second = evaluation["confidence_interval_by_position"]
     assert (first, second) == (pytest.approx([0.4, 0.6], abs=0.015), [0, 0])
@@ -123,7 +126,7 @@ def trained(target, tmp_path):
 def test_each_turn_is_a_request_of_its_own(trained, target):
     sequence = sequences(target.path)[4]
     ids, mask = sequence.input_ids.tolist(), sequence.loss_mask & ~np.isin(np.arange(32), [12, 13, 14])
-    answers = replay_sequence(load_draft(trained.export()), replace(sequence, loss_mask=mask), 3)
+    answers = replay_sequence(Draft.load(trained.export()), replace(sequence, loss_mask=mask), 3)
     assert [(a.prompt_ids, a.answer_ids) for a in answers] == [(ids[:5], ids[5:12]), (ids[:15], ids[15:])]
 
 
@@ -132,6 +135,6 @@ def test_states_that_are_damaged_or_of_other_layers_are_not_measured(trained, ta
     flip_bit(trained.store.path("shard-000000"), HEADER_BYTES)
     with pytest.raises(DamagedShard):
         evaluate_draft(folder, target, trained.store, TRAIN_IDS, 3)
-    trained.store.layer_ids = [1, 4, 5, 8]
+    trained.store.layout = Layout([1, 4, 5, 8], 64)
     with pytest.raises(Refusal, match=r"reads layers \[2, 4, 5\]"):
         evaluate_draft(folder, target, trained.store, TRAIN_IDS, 3)

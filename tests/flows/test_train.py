@@ -12,12 +12,13 @@ import httpx
 import psutil
 import pytest
 
+from eagle3pipe.children import Mark
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.pipeline.record import is_held
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.processes import carrying
 from eagle3pipe.settings import STAGES
-from eagle3pipe.training.job import read_metrics, read_position
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.record import is_held
 from flows.server import stop_local
 from tests import tiny
 from tests.flows.commands import Command, cable_to, cancel, flow_run_of, seen
@@ -181,7 +182,7 @@ def test_ctrl_c_sigterm_and_a_cancel_each_checkpoint_the_training(job, prefect):
     job = job.but(
         "data.max_samples=20", "engine.concurrency=8", "train.epochs=5000", "train.checkpoint_every=99999"
     )
-    environment = os.environ | {"TEST_MARK": str(job.folder)}
+    environment = os.environ | Mark("test", str(job.folder)).env
     saved = 0
     for stop, number in [
         (lambda command: os.killpg(command.process.pid, signal.SIGINT), signal.SIGINT),
@@ -203,7 +204,7 @@ def test_ctrl_c_sigterm_and_a_cancel_each_checkpoint_the_training(job, prefect):
         saved = read_position(training).step
         assert saved == max(line["step"] for line in read_metrics(training))
         assert flow_run_of(prefect, command.flow_run)["state_name"] == "Cancelled"
-        assert not carrying("TEST_MARK", str(job.folder))
+        assert not Mark("test", str(job.folder)).processes()
     assert run_status(job.folder)["engine_loads"] == 1
 
 

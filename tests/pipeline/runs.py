@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 
 from eagle3pipe import progress
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.record import hold
 from eagle3pipe.pipeline.run import Run
-from eagle3pipe.training.job import read_metrics
+from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.record import hold
 from flows.config import load_settings
+from flows.defaults import keep_defaults
 
 SMALL = [
     "+model=custom",
@@ -44,6 +45,7 @@ class Job:
     @contextmanager
     def opened(self):
         with hold(self.folder) as record:
+            keep_defaults(self.folder)
             yield Run(self.settings(), record)
 
     def run(self, *overrides):

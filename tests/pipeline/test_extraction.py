@@ -16,10 +16,10 @@ from eagle3pipe.engine.registry import list_engines
 from eagle3pipe.engine.resident import use_engine
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.pipeline.importing import import_hidden_states
+from eagle3pipe.pipeline.report.summary import describe_extraction
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.pipeline.upkeep import superseded
 from eagle3pipe.processes import free_port
-from eagle3pipe.report.summary import describe_extraction
 from tests import tiny
 from tests.pipeline.proxy import change_states, proxied
 from tests.pipeline.runs import once_extracted, wait_for

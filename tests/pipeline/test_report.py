@@ -7,8 +7,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from eagle3pipe.report.examples import readable_example
-from eagle3pipe.report.page import write_report
+from eagle3pipe.pipeline.report.examples import readable_example
+from eagle3pipe.pipeline.report.page import write_report
 
 MARKUP = "<script>document.title='x'</script><img src=x><b>&amp;</pre>"
 

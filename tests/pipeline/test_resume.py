@@ -8,12 +8,11 @@ import sys
 
 import pytest
 
-from eagle3pipe.engine.registry import loads_of
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import FORMAT
-from eagle3pipe.pipeline.record import hold
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.processes import free_port
+from eagle3pipe.store.record import hold, loads_of
 from flows.cli import main
 from tests import tiny
 from tests.pipeline.proxy import proxied

@@ -11,7 +11,8 @@ import pytest
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json, size_of
-from eagle3pipe.training.job import read_metrics, read_position
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.metrics import read_metrics
 from tests import tiny
 from tests.flows.commands import Command
 from tests.pipeline.proxy import proxied

@@ -13,6 +13,8 @@ import struct
 import sys
 import textwrap
 
+from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.pipeline.run import case_of
 from eagle3pipe.preflight.runner import run_preflight
 from eagle3pipe.settings import STAGES, Settings
 from tests import tiny
@@ -59,6 +61,10 @@ VLLM = {
 }
 
 
+def checks_for(settings, remaining):
+    return run_preflight(case_of(Artifacts(settings), remaining))
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +104,7 @@ class Bench:
         return self
 
     def run(self):
-        return {check.id: check for check in run_preflight(Settings(**self.settings), self.remaining)}
+        return {check.id: check for check in checks_for(Settings(**self.settings), self.remaining)}
 
     def env(self, name, value):
         self.monkeypatch.setenv(name, value)

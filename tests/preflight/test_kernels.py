@@ -9,9 +9,8 @@ import pytest
 import zstandard
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.preflight.runner import run_preflight
 from flows.config import load_settings
-from tests.preflight.bench import write
+from tests.preflight.bench import checks_for, write
 from tests.vllm.environment import ENVIRONMENT, needs_vllm
 
 CORE, EXPERTS = "_C.abi3.so", "_moe_C.abi3.so"
@@ -89,7 +88,7 @@ def described(bench, *overrides):
     places = [f"model.path={bench.model}", f"data.path={bench.data}", f"run.dir={bench.folder / 'run'}"]
     quick = ["engine.args=[--port,1]", "until=preflight"]  # refused before vLLM is imported
     settings = load_settings(["+model=kimi_k25", "hardware=sm120x8", *places, *quick, *overrides])
-    return {check.id: check for check in run_preflight(settings, ["extract"])}
+    return {check.id: check for check in checks_for(settings, ["extract"])}
 
 
 def test_a_described_machine_is_judged_only_with_its_cuda_and_a_gpu_build(bench):

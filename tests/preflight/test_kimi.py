@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from eagle3pipe.preflight.runner import run_preflight
 from flows.config import load_settings
 from tests import tiny
+from tests.preflight.bench import checks_for
 
 NVFP4 = {"config.json": "nvfp4_config.json", "hf_quant_config.json": "nvfp4_hf_quant_config.json"}
 FILES = {"kimi_k25": {"config.json": "int4_config.json"}, "kimi_k25_nvfp4": NVFP4}
@@ -26,7 +26,7 @@ def judge(bench):
         places = [f"model.path={bench.model}", f"data.path={bench.data}", f"run.dir={bench.folder / 'run'}"]
         elsewhere = ["hardware=sm120x8", "until=preflight", "engine.python=/no/python"]
         settings = load_settings([f"+model={preset}", *places, *elsewhere, *overrides])
-        return {check.id: check for check in run_preflight(settings, remaining)}
+        return {check.id: check for check in checks_for(settings, remaining)}
 
     return judge
 

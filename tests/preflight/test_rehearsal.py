@@ -6,10 +6,9 @@ import time
 
 import pytest
 
+from eagle3pipe.children import Mark
 from eagle3pipe.engine.registry import registered
-from eagle3pipe.processes import carrying
 from eagle3pipe.settings import Settings
-from eagle3pipe.training.launch import MARK
 from eagle3pipe.training.rehearsal import training_folder
 from flows.config import load_settings
 from tests.pipeline.runs import wait_for
@@ -84,7 +83,7 @@ def test_what_a_killed_rehearsal_left_does_not_hold_up_the_next(bench):
     with_server(bench, f"os.path.exists({str(hangs)!r}) and __import__('time').sleep(600)")
     script = (
         "import sys; from eagle3pipe.preflight.runner import *; "
-        "run_preflight(Settings.model_validate_json(sys.argv[1]), ['extract'])"
+        "checks_for(Settings.model_validate_json(sys.argv[1]), ['extract'])"
     )
     with subprocess.Popen(
         [sys.executable, "-c", script, Settings(**bench.settings).model_dump_json()]
@@ -132,4 +131,4 @@ def test_ranks_that_hang_are_ended_without_waiting_for_a_checkpoint(bench, monke
     )
     check = bench.run()["train_step"]
     assert (check.status, "preflight.probe_timeout" in check.message) == ("fail", True)
-    assert not carrying(MARK, f"0:{training_folder(bench.folder / 'run/rehearsal.partial')}")
+    assert not Mark("training", f"0:{training_folder(bench.folder / 'run/rehearsal.partial')}").processes()

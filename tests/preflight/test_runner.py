@@ -11,8 +11,9 @@ import psutil
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.engine.resident import use_engine
+from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.pipeline.run import case_of
 from eagle3pipe.preflight import machine, training
-from eagle3pipe.preflight.case import Case
 from eagle3pipe.settings import Settings
 from tests.preflight.bench import write
 
@@ -32,7 +33,7 @@ MAIN = "vllm/entrypoints/cli/main.py"
 @contextmanager
 def resident(bench):
     write(bench.site, {MAIN: IDLE_SERVER})
-    case = Case(Settings(**bench.settings), frozenset(bench.remaining))
+    case = case_of(Artifacts(Settings(**bench.settings)), bench.remaining)
     with use_engine(launch_for(case.settings, case.target), case.target, case.settings.engine):
         yield
 

@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from eagle3pipe.engine.registry import loads_of
 from eagle3pipe.errors import Refusal
-from eagle3pipe.preflight.runner import run_preflight
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.store.record import loads_of
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.target.weights import copy_tensors
 from tests import tiny
 from tests.pipeline.runs import Job
+from tests.preflight.bench import checks_for
 
 SIZES = {
     "vocab_size": 272,
@@ -192,7 +192,7 @@ def test_a_wrong_norm_that_a_run_folder_keeps_is_found_and_replaced(tmp_path):
     save_file(unscaled | {"norm": model.model.norm.weight}, path, {"eagle3pipe_format": "1"})
     away = (tmp_path / "model").rename(tmp_path / "away")
     with job.opened() as run:
-        assert {check.id: check.status for check in run_preflight(run.settings, ["train"])}["head"] == "skip"
+        assert {check.id: check.status for check in checks_for(run.settings, ["train"])}["head"] == "skip"
     away.rename(tmp_path / "model")
     assert "redo=fetch" in preflight(job)["head"].fix
     assert preflight(job.but("redo=fetch")) == {}

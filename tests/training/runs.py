@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
-from eagle3pipe.shards.file import Sequence
-from eagle3pipe.shards.rounds import Round, publish_round
-from eagle3pipe.shards.store import ShardStore
-from eagle3pipe.training.checkpoints import newest_checkpoint
-from eagle3pipe.training.job import Job, read_metrics, save_job
+from eagle3pipe.states import Layout
+from eagle3pipe.store.checkpoints import newest_checkpoint
+from eagle3pipe.store.job import Job, save_job
+from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.rounds import Round, publish_round
+from eagle3pipe.store.shard_file import Sequence
+from eagle3pipe.store.shards import ShardStore
 
 ROUNDING = 1e-4  # a thirtieth of what one step moves a weight
 LAYERS = [2, 4, 5, 8]
@@ -85,7 +87,9 @@ class Run:
         self.target = target
         self.dir = folder
         self.folder = folder / "checkpoints" / "training"
-        self.store = ShardStore.create(folder / "shards", target.path, target.revision, LAYERS, 64)
+        self.store = ShardStore.of(
+            folder / "shards", Layout(LAYERS, 64), target.path, target.revision
+        ).create()
         write_shards(self.store, made or sequences(target.path))
         defaults = {
             "epochs": 2,
@@ -116,8 +120,8 @@ class Run:
 
     def train(self, stop_at=None):
         """In this process, which saves a child's imports."""
+        from eagle3pipe.training.group import Group
         from eagle3pipe.training.loop import train
-        from eagle3pipe.training.ranks import Ranks
 
         stop = threading.Event()
 
@@ -126,16 +130,16 @@ class Run:
                 stop.set()
 
         save_job(self.folder, self.job)
-        return train(self.folder, self.job, Ranks(torch.device("cpu")), stop, on_step)
+        return train(self.folder, self.job, Group(torch.device("cpu")), stop, on_step)
 
     def export(self):
-        from eagle3pipe.export import export_draft
+        from eagle3pipe.drafts.export import export_draft
 
-        export_draft(self.folder, self.target, self.dir / "draft", "vllm serve tiny")
+        export_draft(self.folder, self.target, self.dir / "draft", lambda _: "vllm serve tiny")
         return self.dir / "draft"
 
     def weights(self):
-        from eagle3pipe.training.model import checkpoint_weights
+        from eagle3pipe.drafts.blueprint import checkpoint_weights
 
         return checkpoint_weights(newest_checkpoint(self.folder).path)
 

@@ -6,18 +6,19 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
+from eagle3pipe.drafts.kinds import shape_of
+from eagle3pipe.drafts.llama.model import config_of
 from eagle3pipe.errors import Refusal
+from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.store.job import load_job, save_job
+from eagle3pipe.store.metrics import append_metrics, mark_start, metrics_path, read_metrics
 from eagle3pipe.target.facts import Target
-from eagle3pipe.training.job import load_job, read_metrics, save_job, training_inputs
-from eagle3pipe.training.metrics import append_metrics, mark_start, metrics_path
-from eagle3pipe.training.model import config_of
-from eagle3pipe.training.shape import shape_of
 from tests.training.runs import Run
 
 
 def test_the_pipeline_can_ask_about_a_training_without_torch():
-    modules = ["training.job", "training.launch", "training.sizes", "export", "evaluation.replay"]
+    modules = ["store.job", "training.launch", "training.sizes", "drafts.export", "evaluation.replay"]
     code = "".join(f"import eagle3pipe.{module}\n" for module in modules)
     code += "import sys; print({'torch', 'transformers', 'wandb'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
@@ -63,7 +64,7 @@ def kimi(tmp_path):
 
 
 def test_kimis_draft_is_a_plain_llama_layer(kimi):
-    config = config_of(shape_of(DraftSettings(), kimi), kimi, [2, 30, 58, 61])
+    config = config_of(shape_of(DraftSettings(), kimi), kimi, [2, 30, 58])
     layer = config.transformer_layer_config
     assert (layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim) == (64, 8, 128)
     assert (layer.max_position_embeddings, layer.rope_parameters["rope_type"]) == (262144, "default")

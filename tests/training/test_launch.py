@@ -12,17 +12,19 @@ import psutil
 import pytest
 
 from eagle3pipe import progress
+from eagle3pipe.children import Mark
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.processes import carrying, free_port
-from eagle3pipe.shards.rounds import Round, publish_round
+from eagle3pipe.processes import free_port
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.job import save_job
+from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.training import rank
-from eagle3pipe.training.job import read_position, save_job
-from eagle3pipe.training.launch import MARK, running_trainer
+from eagle3pipe.training.launch import running_trainer
 from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same, wait_until
 
 
 def processes(run, node=0):
-    return carrying(MARK, f"{node}:{run.folder.resolve()}")
+    return Mark("training", f"{node}:{run.folder.resolve()}").processes()
 
 
 def await_step(run, trainer, step):
@@ -64,7 +66,7 @@ def test_three_kills_change_no_bit_of_the_export(target, tmp_path):
 PIPELINE = """
 import sys, pathlib
 from eagle3pipe.training import rank
-from eagle3pipe.training.job import load_job
+from eagle3pipe.store.job import load_job
 from eagle3pipe.training.launch import running_trainer
 folder = pathlib.Path(sys.argv[1])
 with running_trainer(folder, load_job(folder)) as trainer:

@@ -7,14 +7,15 @@ import pytest
 import torch
 from speculators.models.eagle3.data import shift_batch
 
+from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.kinds import shape_of
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import size_of
-from eagle3pipe.shards.file import HEADER_BYTES
-from eagle3pipe.shards.rounds import Round, publish_round
-from eagle3pipe.training.checkpoints import newest_checkpoint
-from eagle3pipe.training.job import Position, load_job, read_position
+from eagle3pipe.store.checkpoints import Position, newest_checkpoint, read_position
+from eagle3pipe.store.job import load_job
+from eagle3pipe.store.rounds import Round, publish_round
+from eagle3pipe.store.shard_file import HEADER_BYTES
 from eagle3pipe.training.loader import Loader
-from eagle3pipe.training.model import Blueprint
 from eagle3pipe.training.sizes import checkpoint_bytes
 from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same, edit_json, flip_bit, rebuild, sequences
 
@@ -63,7 +64,7 @@ def test_held_out_loss_falls_and_each_sample_is_used_once_an_epoch(target, tmp_p
     assert read_position(run.folder) == Position(len(run.metrics()), 1, True)
     kept = list(run.folder.glob("step-*"))
     assert len(kept) == 3
-    planned = checkpoint_bytes(run.job.draft, run.job.train, target)
+    planned = checkpoint_bytes(shape_of(run.job.draft, target), run.job.train, target.hidden_size)
     assert planned == pytest.approx(4 * size_of(kept[0]), rel=0.03)
 
 

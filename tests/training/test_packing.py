@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.settings.train import TrainSettings
-from eagle3pipe.shards.rounds import Round
-from eagle3pipe.shards.store import Location, Shard
+from eagle3pipe.store.rounds import Round
+from eagle3pipe.store.shards import Location, Shard
 from eagle3pipe.training.packing import learning_rate, micro_batches, pack, plan_steps, row_tokens, share_of
 
 

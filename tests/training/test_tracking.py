@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from eagle3pipe.processes import carrying
+from eagle3pipe.children import Mark
 from eagle3pipe.settings.train import WandbSettings
+from eagle3pipe.store.job import save_job
 from eagle3pipe.training import tracking
-from eagle3pipe.training.job import save_job
 from eagle3pipe.training.tracking import following_metrics, log_evaluation, wandb_mode
 from tests.training.runs import Run
 from tests.training.wandb_server import wandb_server
@@ -99,7 +99,7 @@ def test_a_server_that_never_answers_costs_a_warning(target, tmp_path, monkeypat
             assert run.train() == "finished"
         connection.close()
     assert "W&B did not get all metrics" in caplog.text
-    assert not carrying(tracking.MARK, str(run.folder.resolve()))
+    assert not Mark("tracking", str(run.folder.resolve())).processes()
 
 
 def test_logging_an_evaluation_never_raises(tmp_path, caplog):

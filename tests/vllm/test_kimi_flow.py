@@ -10,12 +10,13 @@ import httpx
 import psutil
 import pytest
 
-from eagle3pipe.engine.registry import MARK, list_engines, loads_of
+from eagle3pipe.children import Mark
+from eagle3pipe.engine.registry import list_engines
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Evaluate
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.processes import carrying
+from eagle3pipe.store.record import loads_of
 from flows.config import load_settings
 from tests import tiny
 from tests.conftest import at_home
@@ -67,12 +68,14 @@ def story(tmp_path_factory, prefect):
         story.engine = look_at(story.engines_after[0])
         finish([*command, *SERVING])
         story.artifacts = Artifacts(load_settings([*overrides, *SERVING]))
-        story.left_running = [process for load in loads_of(story.run) for process in carrying(MARK, load)]
+        story.left_running = [
+            process for load in loads_of(story.run) for process in Mark("engine", load).processes()
+        ]
     return story
 
 
 def look_at(engine):
-    processes = [psutil.Process(each.pid) for each in carrying(MARK, engine.id)]
+    processes = [psutil.Process(each.pid) for each in Mark("engine", engine.id).processes()]
     sockets = [socket for process in processes for socket in process.net_connections()]
     return SimpleNamespace(
         key=engine.key,

@@ -10,6 +10,7 @@ import subprocess
 
 import pytest
 
+from eagle3pipe.drafts.stored import speculation_of
 from eagle3pipe.engine.installed import TESTED
 from eagle3pipe.engine.vllm import extraction_launch, serve_command, serving_launch
 from eagle3pipe.target.resolve import resolve_target
@@ -28,8 +29,8 @@ SM120_SHARED_MEMORY = 101_376
 
 def commands_of(preset, folder):
     """Every `vllm serve` command that the preset leads to, on Kimi's real config and its draft's."""
-    from eagle3pipe.training.model import config_of
-    from eagle3pipe.training.shape import shape_of
+    from eagle3pipe.drafts.kinds import shape_of
+    from eagle3pipe.drafts.llama.model import config_of
 
     model, draft = save_tiktoken_tokenizer(folder / "model"), folder / "draft"
     config = json.loads((tiny.SHARED / "kimi" / PRESETS[preset]).read_text())
@@ -40,8 +41,9 @@ def commands_of(preset, folder):
     (model / "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR))
     settings = load_settings([f"+model={preset}", f"model.path={model}"])
     target = resolve_target(settings.model, folder / "run")
-    layer_ids = target.layer_ids(settings.model.layer_ids)
+    layer_ids = target.layout(settings.model.layer_ids).draft_layers
     config_of(shape_of(settings.draft, target), target, layer_ids).save_pretrained(draft)
+    draft = speculation_of(draft, target)
     commands = {
         "extract": extraction_launch(settings, target, folder / "handover").command,
         "measure": serving_launch(settings, target, draft).command,

@@ -25,8 +25,8 @@ def load_chat(model: ModelSettings, target: Target) -> "Chat":
             _loaded[key] = Chat(load_tokenizer(target, model.trust_remote_code), model.thinking, target)
         except BadRow as error:
             raise Refusal(
-                f"{target.path} cannot render a plain question and answer: {error.detail}. "
-                "Correct the template in the model's folder."
+                f"{target.path} cannot render a plain question and answer: {error.detail}.",
+                "Correct the template in the model's folder.",
             ) from error
     return _loaded[key]
 

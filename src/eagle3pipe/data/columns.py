@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from eagle3pipe.data.rows import BadRow, quoted
-from eagle3pipe.settings.data import Part
+from eagle3pipe.settings.data import RowPart
 
-USUAL_NAMES: dict[Part, tuple[str, ...]] = {
+USUAL_NAMES: dict[RowPart, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
     "prompt": ("prompt", "instruction", "question", "query", "problem", "turns", "user", "human"),
     "context": ("input", "inputs", "context"),
@@ -51,17 +51,17 @@ def by_plain_name(fields: Mapping[str, Any]) -> dict[str, Any]:
 class Columns:
     """The fields of one row, asked for by part."""
 
-    def __init__(self, fields: Mapping[str, Any], named: Mapping[Part, str]) -> None:
+    def __init__(self, fields: Mapping[str, Any], named: Mapping[RowPart, str]) -> None:
         self.fields = by_plain_name(fields)
         self.named = {part: plain_name(name) for part, name in named.items()}
 
-    def names(self, part: Part) -> list[str]:
+    def names(self, part: RowPart) -> list[str]:
         """The row's columns for this part, blank ones included."""
         if part in self.named:
             return [self.named[part]] if self.named[part] in self.fields else []
         return [name for name in USUAL_NAMES[part] if name in self.fields and name not in self.named.values()]
 
-    def get(self, part: Part) -> Any:
+    def get(self, part: RowPart) -> Any:
         """None if there is no such column or it is blank."""
         filled = [name for name in self.names(part) if not is_blank(self.fields[name])]
         if any(self.fields[name] != self.fields[filled[0]] for name in filled[1:]):

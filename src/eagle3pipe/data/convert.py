@@ -14,18 +14,18 @@ from pathlib import Path
 
 from eagle3pipe.data.chat import Chat
 from eagle3pipe.data.rows import BadRow, Row
-from eagle3pipe.data.sample_set import Packed, pack, prompt_digest
 from eagle3pipe.data.shapes import Conversation, Reading, read_row
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import Explained, StageFailure
 from eagle3pipe.samples import Tokens
+from eagle3pipe.store.samples import Packed, pack, prompt_digest
 
 ROWS_BEFORE_POOL = 2000
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
 _MAX_WORKERS = 32  # one process that reads and stores cannot feed more
 _PR_SET_PDEATHSIG = 1
 
-Outcome = list[Packed] | BadRow
-Batch = list[tuple[int, Row]]  # each row with the index of its source
+Converted = list[Packed] | BadRow
+RowBatch = list[tuple[int, Row]]  # each row with the index of its source
 
 
 def first_prompt(tokens: Tokens) -> list[int]:
@@ -40,7 +40,7 @@ class Converter:
     generate: bool
     max_length: int
 
-    def convert(self, source: int, row: Row) -> Outcome:
+    def convert(self, source: int, row: Row) -> Converted:
         try:
             content = read_row(row, self.readings[source])
             return self._from_tokens(content) if isinstance(content, Tokens) else self._from_text(content)
@@ -93,7 +93,7 @@ class Converter:
 
 def convert_rows(
     converter: Converter, rows: Iterator[tuple[int, Row]]
-) -> Generator[tuple[Row, Outcome], None, None]:
+) -> Generator[tuple[Row, Converted], None, None]:
     """In input order. Close the generator to stop early."""
     workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
     for count, (source, row) in enumerate(rows, 1):
@@ -105,11 +105,11 @@ def convert_rows(
 
 def _in_pool(
     converter: Converter, rows: Iterator[tuple[int, Row]], workers: int
-) -> Iterator[tuple[Row, Outcome]]:
+) -> Iterator[tuple[Row, Converted]]:
     # Forked workers share the loaded tokenizer; new interpreters would each import and load their own.
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (converter, os.getpid()))
-    pending: deque[tuple[Batch, Future[list[Outcome]]]] = deque()
+    pending: deque[tuple[RowBatch, Future[list[Converted]]]] = deque()
     unreadable = None
     try:
         while True:
@@ -130,8 +130,8 @@ def _in_pool(
         raise unreadable
 
 
-def _next_batch(rows: Iterator[tuple[int, Row]]) -> tuple[Batch, Exception | None]:
-    batch: Batch = []
+def _next_batch(rows: Iterator[tuple[int, Row]]) -> tuple[RowBatch, Exception | None]:
+    batch: RowBatch = []
     size = 0
     try:
         for source, row in rows:
@@ -139,7 +139,7 @@ def _next_batch(rows: Iterator[tuple[int, Row]]) -> tuple[Batch, Exception | Non
             size += len(row.content) if isinstance(row.content, str) else 0
             if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                 break
-    except (Refusal, StageFailure) as error:
+    except Explained as error:
         return batch, error
     return batch, None
 
@@ -172,5 +172,5 @@ def _let_go_of_files() -> None:
                 os.dup2(nothing.fileno(), int(entry.name))
 
 
-def _convert_batch(batch: Batch) -> list[Outcome]:
+def _convert_batch(batch: RowBatch) -> list[Converted]:
     return [_converter.convert(source, row) for source, row in batch]

@@ -25,7 +25,7 @@ def read_csv(text: TextIO, name: str, usual_separator: str, named: Iterable[str]
     reader = csv.reader(chain(head[index:], lines), delimiter=separator, skipinitialspace=padded, strict=True)
     header = _names(head[index], separator)
     if twice := [column for column in header if column in known and header.count(column) > 1]:
-        raise Refusal(f"{name} has two columns named {quoted(twice[0])} in line {index + 1}. Rename one.")
+        raise Refusal(f"{name} has two columns named {quoted(twice[0])} in line {index + 1}.", "Rename one.")
     while True:
         line = index + reader.line_num + 1
         try:
@@ -76,8 +76,8 @@ def _find_header(head: list[str], usual: str, known: set[str], name: str) -> tup
     if not max(scores) or (max(scores) == 1 and widths[0] > 1 and widths[0] in widths[1:]):
         first = next(line for line in head if line.strip())
         raise Refusal(
-            f"{name} is not JSON, and none of its first {_HEADER_LINES} lines is a header with a column such "
-            f"as prompt, question or messages; it starts with {quoted(first.strip())}. Add a header, or name "
-            "the columns with +data.columns.prompt=NAME and +data.columns.answer=NAME."
+            f"{name} is not JSON, and none of its first {_HEADER_LINES} lines is a header with a column "
+            f"such as prompt, question or messages; it starts with {quoted(first.strip())}.",
+            "Add a header, or name the columns with +data.columns.prompt=NAME and +data.columns.answer=NAME.",
         )
     return index, separator

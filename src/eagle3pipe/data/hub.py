@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.locations import choose_split
+from eagle3pipe.errors import one_line
 from eagle3pipe.hub import HubTrouble, hub_errors
 from eagle3pipe.settings.data import Source
 
@@ -47,7 +48,7 @@ def stream_rows(source: Source, commit: str | None, setting: str) -> Iterator[di
     try:
         yield from dataset
     except Exception as error:  # mostly the network, so worth another attempt
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        cause = one_line(error) or type(error).__name__
         raise HubTrouble(f"Reading {setting}={source.path} broke off ({cause}).") from error
 
 

@@ -11,6 +11,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import fingerprint, read_json, write_json
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
+from eagle3pipe.settings.inputs import READING, SAMPLES, TOKENIZING, named_inputs
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.facts import Target
 
@@ -18,18 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_dir: Path) -> dict[str, Any]:
-    inputs: dict[str, Any] = {
-        "model.path contents": target.fingerprint,
-        "model.thinking": model.thinking,
-        "model.trust_remote_code": model.trust_remote_code,
-    }
+    inputs = {"model.path contents": target.fingerprint} | named_inputs(model, "model", TOKENIZING)
     for index, source in enumerate(data.sources):
         name = f"data.mix.{index}" if data.mix else "data"
         inputs[f"{name}.path contents"] = _contents(source, run_dir, "data.path")
-        inputs |= {f"{name}.{key}": value for key, value in source.without("path").items()}
-    for key in ("max_samples", "shuffle", "max_length", "responses", "held_out", "max_held_out"):
-        inputs[f"data.{key}"] = getattr(data, key)
-    return inputs
+        inputs |= named_inputs(source, name, READING)
+    return inputs | named_inputs(data, "data", SAMPLES)
 
 
 def evaluation_inputs(evaluate: EvaluateSettings, run_dir: Path) -> dict[str, Any]:
@@ -92,5 +87,5 @@ def _digest(file: Path, known: dict[str, Any]) -> str:
                     digest.update(block)
             known[name] = {"stamp": stamp, "digest": digest.hexdigest()}
     except OSError as error:
-        raise Refusal(f"Cannot read {file}: {error.strerror}. Check its permissions.") from error
+        raise Refusal(f"Cannot read {file}: {error.strerror}.", "Check its permissions.") from error
     return str(known[name]["digest"])

@@ -25,7 +25,7 @@ def read_json_rows(text: TextIO, name: str) -> Iterator[Row]:
     opening = _OPENING_LINE.search(head)
     if opening and head.lstrip()[0] not in '[{"' and _is_document(head[opening.start() :]):
         title = quoted(head.strip().partition("\n")[0])
-        raise Refusal(f"{name} has text that is not JSON above its data: {title}. Remove it.")
+        raise Refusal(f"{name} has text that is not JSON above its data: {title}.", "Remove it.")
     rows = (_document if _is_document(head.lstrip()) else _lines)(head, text, name)
     start = list(islice(rows, 2))
     yield from _unwrapped(start[0]) if len(start) == 1 else chain(start, rows)
@@ -100,7 +100,9 @@ def _document(buffer: str, text: TextIO, name: str) -> Iterator[Row]:
                 position = end
                 continue
         except RecursionError:
-            raise Refusal(f"Row {number + 1} of {name} has over {MAX_NESTING} levels. Remove it.") from None
+            raise Refusal(
+                f"Row {number + 1} of {name} has over {MAX_NESTING} levels.", "Remove it."
+            ) from None
         except ValueError as error:
             place = getattr(error, "pos", position)
             cut_short = place > len(buffer) - 16 or str(error).startswith("Unterminated")
@@ -108,10 +110,13 @@ def _document(buffer: str, text: TextIO, name: str) -> Iterator[Row]:
                 line = lines_before + buffer.count("\n", 0, place) + 1
                 raise Refusal(
                     f"{name} is not valid JSON at line {line}, in row {number + 1} "
-                    f"({getattr(error, 'msg', error)}). Correct it there, or check that the file is whole."
+                    f"({getattr(error, 'msg', error)}).",
+                    "Correct it there, or check that the file is whole.",
                 ) from None
         if len(buffer) - position > _MAX_VALUE_CHARACTERS:
-            raise Refusal(f"Row {number + 1} of {name} is too large to read. Write the file as JSON Lines.")
+            raise Refusal(
+                f"Row {number + 1} of {name} is too large to read.", "Write the file as JSON Lines."
+            )
         lines_before += buffer.count("\n", 0, position)
         more = text.read(max(_BLOCK, len(buffer) - position))
         buffer, position, ended = buffer[position:] + more, 0, not more

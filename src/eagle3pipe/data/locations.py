@@ -22,7 +22,7 @@ class NotFound(Refusal):
 
 
 @dataclass(frozen=True)
-class Location:
+class Origin:
     # files: each is read by itself. saved: the parts of one table from `save_to_disk`.
     # repository: a hub dataset or a local copy of one, where `datasets` finds configuration and split.
     kind: Literal["files", "saved", "repository"]
@@ -43,60 +43,63 @@ def choose_split(names: list[str], source: Source, setting: str) -> str:
     fix = (
         "Save one as a file, and give that." if setting == "evaluate.path" else "Choose one with data.split."
     )
-    raise Refusal(f"{setting}={source.path} has no split {wanted[0]}, only {', '.join(names)}. {fix}")
+    raise Refusal(f"{setting}={source.path} has no split {wanted[0]}, only {', '.join(names)}.", f"{fix}")
 
 
-def locate(source: Source, setting: str) -> Location:
+def locate(source: Source, setting: str) -> Origin:
     if source.path is None:
-        return Location("files", [BUNDLED])
+        return Origin("files", [BUNDLED])
     try:
         return _locate(source, source.path, setting)
     except OSError as error:
-        raise Refusal(f"Cannot read {setting}={source.path}: {error.strerror}. Check the path.") from error
+        raise Refusal(f"Cannot read {setting}={source.path}: {error.strerror}.", "Check the path.") from error
 
 
-def _locate(source: Source, name: str, setting: str) -> Location:
+def _locate(source: Source, name: str, setting: str) -> Origin:
     if not name.strip():
-        raise Refusal(f"{setting} is empty. Give a file, a folder, a glob or a hub dataset.")
+        raise Refusal(f"{setting} is empty.", "Give a file, a folder, a glob or a hub dataset.")
     path = Path(name).expanduser()
     if path.is_file():
-        return Location("files", [path])
+        return Origin("files", [path])
     if path.is_dir():
         return _in_folder(path, source, setting)
     if path.exists():
         raise Refusal(
-            f"{setting}={name} is a pipe or a device, which cannot be read twice. Save it as a file."
+            f"{setting}={name} is a pipe or a device, which cannot be read twice.", "Save it as a file."
         )
     if re.search(r"[*?\[]", name):
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
         found = {file for match in matches for file in (_data_files(match) if match.is_dir() else [match])}
         data = [file for file in found if _is_data(file)]
         if found:
-            return Location("files", sorted(data or found, key=_natural_order))
+            return Origin("files", sorted(data or found, key=_natural_order))
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and suffix_of(path) not in (*_DATA_SUFFIXES, ".txt"):
-        return Location("repository", [])
+        return Origin("repository", [])
     raise NotFound(
         f"{setting}={name} matches no file or folder (relative paths start in {Path.cwd()}), "
-        "and is not a hub dataset's OWNER/NAME. Check the path."
+        "and is not a hub dataset's OWNER/NAME.",
+        "Check the path.",
     )
 
 
-def _in_folder(folder: Path, source: Source, setting: str) -> Location:
+def _in_folder(folder: Path, source: Source, setting: str) -> Origin:
     try:
         if (folder / "dataset_dict.json").exists():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
             folder /= choose_split(splits, source, setting)
         if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
             parts = json.loads((folder / "state.json").read_bytes())["_data_files"]
-            return Location("saved", [folder / part["filename"] for part in parts])
+            return Origin("saved", [folder / part["filename"] for part in parts])
     except (ValueError, KeyError, TypeError) as error:
-        raise Refusal(f"{folder} is a damaged `save_to_disk` folder ({error!r}). Save it again.") from error
+        raise Refusal(
+            f"{folder} is a damaged `save_to_disk` folder ({error!r}).", "Save it again."
+        ) from error
     files = _data_files(folder)
     if not files:
-        raise NotFound(f"{setting}={folder} holds no {', '.join(_DATA_SUFFIXES)} file. Check the path.")
+        raise NotFound(f"{setting}={folder} holds no {', '.join(_DATA_SUFFIXES)} file.", "Check the path.")
     if source.config or source.split:
-        return Location("repository", [*files, *folder.glob("README.md")])
-    return Location("files", files)
+        return Origin("repository", [*files, *folder.glob("README.md")])
+    return Origin("files", files)
 
 
 def _is_data(file: Path) -> bool:

@@ -12,10 +12,9 @@ from itertools import islice
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
-from eagle3pipe.data.convert import Converter, Outcome, convert_rows, first_prompt
+from eagle3pipe.data.convert import Converted, Converter, convert_rows, first_prompt
 from eagle3pipe.data.inputs import pinned_commit
 from eagle3pipe.data.rows import BadRow, Row
-from eagle3pipe.data.sample_set import REJECTED, SampleSet, SampleWriter, pack, prompt_digest, unpack
 from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import estimate_rows, interleave, read_source
@@ -26,6 +25,7 @@ from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.store.samples import REJECTED, SampleSet, SampleWriter, pack, prompt_digest, unpack
 from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _HOPELESS_ROWS = 10_000  # this many rejected rows before the first sample end the reading
 
 
-class Split:
+class HoldOut:
     """Decides each prompt's side when it is first seen, so that later rows change nothing.
 
     The first prompt trains and the second is held out, which gives the smallest sets both sides.
@@ -65,7 +65,7 @@ def prepare_samples(data: DataSettings, model: ModelSettings, target: Target, fo
     rows = interleave(streams, [entry.weight for entry in data.mix] or [1])
     with closing(convert_rows(converter, rows)) as outcomes:
         samples = _store(
-            outcomes, Split(data).holds_out, data.max_samples, converter.chat, folder, _name(data)
+            outcomes, HoldOut(data).holds_out, data.max_samples, converter.chat, folder, _name(data)
         )
     check_rejections(samples, data)
     log.info("Prepared %s.", describe(samples))
@@ -109,10 +109,10 @@ def check_rejections(samples: SampleSet, data: DataSettings) -> None:
     rejected = sum(reasons.values())
     if rejected / rows > data.max_rejected:
         raise Refusal(
-            f"{rejected} of {rows} rows ({rejected / rows:.1%}) of {_name(data)} were rejected, "
-            f"more than data.max_rejected={data.max_rejected}:\n"
-            f"{_reasons(reasons, samples.first_rejections)}\n"
-            f"All are listed in {shown}. Correct them, or raise data.max_rejected to go on without them."
+            f"{rejected} of {rows} rows ({rejected / rows:.1%}) of {_name(data)} were rejected, more than "
+            f"data.max_rejected={data.max_rejected}:\n{_reasons(reasons, samples.first_rejections)}\nAll "
+            f"are listed in {shown}.",
+            "Correct them, or raise data.max_rejected to go on without them.",
         )
 
 
@@ -144,7 +144,7 @@ def preview(data: DataSettings, model: ModelSettings, target: Target, rows: int)
     converter = _converter(data, load_chat(model, target))
     streams = [read_source(source, None) for source in data.sources]
     samples: dict[str, Sample] = {}
-    rejections, split, read, held = _Rejections(), Split(data), 0, 0
+    rejections, split, read, held = _Rejections(), HoldOut(data), 0, 0
     for source, row in islice(interleave(streams, [entry.weight for entry in data.mix] or [1]), rows):
         read += 1
         outcome = converter.convert(source, row)
@@ -194,7 +194,7 @@ def _always(prompt: str, held_so_far: int) -> bool:
     return True
 
 
-def _held_out_prompts(samples: SampleSet) -> Iterator[tuple[Row, Outcome]]:
+def _held_out_prompts(samples: SampleSet) -> Iterator[tuple[Row, Converted]]:
     for sample in map(samples.get, samples.ids(held_out=True)):
         ids = (
             sample.input_ids if sample.generate else first_prompt(Tokens(sample.input_ids, sample.loss_mask))
@@ -203,7 +203,7 @@ def _held_out_prompts(samples: SampleSet) -> Iterator[tuple[Row, Outcome]]:
 
 
 def _store(
-    outcomes: Iterable[tuple[Row, Outcome]],
+    outcomes: Iterable[tuple[Row, Converted]],
     holds_out: Callable[[str, int], bool],
     limit: int | None,
     chat: Chat,
@@ -234,7 +234,7 @@ def _store(
         if name is not None and not counts["samples"]:
             shown = _show_rejected(temporary / REJECTED, folder)
             if not rows:
-                raise Refusal(f"{name} holds no rows. Check that it is the file you meant.")
+                raise Refusal(f"{name} holds no rows.", "Check that it is the file you meant.")
             raise Refusal(
                 f"{name} gave no sample: all {rows} rows read were rejected, so raising data.max_rejected "
                 f"cannot help:\n{_reasons(rejections.counts, rejections.first)}\nAll are listed in {shown}."

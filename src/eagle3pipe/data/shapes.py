@@ -17,7 +17,7 @@ from eagle3pipe.data.messages import (
 )
 from eagle3pipe.data.rows import BadRow, Row, check_limits, parse_json, quoted
 from eagle3pipe.samples import Tokens
-from eagle3pipe.settings.data import Part, Source
+from eagle3pipe.settings.data import RowPart, Source
 
 MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 # In some datasets a column named `reasoning` or `thinking` holds only the mode that wrote the answer.
@@ -78,7 +78,9 @@ def _columns(row: Row, reading: Reading) -> Columns:
     if not isinstance(value, dict):
         raise BadRow("wrong type", f"a row must be an object, and is {quoted(value)}")
     columns = Columns(value, reading.source.columns)
-    needed: tuple[Part, ...] = ("messages", "prompt", "answer") if reading.answers else ("messages", "prompt")
+    needed: tuple[RowPart, ...] = (
+        ("messages", "prompt", "answer") if reading.answers else ("messages", "prompt")
+    )
     for part in needed:
         if part in columns.named and not columns.names(part):
             if reading.borrowed:

@@ -95,14 +95,14 @@ def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
         yield from ((row, 0) for row in _numbered(name, _table_rows(path)))
         return
     if suffix_of(path) in (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz"):
-        raise Refusal(f"{name} is a workbook or an archive. Save it as CSV, or unpack it, and give that.")
+        raise Refusal(f"{name} is a workbook or an archive.", "Save it as CSV, or unpack it, and give that.")
     try:
         with path.open("rb") as raw, io.BufferedReader(_decompressed(raw, path), 2**16) as data:
             head = data.peek(4096)[:4096]
             encoding = json.detect_encoding(head)
             start = head.decode(encoding, "ignore").lstrip()
             if start.startswith("version https://git-lfs"):
-                raise Refusal(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+                raise Refusal(f"{name} is a Git LFS pointer, not the data.", "Run `git lfs pull`.")
             # Undecodable bytes travel with their row, which is then rejected by its line.
             text = io.TextIOWrapper(data, encoding, errors="surrogateescape")
             if suffix_of(path) in JSON_SUFFIXES or start.startswith(("{", "[{", "[\n", "[\r")):
@@ -115,7 +115,7 @@ def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
                 yield row, raw.tell()
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise Refusal(
-            f"Cannot read {name} ({error}). Check that it is whole and what its name says."
+            f"Cannot read {name} ({error}).", "Check that it is whole and what its name says."
         ) from error
 
 
@@ -148,7 +148,7 @@ def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
                 yield from pyarrow.ipc.open_stream(file)
     except (OSError, pyarrow.ArrowException) as error:
         raise Refusal(
-            f"Cannot read {path} ({error}). Check that it is whole and what its name says."
+            f"Cannot read {path} ({error}).", "Check that it is whole and what its name says."
         ) from error
 
 

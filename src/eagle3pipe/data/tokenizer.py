@@ -25,8 +25,8 @@ def load_tokenizer(target: Target, trust_remote_code: bool) -> Any:
     if classes and not trust_remote_code and not (target.folder / "tokenizer.json").exists():
         # transformers would convert the vocabulary itself, which has given other ids than the model's code.
         raise Refusal(
-            f"The tokenizer of {target.path} is Python code that comes with the model. "
-            "If you trust it, set model.trust_remote_code=true."
+            f"The tokenizer of {target.path} is Python code that comes with the model.",
+            "If you trust it, set model.trust_remote_code=true.",
         )
     from transformers import AutoTokenizer
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -41,13 +41,13 @@ def load_tokenizer(target: Target, trust_remote_code: bool) -> Any:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the model's code may raise anything
         raise Refusal(
-            f"The tokenizer of {target.path} does not load ({type(error).__name__}: {error}). "
-            "Download its files again, and install any package that the message names."
+            f"The tokenizer of {target.path} does not load ({type(error).__name__}: {error}).",
+            "Download its files again, and install any package that the message names.",
         ) from error
     if not tokenizer.chat_template:
         raise Refusal(
-            f"{target.path} has no chat template, so nothing says how a server would prompt it. "
-            "Use the instruction-tuned model, or put a chat_template.jinja into the model's folder."
+            f"{target.path} has no chat template, so nothing says how a server would prompt it.",
+            "Use the instruction-tuned model, or put a chat_template.jinja into the model's folder.",
         )
     tokenizer.model_max_length = sys.maxsize  # data.max_length is the limit
     tokenizer.clean_up_tokenization_spaces = False

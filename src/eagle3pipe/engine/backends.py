@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from eagle3pipe.engine.launch import Launch
+from eagle3pipe.engine.launch import Launch, given_environment
 from eagle3pipe.engine.vllm import extraction_launch
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import fingerprint
@@ -28,8 +28,9 @@ def replica_command(settings: Settings, target: Target) -> str:
     """The shell line that starts a server for `engine.urls`."""
     if settings.engine.handover_dir is None:
         raise Refusal(
-            "A replica hands its states over through files. Set engine.handover_dir to a folder that it and "
-            "this machine see at the same path; on one machine, a folder in /dev/shm."
+            "A replica hands its states over through files.",
+            "Set engine.handover_dir to a folder that it and this machine see at the same path; on one "
+            "machine, a folder in /dev/shm.",
         )
     launch = _launch(settings, target, Path(settings.engine.handover_dir).expanduser().absolute())
     env = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
@@ -43,11 +44,8 @@ def _launch(settings: Settings, target: Target, handover: Path) -> Launch:
 
 def _embedded_launch(settings: Settings, target: Target, handover: Path) -> Launch:
     command = [sys.executable, "-m", "eagle3pipe.engine.embedded.server", str(weights_folder(target))]
-    command += ["--layer-ids", *map(str, target.layer_ids(settings.model.layer_ids))]
+    command += ["--layer-ids", *map(str, target.layout(settings.model.layer_ids).layer_ids)]
     command += ["--handover", str(handover)]
     if settings.model.trust_remote_code:
         command.append("--trust-remote-code")
-    env = {**settings.hardware.env, **settings.engine.env}
-    if settings.engine.devices is not None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, settings.engine.devices))
-    return Launch(command, env, handover)
+    return Launch(command, given_environment(settings), handover)

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from eagle3pipe.engine.client import Client, Completion, Request
-from eagle3pipe.engine.handover import States
 from eagle3pipe.engine.likeness import Comparison, Likeness
 from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.errors import Refusal
+from eagle3pipe.states import States
 
 PROMPTS = 4
 ANSWER_TOKENS = 12
@@ -29,7 +29,9 @@ Known = list[tuple[list[int], States]]  # tokens, and the states that were found
 @dataclass
 class Examination:
     figures: list[str] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)  # each with its fix; the first is the most telling
+    faults: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # each with its fix; the first is the most telling
     known: Known = field(default_factory=list)  # to hold the next replica against
 
 
@@ -64,16 +66,22 @@ class Canary:
         found.figures.append(f"prefill repeats its answers' states with median cosines of {written}")
         if fault := self.likeness.fault(read) or self.likeness.fault(written):
             found.faults.append(
-                f"batched and single requests disagree {fault}. Check its kernels and quantization flags."
+                (
+                    f"batched and single requests disagree {fault}.",
+                    "Check its kernels and quantization flags.",
+                )
             )
         if known:
             stored, found.known = Comparison.of(await again(known)), known
             found.figures.append(f"and earlier states with {stored}")
             if fault := self.likeness.fault(stored, written):
                 found.faults.append(
-                    f"its states and those stored earlier or given by another replica disagree {fault}. "
-                    f"All must come from the same model and from layers {self.likeness.layer_ids}, counted "
-                    "as vLLM counts them. If the stored ones are at fault, redo=extract prefills them anew."
+                    (
+                        f"its states and those stored earlier or given by another replica disagree {fault}.",
+                        f"All must come from the same model and from layers {self.likeness.layer_ids}, "
+                        "counted as vLLM counts them. If the stored ones are at fault, redo=extract "
+                        "prefills them anew.",
+                    )
                 )
         return found
 
@@ -100,9 +108,12 @@ class Canary:
             fault = f"its last state, through norm and head, predicts only {agreement:.0%} of its own tokens"
         if fault:
             found.faults.append(
-                f"{fault}. The last layer it captures must be {self.likeness.layer_ids[-1]}, before the "
-                "final norm. Use the tested vLLM (scripts/install-engine), and check that it serves this "
-                "model."
+                (
+                    f"{fault}.",
+                    f"The last layer it captures must be {self.likeness.layer_ids[-1]}, before the "
+                    "final norm. Use the tested vLLM (scripts/install-engine), and check that it serves this "
+                    "model.",
+                )
             )
 
     def _judge_sampler(
@@ -112,11 +123,14 @@ class Canary:
         agreement = min(self.head.agreement(sampled, temperature, top_p), self.head.agreement(greedy))
         if agreement < MIN_AGREEMENT:
             found.faults.append(
-                f"when it samples, {1 - agreement:.0%} of its tokens are ones that the model would not "
-                "choose. Its sampler is at fault. Set data.temperature=0, or run scripts/install-engine."
+                (
+                    f"when it samples, {1 - agreement:.0%} of its tokens are ones that the model would not "
+                    "choose. Its sampler is at fault.",
+                    "Set data.temperature=0, or run scripts/install-engine.",
+                )
             )
         elif fault := self.logprob_fault(self.head.logprob_errors(mixed)):
-            found.faults.append(f"when it samples, {fault}. Start it without --logprobs-mode.")
+            found.faults.append((f"when it samples, {fault}.", "Start it without --logprobs-mode."))
 
 
 def describe_errors(errors: np.ndarray) -> str:
@@ -134,10 +148,10 @@ async def check_tokenizer(client: Client, probe: tuple[str, list[int]]) -> None:
     if theirs != ours:
         raise refusal(
             client,
-            f"it tokenizes {text!r} as {theirs}, and the run's tokenizer as {ours}. "
+            f"it tokenizes {text!r} as {theirs}, and the run's tokenizer as {ours}.",
             "Serve the same model and revision, with the same model.trust_remote_code.",
         )
 
 
-def refusal(client: Client, fault: str) -> Refusal:
-    return Refusal(f"The engine at {client.url} failed the canary: {fault}")
+def refusal(client: Client, fault: str, fix: str) -> Refusal:
+    return Refusal(f"The engine at {client.url} failed the canary: {fault}", fix)

@@ -1,4 +1,4 @@
-"""The part of vLLM's HTTP protocol that extraction uses. Both backends speak it."""
+"""The part of vLLM's HTTP protocol that we use. Both backends speak it."""
 
 import asyncio
 from dataclasses import dataclass
@@ -7,13 +7,18 @@ from typing import Any
 
 import httpx
 
-from eagle3pipe.engine.handover import BadStates, States, take_states
+from eagle3pipe.engine.handover import BadStates, take_states
+from eagle3pipe.states import Layout, States
 
 _LOCK_SECONDS = 120.0
 
 
 class RequestFailed(Exception):
     """One request brought no usable result. The server may or may not be well."""
+
+    def __init__(self, reason: str, status: int | None = None) -> None:
+        super().__init__(reason)
+        self.status = status  # of the reply, if one came
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,9 @@ def _tls(url: str) -> bool:
 
 
 class Client:
-    def __init__(self, url: str, key: str | None, hidden_size: int, timeout: float) -> None:
+    def __init__(self, url: str, key: str | None, timeout: float, layout: Layout | None = None) -> None:
         self.url = url
-        self._hidden_size = hidden_size
+        self._layout = layout  # of the states, if the server captures them
         self._timeout = timeout
         self._model: str | None = None
         self._http = httpx.AsyncClient(
@@ -62,7 +67,10 @@ class Client:
             verify=_tls(url),
         )
 
-    async def close(self) -> None:
+    async def __aenter__(self) -> "Client":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
         await self._http.aclose()
 
     async def tokenize(self, text: str) -> list[int]:
@@ -71,19 +79,30 @@ class Client:
 
     async def model(self) -> str:
         if self._model is None:
-            self._model = str((await self._call("/v1/models"))["data"][0]["id"])
+            self._model = str((await self.describe())["id"])
         return self._model
+
+    async def describe(self) -> dict[str, Any]:
+        """The model that the server offers: its `id` and, from vLLM, its `max_model_len`."""
+        match await self._call("/v1/models"):
+            case {"data": [{"id": _} as model, *_]}:
+                return dict(model)
+        raise RequestFailed("/v1/models names no model", 200)
+
+    async def metrics(self) -> str:
+        return (await self._send("/metrics")).text
+
+    async def answer(self, request: Request) -> list[int]:
+        """Without states, from any server."""
+        match await self._completions(request):
+            case {"choices": [{"token_ids": list(answer)}, *_]}:
+                return answer
+        raise RequestFailed("the reply has no token ids")
 
     async def complete(self, request: Request) -> Completion:
         """Generate an answer and capture its states in the same pass."""
-        body = {
-            **vars(request),
-            "model": await self.model(),
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "kv_transfer_params": {"include_output_tokens": True},
-        }
-        reply = await self._call("/v1/completions", body)
+        assert self._layout is not None
+        reply = await self._completions(request, kv_transfer_params={"include_output_tokens": True})
         try:
             choice = reply["choices"][0]
             answer, reason = [int(token) for token in choice["token_ids"]], choice["finish_reason"]
@@ -98,20 +117,33 @@ class Client:
             raise RequestFailed(f"the reply names {path}, which is not a file of hidden states")
         tokens, patience = request.prompt + answer[:-1], min(self._timeout, _LOCK_SECONDS)
         try:
-            states = await asyncio.to_thread(take_states, path, tokens, self._hidden_size, patience)
+            states = await asyncio.to_thread(take_states, path, tokens, self._layout, patience)
         except BadStates as error:
             raise RequestFailed(str(error)) from error
         if not answer or reason not in ("stop", "length"):
             raise RequestFailed(f"the engine ended the answer after {len(answer)} tokens with {reason!r}")
         return Completion(answer, reason == "length", states, logprobs)
 
+    async def _completions(self, request: Request, **more: Any) -> dict[str, Any]:
+        as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        return await self._call(
+            "/v1/completions", {**vars(request), "model": await self.model(), **as_ids, **more}
+        )
+
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        response = await self._send(route, body)
+        try:
+            return dict(response.json())
+        except (ValueError, TypeError) as error:
+            raise RequestFailed(f"{route} failed: {error!r}", response.status_code) from error
+
+    async def _send(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
         try:
             response = await self._http.request("GET" if body is None else "POST", route, json=body)
-            if response.status_code != 200:
-                raise RequestFailed(f"{route} answered {response.status_code}: {response.text[:300]}")
-            return dict(response.json())
         except httpx.ReadTimeout as error:
             raise RequestFailed(f"no answer within engine.request_timeout ({self._timeout:.0f} s)") from error
-        except (httpx.HTTPError, ValueError, TypeError) as error:
+        except httpx.HTTPError as error:
             raise RequestFailed(f"{route} failed: {error!r}") from error
+        if (status := response.status_code) != 200:
+            raise RequestFailed(f"{route} answered {status}: {response.text[:300]}", status)
+        return response

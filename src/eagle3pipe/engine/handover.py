@@ -7,13 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import numpy.typing as npt
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.shards.file import LAYERS
+from eagle3pipe.states import Layout, States
 from eagle3pipe.target.weights import read_header
-
-States = npt.NDArray[np.uint16]  # [T, 4, H], the bits of bfloat16
 
 _DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I32": "<i4", "I64": "<i8"}
 
@@ -26,12 +23,12 @@ class BadValues(BadStates):
     """They are of the right tokens and shape, but not finite or all alike."""
 
 
-def take_states(path: Path, token_ids: list[int], hidden_size: int, timeout: float) -> States:
+def take_states(path: Path, token_ids: list[int], layout: Layout, timeout: float) -> States:
     """Wait for the engine to finish the file, read it, and delete it with its lock."""
     lock = path.with_name(path.name + ".lock")
     try:
         _wait_for_writer(lock, timeout)
-        return read_states(path, token_ids, hidden_size)
+        return read_states(path, token_ids, layout)
     finally:
         for leftover in (path, lock):
             with suppress(OSError):
@@ -64,7 +61,7 @@ def _wait_for_writer(lock: Path, timeout: float) -> None:
                 time.sleep(0.005)
 
 
-def read_states(path: Path, token_ids: list[int], hidden_size: int, prefix: bool = False) -> States:
+def read_states(path: Path, token_ids: list[int], layout: Layout, prefix: bool = False) -> States:
     """The checked states of these tokens, mapped and not copied. With `prefix`, the file may hold more."""
     found, states = _map(path, "token_ids", "hidden_states")
     if prefix and found.ndim == 1 and states.ndim == 3:
@@ -73,7 +70,7 @@ def read_states(path: Path, token_ids: list[int], hidden_size: int, prefix: bool
         raise BadStates(
             f"the file holds the states of {found.size} other tokens, not of these {len(token_ids)}"
         )
-    expected = (len(token_ids), LAYERS, hidden_size)
+    expected = (len(token_ids), *layout.shape)
     if states.shape != expected:
         raise BadStates(f"the states have shape {list(states.shape)} instead of {list(expected)}")
     if states.dtype != np.uint16:
@@ -114,7 +111,3 @@ def _check_values(states: States) -> None:
     one_sided = states[(negative <= 0x8000) | (positive <= 0)] & 0x7FFF
     if (one_sided.min(-1) == one_sided.max(-1)).any():
         raise BadValues("the states of some tokens are all zero or constant")
-
-
-def to_float(states: States) -> npt.NDArray[np.float32]:
-    return (states.astype(np.uint32) << 16).view(np.float32)

@@ -24,9 +24,9 @@ INSTALL_FIX = (
 _OWN_ENVIRONMENT = Path(__file__).parents[3] / ".venv-engine"
 _FIND = """
 import importlib.metadata, importlib.util, json
-spec = importlib.util.find_spec("vllm")
+origins = [spec and spec.origin for spec in map(importlib.util.find_spec, ["vllm", "torch"])]
 version = next((found.version for found in importlib.metadata.distributions(name="vllm")), None)
-print(json.dumps([spec and spec.origin, version]))
+print(json.dumps([*origins, version]))
 """
 
 
@@ -35,6 +35,7 @@ class InstalledVllm:
     source: Path  # the package's folder
     version: str  # "unknown" for a source tree that was never built
     has_command: bool  # `vllm serve` needs the metadata of a distribution named vllm; other builds lack it
+    torch: Path | None  # the folder of the torch beside it
 
     def read(self, file: str) -> str:
         """One of its source files, or nothing if this version has none of that name."""
@@ -77,13 +78,14 @@ def find_vllm(engine: EngineSettings) -> InstalledVllm | None:
             check=True,
             timeout=120,
         )
-        origin, declared = json.loads(reply.stdout.splitlines()[-1])
+        origin, torch, declared = json.loads(reply.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError, TypeError):
         return None
     if origin is None:
         return None
     source = Path(origin).parent
-    return InstalledVllm(source, _built_version(source) or declared or "unknown", declared is not None)
+    version = _built_version(source) or declared or "unknown"
+    return InstalledVllm(source, version, declared is not None, Path(torch).parent if torch else None)
 
 
 def _built_version(source: Path) -> str | None:

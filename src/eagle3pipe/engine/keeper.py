@@ -5,14 +5,14 @@ Usage, by `resident.py` alone: python -m eagle3pipe.engine.keeper ORDERS COMMAND
 
 import json
 import os
-import subprocess
 import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from eagle3pipe.engine.registry import MARK, RECORD, Resident, in_use
+from eagle3pipe.children import Child, Mark
+from eagle3pipe.engine.registry import RECORD, Resident, in_use
 from eagle3pipe.files import write_json
 from eagle3pipe.processes import Process
 
@@ -22,13 +22,11 @@ def main() -> None:
     folder, record = Path(orders["folder"]), orders["record"]
     if os.fork():  # leave the pipeline's process tree, which a scheduler may kill as a whole
         return
-    # vLLM's workers rename themselves; without SPT_NOENV that would overwrite the mark.
-    env = {**os.environ, MARK: record["id"], "SPT_NOENV": "1"}
-    server = subprocess.Popen(command, env=env)
+    server = Child(command, Mark("engine", record["id"]), os.environ, None, "stays")
     try:
         write_json(folder / RECORD, {**record, "server": asdict(Process.of(server.pid))})
     except OSError:
-        server.kill()  # nobody could ever find it
+        server.end()  # nobody could ever find it
         raise
     if orders["loads"]:
         with suppress(OSError):
@@ -40,8 +38,8 @@ def main() -> None:
 
     last_used = time.monotonic()
     while (folder / RECORD).exists():
-        with suppress(subprocess.TimeoutExpired):
-            print(f"eagle3pipe: the server ended with status {server.wait(0.5)}.")
+        if server.ended_within(0.5):
+            print(f"eagle3pipe: the server ended with status {server.returncode}.")
             break
         if in_use(folder):
             last_used = time.monotonic()

@@ -11,10 +11,6 @@ from typing import Any
 from eagle3pipe.target.facts import Target, read_model_json
 
 
-def uses_mla(target: Target) -> bool:
-    return bool(target.text_config.get("kv_lora_rank"))
-
-
 def fp8_kv_settings(target: Target) -> list[str]:
     """Where the checkpoint asks for it, such as `config.json: quantization_config.kv_cache_scheme`."""
     return [
@@ -27,7 +23,7 @@ def fp8_kv_settings(target: Target) -> list[str]:
 
 def kv_cache_dtype(target: Target) -> str | None:
     """Our value for `--kv-cache-dtype`, or None where the checkpoint's own choice can stand."""
-    return "bfloat16" if uses_mla(target) and fp8_kv_settings(target) else None
+    return "bfloat16" if target.uses_mla and fp8_kv_settings(target) else None
 
 
 def _fp8_keys(config: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from eagle3pipe.children import on_devices
+from eagle3pipe.settings import Settings
+
 SERVED_NAME = "target"
 
 
@@ -16,3 +19,8 @@ class Launch:
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)  # on top of ours
     handover: Path | None = None  # where the server writes states, if it does
+
+
+def given_environment(settings: Settings) -> dict[str, str]:
+    """What the settings put into the environment of either backend."""
+    return settings.hardware.env | settings.engine.env | on_devices(settings.engine.devices)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eagle3pipe.engine.handover import States, to_float
+from eagle3pipe.states import States, to_float
 from eagle3pipe.target.facts import Target
 
 _MOST_BY_ROUTING = 0.75  # what a median cosine may lose after all of a model's layers have routed

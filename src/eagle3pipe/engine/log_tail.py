@@ -48,5 +48,5 @@ def why_it_died(path: Path, what: str) -> StageFailure:
         file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
         text = file.read().decode(errors="replace")
     if "eagle3pipe: the server ended with status -9" in text and "Traceback" not in text:
-        return StageFailure(f"{what}: it was killed (SIGKILL), by hand or for lack of memory.", path)
-    return StageFailure(f"{what}: {root_cause(text)}", path)
+        return StageFailure(f"{what}: it was killed (SIGKILL), by hand or for lack of memory.", log=path)
+    return StageFailure(f"{what}: {root_cause(text)}", log=path)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from eagle3pipe.engine.client import Completion
-from eagle3pipe.engine.handover import to_float
+from eagle3pipe.states import to_float
 from eagle3pipe.target.facts import Target
+from eagle3pipe.target.weights import TargetTensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,10 +33,8 @@ class Head:
 
     @staticmethod
     def load(target: Target) -> Head:
-        from safetensors import safe_open
-
-        with safe_open(target.tensors, "pt") as tensors:
-            return Head(tensors.get_tensor("norm").float(), tensors.get_tensor("lm_head"), target.norm_eps)
+        tensors = TargetTensors.load(target)
+        return Head(tensors.norm.float(), tensors.head, target.norm_eps)
 
     def agreement(self, completions: list[Completion], temperature: float = 0, top_p: float = 1) -> float:
         """The share of the answers' tokens that are the best by their states; if sampled, in the nucleus."""

@@ -3,15 +3,14 @@
 import fcntl
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from eagle3pipe.files import read_json
-from eagle3pipe.processes import Process, carrying, end, home
+from eagle3pipe.children import Mark
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import locked, read_json
+from eagle3pipe.processes import Process, end, home
 
-MARK = "EAGLE3PIPE_ENGINE"  # in the environment of every process of an engine, with its id
 RECORD = "engine.json"
 _DYING_SECONDS = 15
 
@@ -39,6 +38,29 @@ class Resident:
         return self.server.pid
 
     @property
+    def mark(self) -> Mark:
+        return Mark("engine", self.id)
+
+    def occupies(self, gpus: list[str] | None) -> bool:
+        """Whether it is on any of these GPUs, each named by its index or its UUID. None is all of them."""
+        if gpus is None or self.gpus is None:
+            return [] not in (gpus, self.gpus)
+        return any(
+            name == own or (own.startswith("GPU-") and name.startswith(own))
+            for name in gpus
+            for own in self.gpus
+        )
+
+    def in_the_way(self) -> Refusal:
+        """Of an engine with other settings."""
+        return Refusal(
+            f"An engine with other settings holds the GPUs (pid {self.pid}, {self.model}).",
+            "Another run is using it: wait for that, or choose other GPUs with engine.devices."
+            if in_use(self.folder)
+            else "Repeat the settings that started it, or stop it with `eagle3pipe engine stop`.",
+        )
+
+    @property
     def key(self) -> str:
         return (self.folder / "key").read_text()
 
@@ -61,25 +83,14 @@ class Resident:
         """End the server and all its workers. A process has freed its GPU memory once it is gone."""
         if self.server.alive:
             end([self.server], grace=30)
-        while workers := carrying(MARK, self.id):
-            end(workers, grace=5)
-            if any(worker.alive for worker in workers):
-                return  # stuck in a driver; the record stays, so that stopping can be tried again
+        if not self.mark.end(grace=5):
+            return  # the record stays, so that stopping can be tried again
         with locked(engines_folder() / "start.lock"):
             current = Resident.read(self.folder)
             if current is not None and current.id == self.id:
                 if self.handover:
                     shutil.rmtree(self.handover, ignore_errors=True)
                 (self.folder / RECORD).unlink()
-
-
-@contextmanager
-def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[int]:
-    """Hold a lock, which may be shared, and yield its descriptor. The lock goes when its holders die."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        fcntl.flock(file, mode)
-        yield file.fileno()
 
 
 def in_use(folder: Path) -> bool:
@@ -103,8 +114,3 @@ def registered() -> list[Resident]:
 
 def list_engines() -> list[Resident]:
     return [resident for resident in registered() if resident.server.alive]
-
-
-def loads_of(run_dir: Path) -> set[str]:
-    """The ids of the engines that were started for a run folder."""
-    return {path.name for path in (run_dir / "loads").glob("*")}

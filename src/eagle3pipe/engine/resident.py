@@ -6,22 +6,22 @@ import logging
 import os
 import secrets
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from eagle3pipe.children import Child, Mark
 from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.handover import sweep
 from eagle3pipe.engine.installed import engine_path
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.log_tail import relay_log, why_it_died
-from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, locked, registered
+from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, registered
 from eagle3pipe.engine.server_log import load_progress
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.files import atomic, fingerprint
+from eagle3pipe.files import atomic, fingerprint, locked
 from eagle3pipe.processes import claimed_port
 from eagle3pipe.progress import track
 from eagle3pipe.settings.engine import EngineSettings
@@ -94,19 +94,12 @@ def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Pat
     env["PATH"] = engine_path(launch.command[0], env)
     gpus = _gpus(env)
     for other in list_engines():
-        if [] not in (gpus, other.gpus) and (not gpus or not other.gpus or set(gpus) & set(other.gpus)):
-            fix = (
-                "Another run is using it: wait for that, or choose other GPUs with engine.devices."
-                if in_use(other.folder)
-                else "Repeat the settings that started it, or stop it with `eagle3pipe engine stop`."
-            )
-            raise Refusal(
-                f"An engine with other settings holds the GPUs (pid {other.pid}, {other.model}). {fix}"
-            )
+        if other.occupies(gpus):
+            raise other.in_the_way()
     if launch.handover:
         launch.handover.mkdir(parents=True, exist_ok=True, mode=0o700)
         if launch.handover.stat().st_uid != os.getuid():
-            raise Refusal(f"{launch.handover} belongs to another user. Set engine.handover_dir.")
+            raise Refusal(f"{launch.handover} belongs to another user.", "Set engine.handover_dir.")
     if run_dir:
         (run_dir / "loads").mkdir(parents=True, exist_ok=True)
     key = secrets.token_urlsafe(32)
@@ -131,15 +124,10 @@ def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Pat
             "loads": run_dir and str(run_dir / "loads"),
         }
         keeper = [sys.executable, "-m", "eagle3pipe.engine.keeper", json.dumps(orders)]
-        subprocess.run(
-            [*keeper, *launch.command, "--host", "127.0.0.1", "--port", str(port)],
-            env={**env, "VLLM_API_KEY": key},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[lock, claim],
-            start_new_session=True,
-        )
+        command = [*keeper, *launch.command, "--host", "127.0.0.1", "--port", str(port)]
+        Child(
+            command, Mark("keeper"), env | {"VLLM_API_KEY": key}, output, "stays", pass_fds=[lock, claim]
+        ).wait()
 
 
 def _started(folder: Path) -> Resident:
@@ -172,7 +160,7 @@ def _wait_until_healthy(resident: Resident, engine: EngineSettings) -> None:
                 raise StageFailure(
                     f"The engine is still loading after engine.load_timeout ({show_duration(patience)}). It "
                     "was left running: repeat the command to wait longer, or run `eagle3pipe engine stop`.",
-                    resident.log,
+                    log=resident.log,
                 )
             progress.update(*(load_progress(resident.log.read_text(errors="replace")) or (0, None)))
             time.sleep(0.5)

@@ -5,16 +5,17 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from eagle3pipe.children import LOOPBACK
 from eagle3pipe.engine.installed import engine_python, find_vllm
-from eagle3pipe.engine.kv_cache import kv_cache_dtype, uses_mla
-from eagle3pipe.engine.launch import SERVED_NAME, Launch
+from eagle3pipe.engine.kv_cache import kv_cache_dtype
+from eagle3pipe.engine.launch import SERVED_NAME, Launch, given_environment
 from eagle3pipe.engine.vllm_args import Options, as_arguments, json_object, overlay, read_number, user_options
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings import Settings
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 
-__all__ = ["engine_python", "extraction_launch", "serve_command", "serving_launch"]
+Speculation = dict[str, Any]  # what a draft asks for in --speculative-config
 
 # vLLM skips its drafter, which is what records the states, for a batch that is about to reach the limit.
 _LENGTH_MARGIN = 16
@@ -22,8 +23,7 @@ _CONNECTOR = "--kv-transfer-config"
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # the workers' sockets stay on loopback too
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **LOOPBACK,
     "VLLM_ENGINE_READY_TIMEOUT_S": "86400",  # engine.load_timeout decides, not vLLM's ten minutes
     "PYTHONUNBUFFERED": "1",
 }
@@ -31,7 +31,7 @@ _ENVIRONMENT = {
 
 def extraction_launch(settings: Settings, target: Target, handover: Path) -> Launch:
     """The same settings give the same launch, which is how a later run finds the loaded engine."""
-    layers = {"eagle_aux_hidden_state_layer_ids": target.layer_ids(settings.model.layer_ids)}
+    layers = {"eagle_aux_hidden_state_layer_ids": target.layout(settings.model.layer_ids).layer_ids}
     extraction = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -51,31 +51,33 @@ def extraction_launch(settings: Settings, target: Target, handover: Path) -> Lau
     if not isinstance(kept, dict) or kept | storage != kept:
         raise Refusal(
             f"{_CONNECTOR} in engine.args or engine.flags must be a JSON object that leaves "
-            f"{' and '.join(storage)} alone. To move the files, set engine.handover_dir."
+            f"{' and '.join(storage)} alone.",
+            "To move the files, set engine.handover_dir.",
         )
     # Training likes expandable segments, so they may be in the shell or in hardware.env.
     allocator = settings.engine.env.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
     if "expandable_segments:True" in allocator:
         raise Refusal(
             f"engine.env has PYTORCH_CUDA_ALLOC_CONF={allocator}, with which vLLM refuses to hand states "
-            "over. Remove it; hardware.env can give it to the training ranks."
+            "over.",
+            "Remove it; hardware.env can give it to the training ranks.",
         )
     env = _environment(settings, target) | {"PYTORCH_CUDA_ALLOC_CONF": allocator}
     return Launch(_command(settings, target, options), env, handover)
 
 
-def serving_launch(settings: Settings, target: Target, draft: Path | None) -> Launch:
+def serving_launch(settings: Settings, target: Target, draft: Speculation | None) -> Launch:
     """The target with its draft, or alone, for measuring."""
-    ours = _pipeline_options(settings) | (_speculation(settings, target, draft) if draft else {})
+    ours = _pipeline_options(settings) | (_speculating(settings, draft) if draft else {})
     options = _options(settings, target, ours)
     options.pop(_CONNECTOR, None)
     options.pop("--disable-log-stats", None)  # it would turn the counters off
     return Launch(_command(settings, target, options), _environment(settings, target))
 
 
-def serve_command(settings: Settings, target: Target, draft: Path) -> str:
+def serve_command(settings: Settings, target: Target, draft: Speculation) -> str:
     """What the user pastes. It is stored with the draft, so it leaves out anything that may be a secret."""
-    options = _options(settings, target, _speculation(settings, target, draft))
+    options = _options(settings, target, _speculating(settings, draft))
     for private in (_CONNECTOR, "--hf-token"):
         options.pop(private, None)
     if not target.local:
@@ -88,14 +90,8 @@ def serve_command(settings: Settings, target: Target, draft: Path) -> str:
     return " \\\n  ".join(lines + [shlex.join([name, *values]) for name, values in options.items()])
 
 
-def _speculation(settings: Settings, target: Target, draft: Path) -> Options:
-    config: dict[str, Any] = {
-        "method": "eagle3",
-        "model": str(draft),
-        "num_speculative_tokens": settings.evaluate.draft_tokens,
-    }
-    if uses_mla(target):
-        config["attention_backend"] = "TRITON_ATTN"  # the draft is a Llama layer, which MLA backends crash on
+def _speculating(settings: Settings, draft: Speculation) -> Options:
+    config = draft | {"num_speculative_tokens": settings.evaluate.draft_tokens}
     return {"--speculative-config": [json.dumps(config)]}
 
 
@@ -123,7 +119,8 @@ def _options(settings: Settings, target: Target, more: Options) -> Options:
     if read_number(length, needed) < needed:
         raise Refusal(
             f"--max-model-len {length} in engine.args or engine.flags is below the {needed} that "
-            f"data.max_length={settings.data.max_length} needs. Remove it, or lower data.max_length."
+            f"data.max_length={settings.data.max_length} needs.",
+            "Remove it, or lower data.max_length.",
         )
     return options
 
@@ -142,11 +139,9 @@ def _environment(settings: Settings, target: Target) -> dict[str, str]:
     env = dict(_ENVIRONMENT)
     if settings.data.max_length <= target.max_positions < settings.data.max_length + _LENGTH_MARGIN:
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # only the margin is beyond the model's context
-    env |= settings.hardware.env | settings.engine.env
-    if settings.engine.devices is not None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, settings.engine.devices))
+    env |= given_environment(settings)
     if "VLLM_API_KEY" in env:
         raise Refusal(
-            "engine.env or hardware.env has VLLM_API_KEY. Remove it: the engine's key is generated."
+            "engine.env or hardware.env has VLLM_API_KEY.", "Remove it: the engine's key is generated."
         )
     return env

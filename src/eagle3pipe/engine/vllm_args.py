@@ -85,13 +85,16 @@ def _parse(args: list[str]) -> Options:
         elif groups:
             groups[-1].append(word)
         else:
-            raise Refusal(f"engine.args starts with {word!r}, which is not an option such as --dtype.")
+            raise Refusal(
+                f"engine.args starts with {word!r}, which is not an option such as --dtype.",
+                "Put the option first.",
+            )
     options: Options = {}
     for written, *values in groups:
         if " " in written:
             raise Refusal(
-                f"engine.args has an option and its value in one item, {written.split()[0]!r}. "
-                "Join them with `=`, or make them two items."
+                f"engine.args has an option and its value in one item, {written.split()[0]!r}.",
+                "Join them with `=`, or make them two items.",
             )
         first, *keys = written.split(".")
         if keys and len(values) == 1:  # vLLM's `--a.b 1` for `--a '{"b": 1}'`
@@ -106,7 +109,7 @@ def _parse(args: list[str]) -> Options:
 def _refuse_reserved(setting: str, name: str) -> None:
     for reserved, reason in _RESERVED.items():
         if reserved.startswith(name):  # vLLM's parser takes abbreviations
-            raise Refusal(f"{setting} has {name}. Remove it: {reason}.")
+            raise Refusal(f"{setting} has {name}.", f"Remove it: {reason}.")
 
 
 def _spelled(name: str) -> str:

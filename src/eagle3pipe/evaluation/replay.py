@@ -16,10 +16,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from eagle3pipe.drafts.stored import Draft, read_layer_ids
 from eagle3pipe.errors import Refusal
 from eagle3pipe.progress import track
-from eagle3pipe.shards.file import DamagedShard, Sequence
-from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.samples import supervised_spans
+from eagle3pipe.store.shard_file import Sequence
+from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.facts import Target
 
 _EXAMPLES = 6
@@ -28,7 +30,7 @@ _INTERVAL = (0.025, 0.975)
 
 
 @dataclass(frozen=True)
-class Answer:
+class Replayed:
     """One request to a server."""
 
     sample_id: str
@@ -59,30 +61,24 @@ def accepted_runs(answer: list[int], proposals: list[list[int]]) -> list[int]:
     return runs
 
 
-def replay_sequence(model: Any, sequence: Sequence, draft_tokens: int) -> list[Answer]:
+def replay_sequence(draft: Draft, sequence: Sequence, draft_tokens: int) -> list[Replayed]:
     """Each supervised stretch is one answer, whose prompt is all that comes before it."""
     import torch
 
-    from eagle3pipe.evaluation.proposals import propose
-
-    mask = np.concatenate([[False, False], sequence.loss_mask[1:], [False]])
-    spans = np.flatnonzero(mask[1:] != mask[:-1]).reshape(-1, 2).tolist()
-    if not spans:
+    if not (spans := supervised_spans(sequence.loss_mask)):
         return []
-    device, ids = model.fc.weight.device, sequence.input_ids.tolist()
-    after = [index for start, stop in spans for index in range(start, stop)]
-    states = sequence.states_tensor()[:, :3].flatten(1).to(device)
-    input_ids, newest = (torch.tensor(values, device=device) for values in (ids, after))
-    proposed = propose(model, states, input_ids, newest, draft_tokens)
+    ids, after = sequence.input_ids.tolist(), [index for start, stop in spans for index in range(start, stop)]
+    states = sequence.states_tensor()[:, :-1].flatten(1)
+    proposed = draft.propose(states, torch.tensor(ids), torch.tensor(after), draft_tokens)
     proposals = dict(zip(after, proposed.tolist(), strict=True))
     answers = []
     for start, stop in spans:
         runs = accepted_runs(ids[start:stop], [proposals[index] for index in range(start, stop)])
-        answers.append(Answer(sequence.sample_id, ids[:start], ids[start:stop], runs))
+        answers.append(Replayed(sequence.sample_id, ids[:start], ids[start:stop], runs))
     return answers
 
 
-def summarise(answers: Iterable[Answer], draft_tokens: int) -> dict[str, Any]:
+def summarise(answers: Iterable[Replayed], draft_tokens: int) -> dict[str, Any]:
     by_sample: dict[str, list[int]] = {}
     examples: list[dict[str, Any]] = []
     tokens = 0
@@ -95,8 +91,8 @@ def summarise(answers: Iterable[Answer], draft_tokens: int) -> dict[str, Any]:
     runs = np.array([run for sample in by_sample.values() for run in sample])
     if not len(runs):
         raise Refusal(
-            "No evaluation prompt has an answer of two tokens or more, so there is nothing to draft. "
-            "Give other prompts in evaluate.path, or raise data.max_length."
+            "No evaluation prompt has an answer of two tokens or more, so there is nothing to draft.",
+            "Give other prompts in evaluate.path, or raise data.max_length.",
         )
     shares = _resampled_shares([sample for sample in by_sample.values() if sample], draft_tokens)
     return {
@@ -123,65 +119,55 @@ def _resampled_shares(samples: list[list[int]], draft_tokens: int) -> npt.NDArra
 
 
 def evaluate_draft(
-    draft: Path, target: Target, store: ShardStore, sample_ids: list[str], draft_tokens: int
+    folder: Path, target: Target, store: ShardStore, sample_ids: list[str], draft_tokens: int
 ) -> dict[str, Any]:
     """The content of evaluation.json. On a GPU it works in a child, which takes its memory with it."""
     import torch
 
     with track("evaluate", len(sample_ids), "samples") as progress:
         if not torch.cuda.is_available():
-            return _evaluate(draft, target, store, sample_ids, draft_tokens, progress.update)
+            return _evaluate(folder, target, store, sample_ids, draft_tokens, progress.update)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            evaluation = child.submit(
-                _evaluate_in_child, draft, target, store, sample_ids, draft_tokens
-            ).result()
-        if isinstance(evaluation, tuple):
-            raise DamagedShard(*evaluation)
+            evaluation = child.submit(_evaluate, folder, target, store, sample_ids, draft_tokens).result()
         progress.update(len(sample_ids))
         return evaluation
 
 
-def _evaluate_in_child(*arguments: Any) -> dict[str, Any] | tuple[Path, str]:
-    try:
-        return _evaluate(*arguments)
-    except DamagedShard as damaged:  # which cannot be pickled
-        return damaged.path, damaged.reason
-
-
 def _evaluate(
-    draft: Path,
+    folder: Path,
     target: Target,
     store: ShardStore,
     sample_ids: list[str],
     draft_tokens: int,
     on_progress: Callable[[int], None] = lambda _: None,
 ) -> dict[str, Any]:
-    from eagle3pipe.training.model import load_draft
-
-    model = _placed(load_draft(draft))
-    found = model.config.eagle_aux_hidden_state_layer_ids, model.hidden_size
-    if found != (store.layer_ids[:3], target.hidden_size):
+    draft, layout = Draft.load(folder), store.layout
+    _place(draft.model)
+    found = read_layer_ids(draft.config, target), draft.head.shape[1]
+    if found != (layout.draft_layers, layout.hidden_size):
         raise Refusal(
-            f"{draft} reads layers {found[0]} of width {found[1]}, and {store.folder} holds layers "
-            f"{store.layer_ids[:3]} of width {target.hidden_size}. Run with redo=export."
+            f"{folder} reads layers {found[0]} of width {found[1]}, and {store.folder} holds layers "
+            f"{layout.draft_layers} of width {layout.hidden_size}.",
+            "Run with redo=export.",
         )
 
-    def answers() -> Iterable[Answer]:
+    def answers() -> Iterable[Replayed]:
         done = set()
         for sequence in store.sequences(sample_ids):
-            yield from replay_sequence(model, sequence, draft_tokens)
+            yield from replay_sequence(draft, sequence, draft_tokens)
             done.add(sequence.sample_id)
             on_progress(len(done))
 
     return summarise(answers(), draft_tokens)
 
 
-def _placed(model: Any) -> Any:
+def _place(model: Any) -> None:
     """On a GPU with room for it. If an engine fills them all, on the CPU."""
     import torch
 
     needed = sum(parameter.nbytes for parameter in model.parameters()) + 8 * 2**30
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         if torch.cuda.mem_get_info(index)[0] > needed:
-            return model.to(torch.device("cuda", index))
-    return model.float()
+            model.to(torch.device("cuda", index))
+            return
+    model.float()

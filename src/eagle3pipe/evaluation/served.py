@@ -4,33 +4,32 @@ vLLM cannot turn speculation off for a request, so the target is loaded twice. E
 stored, and a failure leaves the server up, so a further attempt repeats neither.
 """
 
+import asyncio
 import logging
 import math
-import time
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from eagle3pipe.engine.client import healthy
+from eagle3pipe.engine.client import Client, Request, RequestFailed, healthy
 from eagle3pipe.engine.installed import INSTALL_FIX, engine_python, find_vllm
-from eagle3pipe.engine.launch import SERVED_NAME, Launch
+from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.log_tail import why_it_died
-from eagle3pipe.engine.registry import list_engines, loads_of
+from eagle3pipe.engine.registry import Resident, list_engines
 from eagle3pipe.engine.resident import find_engine, release, use_engine
-from eagle3pipe.engine.vllm import serving_launch
+from eagle3pipe.engine.vllm import Speculation, serving_launch
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import fingerprint, read_json, write_json
 from eagle3pipe.progress import track
+from eagle3pipe.samples import supervised_spans
 from eagle3pipe.settings import Settings
-from eagle3pipe.shards.file import Sequence
-from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.store.record import loads_of
+from eagle3pipe.store.shard_file import Sequence
+from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import download_weights
 
@@ -59,7 +58,7 @@ class Measured:
 def measure_served(
     settings: Settings,
     target: Target,
-    draft: Path,
+    draft: Speculation,
     store: ShardStore,
     sample_ids: list[str],
     stop_token_ids: list[int],
@@ -68,7 +67,9 @@ def measure_served(
 ) -> dict[str, Any]:
     """`served` of evaluation.json. A disagreement is logged and recorded; raising would only reload."""
     if find_vllm(settings.engine) is None:
-        raise Refusal(f"evaluate.serve=true, and {engine_python(settings.engine)} has no vLLM. {INSTALL_FIX}")
+        raise Refusal(
+            f"evaluate.serve=true, and {engine_python(settings.engine)} has no vLLM.", f"{INSTALL_FIX}"
+        )
     download_weights(target)
     turns = [turn for sequence in store.sequences(sample_ids) for turn in _turns(sequence)]
 
@@ -102,7 +103,7 @@ def compare(
     drafts, accepted = counters[_DRAFTS], counters[_ACCEPTED]
     if drafts == 0:
         raise Refusal(
-            "vLLM counted no drafts. Remove whatever in engine.args turns speculation or metrics off."
+            "vLLM counted no drafts.", "Remove whatever in engine.args turns speculation or metrics off."
         )
     tokens, length = sum(map(len, drafted.answers)), 1 + accepted / drafts
     identical = sum(ours == theirs for ours, theirs in zip(drafted.answers, plain.answers, strict=True))
@@ -163,13 +164,9 @@ def read_counters(metrics: str) -> Counter[str]:
     return counters
 
 
-def _turns(sequence: Sequence) -> Iterator[Turn]:
-    ids, start = sequence.input_ids.tolist(), 1
-    for supervised, stretch in groupby(sequence.loss_mask[1:]):
-        stop = start + len(list(stretch))
-        if supervised:
-            yield ids[:start], ids[start:stop]
-        start = stop
+def _turns(sequence: Sequence) -> list[Turn]:
+    ids = sequence.input_ids.tolist()
+    return [(ids[:start], ids[start:stop]) for start, stop in supervised_spans(sequence.loss_mask)]
 
 
 def _measure(
@@ -180,51 +177,40 @@ def _measure(
     for other in list_engines():  # such as the one that engine.keep left after extraction
         if other != wanted and other.id in loads_of(settings.run_dir):
             release(other)
+    requests = [Request(prompt, len(stored), stop_token_ids=tuple(stop)) for prompt, stored in turns]
     with use_engine(launch, target, engine, settings.run_dir) as resident:
-        http = httpx.Client(
-            base_url=resident.url,
-            headers={"Authorization": f"Bearer {resident.key}"},
-            timeout=engine.request_timeout,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=False,
-        )
         try:
-            prompt, stored = turns[0]
-            _answer(http, (prompt, stored[:16]), stop)  # the first request compiles kernels
-            before = read_counters(http.get("/metrics").raise_for_status().text)
-            answers, rate_batched = _timed(http, turns, stop, engine.concurrency)
-            counters = read_counters(http.get("/metrics").raise_for_status().text) - before
-            rate_alone = _timed(http, turns[:_ALONE], stop, 1)[1]
-        except httpx.HTTPError as error:
-            failed = f"vLLM failed a request {name} ({error!r})"
+            measured = asyncio.run(_ask(resident, requests, engine))
+        except RequestFailed as error:
+            failed = f"vLLM failed a request {name} ({error})"
             if healthy(resident.url):
-                raise StageFailure(f"{failed}.", resident.log) from error
+                raise StageFailure(f"{failed}.", log=resident.log) from error
             raise why_it_died(resident.log, failed) from error
-        finally:
-            http.close()
     release(resident)
+    return measured
+
+
+async def _ask(resident: Resident, requests: list[Request], engine: EngineSettings) -> Measured:
+    async with Client(resident.url, resident.key, engine.request_timeout) as client:
+        first = requests[0]
+        await client.answer(replace(first, max_tokens=min(first.max_tokens, 16)))  # it compiles kernels
+        before = read_counters(await client.metrics())
+        answers, rate_batched = await _timed(client, requests, engine.concurrency)
+        counters = read_counters(await client.metrics()) - before
+        _, rate_alone = await _timed(client, requests[:_ALONE], 1)
     return Measured(answers, counters, rate_alone, rate_batched)
 
 
-def _timed(
-    http: httpx.Client, turns: list[Turn], stop: list[int], at_once: int
-) -> tuple[list[list[int]], float]:
+async def _timed(client: Client, requests: list[Request], at_once: int) -> tuple[list[list[int]], float]:
     """The answers, and their tokens per second of wall time, prefill included."""
-    answers, started, pool = [], time.monotonic(), ThreadPoolExecutor(at_once)
-    try:
-        with track("serve", len(turns), "prompts") as progress:
-            for answer in pool.map(lambda turn: _answer(http, turn, stop), turns):
-                answers.append(answer)
-                progress.advance()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    return answers, sum(map(len, answers)) / (time.monotonic() - started)
+    slots = asyncio.Semaphore(at_once)
 
+    async def answer(request: Request) -> list[int]:
+        async with slots:
+            tokens = await client.answer(request)
+        progress.advance()
+        return tokens
 
-def _answer(http: httpx.Client, turn: Turn, stop: list[int]) -> list[int]:
-    prompt, stored = turn
-    request = {"model": SERVED_NAME, "prompt": prompt, "max_tokens": len(stored), "temperature": 0}
-    reply = http.post("/v1/completions", json={**request, "stop_token_ids": stop, "return_token_ids": True})
-    if reply.is_error:
-        raise httpx.HTTPError(f"{reply.status_code}: {reply.text[:300]}")
-    return list(reply.json()["choices"][0]["token_ids"])
+    with track("serve", len(requests), "prompts") as progress:
+        answers = await asyncio.gather(*map(answer, requests))
+    return answers, sum(map(len, answers)) / progress.seconds

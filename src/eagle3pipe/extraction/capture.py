@@ -5,23 +5,15 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 
 from eagle3pipe.engine.client import Completion, Request, RequestFailed
-from eagle3pipe.engine.handover import States
-from eagle3pipe.extraction.answers import Answer
-from eagle3pipe.extraction.split import Split
 from eagle3pipe.files import fingerprint
 from eagle3pipe.samples import Sample, Tokens
-from eagle3pipe.shards.file import Sequence
+from eagle3pipe.states import States
+from eagle3pipe.store.answers import Answer
+from eagle3pipe.store.shard_file import Sequence
+from eagle3pipe.store.split import Split
 
 Complete = Callable[[Request], Awaitable[Completion]]
 NextPrompt = Callable[[Sample, list[list[int]]], list[int] | None]
-
-
-def known_tokens(split: Split, sample: Sample) -> list[Tokens] | None:
-    """None while the answers remain to be generated."""
-    if not sample.generate:
-        return [Tokens(sample.input_ids, sample.loss_mask)]
-    answer = split.answers.get(sample.id)
-    return answer.sequences if answer else None
 
 
 def as_sequence(sample_id: str, tokens: Tokens, states: States) -> Sequence:

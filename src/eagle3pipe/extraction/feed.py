@@ -8,21 +8,22 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import Request, RequestFailed
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.extraction.audit import Audit, WrongAnswers, WrongStates, is_audited
-from eagle3pipe.extraction.capture import NextPrompt, generate, known_tokens, prefill
-from eagle3pipe.extraction.packer import Packer, cost
-from eagle3pipe.extraction.split import Split, Work
+from eagle3pipe.extraction.capture import NextPrompt, generate, prefill
+from eagle3pipe.extraction.packer import Packer
+from eagle3pipe.extraction.work import Work, room_for
 from eagle3pipe.progress import Progress, track
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.engine import EngineSettings
-from eagle3pipe.shards.file import Sequence
-from eagle3pipe.shards.store import Shard
+from eagle3pipe.store.shard_file import Sequence
+from eagle3pipe.store.shards import Shard
+from eagle3pipe.store.split import Split
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +41,10 @@ class _Item:
     size: int  # in bytes; where answers are to be generated, the most that one sequence takes
 
 
-def new_sizes(work: Work) -> Iterator[int]:
-    """For each of the work's new samples, the room without which it would not be asked for."""
-    return (_item(work, sample_id, None).size for sample_id in work.new)
-
-
 def _item(work: Work, sample_id: str, shard: Shard | None) -> _Item:
-    split = work.split
-    sample = split.samples.get(sample_id)
-    known = known_tokens(split, sample)
-    most = split.sampling.max_length
-    if sample.conversation is None:  # one turn
-        most = min(len(sample.input_ids) + split.sampling.max_new_tokens, most)
-    lengths = [len(tokens.input_ids) for tokens in known] if known else [most]
-    return _Item(split, sample, known, shard, work.vital, cost(lengths, split.store.hidden_size))
+    sample = work.split.samples.get(sample_id)
+    known = work.split.known_tokens(sample)
+    return _Item(work.split, sample, known, shard, work.vital, room_for(work.split, sample, known))
 
 
 class Feed:
@@ -104,8 +95,9 @@ class Feed:
                 split.answers.forget(sample_ids)
         return Refusal(
             f"The engine failed the canary on a real sample: {fault}. The {count} shards that it has just "
-            f"written will be {again} again; redo=extract prefills earlier ones anew too. Use the tested "
-            "vLLM (scripts/install-engine), or lower engine.concurrency so that no request is preempted."
+            f"written will be {again} again; redo=extract prefills earlier ones anew too.",
+            "Use the tested vLLM (scripts/install-engine), or lower engine.concurrency so that no request "
+            "is preempted.",
         )
 
     async def _run(self) -> None:
@@ -129,12 +121,7 @@ class Feed:
 
     def _items(self) -> Iterator[_Item]:
         for work in self._works:
-            current = set(work.split.usable_ids())
-            for recorded in work.rebuild:
-                # Samples that were set aside or have left the data are dropped: nothing reads them.
-                shard = replace(
-                    recorded, sample_ids=[each for each in recorded.sample_ids if each in current]
-                )
+            for shard in work.rebuild:
                 for sample_id in dict.fromkeys(shard.sample_ids):
                     yield _item(work, sample_id, shard)
             for sample_id in work.new:
@@ -215,7 +202,7 @@ class Feed:
         failed = self._failed[item.split]
         failed[item.sample.id] = reason
         self._failures_in_a_row += 1
-        count, total = len(failed) + len(item.split.ids) - len(item.split.usable_ids()), len(item.split.ids)
+        count, total = len(failed) + int((~item.split.usable()).sum()), len(item.split.ids)
         if count == total or (
             self._failures_in_a_row % _FAILURES_IN_A_ROW == 0 and not await self._works_at_all()
         ):

@@ -1,17 +1,10 @@
 """Samples into shards, in the order in which they arrive."""
 
-from eagle3pipe.extraction.split import Work
-from eagle3pipe.shards.file import Sequence, ShardWriter, shard_bytes
-from eagle3pipe.shards.store import Shard
+from eagle3pipe.extraction.work import Work, disk_bytes
+from eagle3pipe.store.shard_file import Sequence, ShardWriter
+from eagle3pipe.store.shards import Shard
 
-# Upper bounds on a shard's record, which counts towards a disk budget, as does its copy while rewritten.
-_RECORD_BYTES, _RECORD_BYTES_EACH = 600, 100
-
-
-def cost(lengths: list[int], hidden_size: int, own_shard: bool = True) -> int:
-    """The most disk that sequences of these lengths take, in a shard of their own or in one that is open."""
-    size = shard_bytes(sum(lengths), len(lengths), hidden_size) + _RECORD_BYTES_EACH * len(lengths)
-    return size + _RECORD_BYTES if own_shard else size - shard_bytes(0, 0, hidden_size)
+_SHARDS_BETWEEN_INDEXES = 500  # so that `status` stays quick during an extraction of days
 
 
 class Packer:
@@ -21,7 +14,7 @@ class Packer:
         self.room = work.room
         self.committed: list[str] = []  # the shards' names
         self._split = work.split
-        self._store = work.split.store
+        self._store = work.split.store.create()
         self._max_tokens = max_tokens
         self._number = self._store.next_number()
         self._open: ShardWriter | None = None
@@ -33,7 +26,7 @@ class Packer:
         lengths = [len(sequence.input_ids) for sequence in sequences]
         if self._open_tokens + sum(lengths) > self._max_tokens:
             self.seal()
-        size = cost(lengths, self._store.hidden_size, own_shard=self._open is None)
+        size = disk_bytes(lengths, self._store.layout, own_shard=self._open is None)
         if size > self.room:
             return False
         self.room -= size
@@ -76,3 +69,5 @@ class Packer:
     def _commit(self, writer: ShardWriter) -> None:
         self._split.answers.flush()  # first, so that every shard can be rebuilt
         self.committed.append(self._store.commit(writer).name)
+        if len(self.committed) % _SHARDS_BETWEEN_INDEXES == 0:
+            self._split.index.save()

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 
+import numpy as np
+
 from eagle3pipe.engine import canary
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client, RequestFailed, healthy
@@ -16,15 +18,19 @@ from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.log_tail import why_it_died
 from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import EngineLost, Pool
-from eagle3pipe.engine.registry import Resident, list_engines, loads_of
+from eagle3pipe.engine.registry import Resident, list_engines
 from eagle3pipe.engine.resident import find_engine, release, use_engine
 from eagle3pipe.errors import StageFailure
+from eagle3pipe.extraction.capture import NextPrompt
 from eagle3pipe.extraction.feed import Feed
-from eagle3pipe.extraction.split import Split, Work
+from eagle3pipe.extraction.work import Work
 from eagle3pipe.files import write_json
-from eagle3pipe.samples import Sample
 from eagle3pipe.settings import Settings
-from eagle3pipe.shards.file import DamagedShard
+from eagle3pipe.store.ledger import READY
+from eagle3pipe.store.record import loads_of
+from eagle3pipe.store.shard_file import DamagedShard
+from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.store.split import Split
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import download_weights
 
@@ -44,10 +50,14 @@ class Engines:
     Leaving the block detaches. The resident engine stops only through `finish`, so a failure leaves it up.
     """
 
-    def __init__(self, settings: Settings, target: Target, splits: list[Split]) -> None:
+    def __init__(
+        self, settings: Settings, target: Target, splits: list[Split], next_prompt: NextPrompt
+    ) -> None:
         self._settings = settings
         self._target = target
         self._splits = splits
+        self._next_prompt = next_prompt
+        self._layout = splits[0].store.layout
         self._attachment = ExitStack()
         self._resident: Resident | None = None
         self._proven: set[str] = set()
@@ -87,10 +97,10 @@ class Engines:
             if self._resident:  # or every later attempt would attach to it again
                 release(self._resident)
             raise StageFailure(
-                "The engine is stuck: it answers /health, but not the canary.", log_path
+                "The engine is stuck: it answers /health, but not the canary.", log=log_path
             ) from None
         except RequestFailed as error:
-            raise StageFailure(f"The engine failed the canary's requests: {error}.", log_path) from error
+            raise StageFailure(f"The engine failed the canary's requests: {error}.", log=log_path) from error
         except StageFailure as error:
             error.log = error.log or log_path
             raise
@@ -131,8 +141,9 @@ class Engines:
             clients: list[Client] = []
             known: canary.Known = []
             for url in urls:
-                client = Client(url, key, self._target.hidden_size, engine.request_timeout)
-                stack.push_async_callback(client.close)
+                client = await stack.enter_async_context(
+                    Client(url, key, engine.request_timeout, self._layout)
+                )
                 if url not in self._proven:
                     known = await self._prove(client, known or self._stored_states())
                     self._proven.add(url)
@@ -147,17 +158,15 @@ class Engines:
 
     @cached_property
     def _canary(self) -> canary.Canary:
-        layer_ids, min_cosine = self._splits[0].store.layer_ids, self._settings.engine.min_cosine
+        layer_ids, min_cosine = self._layout.layer_ids, self._settings.engine.min_cosine
         return canary.Canary(Head.load(self._target), Likeness.of(self._target, layer_ids, min_cosine))
 
     def _canary_prompts(self) -> list[list[int]]:
         """A kept sample is cut before its answer, so that there is room for the canary's own."""
         split = self._splits[0]
         limit = min(_CANARY_PROMPT_TOKENS, split.sampling.max_length - canary.ANSWER_TOKENS)
-        return [
-            split.samples.get(each).input_ids[: max(limit, 1)]
-            for each in split.usable_ids()[: canary.PROMPTS]
-        ]
+        first = split.ids[np.flatnonzero(split.usable())[: canary.PROMPTS]]
+        return [split.samples.get(each).input_ids[: max(limit, 1)] for each in first]
 
     async def _prove(self, client: Client, known: canary.Known) -> canary.Known:
         split, prompts = self._splits[0], self._canary_prompts()
@@ -170,38 +179,33 @@ class Engines:
             raise _Stuck from None
         verdict = "failed" if found.faults else "passed"
         log.info(
-            "The canary %s, for layers %s: %s.", verdict, split.store.layer_ids, "; ".join(found.figures)
+            "The canary %s, for layers %s: %s.", verdict, self._layout.layer_ids, "; ".join(found.figures)
         )
         if found.faults:
-            raise canary.refusal(client, found.faults[0])
+            raise canary.refusal(client, *found.faults[0])
         if self._settings.engine.urls:
-            _record_assumption(split.store.folder, client.url, split.store.layer_ids)
+            _record_assumption(split.store.create(), client.url)
         return found.known
 
     def _stored_states(self) -> canary.Known:
         """The beginnings of a few sequences of one shard."""
         for split in self._splits:
-            for shard in split.store.shards():
-                if shard.state == "ready":
-                    with suppress(DamagedShard):  # whoever needs the shard will have it repaired
-                        reader, known = split.store.reader(shard), []
-                        for sequence in map(reader.read, range(min(len(reader), canary.PROMPTS))):
-                            states = sequence.states[: canary.KNOWN_TOKENS].copy()
-                            known.append((sequence.input_ids[: len(states)].tolist(), states))
-                        return known
+            for shard in map(split.store.shard, np.flatnonzero(split.index.ledger().where(READY)).tolist()):
+                with suppress(DamagedShard):  # whoever needs the shard will have it repaired
+                    reader, known = split.store.reader(shard), []
+                    for sequence in map(reader.read, range(min(len(reader), canary.PROMPTS))):
+                        states = sequence.states[: canary.KNOWN_TOKENS].copy()
+                        known.append((sequence.input_ids[: len(states)].tolist(), states))
+                    return known
         return []
-
-    def _next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
-        from eagle3pipe.data.chat import load_chat
-
-        return load_chat(self._settings.model, self._target).next_prompt(sample, answers)
 
 
 def _no_replica(urls: list[str]) -> StageFailure:
     return StageFailure(f"None of the engines in engine.urls answers ({', '.join(urls)}). Start one of them.")
 
 
-def _record_assumption(store: Path, url: str, layer_ids: list[int]) -> None:
-    log.info("A server cannot be asked for its layers: %s is assumed to capture %s.", url, layer_ids[:3])
-    assumed = {"assumed_layer_ids": layer_ids[:3], "verified_layer_id": layer_ids[3], "source": "engine.urls"}
-    write_json(store / "assumed.json", assumed)
+def _record_assumption(store: ShardStore, url: str) -> None:
+    assumed, verified = store.layout.draft_layers, store.layout.last_layer
+    log.info("A server cannot be asked for its layers: %s is assumed to capture %s.", url, assumed)
+    record = {"assumed_layer_ids": assumed, "verified_layer_id": verified, "source": "engine.urls"}
+    write_json(store.folder / "assumed.json", record)

@@ -1,29 +1,45 @@
 """Where a run's artifacts lie: each is named by a fingerprint of exactly the inputs that decide it.
 
 Everything here is worked out when first asked for, since later names depend on earlier results.
+Only the target and the hashes of the user's files are stored on the way; asking creates no artifact.
 """
 
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.inputs import evaluation_inputs, sample_inputs
-from eagle3pipe.data.sample_set import SampleSet
+from eagle3pipe.drafts.stored import speculation_of
+from eagle3pipe.drafts.warm_start import find_warm_start
+from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.errors import Refusal
-from eagle3pipe.extraction.answers import Answers
-from eagle3pipe.extraction.placement import runs_together
 from eagle3pipe.extraction.session import Engines
-from eagle3pipe.extraction.split import Sampling, Split
-from eagle3pipe.extraction.supply import Supply
 from eagle3pipe.files import fingerprint, read_json
+from eagle3pipe.pipeline.rounds import Rounds
+from eagle3pipe.pipeline.schedule import Rules, Schedule
+from eagle3pipe.samples import Sample
 from eagle3pipe.settings import Settings
-from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.settings.data import DataSettings
+from eagle3pipe.settings.inputs import ANSWERS, SHAPE, STEPS, named_inputs
+from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.store.answers import Answers
+from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.store.split import Sampling, Split
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
-from eagle3pipe.training.job import training_inputs
 
 Inputs = dict[str, Any]
+
+_GREEDY: Inputs = {"temperature": 0.0, "top_p": 1.0, "seed": 0}
+
+
+def training_inputs(train: TrainSettings, draft: DraftSettings, run_dir: Path) -> Inputs:
+    """The settings that decide the weights."""
+    inputs = named_inputs(train, "train", STEPS)
+    if train.init_from is not None:
+        return inputs | {"train.init_from contents": find_warm_start(train.init_from, run_dir).digest}
+    return inputs | named_inputs(draft, "draft", SHAPE)
 
 
 class Artifacts:
@@ -53,62 +69,80 @@ class Artifacts:
     def prompts_folder(self) -> Path:
         return self.root / "samples" / fingerprint(self.prompt_inputs)
 
+    @property
+    def is_prepared(self) -> bool:
+        return SampleSet.exists(self.samples_folder) and SampleSet.exists(self.prompts_folder)
+
     @cached_property
     def training(self) -> Split:
-        data, samples = self.settings.data, SampleSet(self.samples_folder)
-        if not (ids := samples.ids(held_out=False)) or not samples.summary["held_out"]:
-            raise Refusal(
-                "The data holds only one prompt, and two are needed: one to train on and one to hold out. "
-                "Add rows, or raise data.max_samples."
-            )
-        sampling = Sampling(data.max_length, data.max_new_tokens, data.temperature, data.top_p, data.seed)
+        data = self.settings.data
         if data.temperature == 0:  # nucleus and seed then decide nothing
-            sampling = Sampling(data.max_length, data.max_new_tokens)
-        # Ids are hashes, so in their order each round under a disk budget is a fair draw.
-        return self._split("training", samples, sorted(ids), sampling, data.responses == "generate")
+            data = data.model_copy(update=_GREEDY)
+        return self._split("training", self.samples_folder, data)
 
     @cached_property
     def evaluation(self) -> Split:
-        data, prompts = self.settings.data, SampleSet(self.prompts_folder)
-        greedy = Sampling(data.max_length, data.max_new_tokens)
-        return self._split("evaluation", prompts, prompts.ids(held_out=True), greedy, True)
+        data = self.settings.data.model_copy(update=_GREEDY | {"responses": "generate"})
+        return self._split("evaluation", self.prompts_folder, data)
 
-    def _split(
-        self, purpose: str, samples: SampleSet, ids: list[str], sampling: Sampling, generates: bool
-    ) -> Split:
+    def _split(self, purpose: str, samples: Path, data: DataSettings) -> Split:
         """Samples are kept by id, so the data itself is no input: more of it adds to the same shards."""
-        target, layer_ids = self.target, self.target.layer_ids(self.settings.model.layer_ids)
+        target, layout = self.target, self.target.layout(self.settings.model.layer_ids)
         inputs: Inputs = {"for": purpose, "model": target.identity}
-        if generates:
-            inputs |= {f"data.{name}": value for name, value in asdict(sampling).items()}
+        if data.responses == "generate":
+            inputs |= named_inputs(data, "data", ANSWERS)
         answers = Answers(self.root / "answers" / f"{fingerprint(inputs)}.sqlite")
-        inputs["model.layer_ids"] = layer_ids[:3]
+        inputs["model.layer_ids"] = layout.draft_layers
         folder = self.root / "shards" / fingerprint(inputs)
-        store = ShardStore.create(
-            folder, target.path, target.revision, layer_ids, target.hidden_size, inputs=inputs
-        )
-        return Split(samples, ids, sampling, answers, store)
+        store = ShardStore.of(folder, layout, target.path, target.revision, inputs=inputs)
+        sampling = Sampling(data.max_length, data.max_new_tokens, data.temperature, data.top_p, data.seed)
+        return Split(SampleSet(samples), purpose == "evaluation", sampling, answers, store)
+
+    def require_both_splits(self) -> None:
+        summary = SampleSet(self.samples_folder).summary
+        if not 0 < summary["held_out"] < summary["samples"]:
+            raise Refusal(
+                "The data holds only one prompt, and two are needed: one to train on and one to hold out.",
+                "Add rows, or raise data.max_samples.",
+            )
+
+    def check_shards(self, thorough: bool = False) -> None:
+        self.training.check_shards(thorough)
+        self.evaluation.check_shards(thorough)
 
     @cached_property
     def training_inputs(self) -> Inputs:
         own = training_inputs(self.settings.train, self.settings.draft, self.root)
-        shards, samples = self.training.store.folder.name, fingerprint(self.training.ids)
+        shards, samples = self.training.store.folder.name, self.training.ids.fingerprint
         return own | {"the shards": shards, "the training samples": samples}
 
     @property
     def training_folder(self) -> Path:
         return self.root / "checkpoints" / fingerprint(self.training_inputs)
 
-    @cached_property
-    def supply(self) -> Supply:
-        settings = self.settings
-        budget, together = settings.shards.disk_budget, runs_together(settings)
-        return Supply(
-            self.training, self.evaluation, self.training_folder, settings.train.epochs, budget, together
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            self.settings.train.epochs, self.settings.shards.disk_budget, self.settings.runs_together
         )
 
+    @cached_property
+    def rounds(self) -> Rounds:
+        return Rounds(self.training, self.evaluation, self.training_folder, self.rules)
+
+    def schedule(self) -> Schedule:
+        return self.rounds.schedule(self.engines())
+
     def engines(self) -> Engines:
-        return Engines(self.settings, self.target, [self.training, self.evaluation])
+        return Engines(self.settings, self.target, [self.training, self.evaluation], self._next_prompt)
+
+    def _next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
+        from eagle3pipe.data.chat import load_chat
+
+        return load_chat(self.settings.model, self.target).next_prompt(sample, answers)
+
+    def serve_command(self, draft: Path) -> str:
+        return serve_command(self.settings, self.target, speculation_of(draft, self.target))
 
     @property
     def draft_inputs(self) -> Inputs:
@@ -124,7 +158,9 @@ class Artifacts:
     def evaluation_inputs(self) -> Inputs:
         return {
             "the draft": self.draft_folder.name,
-            "the evaluation prompts": fingerprint([self.evaluation.store.folder.name, self.evaluation.ids]),
+            "the evaluation prompts": fingerprint(
+                [self.evaluation.store.folder.name, list(self.evaluation.ids)]
+            ),
             "evaluate.draft_tokens": self.settings.evaluate.draft_tokens,
         }
 

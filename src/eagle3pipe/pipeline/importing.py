@@ -7,7 +7,7 @@ from eagle3pipe.engine.handover import BadStates, read_states
 from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.capture import as_sequence
 from eagle3pipe.extraction.packer import Packer
-from eagle3pipe.extraction.split import Work, whole_split
+from eagle3pipe.extraction.work import Work
 from eagle3pipe.files import size_of
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.progress import track
@@ -27,14 +27,15 @@ def import_hidden_states(run: Run, states: Path) -> tuple[int, int]:
     """
     if not any(states.glob("hs_*.safetensors")):
         raise Refusal(
-            f"{states} holds no hs_N.safetensors files. Give the folder that speculators wrote them to."
+            f"{states} holds no hs_N.safetensors files.", "Give the folder that speculators wrote them to."
         )
     run.run_stage("prepare")
+    run.artifacts.require_both_splits()
     run.note_artifacts("extract")
     run.record.save()
     split, shards = run.artifacts.training, run.settings.shards
-    split.store.sweep()
-    new = whole_split(split).new
+    split.check_shards()
+    new = split.ids[split.index.ledger().unrecorded(split.usable())]
     room = (
         float("inf")
         if shards.disk_budget is None
@@ -49,7 +50,7 @@ def import_hidden_states(run: Run, states: Path) -> tuple[int, int]:
                 if not path.exists():
                     continue
                 try:
-                    found = read_states(path, sample.input_ids[:-1], split.store.hidden_size, prefix=True)
+                    found = read_states(path, sample.input_ids[:-1], split.store.layout, prefix=True)
                 except BadStates as error:
                     problems.append(f"{path}: {error}")
                     if not taken and len(problems) == _FIRST_FILES:
@@ -68,8 +69,9 @@ def import_hidden_states(run: Run, states: Path) -> tuple[int, int]:
         packer.abandon()
     if problems and not taken and len(new) == len(split.ids):
         raise Refusal(
-            f"None of the files could be used. {problems[0]}. They must be of this dataset and this model, "
-            "with four layers: the three for the draft, and the last."
+            f"None of the files could be used. {problems[0]}.",
+            "They must be of this dataset and this model, with four layers: the three for the draft, and "
+            "the last.",
         )
     for problem in problems[:_SHOWN]:
         log.warning("Left out %s.", problem)

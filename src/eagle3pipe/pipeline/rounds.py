@@ -1,80 +1,119 @@
-"""The train stage: run the trainer, and keep it supplied with rounds of shards."""
+"""Carrying out the scheduler's decisions. All of its state is in files, so it goes on after any kill."""
 
-from itertools import chain
+import logging
+from pathlib import Path
 
-from eagle3pipe.errors import StageFailure
-from eagle3pipe.extraction.capture import known_tokens
+import numpy as np
+
+from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.session import Engines
-from eagle3pipe.extraction.supply import Supply
-from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.redaction import hide_in
-from eagle3pipe.shards.rounds import read_round
-from eagle3pipe.training.job import Job, read_position
-from eagle3pipe.training.launch import TrainerProcess, running_trainer
-from eagle3pipe.training.token_counts import counts_path, save_counts
+from eagle3pipe.extraction.work import Work, room_for
+from eagle3pipe.files import size_of
+from eagle3pipe.pipeline.schedule import NoRoom, Purpose, Retire, Rules, Schedule, State, Stock, Visit
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.ids import Places
+from eagle3pipe.store.rounds import Round, count_published, publish_round, read_round, round_path
+from eagle3pipe.store.split import Split
+from eagle3pipe.units import show_bytes
 
-_IDLE_STARTS = 4  # of the trainer in a row without a new checkpoint
-
-
-def train_in_rounds(at: Artifacts) -> None:
-    supply, folder, idle_starts = at.supply, at.training_folder, 0
-    outcome: str | None = None
-    with at.engines() as engines:
-        while not (before := read_position(folder)).finished:
-            # Where one shard has rotted others may have, and each would cost a model load of its own.
-            supply.check_shards(thorough=outcome == "damaged" and not engines.warm)
-            while supply.advance(engines) and not supply.has_live_round:
-                pass
-            if supply.complete or not supply.together:
-                engines.finish()
-            _count_later_tokens(at)
-            with running_trainer(folder, _job(at)) as trainer:
-                outcome = _beside(trainer, supply, engines) if supply.together else trainer.wait(None)
-            idle_starts = idle_starts + 1 if read_position(folder) == before else 0
-            if idle_starts == _IDLE_STARTS:
-                raise StageFailure(
-                    f"Training does not advance: it stopped {idle_starts} times with {outcome!r} although "
-                    "its shards were prefilled anew. Check the disk under the run folder.",
-                    folder / "train.log",
-                )
-        engines.finish()
+log = logging.getLogger(__name__)
 
 
-def _count_later_tokens(at: Artifacts) -> None:
-    """So that the draft's vocabulary comes from all that is known, and not from the first round alone."""
-    split, folder = at.training, at.training_folder
-    if at.supply.budget is None or counts_path(folder).exists() or not (first := read_round(folder, 0)):
-        return
-    later = set(split.ids).difference(first.sample_ids)
-    known = (known_tokens(split, sample) for sample in split.samples if sample.id in later)
-    save_counts(folder, chain.from_iterable(filter(None, known)), at.target.vocab_size)
+class Rounds:
+    """Of one training. Only `advance` changes the run folder."""
+
+    def __init__(self, training: Split, evaluation: Split, folder: Path, rules: Rules) -> None:
+        self.training, self.evaluation, self.folder, self.rules = training, evaluation, folder, rules
+        self._root = training.store.folder.parent
+        self._read: dict[tuple[int, int], Round[Places]] = {}  # by index and time of writing
+
+    def schedule(self, engines: Engines) -> Schedule:
+        """For the folder as it is now."""
+        position = read_position(self.folder)
+        limited = self.rules.budget is not None
+        return Schedule(
+            State(
+                self.rules,
+                _stock(self.training, 1 if limited else 0),
+                _stock(self.evaluation, None if limited else 0),
+                position,
+                [] if position.finished else self._latest_rounds(position.round),
+                size_of(self._root) if limited else 0,
+                limited and not position.finished and engines.warm,
+            )
+        )
+
+    def advance(self, engines: Engines) -> bool:
+        """Up to the next round. Returns whether anything came of it, so that more may be possible."""
+        training, evaluation, set_aside = self.training, self.evaluation, len(self.training.set_aside())
+        visited: list[Purpose] = []
+        while True:
+            match self.schedule(engines).decide(visited):
+                case Retire(shards):
+                    for number in np.flatnonzero(shards).tolist():
+                        training.store.retire(training.store.shard(number))
+                case Visit(purpose) as visit:
+                    orders = (evaluation, visit.evaluation), (training, visit.training)
+                    engines.extract([Work.of(split, **vars(order)) for split, order in orders if order])
+                    visited.append(purpose)
+                case Round() as round_:
+                    self._publish(round_)
+                    return True
+                case _ if len(training.set_aside()) > set_aside:  # they have left their room to others
+                    return True
+                case NoRoom(what):
+                    raise Refusal(
+                        f"shards.disk_budget={show_bytes(self.rules.budget or 0)} leaves no room for {what}; "
+                        f"{self._root} already holds {show_bytes(size_of(self._root))}.",
+                        "Raise the budget, lower evaluate.max_samples, or remove superseded shards with "
+                        "`eagle3pipe clean`.",
+                    )
+                case None:
+                    return False
+
+    @property
+    def has_live_round(self) -> bool:
+        return count_published(self.folder) > read_position(self.folder).round
+
+    def free(self, engines: Engines) -> None:
+        """Stop the engine, unless it is to extract beside the trainer."""
+        if not (self.rules.together and self.schedule(engines).engine_later):
+            engines.finish()
+
+    def _publish(self, round_: Round[Places]) -> None:
+        publish_round(self.folder, round_.of(self.training.ids[round_.samples]))
+        for split in (self.training, self.evaluation):
+            split.index.save()
+        if self.rules.budget is not None:
+            log.info(
+                "Round %d is ready: %d samples of epoch %d.",
+                round_.index + 1,
+                len(round_.samples),
+                round_.epoch + 1,
+            )
+
+    def _latest_rounds(self, trainers: int) -> list[Round[Places]]:
+        """Back to the start of the newest epoch, or to the trainer's round if that is earlier."""
+        latest: dict[tuple[int, int], Round[Places]] = {}
+        epoch = None
+        for index in reversed(range(count_published(self.folder))):
+            key = index, round_path(self.folder, index).stat().st_mtime_ns
+            latest[key] = round_ = self._read.get(key) or self._placed(index)
+            epoch = round_.epoch if epoch is None else epoch
+            if round_.epoch != epoch and index <= trainers:
+                break
+        self._read = latest
+        return list(reversed(latest.values()))
+
+    def _placed(self, index: int) -> Round[Places]:
+        round_ = read_round(self.folder, index)
+        assert round_ is not None
+        places = self.training.ids.places(round_.samples)
+        return round_.of(places[places >= 0])
 
 
-def _beside(trainer: TrainerProcess, supply: Supply, engines: Engines) -> str:
-    """Extract one round ahead of the trainer. Its checkpoints make the room, which is the back-pressure."""
-    supplied_at = None
-    while (outcome := trainer.wait(0.2)) is None:
-        if (now := read_position(supply.folder).round) != supplied_at:
-            supplied_at = now
-            while supply.advance(engines):
-                pass
-            if supply.complete:
-                engines.finish()
-    return outcome
-
-
-def _job(at: Artifacts) -> Job:
-    settings = at.settings
-    return Job(
-        name=f"{settings.model_name}-{at.training_folder.name[:6]}",
-        target=at.target.folder,
-        shards=at.training.store.folder,
-        validation_shards=at.evaluation.store.folder,
-        validation_ids=at.evaluation.usable_ids(),
-        train=settings.train,
-        draft=settings.draft,
-        wandb=settings.wandb,
-        env=settings.hardware.env,
-        settings=hide_in(settings.model_dump(mode="json")),
-        wait_for_rounds=at.supply.together,
-    )
+def _stock(split: Split, sized: int | None) -> Stock:
+    """With the sizes of so many of the unrecorded samples."""
+    ledger, usable = split.index.ledger(), split.usable()
+    coming = map(split.samples.get, split.ids[np.flatnonzero(ledger.unrecorded(usable))[:sized]])
+    return Stock(ledger, usable, [room_for(split, sample, split.known_tokens(sample)) for sample in coming])

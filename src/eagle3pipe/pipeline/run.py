@@ -3,21 +3,26 @@
 import errno
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.drafts.warm_start import layer_ids_of
+from eagle3pipe.errors import Explained, Lacking, Refusal, StageFailure
 from eagle3pipe.files import write_json
 from eagle3pipe.hub import HubTrouble, patiently
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
-from eagle3pipe.pipeline.record import RunRecord
-from eagle3pipe.pipeline.stages import STAGE_TYPES, Extract, Stage
+from eagle3pipe.pipeline.forecast import forecast
+from eagle3pipe.pipeline.stages import STAGE_TYPES, Stage
+from eagle3pipe.preflight.case import Case, Demand, Forecast, Prepared
 from eagle3pipe.preflight.check import Check
+from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import STAGES, Settings, StageName
+from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.target.resolve import resolve_target
-from eagle3pipe.training.warm_start import layer_ids_of
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +36,23 @@ class Run:
         self.artifacts = Artifacts(settings)
         self.stage_names = STAGES[: STAGES.index(settings.until) + 1]
         self._stages = {name: kind(self.artifacts) for name, kind in STAGE_TYPES.items()}
-        write_json(record.folder / "settings.json", hide_in(settings.model_dump(mode="json")))
+        write_json(
+            record.folder / "settings.json",
+            hide_in(settings.model_dump(mode="json")) | {KEEPS_DEFAULTS: True},
+        )
 
     @cached_property
     def checks(self) -> list[Check]:
         """Preflight, for what the remaining stages need."""
-        from eagle3pipe.preflight.runner import run_preflight
-
-        remaining = self.remaining_stages()
+        with suppress(Refusal, HubTrouble):  # preflight or the stage will say why
+            if not self._is_new and not self._redo_is_due("prepare") and self.artifacts.is_prepared:
+                self.artifacts.check_shards()  # a damaged one means that the engine is needed
+        foreseen = self._foresee()
+        remaining = self._remaining(foreseen)
+        for name, done in foreseen.items():
+            self.record.stages[name].status = "done" if done else "pending"
+        self.record.stages["preflight"].status = "running"
+        self.record.save()
         if self.settings.until != "preflight":
             remaining = [name for name in remaining if name in self.stage_names]
         if self.settings.redo == "preflight":
@@ -46,7 +60,7 @@ class Run:
         if remaining:
             log.info("preflight: checking what %s will need", ", ".join(remaining))
         started = time.monotonic()
-        checks = patiently(partial(run_preflight, self.settings, remaining), *self._patience)
+        checks = patiently(lambda: run_preflight(self._case(remaining)), *self._patience)
         self._unprepared = remaining if "prepare" in remaining else []
         if checks:
             self.record.stages["preflight"].seconds = time.monotonic() - started
@@ -72,22 +86,25 @@ class Run:
     def _preflight(self) -> bool:
         if failed := [check.id for check in self.checks if check.status == "fail"]:
             raise Refusal(
-                f"Preflight failed: {', '.join(failed)}. Nothing was loaded. Apply the fixes above. "
-                "If you know a check to be wrong, go past it with 'preflight.waive=[ITS_ID]'."
+                f"Preflight failed: {', '.join(failed)}. Nothing was loaded.",
+                "Apply the fixes above. "
+                "If you know a check to be wrong, go past it with 'preflight.waive=[ITS_ID]'.",
             )
         return bool(self.checks)
 
     def _check_prepared(self) -> None:
         """Preflight saw only the first rows. Now all are known, and nothing is downloaded or loaded yet."""
-        from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared
-
-        self.checks = check_prepared(self.settings, self._unprepared, self.checks)
+        self.checks = check_prepared(self._case(self._unprepared), self.checks)
         for check in self.checks:
             if check.id in FROM_SAMPLES:
-                said = f"{check.id}, by the prepared samples: {check.message} {check.fix}".strip()
+                said = f"{check.id}, by the prepared samples: {check.message}"
                 if check.status == "fail":
-                    raise Refusal(f"Preflight failed: {said} Nothing was loaded.")
-                log.log(logging.WARNING if check.status == "warn" else logging.INFO, "%s", said)
+                    raise Refusal(f"Preflight failed: {said} Nothing was loaded.", check.fix)
+                log.log(
+                    logging.WARNING if check.status == "warn" else logging.INFO,
+                    "%s",
+                    f"{said} {check.fix}".strip(),
+                )
         self._unprepared = []
 
     def _work(self, name: StageName, stage: Stage) -> bool:
@@ -97,7 +114,9 @@ class Run:
         if self._redo_is_due(name):
             stage.reset()
             self.record.redoing = name  # so that repeating the command after a failure resumes
-        inputs, done = hide_in(stage.inputs()), stage.done()
+        inputs = hide_in(stage.inputs())
+        stage.tidy()
+        done = stage.done()
         if inputs != entry.inputs:
             if entry.inputs and not done:
                 log.info("%s runs again, since %s.", name, _changes(entry.inputs, inputs))
@@ -108,11 +127,19 @@ class Run:
             self.record.save()
             started = time.monotonic()
             try:
-                stage.work()
+                self._work_to_the_end(stage)
             finally:
                 entry.seconds += time.monotonic() - started
         stage.present()
         return not done
+
+    def _work_to_the_end(self, stage: Stage) -> None:
+        try:
+            stage.work()
+        except Lacking as lacking:
+            log.warning("%s So %s runs again.", lacking.cause, lacking.stage)
+            self._stages[lacking.stage].work()
+            stage.work()
 
     def note_artifacts(self, name: StageName) -> None:
         """Make them the stage's current ones, for `status` and `clean`."""
@@ -126,23 +153,47 @@ class Run:
 
     def remaining_stages(self) -> list[StageName]:
         """The stages that will work, as far as can be told beforehand; `extract` if the engine will."""
-        remaining: list[StageName] = []
-        new = not (self.record.folder / "target").exists()  # so preflight alone waits for a silent hub
+        return self._remaining(self._foresee())
+
+    def _remaining(self, done: dict[StageName, bool]) -> list[StageName]:
+        later = done["extract"] and self.artifacts.schedule().engine_later
+        return [name for name in done if not done[name] or (name == "extract" and later)]
+
+    def _foresee(self) -> dict[StageName, bool]:
+        """Whether each stage is done. What follows a stage that decides its inputs cannot be known to be."""
+        done: dict[StageName, bool] = {}
         for name, stage in self._stages.items():
+            unknown = self._is_new or not done.get("prepare", True)
+            unknown |= name in ("export", "evaluate") and not done["train"]
             try:
-                unknown = new or "prepare" in remaining
-                unknown |= name in ("export", "evaluate") and "train" in remaining
-                done = not unknown and not self._redo_is_due(name) and stage.done()
-                engine_later = done and isinstance(stage, Extract) and stage.needs_engine()
+                done[name] = not unknown and not self._redo_is_due(name) and stage.done()
             except (Refusal, HubTrouble) as refusal:
                 log.debug("Taking %s as not done: %s", name, refusal)  # preflight or the stage will say why
-                done = engine_later = False
-            if not done or engine_later:
-                remaining.append(name)
-            self.record.stages[name].status = "done" if done else "pending"
-        self.record.stages["preflight"].status = "running"
-        self.record.save()
-        return remaining
+                done[name] = False
+        return done
+
+    @property
+    def _is_new(self) -> bool:
+        """Nothing is asked of a new folder's target, so that preflight alone waits for a silent hub."""
+        return not (self.record.folder / "target").exists()
+
+    def _case(self, remaining: list[StageName]) -> Case:
+        # Samples that are yet to be prepared anew must not stay open in the run's own artifacts.
+        return case_of(Artifacts(self.settings) if "prepare" in remaining else self.artifacts, remaining)
+
+
+def case_of(at: Artifacts, remaining: Collection[StageName]) -> Case:
+    """For preflight, which knows neither where the artifacts lie nor how rounds are scheduled."""
+
+    def find_prepared() -> Prepared | None:
+        if not (at.root / "samples").exists() or not SampleSet.exists(at.samples_folder):
+            return None
+        return Prepared(at.training, at.evaluation if at.is_prepared else None, at.training_folder)
+
+    def foresee_rounds(budget: int, demand: Demand) -> Forecast | None:
+        return forecast(replace(at.rules, budget=budget), demand)
+
+    return Case(at.settings, frozenset(remaining) - {"preflight"}, find_prepared, foresee_rounds)
 
 
 def _changes(before: Inputs, now: Inputs) -> str:
@@ -155,18 +206,18 @@ def _changes(before: Inputs, now: Inputs) -> str:
     return " and ".join(change(name) for name in before | now if before.get(name) != now.get(name))
 
 
-def explained(error: Exception, settings: Settings) -> Refusal | StageFailure:
+def explained(error: Exception, settings: Settings) -> Explained:
     """Any error as one that can be shown. Its traceback goes to the run's log."""
     log.debug("The cause:", exc_info=error)
-    if isinstance(error, (Refusal, StageFailure)):
+    if isinstance(error, Explained):
         return error
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     if not full and not any(words in str(error) for words in ("No space left", "disk is full")):
         return StageFailure(f"{type(error).__name__}: {error}")
     where = getattr(error, "filename", None) or settings.run_dir
     return StageFailure(
-        f"The disk is full: no space is left for {where}. Finished work is intact. Free some space "
-        "(`eagle3pipe clean` lists superseded artifacts), or set shards.disk_budget."
+        f"The disk is full: no space is left for {where}. Finished work is intact.",
+        "Free some space (`eagle3pipe clean` lists superseded artifacts), or set shards.disk_budget.",
     )
 
 
@@ -174,7 +225,7 @@ def explained(error: Exception, settings: Settings) -> Refusal | StageFailure:
 def explaining(settings: Settings) -> Iterator[None]:
     try:
         yield
-    except (Refusal, StageFailure):
+    except Explained:
         raise
     except Exception as error:
         raise explained(error, settings) from error

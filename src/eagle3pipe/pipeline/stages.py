@@ -1,19 +1,27 @@
-"""What each stage after preflight takes, makes, and counts as done."""
+"""What each stage after preflight takes, makes, and counts as done. No stage calls another."""
 
 import logging
 import secrets
 from abc import ABC, abstractmethod
+from functools import partial
 from pathlib import Path
 
-from eagle3pipe.data.sample_set import SampleSet
+from eagle3pipe.drafts.export import export_draft
+from eagle3pipe.drafts.stored import DRAFT_FILES, speculation_of
 from eagle3pipe.engine.vllm import serve_command
-from eagle3pipe.extraction.split import whole_split
-from eagle3pipe.files import discard, fingerprint, link, read_json, write_json
+from eagle3pipe.errors import Lacking
+from eagle3pipe.evaluation.replay import evaluate_draft
+from eagle3pipe.evaluation.served import measure_served
+from eagle3pipe.files import discard, link, read_json, write_json
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
-from eagle3pipe.pipeline.rounds import train_in_rounds
+from eagle3pipe.pipeline.report.examples import readable_example
+from eagle3pipe.pipeline.training import train_in_rounds
 from eagle3pipe.settings import StageName
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
-from eagle3pipe.training.job import read_position
+from eagle3pipe.training.tracking import log_evaluation
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +38,12 @@ class Stage(ABC):
     @abstractmethod
     def outputs(self) -> dict[str, Path]: ...
 
+    def tidy(self) -> None:  # noqa: B027
+        """Put in order what a kill, a copy or the user has left, so that `done` can go by the records."""
+
     @abstractmethod
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """A question: it reads no large file, and writes and deletes nothing."""
 
     @abstractmethod
     def work(self) -> None:
@@ -57,7 +69,7 @@ class Prepare(Stage):
         }
 
     def done(self) -> bool:
-        return SampleSet.exists(self.at.samples_folder) and SampleSet.exists(self.at.prompts_folder)
+        return self.at.is_prepared
 
     def work(self) -> None:
         from eagle3pipe.data.prepare import prepare_evaluation, prepare_samples
@@ -99,20 +111,23 @@ class Fetch(Stage):
         self.at.target.tensors.unlink(missing_ok=True)
 
     def _loads(self) -> bool:
-        return not self.settings.engine.urls and Extract(self.at).needs_engine()
+        if self.settings.engine.urls:
+            return False
+        return not self.at.is_prepared or self.at.schedule().needs_engine
 
 
 class Extract(Stage):
     """Under a disk budget this makes the first round, and the train stage asks for the others."""
 
     def inputs(self) -> Inputs:
+        self.at.require_both_splits()
         training, evaluation = self.at.training, self.at.evaluation
         return {
             **evaluation.store.about["inputs"],
             **training.store.about["inputs"],
             "data.responses": self.settings.data.responses,
-            "the training samples": self.at.training_inputs["the training samples"],
-            "the evaluation prompts": fingerprint(evaluation.ids),
+            "the training samples": training.ids.fingerprint,
+            "the evaluation prompts": evaluation.ids.fingerprint,
         }
 
     def outputs(self) -> dict[str, Path]:
@@ -124,22 +139,16 @@ class Extract(Stage):
             "evaluation_answers": evaluation.answers.path,
         }
 
-    def done(self) -> bool:
-        self.at.supply.check_shards()
-        return not self.at.supply.needs_engine(self.at.engines())
+    def tidy(self) -> None:
+        self.at.check_shards()
 
-    def needs_engine(self) -> bool:
-        """Now or in a later round."""
-        if not Prepare(self.at).done():
-            return True
-        return not self.done() or (not self.at.supply.complete and bool(whole_split(self.at.training)))
+    def done(self) -> bool:
+        return not self.at.schedule().waits_for_engine
 
     def work(self) -> None:
-        supply = self.at.supply
         with self.at.engines() as engines:
-            supply.advance(engines)
-            if supply.complete or not supply.together:
-                engines.finish()
+            self.at.rounds.advance(engines)
+            self.at.rounds.free(engines)
 
     def reset(self) -> None:
         for split in (self.at.training, self.at.evaluation):
@@ -179,19 +188,12 @@ class Export(Stage):
         return {"draft": self.at.draft_folder}
 
     def done(self) -> bool:
-        return all((self.at.draft_folder / name).exists() for name in ("config.json", "model.safetensors"))
+        return all((self.at.draft_folder / name).exists() for name in DRAFT_FILES)
 
     def work(self) -> None:
-        from eagle3pipe.export import export_draft
-
         at = self.at
-        if not Train(at).done():  # an earlier attempt found the last checkpoint damaged
-            Train(at).work()
         export_draft(
-            at.training_folder,
-            at.target,
-            at.draft_folder,
-            serve_command(self.settings, at.target, at.draft_folder),
+            at.training_folder, at.target, at.draft_folder, partial(serve_command, self.settings, at.target)
         )
 
     def present(self) -> None:
@@ -220,7 +222,6 @@ class Evaluate(Stage):
         return self._replayed.exists() and (self._served.exists() or not self.settings.evaluate.serve)
 
     def work(self) -> None:
-        from eagle3pipe.training.tracking import log_evaluation
 
         if not self._replayed.exists():
             self._replay()
@@ -230,29 +231,28 @@ class Evaluate(Stage):
 
     def _replay(self) -> None:
         from eagle3pipe.data.chat import load_chat
-        from eagle3pipe.evaluation.replay import evaluate_draft
-        from eagle3pipe.report.examples import readable_example
-        from eagle3pipe.shards.file import DamagedShard
 
         at, split, draft_tokens = self.at, self.at.evaluation, self.settings.evaluate.draft_tokens
         try:
-            result = evaluate_draft(at.draft_folder, at.target, split.store, split.usable_ids(), draft_tokens)
-        except DamagedShard:
-            for shard in split.store.shards():
-                split.store.check(shard)
-            Extract(at).work()
-            result = evaluate_draft(at.draft_folder, at.target, split.store, split.usable_ids(), draft_tokens)
+            result = evaluate_draft(
+                at.draft_folder, at.target, split.store, list(split.usable_ids()), draft_tokens
+            )
+        except DamagedShard as damaged:
+            split.check_shards(thorough=True)
+            raise Lacking(
+                "extract", f"{damaged}.", "Repeat the command: it prefills that shard again."
+            ) from damaged
         chat = load_chat(self.settings.model, at.target)
         examples = [readable_example(example, chat.decode) for example in result["examples"]]
         write_json(self._replayed, {**result, "examples": examples})
 
     def _serve(self) -> None:
-        from eagle3pipe.evaluation.served import measure_served
 
         at, split = self.at, self.at.evaluation
-        ids, stop, figures = split.usable_ids(), split.samples.stop_token_ids, self._figures()
+        draft = speculation_of(at.draft_folder, at.target)
+        ids, stop, figures = list(split.usable_ids()), split.samples.stop_token_ids, self._figures()
         served = measure_served(
-            self.settings, at.target, at.draft_folder, split.store, ids, stop, figures, at.evaluation_folder
+            self.settings, at.target, draft, split.store, ids, stop, figures, at.evaluation_folder
         )
         write_json(self._served, served)
 

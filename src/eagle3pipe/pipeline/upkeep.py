@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
-from eagle3pipe.data.sample_set import SampleSet
 from eagle3pipe.errors import Refusal
-from eagle3pipe.extraction.answers import Answers
 from eagle3pipe.files import read_json
-from eagle3pipe.pipeline.record import RunRecord, hold
 from eagle3pipe.progress import track
 from eagle3pipe.samples import Sample
 from eagle3pipe.settings.model import ModelSettings
-from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.store.answers import Answers
+from eagle3pipe.store.record import RunRecord, hold
+from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.resolve import stored_target
 
 _KINDS = {
@@ -23,6 +23,7 @@ _KINDS = {
     "samples": "prepared samples",
     "answers": "ANSWERS, which only generating them again brings back",
     "shards": "hidden states",
+    "index": "an index of hidden states",
     "checkpoints": "a training",
     "drafts": "a DRAFT",
     "evaluations": "an evaluation",
@@ -32,7 +33,7 @@ _KINDS = {
 def _prepared(record: RunRecord, role: str) -> Path:
     if record.artifact("samples") is None or (path := record.artifact(role)) is None:
         raise Refusal(
-            f"{record.folder} has no prepared samples yet. Run the pipeline with until=prepare first."
+            f"{record.folder} has no prepared samples yet.", "Run the pipeline with until=prepare first."
         )
     return path
 
@@ -70,7 +71,7 @@ def verify_shards(folder: Path) -> tuple[int, dict[Path, str]]:
             recording = bool(stack.enter_context(hold(folder, patience=0)))
         except (Refusal, OSError):
             recording = False
-        stores = [ShardStore(path.parent) for path in sorted(folder.glob("shards/*/store.json"))]
+        stores = [ShardStore.open(path.parent) for path in sorted(folder.glob("shards/*/store.json"))]
         shards = [(store, shard) for store in stores for shard in store.shards() if shard.state != "retired"]
         with track("verify", len(shards), "shards") as progress:
             for store, shard in shards:
@@ -84,6 +85,7 @@ def verify_shards(folder: Path) -> tuple[int, dict[Path, str]]:
 def superseded(record: RunRecord) -> list[Path]:
     """Artifacts of earlier settings. For each stage, what it last ran with is current."""
     current = {record.folder / path for stage in record.stages.values() for path in stage.artifacts.values()}
+    current |= {record.folder / "index" / f"{path.name}.npz" for path in current}
     return [
         path
         for kind in _KINDS

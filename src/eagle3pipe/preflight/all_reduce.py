@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from eagle3pipe.children import LOOPBACK
 from eagle3pipe.engine.installed import engine_python
 from eagle3pipe.preflight.builds import Torch, own_torch
 from eagle3pipe.preflight.cards import Card
@@ -15,11 +16,10 @@ from eagle3pipe.preflight.children import PROBES, failed, gpu_setup, remembered,
 from eagle3pipe.units import show_bytes
 
 _HUNG_SECONDS = 120
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @dataclass(frozen=True)
-class Group:
+class Collective:
     whose: str
     ranks: int
     python: str
@@ -28,15 +28,15 @@ class Group:
     cards: list[Card]
 
 
-def groups(case: Case) -> list[Group]:
+def groups(case: Case) -> list[Collective]:
     """Those with more than one rank."""
     settings, found = case.settings, []
     if case.engine_width > 1:
         python, torch = engine_python(settings.engine), case.engine_torch
-        found.append(Group("vLLM", case.engine_width, python, torch, case.engine_env, case.engine_cards))
+        found.append(Collective("vLLM", case.engine_width, python, torch, case.engine_env, case.engine_cards))
     if case.will("train") and settings.train.nproc > 1:
         found.append(
-            Group(
+            Collective(
                 "training",
                 settings.train.nproc,
                 sys.executable,
@@ -61,7 +61,7 @@ def check_all_reduce(case: Case) -> Finding:
     )
 
 
-def _try(case: Case, group: Group) -> Finding:
+def _try(case: Case, group: Collective) -> Finding:
     if group.torch is None:
         raise CannotRun(f"The interpreter of {group.whose} has no torch.")
     backend = "nccl" if group.cards and group.torch.cuda else "gloo"
@@ -73,14 +73,12 @@ def _try(case: Case, group: Group) -> Finding:
         patience = max(int(min(_HUNG_SECONDS, case.settings.preflight.probe_timeout / 2)), 1)
         with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch:
             arguments = [backend, str(group.ranks), str(Path(scratch, "meeting")), str(patience)]
-            environments = [_LOOPBACK | group.env | {"RANK": str(rank)} for rank in range(group.ranks)]
-            outcome = run_probe(
-                case, [group.python, str(PROBES / "all_reduce.py"), *arguments], *environments
-            )
-        if outcome.status:
-            how = f"hangs ({patience} s)" if outcome.status == -signal.SIGALRM else f"fails: {outcome.cause}"
-            return failed(case, "all_reduce", outcome, f"{what} {how}.", _fix(backend, group.env))
-        size, seconds = outcome.answer["bytes"], outcome.answer["seconds"]
+            environments = [LOOPBACK | group.env | {"RANK": str(rank)} for rank in range(group.ranks)]
+            reply = run_probe(case, [group.python, str(PROBES / "all_reduce.py"), *arguments], *environments)
+        if reply.status:
+            how = f"hangs ({patience} s)" if reply.status == -signal.SIGALRM else f"fails: {reply.cause}"
+            return failed(case, "all_reduce", reply, f"{what} {how}.", _fix(backend, group.env))
+        size, seconds = reply.answer["bytes"], reply.answer["seconds"]
         return Finding("pass", f"{what} takes {seconds * 1000:.0f} ms for {show_bytes(size)}.")
 
     inputs = [what, group.python, group.torch.version, gpu_setup(case, group.env)]

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+from eagle3pipe.errors import one_line
 from eagle3pipe.settings.hardware import HardwareSettings
 
 Version = tuple[int, int]
@@ -54,7 +55,7 @@ def read_machine() -> Machine:
                 Card(index, uuid, name, parse_version(capability) or (0, 0), _mib(memory), _mib(free))
             )
     except subprocess.CalledProcessError as error:
-        return Machine([], trouble=" ".join(f"{error.stdout} {error.stderr}".split())[:200] or str(error))
+        return Machine([], trouble=one_line(f"{error.stdout} {error.stderr}", 200) or str(error))
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         return Machine([], trouble=str(error))
     return Machine(cards, driver, parse_version(cuda[1]) if cuda else None)

@@ -3,36 +3,70 @@
 import os
 import threading
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from eagle3pipe.data.prepare import Preview, preview
+from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.drafts.warm_start import planned_shape
 from eagle3pipe.engine.backends import launch_for
-from eagle3pipe.engine.installed import InstalledVllm, engine_python, find_vllm
-from eagle3pipe.engine.launch import Launch
-from eagle3pipe.engine.registry import MARK, Resident, registered
+from eagle3pipe.engine.installed import InstalledVllm, find_vllm
+from eagle3pipe.engine.launch import Launch, given_environment
+from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine
 from eagle3pipe.engine.vllm import serving_launch
 from eagle3pipe.engine.vllm_args import user_options
 from eagle3pipe.errors import Refusal
 from eagle3pipe.hub import HubTrouble
-from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.preflight.builds import Torch, find_torch, own_torch
+from eagle3pipe.preflight.builds import Torch, own_torch, read_torch
 from eagle3pipe.preflight.cards import Card, Machine, described_cards, read_machine, visible
 from eagle3pipe.preflight.check import CannotRun
-from eagle3pipe.processes import carrying
 from eagle3pipe.redaction import HIDDEN, hide, hide_in
 from eagle3pipe.settings import Settings, StageName
+from eagle3pipe.store.split import Split
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
+from eagle3pipe.training.launch import training_environment
 
 PREVIEW_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What the run folder already holds for these settings."""
+
+    training: Split
+    evaluation: Split | None
+    training_folder: Path
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a training asks of a disk budget."""
+
+    samples: int
+    sample_bytes: float
+    kept_bytes: float  # of the evaluation prompts
+    share: float  # of the epochs that train.max_steps leaves
+    rounds_done: int
+    engine_stays: bool  # up, from one round to the next
+
+
+@dataclass(frozen=True)
+class Forecast:
+    rounds: int
+    left: int  # of those
+    with_engine: int  # of those that are left
 
 
 @dataclass(eq=False)
 class Case:
     settings: Settings
     remaining: frozenset[StageName]
+    find_prepared: Callable[[], Prepared | None]
+    forecast: Callable[[int, Demand], Forecast | None]  # by the pipeline's scheduler, for a budget
     interrupted: threading.Event = field(default_factory=threading.Event)
 
     def will(self, *stages: StageName) -> bool:
@@ -48,7 +82,8 @@ class Case:
         if time.monotonic() > deadline:
             raise Refusal(
                 "The probe gave no answer within preflight.probe_timeout "
-                f"({self.settings.preflight.probe_timeout:g} s). Raise it if this machine is merely slow."
+                f"({self.settings.preflight.probe_timeout:g} s).",
+                "Raise it if this machine is merely slow.",
             )
 
     @property
@@ -82,8 +117,13 @@ class Case:
         return self.resolution
 
     @cached_property
-    def artifacts(self) -> Artifacts:
-        return Artifacts(self.settings)
+    def prepared(self) -> Prepared | None:
+        """Raises Refusal if the data cannot be found."""
+        return self.find_prepared()
+
+    @cached_property
+    def shape(self) -> Shape:
+        return planned_shape(self.settings.draft, self.settings.train, self.target, self.settings.run_dir)
 
     @cached_property
     def preview(self) -> Preview:
@@ -103,7 +143,7 @@ class Case:
     def engine_torch(self) -> Torch | None:
         if not self.needs_vllm:
             return own_torch()
-        return find_torch(engine_python(self.settings.engine), self.engine_env) if self.found_vllm else None
+        return read_torch(self.found_vllm.torch) if self.found_vllm and self.found_vllm.torch else None
 
     @property
     def vllm_on_cpu(self) -> bool:
@@ -175,16 +215,15 @@ class Case:
 
     @property
     def engine_env(self) -> dict[str, str]:
-        settings = self.settings
-        return self._environment(settings.hardware.env | settings.engine.env, settings.engine.devices)
+        return {**self._inherited, **given_environment(self.settings)}
 
     @property
     def train_env(self) -> dict[str, str]:
-        return self._environment(self.settings.hardware.env, self.settings.train.devices)
+        return training_environment(self.settings.train, self.settings.hardware.env, self._inherited)
 
-    def _environment(self, given: dict[str, str], devices: list[int] | None) -> dict[str, str]:
-        chosen = {} if devices is None else {"CUDA_VISIBLE_DEVICES": ",".join(map(str, devices))}
-        return {**({} if self.elsewhere else os.environ), **given, **chosen}
+    @property
+    def _inherited(self) -> Mapping[str, str]:
+        return {} if self.elsewhere else os.environ
 
     @property
     def engine_cards(self) -> list[Card]:
@@ -202,7 +241,7 @@ class Case:
     def residents(self) -> list[Resident]:
         """Our engines, also those of which only workers are left; the next start ends these."""
         found = [] if self.elsewhere else registered()
-        return [resident for resident in found if resident.server.alive or carrying(MARK, resident.id)]
+        return [resident for resident in found if resident.server.alive or resident.mark.processes()]
 
     @cached_property
     def attached(self) -> Resident | None:
@@ -214,8 +253,5 @@ class Case:
 
     def holders(self, cards: list[Card]) -> list[Resident]:
         """Those of our engines that occupy any of these cards."""
-
-        def held(resident: Resident) -> list[Card]:
-            return visible(self.cards, None if resident.gpus is None else ",".join(resident.gpus))
-
-        return [resident for resident in self.residents if set(held(resident)) & set(cards)]
+        names = [name for card in cards for name in (card.index, card.uuid)]
+        return [resident for resident in self.residents if resident.occupies(names)]

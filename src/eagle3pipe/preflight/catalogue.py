@@ -7,6 +7,7 @@ from eagle3pipe.preflight import (
     all_reduce,
     architecture,
     data,
+    disk,
     gpus,
     kernels,
     kv_cache,
@@ -110,7 +111,7 @@ CATALOGUE = [
     Entry("tokenizer", data.check_tokenizer, _prepares, ("model",)),
     Entry("data", data.check_data, _prepares),
     Entry("plan", plan.check_plan, _fills_disk, ("model", "tokenizer", "data", "draft")),
-    Entry("disk", plan.check_disk, _fills_disk, ("model", "tokenizer", "data", "draft")),
+    Entry("disk", disk.check_disk, _fills_disk, ("model", "tokenizer", "data", "draft")),
     Entry(
         "train_step",
         rehearsal.check_train_step,

@@ -1,8 +1,10 @@
 """What a check finds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from eagle3pipe.errors import Explained, Refusal
 from eagle3pipe.hub import HubTrouble
 
 Status = Literal["pass", "warn", "fail", "skip"]
@@ -42,14 +44,18 @@ def worst(problems: list[Finding], otherwise: str) -> Finding:
     return Finding(ordered[0].status, message, fix, all(p.passing for p in ordered if p.status == "fail"))
 
 
-def refused(error: Exception) -> Finding:
-    """A refusal's last sentence is its fix."""
-    text, passing = str(error).strip(), isinstance(error, HubTrouble)
-    for separator in (". ", "; "):
-        cause, found, fix = text.rpartition(separator)
-        if found:
-            return Finding("fail", f"{cause}.", fix, passing)
-    return Finding("fail", text, "Correct what the message names.", passing)
+def refused(error: Explained) -> Finding:
+    fix = error.fix or "Correct what the message names."
+    return Finding("fail", error.cause, fix, passing=isinstance(error, HubTrouble))
+
+
+def refusals(check: Callable[..., object], *arguments: object) -> list[Finding]:
+    """Calls a stage's own check. Its refusal becomes a finding, so that further ones can follow."""
+    try:
+        check(*arguments)
+    except (Refusal, HubTrouble) as refusal:
+        return [refused(refusal)]
+    return []
 
 
 def some(items: list[str], most: int = 5) -> str:

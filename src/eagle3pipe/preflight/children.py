@@ -5,8 +5,6 @@ import json
 import logging
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -16,7 +14,8 @@ from typing import Any
 
 import xxhash
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.children import Child, Mark
+from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.files import fingerprint, read_json, write_json
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
@@ -27,14 +26,9 @@ log = logging.getLogger(__name__)
 PACKAGE = Path(__file__).parents[1]
 PROBES = Path(__file__).parent / "probes"
 
-# PR_SET_PDEATHSIG survives exec, so that a probe stuck on a GPU does not outlive a killed pipeline.
-_DIE_WITH_PARENT = (
-    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
-)
-
 
 @dataclass(frozen=True)
-class Outcome:
+class Reply:
     status: int
     output: str
 
@@ -58,46 +52,32 @@ class Outcome:
             return f"it was ended by {signal.Signals(-self.status).name}"
         else:
             lines = lines[-2:]
-        return " ".join(" ".join(lines).split())[:600].rstrip(".") or f"it exited with status {self.status}"
+        return one_line(" ".join(lines), 600) or f"it exited with status {self.status}"
 
 
-def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) -> Outcome:
-    """One process for each environment. Gives the outcome of the first to fail, else of the first."""
+def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) -> Reply:
+    """One process for each environment. Gives the reply of the first to fail, else of the first."""
     deadline = case.probe_deadline()
     with ExitStack() as stack:
         outputs = {}
         for env in environments:
             output = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-            child = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, *command],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-            stack.callback(_end, child)
+            child = Child(command, Mark("probe"), env, output, "dies")  # also if it is stuck on a GPU
+            stack.callback(child.end)
             outputs[child] = output
         while not any(codes := [child.poll() for child in outputs]) and None in codes:
             case.pause(deadline)
         telling = max(outputs, key=lambda child: bool(child.returncode))
         outputs[telling].seek(0)
-        return Outcome(telling.returncode, outputs[telling].read())
+        return Reply(telling.returncode, outputs[telling].read())
 
 
-def failed(case: Case, id: str, outcome: Outcome, message: str, fix: str) -> Finding:
+def failed(case: Case, id: str, reply: Reply, message: str, fix: str) -> Finding:
     """Keeps the probe's output, since an exception's last line does not always tell the cause."""
     path = case.settings.run_dir / "logs" / f"preflight-{id}.log"
     path.parent.mkdir(exist_ok=True)
-    path.write_text(case.public(outcome.output))
+    path.write_text(case.public(reply.output))
     return Finding("fail", message, f"{fix} The whole output is in {path}.")
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGKILL)
-    with suppress(subprocess.TimeoutExpired):  # stuck in a driver
-        child.wait(30)
 
 
 def remembered(name: str, inputs: object, probe: Callable[[], Finding], slow: bool = True) -> Finding:
@@ -138,7 +118,7 @@ def gpu_setup(case: Case, env: Mapping[str, str]) -> list[object]:
 
 def locate(case: Case, python: str, env: Mapping[str, str], modules: list[str]) -> dict[str, Any]:
     """What probes/locate.py finds in an interpreter. It imports no package, so it is quick."""
-    outcome = run_probe(case, [python, str(PROBES / "locate.py"), *modules], os.environ | dict(env))
-    if outcome.status:
-        raise CannotRun(f"{python} did not run: {outcome.cause}.")
-    return outcome.answer
+    reply = run_probe(case, [python, str(PROBES / "locate.py"), *modules], os.environ | dict(env))
+    if reply.status:
+        raise CannotRun(f"{python} did not run: {reply.cause}.")
+    return reply.answer

@@ -7,12 +7,10 @@ from pathlib import Path
 from eagle3pipe.data.chat import Chat, load_chat
 from eagle3pipe.data.hub import latest_commit
 from eagle3pipe.data.locations import locate
-from eagle3pipe.data.sample_set import SampleSet
 from eagle3pipe.data.sources import read_source
 from eagle3pipe.errors import Refusal
-from eagle3pipe.hub import HubTrouble
 from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
-from eagle3pipe.preflight.check import CannotRun, Finding, Status, refused, some, worst
+from eagle3pipe.preflight.check import CannotRun, Finding, Status, refusals, some, worst
 from eagle3pipe.settings.data import Source
 
 _FILES_FIX = "Use the tokenizer files and the template that came with these weights."
@@ -50,14 +48,6 @@ def _unknown_markers(chat: Chat, text: str) -> list[str]:
     ]
 
 
-def prepared(case: Case) -> SampleSet | None:
-    """The samples, if an earlier run made them. Raises Refusal if the data cannot be found."""
-    if not (case.settings.run_dir / "samples").exists():
-        return None
-    folder = case.artifacts.samples_folder
-    return SampleSet(folder) if SampleSet.exists(folder) else None
-
-
 def evaluation_source(case: Case) -> Source | None:
     data, path = case.settings.data, case.settings.evaluate.path
     return Source(path=path, config=data.config if path == data.path else None) if path else None
@@ -70,16 +60,14 @@ def check_data(case: Case) -> Finding:
         readable = True
     except (CannotRun, Refusal):
         readable = False
-    done = readable and prepared(case)
+    done = case.prepared if readable else None
     sources = [] if done else [(source, "data.path") for source in settings.data.sources]
     prompts = evaluation_source(case)
-    if prompts and not (done and SampleSet.exists(case.artifacts.prompts_folder)):
+    if prompts and not (done and done.evaluation):
         sources.append((prompts, "evaluate.path"))
     for source, setting in sources:
-        try:
-            _reach(source, setting, read=not readable or setting == "evaluate.path")  # else the preview does
-        except (Refusal, HubTrouble) as refusal:
-            problems.append(refused(refusal))
+        read = not readable or setting == "evaluate.path"  # else the preview does
+        problems += refusals(_reach, source, setting, read)
     if problems or done:
         return worst(problems, "The samples are already prepared.")
     if not readable:
@@ -94,7 +82,7 @@ def _reach(source: Source, setting: str, read: bool) -> None:
     on_hub = locate(source, setting).kind == "repository" and not Path(str(source.path)).expanduser().exists()
     commit = latest_commit(str(source.path), setting) if on_hub else None
     if read and next(read_source(source, commit, setting), None) is None:
-        raise Refusal(f"{setting}={source.path} holds no rows. Check that it is the file you meant.")
+        raise Refusal(f"{setting}={source.path} holds no rows.", "Check that it is the file you meant.")
 
 
 def _judge_rows(case: Case) -> Finding:

@@ -1,9 +1,11 @@
 """Checks of the GPUs: whether there are enough of the right kind, and who else holds them."""
 
-from eagle3pipe.extraction.placement import runs_together
+from dataclasses import replace
+
 from eagle3pipe.preflight.cards import Card, show_version
 from eagle3pipe.preflight.case import Case
-from eagle3pipe.preflight.check import Finding, worst
+from eagle3pipe.preflight.check import Finding, refused, worst
+from eagle3pipe.store.record import loads_of
 from eagle3pipe.target.facts import Target
 from eagle3pipe.units import show_bytes
 
@@ -73,11 +75,9 @@ def _conflicts(case: Case) -> list[Finding]:
     for other in case.holders(case.engine_cards + case.train_cards):
         if other.server.alive and other != case.attached and isinstance(case.resolution, Target):
             blocks = case.extracts_here and not case.attached and other in case.holders(case.engine_cards)
-            if blocks or not (settings.run_dir / "loads" / other.id).exists():  # else this run stops it
-                message = f"An engine with other settings holds the GPUs (pid {other.pid}, {other.model})."
-                fix = "Repeat the settings that started it, or stop it with `eagle3pipe engine stop`."
-                problems.append(Finding("fail" if blocks else "warn", message, fix))
-    stays = settings.engine.keep or (settings.shards.disk_budget is not None and runs_together(settings))
+            if blocks or other.id not in loads_of(settings.run_dir):  # else this run stops it
+                problems.append(replace(refused(other.in_the_way()), status="fail" if blocks else "warn"))
+    stays = settings.engine.keep or (settings.shards.disk_budget is not None and settings.runs_together)
     if stays and case.needs_vllm and case.extracts_here and set(case.engine_cards) & set(case.train_cards):
         message = "vLLM is to stay on the GPUs that training needs, and leaves little of their memory."
         fix = "Separate engine.devices from train.devices, or unset engine.keep and shards.placement."

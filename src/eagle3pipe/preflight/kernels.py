@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagle3pipe.engine.installed import engine_path, engine_python
-from eagle3pipe.engine.kv_cache import uses_mla
 from eagle3pipe.preflight.builds import Torch, own_torch
 from eagle3pipe.preflight.cards import Version, parse_version, show_version
 from eagle3pipe.preflight.case import Case
@@ -58,7 +57,7 @@ def _vllm_libraries(case: Case, capability: Version) -> list[Path]:
     # vLLM takes FlashAttention 3 on Hopper if it has that, and 4 on capability 10. MLA prefills with one.
     newer = capability[0] == 10 or (capability[0] == 9 and any(source.glob("*/_vllm_fa3_C*so")))
     backend = (case.option("--attention-backend") or "FLASH_ATTN").upper()
-    if not newer and (backend == "FLASH_ATTN" or known is None or uses_mla(known)):
+    if not newer and (backend == "FLASH_ATTN" or known is None or known.uses_mla):
         files += source.glob(f"vllm_flash_attn/{_FLASH_ATTENTION_2}*so")
     return files
 
@@ -184,11 +183,11 @@ def _try_compiler(case: Case, who: str, python: str, env: dict[str, str]) -> Fin
     with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch:
         Path(scratch, "trial.c").write_text("#include <Python.h>\n")
         options = ["-shared", "-fPIC", f"-I{headers}", "-o", f"{scratch}/trial.so"]
-        outcome = run_probe(case, [compiler, f"{scratch}/trial.c", *options], env)
-    if not outcome.status:
+        reply = run_probe(case, [compiler, f"{scratch}/trial.c", *options], env)
+    if not reply.status:
         return None
     if not Path(headers, "Python.h").exists():
         message = f"Triton needs Python.h for the kernels of {who}, and {python} has none in {headers}."
         return Finding("fail", message, "Install that Python's headers (`apt install python3-dev`).")
-    message = f"Triton needs a C compiler for the kernels of {who}, and {compiler} fails: {outcome.cause}."
+    message = f"Triton needs a C compiler for the kernels of {who}, and {compiler} fails: {reply.cause}."
     return Finding("fail", message, "Repair it, or set CC to another.")

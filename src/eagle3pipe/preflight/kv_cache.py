@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from eagle3pipe.engine.installed import INSTALL_FIX
-from eagle3pipe.engine.kv_cache import fp8_kv_settings, kv_cache_dtype, uses_mla
+from eagle3pipe.engine.kv_cache import fp8_kv_settings, kv_cache_dtype
 from eagle3pipe.preflight.cards import show_version
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import Finding, Status
@@ -28,7 +28,7 @@ def check_kv_cache(case: Case) -> Finding:
     asked += [f"--kv-cache-dtype {chosen}"] * forced
     capability = min((card.capability for card in case.engine_cards or case.cards), default=None)
     sm120 = capability is not None and capability[0] == 12
-    breaks = sm120 and uses_mla(target)
+    breaks = sm120 and target.uses_mla
     found = f"An FP8 KV cache is asked for ({'; '.join(asked)})"
     if breaks:
         found += ", which SM120's only MLA backend cannot run."

@@ -1,18 +1,19 @@
 """Checks of what surrounds the job: its environment, ports, the hand-over folder, the user's servers."""
 
+import asyncio
 import fcntl
 import os
-import re
 import shutil
 import socket
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import psutil
 
+from eagle3pipe.children import LOOPBACK
+from eagle3pipe.engine.client import Client, RequestFailed
+from eagle3pipe.errors import one_line
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import Finding, worst
 from eagle3pipe.preflight.model import existing_parent
@@ -54,7 +55,7 @@ def check_environment(case: Case) -> Finding:
 
 def _unknown_interfaces(env: dict[str, str]) -> list[Finding]:
     interfaces, problems = sorted(psutil.net_if_stats()), []
-    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+    for name in LOOPBACK:
         wanted = tuple(env.get(name, "").lstrip("=").split(","))
         if not wanted[0].startswith("^") and not any(found.startswith(wanted) for found in interfaces):
             message = f"{name}={env[name]} names no network interface of this machine."
@@ -142,35 +143,37 @@ def check_handover(case: Case) -> Finding:
 
 
 def check_servers(case: Case) -> Finding:
-    urls = case.settings.engine.urls
-    with ThreadPoolExecutor(16) as pool:
-        findings = list(pool.map(lambda url: _ask_server(url, case.settings.data.max_length), urls))
+    async def ask_all() -> list[Finding]:
+        length = case.settings.data.max_length
+        return await asyncio.gather(*(_ask_server(url, length) for url in case.settings.engine.urls))
+
+    findings = asyncio.run(ask_all())
     problems = [finding for finding in findings if finding.status != "pass"]
     if all(finding.status == "warn" for finding in findings):
         problems.append(Finding("fail", "No server in engine.urls is left to extract from."))
     return worst(problems, " ".join(finding.message for finding in findings))
 
 
-def _ask_server(url: str, length: int) -> Finding:
+async def _ask_server(url: str, length: int) -> Finding:
     """Extraction goes on without a server that is down, but stops at one that is set up wrongly."""
-    key, base = os.environ.get("VLLM_API_KEY"), re.sub(r"(/v1)?/*$", "", url)
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        response = httpx.get(f"{base}/v1/models", headers=headers, timeout=10, trust_env=False)
-    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
-        return Finding("fail", f"{url} is not an HTTP address.", "Write it like http://HOST:PORT.")
-    except httpx.HTTPError as error:
-        return Finding("warn", f"{url} does not answer ({error}).", "Start it, or correct engine.urls.")
-    if response.status_code in (401, 403):
-        return Finding(
-            "fail", f"{url} refuses our key.", "Set VLLM_API_KEY to the key that it was started with."
-        )
-    try:
-        model = response.raise_for_status().json()["data"][0]
-        name, most = model["id"], model.get("max_model_len")
-    except (httpx.HTTPError, ValueError, LookupError, TypeError):
-        message = f"{url} answers /v1/models with status {response.status_code} and no model."
+        async with Client(url, os.environ.get("VLLM_API_KEY"), timeout=20) as client, asyncio.timeout(10):
+            model = await client.describe()
+    except (RequestFailed, TimeoutError) as error:
+        status = error.status if isinstance(error, RequestFailed) else None
+        if status is None:
+            return Finding(
+                "warn",
+                f"{url} does not answer ({one_line(error) or 'in 10 s'}).",
+                "Start it, or correct engine.urls.",
+            )
+        if status in (401, 403):
+            return Finding(
+                "fail", f"{url} refuses our key.", "Set VLLM_API_KEY to the key that it was started with."
+            )
+        message = f"{url} answers /v1/models with status {status} and no model."
         return Finding("warn", message, "Wait for it to load, or correct engine.urls.")
+    name, most = model["id"], model.get("max_model_len")
     if isinstance(most, int) and most < length:
         message = f"{url} takes {most} tokens, fewer than data.max_length={length}."
         return Finding("fail", message, "Restart it with a larger --max-model-len, or lower data.max_length.")

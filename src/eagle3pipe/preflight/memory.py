@@ -4,7 +4,6 @@ from contextlib import suppress
 
 import psutil
 
-from eagle3pipe.engine.kv_cache import uses_mla
 from eagle3pipe.engine.vllm_args import read_number
 from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.case import Case
@@ -21,7 +20,7 @@ _LEAST_WORKING_MEMORY, _WORKING_SHARE = 3e9, 0.05
 def rank_bytes(target: Target, weights: int, width: int) -> float:
     """The weights on one of `width` GPUs. Each has all of the routers and of MLA's first projections."""
     config = target.text_config
-    latent = ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim") if uses_mla(target) else ()
+    latent = ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim") if target.uses_mla else ()
     rows = target.num_layers * sum(config.get(key) or 0 for key in latent)
     rows += (target.num_layers - target.dense_layers) * target.experts
     whole = min(2 * rows * target.hidden_size, weights)
@@ -31,7 +30,7 @@ def rank_bytes(target: Target, weights: int, width: int) -> float:
 def cache_bytes_per_token(target: Target, width: int) -> int:
     """On each GPU: the attention cache in bfloat16, and the captured states, which every rank keeps too."""
     config = target.text_config
-    if uses_mla(target):
+    if target.uses_mla:
         values = config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)
     else:
         head = config.get("head_dim") or target.hidden_size // target.num_heads

@@ -6,15 +6,16 @@ from pathlib import Path
 from eagle3pipe.errors import Refusal
 from eagle3pipe.hub import remove_broken_downloads
 from eagle3pipe.preflight.case import Case
-from eagle3pipe.preflight.check import CannotRun, Finding, refused, some, worst
+from eagle3pipe.preflight.check import CannotRun, Finding, refusals, some, worst
 from eagle3pipe.target.facts import Target, read_model_json
 from eagle3pipe.target.weights import (
     INDEX_FILE,
-    missing_weights,
+    check_tensor,
     needed_tensors,
     read_header,
     weight_map,
     weights_folder,
+    weights_to_download,
 )
 from eagle3pipe.units import show_bytes
 
@@ -30,12 +31,8 @@ _DIMENSIONS = (
 def check_model(case: Case) -> Finding:
     if not isinstance(case.resolution, Target):
         raise case.resolution
-    target, problems = case.target, []
-    for key in _DIMENSIONS:
-        try:
-            target.dimension(key)
-        except Refusal as refusal:
-            problems.append(refused(refusal))
+    target = case.target
+    problems = [problem for key in _DIMENSIONS for problem in refusals(target.dimension, key)]
     if problems:
         return worst(problems, "")
     return Finding(
@@ -60,10 +57,11 @@ def weight_bytes(target: Target) -> int | None:
 def download_bytes(case: Case) -> int | None:
     """What is still to be downloaded. With `engine.urls`, only the files of the three tensors are."""
     target = case.target
-    missing = {} if target.local or not (case.will("fetch") or case.needs_engine) else missing_weights(target)
-    if missing and not case.needs_engine and case.settings.engine.urls:
-        needed = {file for _, file in needed_tensors(target).values()}
-        missing = {name: size for name, size in missing.items() if name in needed}
+    fetches, whole = (
+        case.will("fetch") or case.needs_engine,
+        case.needs_engine or not case.settings.engine.urls,
+    )
+    missing = weights_to_download(target, whole) if fetches else {}
     if all(missing.values()):
         return sum(missing.values())
     total = weight_bytes(target)
@@ -123,7 +121,7 @@ def _fault(path: Path, tensors: dict[str, str]) -> str | None:
     try:
         header = read_header(path)
     except Refusal as refusal:
-        return refused(refusal).message.rstrip(".")
+        return refusal.cause.rstrip(".")
     lacking = next((name for name, file in tensors.items() if file == path.name and name not in header), None)
     return lacking and f"{path} lacks {lacking}, which the index places there"
 
@@ -140,20 +138,15 @@ def check_tensors(case: Case) -> Finding:
             entry = read_header(weights_folder(target) / file)[name]
         except (Refusal, KeyError):
             continue  # still to be downloaded, or reported by `weights`
-        shape = [target.hidden_size] if role == "norm" else [target.vocab_size, target.hidden_size]
-        if entry["shape"] != shape or entry["dtype"] not in ("BF16", "F16", "F32"):
-            message = f"{name} is {entry['dtype']} {entry['shape']}, and config.json implies a float {shape}."
-            fix = "Use a checkpoint that matches its config and leaves embedding, head and norm unquantized."
-            problems.append(Finding("fail", message, fix))
+        problems += refusals(check_tensor, target, role, name, entry)
     names = [name for name, _ in needed.values()]
     return worst(problems, f"Embedding, head and norm are {names[0]}, {names[1]} and {names[2]}.")
 
 
 def check_layers(case: Case) -> Finding:
-    *three, last = case.target.layer_ids(case.settings.model.layer_ids)
-    return Finding(
-        "pass", f"The draft reads the inputs of layers {three} and learns from the output, {last}."
-    )
+    layout = case.target.layout(case.settings.model.layer_ids)
+    reads = f"The draft reads the inputs of layers {layout.draft_layers}"
+    return Finding("pass", f"{reads} and learns from the output, {layout.last_layer}.")
 
 
 def check_length(case: Case) -> Finding:

@@ -25,14 +25,15 @@ from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import EngineLost
 from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import use_engine
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import Explained, StageFailure
 from eagle3pipe.files import PARTIAL, remove
 from eagle3pipe.preflight.builds import own_torch
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
-from eagle3pipe.preflight.children import Outcome, failed, gpu_setup, locate, remembered, source_digest
+from eagle3pipe.preflight.children import Reply, failed, gpu_setup, locate, remembered, source_digest
 from eagle3pipe.preflight.training import draft_inputs, has_begun
 from eagle3pipe.settings import Settings
+from eagle3pipe.states import DRAFT_LAYERS
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.training import rehearsal as trainer
@@ -40,7 +41,9 @@ from eagle3pipe.training.launch import TrainerProcess, abandon_training
 from eagle3pipe.units import show_bytes, show_duration
 
 SCRATCH = f"rehearsal{PARTIAL}"  # in the run folder
-_LAYERS = 4  # enough for three captured layers, and to get past the dense ones that precede the experts
+_LAYERS = (
+    DRAFT_LAYERS + 1
+)  # enough for the captured layers, and to get past the dense ones that precede the experts
 
 
 def clear_rehearsal(run_dir: Path) -> None:
@@ -79,9 +82,9 @@ def check_train_step(case: Case) -> Finding:
         with _scratch(case) as scratch:
             try:
                 last = trainer.rehearse(settings, case.target, scratch, lambda ranks: _wait(case, ranks))
-            except (Refusal, StageFailure) as failure:
+            except Explained as failure:
                 log = trainer.training_folder(scratch) / "train.log"
-                output = Outcome(1, log.read_text(errors="replace") if log.exists() else "")
+                output = Reply(1, log.read_text(errors="replace") if log.exists() else "")
                 fix = "Change the train or draft setting that the message names, or repair what it names."
                 return failed(case, "train_step", output, f"Training on random states fails. {failure}", fix)
         if on_gpus and last["device"] == "cpu":
@@ -101,9 +104,9 @@ def check_train_step(case: Case) -> Finding:
 
 def _wait(case: Case, ranks: TrainerProcess) -> str:
     deadline = case.probe_deadline()
-    while (outcome := ranks.wait(0)) is None:
+    while (reply := ranks.wait(0)) is None:
         case.pause(deadline)
-    return outcome
+    return reply
 
 
 def check_rehearsal(case: Case) -> Finding:
@@ -134,7 +137,7 @@ def _cut_down(settings: Settings, target: Target, scratch: Path) -> tuple[Settin
         if ".safetensors" not in file.name:
             shutil.copy(file, folder)
     (folder / "config.json").write_text(json.dumps(_fewer_layers(target.config, target.num_layers)))
-    model = settings.model.model_copy(update={"path": str(folder), "layer_ids": [1, 2, 3]})
+    model = settings.model.model_copy(update={"path": str(folder), "layer_ids": list(range(1, _LAYERS))})
     arguments = [*settings.engine.args, "--load-format", "dummy"]
     engine = settings.engine.model_copy(update={"args": arguments, "idle_timeout": 10})
     return settings.model_copy(update={"model": model, "engine": engine}), resolve_target(model, scratch)
@@ -175,10 +178,10 @@ def _rehearse_engine(settings: Settings, target: Target) -> Finding:
 def _why_requests_failed(resident: Resident, error: Exception) -> StageFailure:
     if isinstance(error, TimeoutError):
         return StageFailure(
-            "The engine started, and gave no answer in preflight.probe_timeout.", resident.log
+            "The engine started, and gave no answer in preflight.probe_timeout.", log=resident.log
         )
     if isinstance(error, RequestFailed) and healthy(resident.url):
-        return StageFailure(f"The engine started, and extraction failed: {error}.", resident.log)
+        return StageFailure(f"The engine started, and extraction failed: {error}.", log=resident.log)
     resident.await_last_words()
     return why_it_died(resident.log, "The engine died at its first requests")
 
@@ -191,15 +194,15 @@ async def _make_requests(resident: Resident, settings: Settings, target: Target)
     longest = list(islice(cycle(probe[1]), max(data.max_length - canary.ANSWER_TOKENS, 1)))
     prompts = [longest[: 4 + number % 60] for number in range(settings.engine.concurrency)]
     head = Head(torch.ones(width), torch.ones(width).expand(target.vocab_size, width), target.norm_eps)
-    likeness = Likeness.of(target, target.layer_ids(settings.model.layer_ids), settings.engine.min_cosine)
-    client = Client(resident.url, resident.key, width, settings.engine.request_timeout)
-    try:
-        async with asyncio.timeout(settings.preflight.probe_timeout):
-            await canary.check_tokenizer(client, probe)
-            sampled = [Request(each, canary.ANSWER_TOKENS, data.temperature, data.top_p) for each in prompts]
-            await client.complete(Request(longest, canary.ANSWER_TOKENS))
-            await asyncio.gather(*map(client.complete, sampled))
-            few = prompts[-canary.PROMPTS :]
-            await canary.Canary(head, likeness).examine(client, few, [], data.temperature, data.top_p)
-    finally:
-        await client.close()
+    layout = target.layout(settings.model.layer_ids)
+    likeness = Likeness.of(target, layout.layer_ids, settings.engine.min_cosine)
+    async with (
+        Client(resident.url, resident.key, settings.engine.request_timeout, layout) as client,
+        asyncio.timeout(settings.preflight.probe_timeout),
+    ):
+        await canary.check_tokenizer(client, probe)
+        sampled = [Request(each, canary.ANSWER_TOKENS, data.temperature, data.top_p) for each in prompts]
+        await client.complete(Request(longest, canary.ANSWER_TOKENS))
+        await asyncio.gather(*map(client.complete, sampled))
+        few = prompts[-canary.PROMPTS :]
+        await canary.Canary(head, likeness).examine(client, few, [], data.temperature, data.top_p)

@@ -2,19 +2,18 @@
 
 import difflib
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import asdict, dataclass
 
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import Explained
 from eagle3pipe.files import write_json
 from eagle3pipe.hub import HubTrouble
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.catalogue import CATALOGUE, Entry
 from eagle3pipe.preflight.check import CannotRun, Check, Finding, refused, worst
 from eagle3pipe.preflight.rehearsal import clear_rehearsal
-from eagle3pipe.settings import Settings, StageName
 
 log = logging.getLogger(__name__)
 
@@ -27,28 +26,26 @@ class _Result:
     blocker: str | None = None  # the failed check that also stops those after this one
 
 
-def run_preflight(settings: Settings, remaining: Collection[StageName]) -> list[Check]:
+def run_preflight(case: Case) -> list[Check]:
     """Reports what it finds. With nothing remaining, the last report stays.
 
     It raises only HubTrouble, if nothing else has failed.
     """
-    case = Case(settings, frozenset(remaining) - {"preflight"})
     if not case.remaining:
         return []
-    clear_rehearsal(settings.run_dir)
+    clear_rehearsal(case.settings.run_dir)
     findings = _run_all(case)
-    if mistake := _unknown_waivers(settings.preflight.waive):
+    if mistake := _unknown_waivers(case.settings.preflight.waive):
         findings["waive"] = mistake
     checks = _report(case, findings, [])
     failures = [finding for finding in findings.values() if finding.status == "fail"]
     if failures and all(finding.passing for finding in failures):
-        raise HubTrouble(case.public(f"{failures[0].message} {failures[0].fix}"))
+        raise HubTrouble(case.public(failures[0].message), case.public(failures[0].fix))
     return checks
 
 
-def check_prepared(settings: Settings, remaining: Collection[StageName], checks: list[Check]) -> list[Check]:
+def check_prepared(case: Case, checks: list[Check]) -> list[Check]:
     """The report again, with plan and disk from the prepared samples in place of the first rows."""
-    case = Case(settings, frozenset(remaining))
     results = {entry.id: _run(entry, case, {}) for entry in CATALOGUE if entry.id in FROM_SAMPLES}
     return _report(case, {name: result.finding for name, result in results.items() if result}, checks)
 
@@ -89,7 +86,7 @@ def _run(entry: Entry, case: Case, earlier: Mapping[str, Future[_Result | None]]
         finding = entry.run(case)
     except CannotRun as reason:
         finding = Finding("skip", str(reason))
-    except (Refusal, StageFailure) as refusal:
+    except Explained as refusal:
         finding = refused(refusal)
     except Exception as error:
         log.debug("The check %s crashed.", entry.id, exc_info=True)

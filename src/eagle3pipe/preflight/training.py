@@ -1,24 +1,24 @@
 """Checks that training will start once the states are there: our calls, and the draft."""
 
 import importlib.util
-import math
 import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.drafts.warm_start import find_warm_start
+from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.preflight.api.calls import Checker
 from eagle3pipe.preflight.case import Case
-from eagle3pipe.preflight.check import Finding, some
+from eagle3pipe.preflight.check import Finding
 from eagle3pipe.preflight.children import PACKAGE, remembered, source_digest, stamp, versions
-from eagle3pipe.preflight.data import prepared
 from eagle3pipe.preflight.vllm import describe
+from eagle3pipe.states import DRAFT_LAYERS
+from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.target.facts import Target
-from eagle3pipe.training.job import read_position
-from eagle3pipe.training.shape import Shape, tensor_shapes
-from eagle3pipe.training.sizes import planned_shape
-from eagle3pipe.training.warm_start import find_warm_start
+from eagle3pipe.target.weights import TargetTensors
 
 _LIBRARIES = ("speculators", "torch", "transformers", "triton")
 _REINSTALL = "Install the tested versions from constraints.txt; scripts/run does that in a new .venv."
@@ -44,25 +44,21 @@ def check_speculators_api(case: Case) -> Finding:
     return remembered("speculators_api", [source_digest(""), stamp(library)], compare, slow=False)
 
 
-def _shape(case: Case) -> Shape:
-    return planned_shape(case.settings.draft, case.settings.train, case.target, case.settings.run_dir)
-
-
 def has_begun(case: Case) -> bool:
     """Whether the training will go on from a checkpoint."""
     with suppress(Refusal):  # for `data` to report
-        if case.settings.redo != "train" and prepared(case):
-            return read_position(case.artifacts.training_folder).step > 0
+        if case.settings.redo != "train" and case.prepared:
+            return read_position(case.prepared.training_folder).step > 0
     return False
 
 
 def draft_inputs(case: Case) -> list[object]:
     target = case.target
     sizes = [target.hidden_size, target.vocab_size, target.max_positions]
-    software = [sys.executable, versions(*_LIBRARIES), source_digest("training")]
+    software = [sys.executable, versions(*_LIBRARIES), source_digest("training"), source_digest("drafts")]
     source = case.settings.train.init_from
     return [
-        asdict(_shape(case)),
+        asdict(case.shape),
         sizes,
         source and find_warm_start(source, case.settings.run_dir).digest,
         software,
@@ -70,28 +66,24 @@ def draft_inputs(case: Case) -> list[object]:
 
 
 def check_draft(case: Case) -> Finding:
-    shape, target = _shape(case), case.target
-    expected = tensor_shapes(shape, target.hidden_size)
-
+    shape, target = case.shape, case.target
     source = None if has_begun(case) else case.settings.train.init_from
 
     def build() -> Finding:
         if source is not None:  # all that training will do with it, the download included
             find_warm_start(source, case.settings.run_dir).weights(target)
         try:
-            built = _build_on_meta(shape, target)
+            _build_on_meta(shape, target)
         except Refusal:
             raise
         except Exception as error:  # a broken install may raise anything on import
             fix = f"Correct the draft setting that the message names, if it names one. {_REINSTALL}"
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:600].rstrip(".")
+            cause = one_line(f"{type(error).__name__}: {error}", 600)
             return Finding("fail", f"The draft does not build: {cause}.", fix)
-        if odd := [name for name, size in expected.items() if built.get(name) != size]:
-            return Finding("fail", f"speculators builds a draft that differs in {some(odd)}.", _REINSTALL)
         return Finding(
             "pass",
-            f"The draft builds: {sum(map(math.prod, expected.values())) / 1e6:,.1f} million parameters, "
-            f"{shape.heads} heads of {shape.head_dim}, {shape.vocab_size:,} tokens."
+            f"The draft builds: {shape.parameters(target.hidden_size) / 1e6:,.1f} million parameters, "
+            f"{shape.describe()}, {shape.vocab_size:,} tokens."
             + (f" The weights of {source} are whole and fit it." if source else ""),
         )
 
@@ -99,15 +91,15 @@ def check_draft(case: Case) -> Finding:
     return remembered("draft", inputs, build, slow=source is not None)
 
 
-def _build_on_meta(shape: Shape, target: Target) -> dict[str, tuple[int, ...]]:
+def _build_on_meta(shape: Shape, target: Target) -> None:
     """In this process, which needs the same imports for the export: a child would pay for them again."""
     import torch
-    from speculators.models.eagle3 import Eagle3DraftModel
 
-    from eagle3pipe.training.model import config_of
-    from eagle3pipe.training.step.weights import check_supported
+    from eagle3pipe.drafts.step.matrix import Matrix
 
-    with torch.device("meta"):
-        model = Eagle3DraftModel(config_of(shape, target, [0, 1, 2]))
-    check_supported(model)
-    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    width, meta = target.hidden_size, torch.device("meta")
+    table = torch.empty(target.vocab_size, width, device=meta)
+    weights = {name: torch.empty(size, device=meta) for name, size in shape.tensors(width).items()}
+    blueprint = Blueprint(shape, list(range(DRAFT_LAYERS)), list(range(shape.vocab_size)))
+    model = blueprint.build(target, TargetTensors(table, table, table[0]), weights, train_head=True)
+    blueprint.kind.fast_step(model, meta, torch.float32, Matrix)

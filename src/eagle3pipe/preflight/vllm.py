@@ -72,17 +72,17 @@ def _try_arguments(case: Case, launch: Launch) -> Finding:
     depth = "configure" if devices and not case.elsewhere else "parse"
 
     def probe() -> Finding:
-        outcome = run_probe(case, [python, str(PROBES / "arguments.py"), depth, model, *arguments], env)
-        if outcome.status == 0:
+        reply = run_probe(case, [python, str(PROBES / "arguments.py"), depth, model, *arguments], env)
+        if reply.status == 0:
             also = ", and builds its configuration from them" if depth == "configure" else ""
             return Finding("pass", f"vLLM parses our arguments{also}.")
-        if re.match(r"(Import|ModuleNotFound|OS)Error", outcome.cause):
+        if re.match(r"(Import|ModuleNotFound|OS)Error", reply.cause):
             if case.elsewhere:
-                raise CannotRun(f"vLLM does not start here ({outcome.cause}); run preflight there too.")
-            return failed(case, "vllm_args", outcome, f"vLLM cannot start: {outcome.cause}.", INSTALL_FIX)
+                raise CannotRun(f"vLLM does not start here ({reply.cause}); run preflight there too.")
+            return failed(case, "vllm_args", reply, f"vLLM cannot start: {reply.cause}.", INSTALL_FIX)
         fix = "Correct engine.args, engine.flags or the model's file that the message names."
         return failed(
-            case, "vllm_args", outcome, f"vLLM refuses the arguments or the model: {outcome.cause}.", fix
+            case, "vllm_args", reply, f"vLLM refuses the arguments or the model: {reply.cause}.", fix
         )
 
     installed = locate(case, python, env, [])["installed"]

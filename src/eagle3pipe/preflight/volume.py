@@ -9,18 +9,17 @@ from statistics import fmean
 import numpy as np
 
 from eagle3pipe.data.chat import load_chat
-from eagle3pipe.data.sample_set import SampleSet
 from eagle3pipe.data.sources import estimate_rows
-from eagle3pipe.extraction.placement import runs_together
-from eagle3pipe.extraction.split import Split, whole_split
-from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
+from eagle3pipe.preflight.case import PREVIEW_ROWS, Case, Demand, Forecast
 from eagle3pipe.preflight.check import CannotRun
-from eagle3pipe.preflight.data import evaluation_source, prepared
+from eagle3pipe.preflight.data import evaluation_source
 from eagle3pipe.samples import Sample
-from eagle3pipe.training.job import read_position
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.ledger import UNRECORDED
+from eagle3pipe.store.split import Split
 
 _ENOUGH_TO_MEASURE = 50  # extracted samples, from which on their mean length replaces the upper bound
-_MOST_RENDERED = 5000  # samples with later turns; those beyond are taken to be like them
+_MOST_DRAWN = 5000  # samples whose lengths are read; the others are taken to be like them
 
 
 @dataclass(frozen=True)
@@ -50,23 +49,23 @@ class Volume:
 
 @lru_cache(maxsize=1)  # the plan and the disk check both ask
 def measure_volume(case: Case) -> Volume:
-    at, samples = case.artifacts, prepared(case)
-    if not samples or len(samples) < 2:
+    prepared = case.prepared
+    if prepared is None or len(prepared.training.samples) < 2:
         return Volume(*_foreseen(case, None), False, 0)
-    if SampleSet.exists(at.prompts_folder):
-        parts = _counted(case, at.training, False), _counted(case, at.evaluation, True)
+    if prepared.evaluation is None:
+        parts = _foreseen(case, prepared.training)
     else:
-        parts = _foreseen(case, samples)
-    position = read_position(at.training_folder)
+        parts = _counted(case, prepared.training, False), _counted(case, prepared.evaluation, True)
+    position = read_position(prepared.training_folder)
     return Volume(*parts, position.finished and case.settings.redo != "train", position.round)
 
 
-def _foreseen(case: Case, samples: SampleSet | None) -> tuple[Part, Part]:
+def _foreseen(case: Case, split: Split | None) -> tuple[Part, Part]:
     """From the first rows. The evaluation prompts are taken to be as long as theirs."""
     data, most = case.settings.data, case.settings.evaluate.max_samples
-    if samples:
-        first, held = list(islice(samples, PREVIEW_ROWS)), samples.summary["held_out"]
-        training = _counted(case, case.artifacts.training, False)
+    if split:
+        first, held = list(islice(split.samples, PREVIEW_ROWS)), split.samples.summary["held_out"]
+        training = _counted(case, split, False)
     else:
         first, total = case.preview.samples, _expected_samples(case)
         held = min(max(round(total * data.held_out), 1), data.max_held_out, total - 1)
@@ -81,38 +80,31 @@ def _foreseen(case: Case, samples: SampleSet | None) -> tuple[Part, Part]:
 
 
 def _counted(case: Case, split: Split, held_out: bool) -> Part:
-    """From all of a split's samples; once enough of them are extracted, from what those came to."""
-    work, shards, count = whole_split(split), split.store.shards(), len(split.ids)
-    part = Part(count, len(work.new), 0, 0, lost=len(work) - len(work.new))
-    extracted = sum(len(set(shard.sample_ids)) for shard in shards)
+    """From a split's samples; once enough of them are extracted, from what those came to."""
+    ledger, usable, count = split.index.ledger(), split.usable(), len(split.ids)
+    new, lost = ledger.unrecorded(usable), ledger.held_by(ledger.lost(usable)) & usable
+    part, recorded = Part(count, int(new.sum()), 0, 0, lost=int(lost.sum())), ~ledger.where(UNRECORDED)
+    average, extracted = (
+        split.samples.summary["tokens"] / max(len(split.samples), 1),
+        int(ledger.held_by(recorded).sum()),
+    )
     generates = held_out or case.settings.data.responses == "generate"
     if generates and extracted >= min(_ENOUGH_TO_MEASURE, count) > 0:
-        mean = sum(sum(shard.lengths) for shard in shards) / extracted
-        given = min(split.samples.summary["tokens"] / len(split.samples), mean)
-        return replace(part, given=given, written=mean - given, measured=True)
-    totals, conversations = np.zeros(2), 0
-    for length, generate, later_turns, alike in split.samples.kinds(held_out):
-        if later_turns:
-            conversations += alike
-        else:
-            totals += alike * _within_limits(case, [(length, generate)])
-    if drawn := [_tokens(case, each) for each in split.samples.conversations(held_out, _MOST_RENDERED)]:
-        totals += conversations * np.mean(drawn, axis=0)
-    return replace(part, given=totals[0] / max(count, 1), written=totals[1] / max(count, 1))
+        mean = ledger.tokens_in(recorded) / extracted
+        return replace(part, given=min(average, mean), written=max(mean - average, 0), measured=True)
+    drawn = [_tokens(case, split.samples.get(each)) for each in split.ids[:_MOST_DRAWN]]  # ids are hashes
+    given, written = np.mean(drawn or [(0, 0)], axis=0)
+    return replace(part, given=given, written=written)
 
 
-def _tokens(case: Case, sample: Sample) -> np.ndarray:
-    if sample.conversation is None:
-        return _within_limits(case, [(len(sample.input_ids), sample.generate)])
-    chat = load_chat(case.settings.model, case.target)
-    return _within_limits(case, chat.outline(sample, case.settings.data.max_length))
-
-
-def _within_limits(case: Case, sequences: list[tuple[int, int]]) -> np.ndarray:
-    """The tokens that are given, and the most that are written, for each sequence's tokens and answers."""
+def _tokens(case: Case, sample: Sample) -> tuple[int, int]:
+    """The tokens that are given, and the most that are written."""
     data = case.settings.data
+    sequences = [(len(sample.input_ids), int(sample.generate))]  # each one's tokens and answers
+    if sample.conversation is not None:
+        sequences = load_chat(case.settings.model, case.target).outline(sample, data.max_length)
     written = (min(answers * data.max_new_tokens, data.max_length - given) for given, answers in sequences)
-    return np.array([sum(given for given, _ in sequences), sum(written)])
+    return sum(given for given, _ in sequences), sum(written)
 
 
 def _expected_samples(case: Case) -> int:
@@ -129,18 +121,18 @@ def _expected_samples(case: Case) -> int:
     return min(filter(None, counts))
 
 
-def round_bytes(case: Case, volume: Volume, budget: float, answered: float = 1.0) -> float:
-    """What the disk budget leaves for one round."""
-    kept = volume.evaluation.tokens(volume.evaluation.samples, answered) * case.target.bytes_per_token
-    return (budget - kept) / (2 if runs_together(case.settings) else 1)
-
-
-def count_rounds(case: Case, volume: Volume, budget: float) -> int:
-    """Under a disk budget, over all epochs."""
-    train, per_token = case.settings.train, case.target.bytes_per_token
-    tokens = volume.training.tokens(volume.training.samples)
-    room = max(round_bytes(case, volume, budget) / per_token, volume.training.tokens(1))
-    if tokens <= room:
-        return 1
-    rounds = math.ceil(tokens / room) * train.epochs
-    return min(rounds, math.ceil(train.max_steps * train.batch_tokens / room)) if train.max_steps else rounds
+def foresee_rounds(case: Case, volume: Volume, budget: float, answered: float = 1.0) -> Forecast | None:
+    """What the scheduler would make of this budget. None if that leaves no room for a training sample."""
+    settings, training, per_token = case.settings, volume.training, case.target.bytes_per_token
+    kept = volume.evaluation.tokens(volume.evaluation.samples, answered) * per_token
+    if volume.trained or not training.samples:
+        return Forecast(1, 1, 1) if kept <= budget else None
+    tokens, train = training.tokens(1, answered), settings.train
+    share = min(
+        (train.max_steps or math.inf) * train.batch_tokens / (tokens * training.samples * train.epochs), 1
+    )
+    stays = settings.runs_together or settings.engine.keep or bool(settings.engine.urls)
+    states = max(tokens - 1, 1) * per_token  # a sample's last token has none
+    return case.forecast(
+        int(budget), Demand(training.samples, states, kept, share, volume.rounds_done, stays)
+    )

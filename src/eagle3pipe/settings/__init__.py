@@ -53,5 +53,14 @@ class Settings(Section):
         return Path(self.model.path).absolute().name if custom else self.model.name
 
     @property
+    def runs_together(self) -> bool:
+        """Whether engine and trainer work at the same time under a disk budget, or take turns."""
+        if self.shards.placement != "auto":
+            return self.shards.placement == "together"
+        engine, train = self.engine.devices, self.train.devices
+        apart = engine is not None and train is not None and not set(engine) & set(train)
+        return apart or bool(self.engine.urls)
+
+    @property
     def run_dir(self) -> Path:
         return Path(self.run.dir or f"runs/{self.model_name}").expanduser().absolute()

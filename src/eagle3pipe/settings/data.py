@@ -4,7 +4,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from eagle3pipe.settings.fields import Section
 
-Part = Literal["messages", "prompt", "context", "answer", "system", "reasoning", "tools"]
+RowPart = Literal["messages", "prompt", "context", "answer", "system", "reasoning", "tools"]
 Role = Literal["system", "user", "assistant", "tool", "function_call"]
 
 
@@ -18,7 +18,7 @@ class Source(Section):
     split: str | None = None
     """Split of a hub dataset or of a dataset folder. Default: `train` or the only one; in a folder
     of plain files, all of them."""
-    columns: dict[Part, str] = {}  # noqa: RUF012
+    columns: dict[RowPart, str] = {}  # noqa: RUF012
     """`data.columns.<part>`: the column that holds `messages`, `prompt`, `context`, `answer`, `system`,
     `reasoning` or `tools`. Default: found by its name."""
     roles: dict[str, Role] = {}  # noqa: RUF012

@@ -25,5 +25,5 @@ class Section(BaseModel):
     )
 
     def without(self, *names: str) -> dict[str, Any]:
-        """The values as JSON, for a fingerprint, less those that do not decide a result."""
+        """The values as JSON, less the named ones. Not for the id of anything stored: see `inputs.py`."""
         return self.model_dump(mode="json", exclude=set(names))

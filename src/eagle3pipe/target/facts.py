@@ -3,10 +3,12 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.states import DRAFT_LAYERS, Layout
 
 TENSORS_FILE = "tensors.safetensors"
 SMALL_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
@@ -56,8 +58,8 @@ class Target:
         value = self.text_config.get(key)
         if not isinstance(value, int) or value < 1:
             raise Refusal(
-                f"config.json of {self.path} has {key}={value!r}, and a positive number is needed. "
-                "model.path must be a decoder-only model of the Llama kind (RMS norm, separate head)."
+                f"config.json of {self.path} has {key}={value!r}, and a positive number is needed.",
+                "model.path must be a decoder-only model of the Llama kind (RMS norm, separate head).",
             )
         return value
 
@@ -97,25 +99,30 @@ class Target:
         return int(self.text_config.get("first_k_dense_replace") or 0) if self.experts else self.num_layers
 
     @property
+    def uses_mla(self) -> bool:
+        """Whether its attention is latent, as Kimi's and DeepSeek's is."""
+        return bool(self.text_config.get("kv_lora_rank"))
+
+    @property
     def norm_eps(self) -> float:
         return float(self.text_config.get("rms_norm_eps", 1e-6))
 
     @property
     def bytes_per_token(self) -> int:
-        """Of stored states: four layers in bfloat16."""
-        return 4 * self.hidden_size * 2
+        """Of stored states, whichever layers are chosen."""
+        return Layout([0] * (DRAFT_LAYERS + 1), self.hidden_size).bytes_per_token
 
-    def layer_ids(self, chosen: list[int] | None) -> list[int]:
+    def layout(self, chosen: list[int] | None) -> Layout:
         """The three layers that feed the draft, then the last, all counted as vLLM counts them."""
         count = self.num_layers
         ids = chosen or [2, count // 2, count - 3]
-        if not 0 <= ids[0] < ids[1] < ids[2] < count:
+        if len(ids) != DRAFT_LAYERS or not all(low < high for low, high in pairwise([-1, *ids, count])):
             what = f"model.layer_ids={ids} are" if chosen else f"the default layers {ids} are"
             raise Refusal(
-                f"{what} not three rising ids below the model's {count} layers. "
-                f"Set model.layer_ids to three rising ids from 0 to {count - 1}; the last layer is added."
+                f"{what} not three rising ids below the model's {count} layers.",
+                f"Set model.layer_ids to three rising ids from 0 to {count - 1}; the last layer is added.",
             )
-        return [*ids, count]
+        return Layout([*ids, count], self.hidden_size)
 
 
 def read_model_json(path: Path, model: str) -> dict[str, Any]:
@@ -123,7 +130,9 @@ def read_model_json(path: Path, model: str) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         cause = "is missing" if isinstance(error, FileNotFoundError) else f"is unreadable ({error})"
-        raise Refusal(f"{path.name} of {model} {cause}. Download it again, or check model.path.") from error
+        raise Refusal(
+            f"{path.name} of {model} {cause}.", "Download it again, or check model.path."
+        ) from error
     if not isinstance(content, dict):
-        raise Refusal(f"{path.name} of {model} is not a JSON object. Download it again.")
+        raise Refusal(f"{path.name} of {model} is not a JSON object.", "Download it again.")
     return content

@@ -92,6 +92,7 @@ def _fit(model: Any, target: Target) -> HeadRule:
     capped = " and its cap on them" if getattr(model.config, "final_logit_softcapping", None) else ""
     raise Refusal(
         f"The logits of {target.path} are not its head applied to an RMS norm of its last state: with its "
-        f"{type(norm).__name__}{capped} they differ from that by {min(errors):.1%}, so a draft "
-        "would learn another distribution than the model's. Choose a target of the Llama kind."
+        f"{type(norm).__name__}{capped} they differ from that by {min(errors):.1%}, so a draft would learn "
+        "another distribution than the model's.",
+        "Choose a target of the Llama kind.",
     )

@@ -32,7 +32,7 @@ def resolve_target(model: ModelSettings, run_dir: Path) -> Target:
             log.warning("%s is not on this machine; using what the run folder keeps of it.", model.path)
         return known
     if folder.exists() or model.path.startswith((".", "/", "~")) or model.path.count("/") > 1:
-        raise Refusal(f"model.path={model.path} is not a folder. Give the model's folder, or its hub id.")
+        raise Refusal(f"model.path={model.path} is not a folder.", "Give the model's folder, or its hub id.")
     return _remember(_from_hub(model, run_dir), model, run_dir)
 
 
@@ -82,7 +82,7 @@ def _from_folder(folder: Path, run_dir: Path) -> Target:
         digests = {path.name: xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in small}
         digests |= {path.name: _weights_digest(path) for path in weights}
     except OSError as error:
-        raise Refusal(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
+        raise Refusal(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from error
     revision = fingerprint(
         {name: digest for name, digest in digests.items() if _DECIDES_STATES.fullmatch(name)}
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
+from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,11 +38,13 @@ def read_header(path: Path) -> dict[str, Any]:
         header.pop("__metadata__", None)
         expected = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
     except FileNotFoundError as error:
-        raise Refusal(f"{path} is missing. Download it again.") from error
+        raise Refusal(f"{path} is missing.", "Download it again.") from error
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Refusal(f"{path} is not a safetensors file (a git-lfs pointer?). Download it again.") from error
+        raise Refusal(
+            f"{path} is not a safetensors file (a git-lfs pointer?).", "Download it again."
+        ) from error
     if size != expected:
-        raise Refusal(f"{path} has {size} bytes, and its header promises {expected}. Download it again.")
+        raise Refusal(f"{path} has {size} bytes, and its header promises {expected}.", "Download it again.")
     return header
 
 
@@ -50,12 +53,12 @@ def weight_map(target: Target) -> dict[str, str]:
     if (target.folder / INDEX_FILE).exists():
         found = read_model_json(target.folder / INDEX_FILE, target.path).get("weight_map")
         if not isinstance(found, dict):
-            raise Refusal(f"{INDEX_FILE} of {target.path} has no weight_map. Download it again.")
+            raise Refusal(f"{INDEX_FILE} of {target.path} has no weight_map.", "Download it again.")
         return found
     if "model.safetensors" not in target.weight_files:
         raise Refusal(
-            f"{target.path} has neither model.safetensors nor {INDEX_FILE}. "
-            "Only safetensors weights are read; convert the model, or choose another."
+            f"{target.path} has neither model.safetensors nor {INDEX_FILE}.",
+            "Only safetensors weights are read; convert the model, or choose another.",
         )
     if target.local or not missing_weights(target):
         names = list(read_header(weights_folder(target) / "model.safetensors"))
@@ -78,8 +81,8 @@ def needed_tensors(target: Target, may_tie: bool = True) -> dict[str, tuple[str,
         names = [name for name in files if re.fullmatch(rf"{_PREFIX}{role}\..+", name)]
         if others := [name for name in names if not name.endswith(f"{role}.weight")]:
             raise Refusal(
-                f"{target.path} has {', '.join(others)}, so its {role} is quantized or has a bias. "
-                "Use a checkpoint whose embedding, head and final norm are one unquantized weight each."
+                f"{target.path} has {', '.join(others)}, so its {role} is quantized or has a bias.",
+                "Use a checkpoint whose embedding, head and final norm are one unquantized weight each.",
             )
         if len(names) == 1:
             found[role] = (names[0], files[names[0]])
@@ -87,8 +90,9 @@ def needed_tensors(target: Target, may_tie: bool = True) -> dict[str, tuple[str,
             found[role] = found["embed_tokens"]
         else:
             raise Refusal(
-                f"{target.path} has {len(names)} tensors that could be its {role}.weight, and training needs "
-                "exactly one. model.path must be a whole decoder-only model of the Llama kind."
+                f"{target.path} has {len(names)} tensors that could be its {role}.weight, and training "
+                "needs exactly one.",
+                "model.path must be a whole decoder-only model of the Llama kind.",
             )
     return found
 
@@ -104,23 +108,29 @@ def missing_weights(target: Target) -> dict[str, int]:
     return {name: size for name, size in target.weight_files.items() if not (folder / name).exists()}
 
 
+def weights_to_download(target: Target, whole: bool) -> dict[str, int]:
+    """The missing files; unless `whole`, only those that `copy_tensors` reads."""
+    missing = {} if target.local else missing_weights(target)
+    if whole or not missing:
+        return missing
+    needed = {file for _, file in needed_tensors(target).values()}
+    return {name: size for name, size in missing.items() if name in needed}
+
+
 def download_weights(target: Target, whole: bool = True) -> Path:
     """Make `weights_folder` complete, or just enough for `copy_tensors`. Finished files are kept."""
     folder = weights_folder(target)
     if target.local:
         if not folder.is_dir():
-            raise Refusal(f"The model is needed now, and {folder} is not on this machine. Set model.path.")
+            raise Refusal(f"The model is needed now, and {folder} is not on this machine.", "Set model.path.")
         return folder
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
-    missing = {path.name: 0 for path in target.small_files if not (folder / path.name).exists()}
-    missing |= missing_weights(target)
-    total = sum(target.weight_files.values())
-    if not whole:
-        needed = {file for _, file in needed_tensors(target).values()}
-        missing = {name: size for name, size in missing.items() if name in needed}
-        total = sum(missing.values())
+    missing = weights_to_download(target, whole)
+    total = sum((target.weight_files if whole else missing).values())
+    if whole:
+        missing |= {path.name: 0 for path in target.small_files if not (folder / path.name).exists()}
     if not missing:
         return folder
 
@@ -138,20 +148,25 @@ def download_weights(target: Target, whole: bool = True) -> Path:
     return folder
 
 
+def check_tensor(target: Target, role: str, name: str, entry: dict[str, Any]) -> None:
+    """`entry` is what its file's header says of one of the three."""
+    shape = [target.hidden_size] if role == "norm" else [target.vocab_size, target.hidden_size]
+    if entry["shape"] != shape or entry["dtype"] not in ("BF16", "F16", "F32"):
+        raise Refusal(
+            f"{name} of {target.path} is {entry['dtype']} {entry['shape']}, "
+            f"and config.json implies a float {shape}.",
+            "Use a checkpoint that matches its config and leaves embedding, head and norm unquantized.",
+        )
+
+
 def read_tensor(target: Target, role: str, rule: HeadRule) -> Tensor:
     """One of the three, as training needs it."""
-    import torch
     from safetensors import safe_open
 
     name, file = needed_tensors(target, rule.may_tie)[role]
+    check_tensor(target, role, name, read_header(weights_folder(target) / file)[name])
     with safe_open(weights_folder(target) / file, "pt") as weights:
         tensor = weights.get_tensor(name).clone()
-    shape = (target.hidden_size,) if role == "norm" else (target.vocab_size, target.hidden_size)
-    if tensor.shape != shape or tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise Refusal(
-            f"{name} of {target.path} is {tensor.dtype} {list(tensor.shape)}, and an unquantized "
-            f"{list(shape)} is needed. Use a checkpoint that leaves embedding and head unquantized."
-        )
     return rule.multiplier(tensor) if role == "norm" else tensor
 
 
@@ -169,3 +184,22 @@ def save_tensors(target: Target, tensors: dict[str, Tensor]) -> None:
     with atomic(target.tensors) as temporary:
         save_file(tensors, temporary, {"format": "pt", "eagle3pipe_format": str(FORMAT), FITTED: "true"})
         temporary.chmod(0o644)
+
+
+@dataclass(frozen=True)
+class TargetTensors:
+    """The content of `target.tensors`."""
+
+    embedding: Tensor  # [V, H]
+    head: Tensor  # [V, H]
+    norm: Tensor  # [H]
+
+    @staticmethod
+    def load(target: Target) -> TargetTensors:
+        from safetensors.torch import load_file
+
+        tensors = load_file(target.tensors)
+        return TargetTensors(tensors["embed_tokens"], tensors["lm_head"], tensors["norm"])
+
+    def head_rows(self, token_ids: list[int]) -> Tensor:
+        return self.head if len(token_ids) == len(self.head) else self.head[token_ids]

@@ -11,28 +11,28 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
-from dataclasses import astuple
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
+from eagle3pipe.children import LOOPBACK, Child, Mark, on_devices
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import write_json
-from eagle3pipe.processes import Process, carrying, end
+from eagle3pipe.processes import Process, end
 from eagle3pipe.progress import track
+from eagle3pipe.settings.train import TrainSettings
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.job import Ending, Job, save_job
 from eagle3pipe.training import rank
-from eagle3pipe.training.job import Job, read_position, save_job
 from eagle3pipe.training.tracking import following_metrics
 
 log = logging.getLogger(__name__)
 
-MARK = "EAGLE3PIPE_TRAINING"
 ATTEMPT_FILE = "attempt.json"  # there while the first node wants the others to run
-Outcome = Literal["finished", "needs_round", "damaged"]
 _LOST = re.compile(r"gloo|NCCL|by peer")  # an error in talking to another rank
 _KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 
@@ -40,34 +40,29 @@ _KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 class TrainerProcess:
     """The ranks of one node. A rehearsal's report no progress, and get no time for a last checkpoint."""
 
-    def __init__(
-        self, process: subprocess.Popen[bytes], log_path: Path, mark: str, step: int, rehearsal: bool
-    ) -> None:
+    def __init__(self, process: Child, log_path: Path, step: int, rehearsal: bool) -> None:
         self._rehearsal = rehearsal
         self.process = process
         self.log_path = log_path
         self._log_start = log_path.stat().st_size
-        self._mark = mark
-        self._outcome: Outcome | Literal["stopped"] | None = None
+        self._ending: Ending | None = None
         self._errors: list[dict[str, Any]] = []
         # The caller's context tells its log handlers which stage a line belongs to.
         self._listener = threading.Thread(target=copy_context().run, args=(self._listen, step), daemon=True)
         self._listener.start()
 
-    def wait(self, timeout: float | None) -> Outcome | None:
+    def wait(self, timeout: float | None) -> Ending | None:
         """None while it is still running. Raises the root cause if it failed."""
-        try:
-            status = self.process.wait(timeout)
-        except subprocess.TimeoutExpired:
+        if not self.process.ended_within(timeout):
             return None
         self.close()
-        if self._errors or self._outcome is None:
-            raise self._root_cause(status)
-        if self._outcome == "stopped":
+        if self._errors or self._ending is None:
+            raise self._root_cause(self.process.returncode)
+        if self._ending == "stopped":
             raise StageFailure(
-                "The trainer was told to stop from outside, and saved its work.", self.log_path
+                "The trainer was told to stop from outside, and saved its work.", log=self.log_path
             )
-        return self._outcome
+        return self._ending
 
     def _root_cause(self, status: int) -> Exception:
         """When one rank fails or is killed, the others fail for having lost it."""
@@ -75,7 +70,7 @@ class TrainerProcess:
             self._errors, key=lambda error: (not error["named"], bool(_LOST.search(error["text"])))
         )
         if errors and errors[0]["kind"] == "refusal":
-            return Refusal(errors[0]["text"])
+            return Refusal(errors[0]["text"], errors[0]["fix"])
         if not errors or (not errors[0]["named"] and _LOST.search(errors[0]["text"])):
             with self.log_path.open("rb") as file:
                 file.seek(self._log_start)
@@ -84,17 +79,16 @@ class TrainerProcess:
                 who, number = ("The trainer", -status) if status < 0 else ("A training rank", min(reported))
                 hint = " The system does that when memory runs out." if number == signal.SIGKILL else ""
                 return StageFailure(
-                    f"{who} was killed by {signal.Signals(number).name}.{hint}", self.log_path
+                    f"{who} was killed by {signal.Signals(number).name}.{hint}", log=self.log_path
                 )
         cause = (
             f"Training failed: {errors[0]['text']}" if errors else f"The trainer exited with status {status}."
         )
-        return StageFailure(cause, self.log_path)
+        return StageFailure(cause, errors[0]["fix"] if errors else "", self.log_path)
 
     def close(self) -> None:
-        _end_training(self._mark, 0 if self._rehearsal else rank.GRACE)
-        self.process.kill()
-        self.process.wait()
+        _end_training(self.process.mark, 0 if self._rehearsal else rank.GRACE)
+        self.process.end()
         self._listener.join(30)
 
     def _listen(self, step: int) -> None:
@@ -109,8 +103,8 @@ class TrainerProcess:
                 elif event["kind"] == "progress":
                     progress = progress or stack.enter_context(track("train", event["total"], "steps", step))
                     progress.update(event["done"], event["total"], event["note"])
-                elif event["kind"] == "outcome":
-                    self._outcome = event["outcome"]
+                elif event["kind"] == "ending":
+                    self._ending = event["ending"]
                 else:
                     self._errors.append(event)
 
@@ -127,7 +121,7 @@ def _event(line: bytes) -> dict[str, Any] | None:
 def running_trainer(folder: Path, job: Job) -> Iterator[TrainerProcess]:
     """Leaving the block for any reason makes the ranks checkpoint and exit."""
     folder = folder.resolve()
-    _end_training(_mark(folder, 0))  # ranks of a killed pipeline may still be saving
+    _end_training(training_mark(folder, 0))  # ranks of a killed pipeline may still be saving
     save_job(folder, job)
     with following_metrics(folder, job), ExitStack() as stack:
         if job.train.nnodes > 1:
@@ -143,43 +137,40 @@ def running_trainer(folder: Path, job: Job) -> Iterator[TrainerProcess]:
 
 @contextmanager
 def running_node(folder: Path, job: Job, node: int, rehearsal: bool = False) -> Iterator[TrainerProcess]:
-    mark, log_path = _mark(folder, node), folder / (f"train-node{node}.log" if node else "train.log")
+    mark, log_path = training_mark(folder, node), folder / (f"train-node{node}.log" if node else "train.log")
     _end_training(mark)
     step = read_position(folder).step
     with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch, log_path.open("ab") as log_file:
         launcher, env = _launcher(job, node, Path(scratch))
-        env |= {MARK: mark, rank.OWNER: json.dumps(astuple(Process.of(os.getpid())))}
-        process = subprocess.Popen(
-            [sys.executable, *launcher, "-m", rank.__name__, str(folder)],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=log_file,
-            start_new_session=True,  # Ctrl-C reaches the ranks through us: torchrun would soon kill them
-        )
-        trainer = TrainerProcess(process, log_path, mark, step, rehearsal)
+        command = [sys.executable, *launcher, "-m", rank.__name__, str(folder)]
+        process = Child(command, mark, env, log_file, "is told", stdout=subprocess.PIPE)
+        trainer = TrainerProcess(process, log_path, step, rehearsal)
         try:
             yield trainer
         finally:
             trainer.close()
 
 
-def _mark(folder: Path, node: int) -> str:
-    return f"{node}:{folder}"
+def training_mark(folder: Path, node: int) -> Mark:
+    return Mark("training", f"{node}:{folder}")
+
+
+def training_environment(
+    train: TrainSettings, given: dict[str, str], inherited: Mapping[str, str]
+) -> dict[str, str]:
+    """Of the ranks. `given` is hardware.env."""
+    defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if train.nnodes == 1 else {}
+    if train.nnodes == 1 or (train.rendezvous or "").startswith(("127.0.0.1:", "localhost:")):
+        defaults |= LOOPBACK
+    if train.nproc > 1:  # torchrun would give each rank one thread
+        defaults["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // train.nproc, 1))
+    return {**defaults, **inherited, **given, **on_devices(train.devices)}
 
 
 def _launcher(job: Job, node: int, scratch: Path) -> tuple[list[str], dict[str, str]]:
     """What goes between `python` and the rank's module, and the environment."""
-    train = job.train
+    train, env = job.train, training_environment(job.train, job.env, os.environ)
     host, _, port = (train.rendezvous or "").partition(":")
-    defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if train.nnodes == 1 else {}
-    if train.nnodes == 1 or host in ("127.0.0.1", "localhost"):
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if train.nproc > 1:  # torchrun would give each rank one thread
-        defaults["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // train.nproc, 1))
-    env = {**defaults, **os.environ, **job.env}
-    if train.devices is not None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, train.devices))
     if train.nnodes == train.nproc == 1:  # torchrun would only add its own start-up time
         return [], env | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     torchrun = ["-m", "torch.distributed.run", f"--nnodes={train.nnodes}", f"--nproc-per-node={train.nproc}"]
@@ -193,15 +184,15 @@ def _launcher(job: Job, node: int, scratch: Path) -> tuple[list[str], dict[str, 
 
 def abandon_training(folder: Path) -> None:
     """End the first node's ranks without a checkpoint."""
-    _end_training(_mark(folder, 0), 0)
+    _end_training(training_mark(folder, 0), 0)
 
 
-def _end_training(mark: str, grace: float = rank.GRACE) -> None:
+def _end_training(mark: Mark, grace: float = rank.GRACE) -> None:
     """First the ranks, which checkpoint; then torchrun and whatever they started."""
     try:
-        end([process for process in carrying(MARK, mark) if _is_rank(process)], grace)
+        end([process for process in mark.processes() if _is_rank(process)], grace)
     finally:  # a second Ctrl-C gives up on the checkpoint
-        end(carrying(MARK, mark), 5)
+        mark.end(5)
 
 
 def _is_rank(process: Process) -> bool:

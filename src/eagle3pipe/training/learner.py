@@ -1,6 +1,5 @@
 """Everything between a packed batch and updated weights."""
 
-import importlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,16 +12,14 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
+from eagle3pipe.drafts.kind import Kind
+from eagle3pipe.drafts.step import plain
+from eagle3pipe.drafts.step.batch import Batch, Upload, find_rows
+from eagle3pipe.drafts.step.loss import score
+from eagle3pipe.drafts.step.matrix import Matrix
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
-from eagle3pipe.training.step import plain
-from eagle3pipe.training.step.batch import Batch, Upload, find_rows
-from eagle3pipe.training.step.forward import angle_table, score, unroll
-from eagle3pipe.training.step.matrix import Matrix
-from eagle3pipe.training.step.optimizer import Optimizer
-from eagle3pipe.training.step.weights import Weights
-
-__all__ = ["Batch", "Learner", "StepResult"]
+from eagle3pipe.training.optimizer import Optimizer
 
 COUNT_EPS = 1e-5  # as in speculators: a draft position may have no scored token
 
@@ -39,25 +36,29 @@ class StepResult:
 
 
 class Learner:
-    """Trains a copy of speculators' `Eagle3DraftModel`, on all ranks if torch.distributed is initialised.
+    """Trains a copy of a draft's model, on all ranks if torch.distributed is initialised.
 
     It starts from rank 0's weights. `model` is not updated: the trained weights come out through `save`.
     A GPU works in bf16 with Triton kernels, anything else in float32 with plain torch.
     """
 
-    def __init__(self, model: Any, settings: StepSettings, device: torch.device | None = None) -> None:
+    def __init__(
+        self, kind: Kind[Any], model: Any, settings: StepSettings, device: torch.device | None = None
+    ) -> None:
         self.settings = settings
-        self.device = torch.device(device or model.fc.weight.device)
+        self.device = torch.device(device or next(model.parameters()).device)
         capability = torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else (0, 0)
         if settings.fp8 and capability < (8, 9):
-            raise Refusal("train.fp8 needs a GPU of compute capability 8.9 or later. Set train.fp8=false.")
+            raise Refusal("train.fp8 needs a GPU of compute capability 8.9 or later.", "Set train.fp8=false.")
         self.ops: ModuleType = plain
-        dtype, kind = torch.float32, Matrix
+        dtype, matrix = torch.float32, Matrix
         if capability >= (8, 0):
             # Triton does not come with torch's CPU builds.
-            self.ops, dtype = importlib.import_module("eagle3pipe.training.step.kernels"), torch.bfloat16
-            kind = self.ops.Fp8Matrix if settings.fp8 else Matrix
-        self.weights = Weights(model, self.device, dtype, kind)
+            from eagle3pipe.drafts.step import kernels
+
+            self.ops, dtype = kernels, torch.bfloat16
+            matrix = kernels.Fp8Matrix if settings.fp8 else Matrix
+        self.weights = kind.fast_step(model, self.device, dtype, matrix)
         self.optimizer = Optimizer(self.weights.trained, settings, self.ops)
         for name in self.weights.trained:
             self.optimizer.adopt(name, model.get_parameter(name))
@@ -126,8 +127,7 @@ class Learner:
         states = upload.states.to(w.dtype)
         if shares is not None and self.settings.input_noise:
             states = self._noise(states, upload.batch).add_(states)
-        angles = angle_table(w, max(upload.batch.lengths) + steps)
-        outputs = unroll(w, self.ops, states, upload.input_ids, rows, angles)
+        outputs = w.unroll(self.ops, states, upload.input_ids, rows, max(upload.batch.lengths))
         hybrid = self.settings.loss == "lk_hybrid"
         sums, gradients = score(w, self.ops, outputs, upload.last_states, rows, shares, hybrid)
         if shares is not None:

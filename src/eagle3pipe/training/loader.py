@@ -10,10 +10,10 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from eagle3pipe.shards.file import LAYERS, DamagedShard, ShardReader
-from eagle3pipe.shards.store import ShardStore
-from eagle3pipe.training.learner import Batch
-from eagle3pipe.training.packing import Row, positions, row_tokens
+from eagle3pipe.drafts.step.batch import Batch
+from eagle3pipe.store.shard_file import DamagedShard, ShardReader
+from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.training.packing import PackedRow, positions, row_tokens
 
 # At Kimi's width a GPU consumes 3 GB/s, and one thread reads, checks and copies about a third of that.
 _THREADS = 6
@@ -37,18 +37,18 @@ class Loader:
         self._reader = lru_cache(256)(ShardReader)
         self._scratch = threading.local()  # reused, since fresh pages cost more than the read
 
-    def read(self, row: Row) -> tuple[Batch, list[str]]:
-        total, width = row_tokens(row), self._store.hidden_size
+    def read(self, row: PackedRow) -> tuple[Batch, list[str]]:
+        total, (layers, width) = row_tokens(row), self._store.layout.shape
 
         def empty(dtype: torch.dtype, *size: int) -> torch.Tensor:
             return torch.empty(total, *size, dtype=dtype, pin_memory=self._pinned)
 
-        states, last_states = empty(torch.uint16, LAYERS - 1, width), empty(torch.uint16, width)
+        states, last_states = empty(torch.uint16, layers - 1, width), empty(torch.uint16, width)
         input_ids, loss_mask = empty(torch.int64), empty(torch.bool)
         sample_ids, start = [], 0
         for at in row:
             if len(getattr(self._scratch, "states", ())) < at.length:
-                self._scratch.states = np.empty((at.length, LAYERS, width), np.uint16)
+                self._scratch.states = np.empty((at.length, layers, width), np.uint16)
             reader = self._reader(self._store.path(at.shard.name), at.shard.checksum, at.shard.size)
             sequence = reader.read(at.index, self._scratch.states[: at.length - 1])
             here = slice(start, start + positions(at))
@@ -62,7 +62,7 @@ class Loader:
         flat = states.view(torch.bfloat16).flatten(1)
         return Batch(flat, last_states.view(torch.bfloat16), input_ids, loss_mask, lengths), sample_ids
 
-    def stream(self, steps: Iterable[list[Row]]) -> Generator[Loaded, None, None]:
+    def stream(self, steps: Iterable[list[PackedRow]]) -> Generator[Loaded, None, None]:
         """The steps in order. While one is in use, the next, and at least a row a thread, are read."""
         pool = ThreadPoolExecutor(_THREADS, "loader")
         ahead: deque[list[_Read]] = deque()

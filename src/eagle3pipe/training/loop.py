@@ -9,22 +9,26 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from eagle3pipe.drafts.blueprint import FROZEN_HEAD_FILE
+from eagle3pipe.drafts.kind import HEAD
+from eagle3pipe.drafts.step.batch import Batch
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.files import sync
-from eagle3pipe.shards.file import DamagedShard
-from eagle3pipe.shards.rounds import Round, read_round
-from eagle3pipe.shards.store import Location, ShardStore
-from eagle3pipe.training.checkpoints import Cursor, new_checkpoint, verified_checkpoint
-from eagle3pipe.training.job import Job
-from eagle3pipe.training.learner import Batch, StepResult
+from eagle3pipe.store.checkpoints import Cursor, new_checkpoint, verified_checkpoint
+from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.store.job import Ending, Job
+from eagle3pipe.store.metrics import append_metrics, mark_start, metrics_path
+from eagle3pipe.store.rounds import Round, read_round
+from eagle3pipe.store.shard_file import DamagedShard
+from eagle3pipe.store.shards import Location, ShardStore
+from eagle3pipe.training.group import Group, peak_memory
+from eagle3pipe.training.learner import StepResult
 from eagle3pipe.training.loader import Loaded, Loader
-from eagle3pipe.training.metrics import append_metrics, mark_start, metrics_path
-from eagle3pipe.training.model import FROZEN_HEAD_FILE, HEAD
 from eagle3pipe.training.packing import (
     Step,
     learning_rate,
@@ -34,12 +38,10 @@ from eagle3pipe.training.packing import (
     row_tokens,
     share_of,
 )
-from eagle3pipe.training.ranks import Ranks, peak_memory
 from eagle3pipe.training.start import Trainee, first_trainee, resumed_trainee
 
 log = logging.getLogger(__name__)
 
-Outcome = Literal["finished", "needs_round", "damaged", "stopped"]
 # Told the steps done, an estimate of all steps, and a note.
 OnStep = Callable[[int, int, str], None]
 
@@ -47,18 +49,18 @@ OnStep = Callable[[int, int, str], None]
 class _Pause(Exception):
     """Raised on all ranks at the same point, between steps."""
 
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
 
 
 @dataclass(frozen=True)
-class _Work:
-    round: Round
+class _Assignment:
+    round: Round[SampleIds]
     located: dict[str, list[Location]]
     held_out: list[Location]
 
 
-def train(folder: Path, job: Job, ranks: Ranks, stop: threading.Event, on_step: OnStep) -> Outcome:
+def train(folder: Path, job: Job, ranks: Group, stop: threading.Event, on_step: OnStep) -> Ending:
     """Go on from the newest checkpoint. Once `stop` is set on any rank, all checkpoint and return."""
     return _Loop(folder, job, ranks, stop, on_step).run()
 
@@ -66,15 +68,18 @@ def train(folder: Path, job: Job, ranks: Ranks, stop: threading.Event, on_step: 
 class _Loop:
     trainee: Trainee  # once the first round is there
 
-    def __init__(self, folder: Path, job: Job, ranks: Ranks, stop: threading.Event, on_step: OnStep) -> None:
+    def __init__(self, folder: Path, job: Job, ranks: Group, stop: threading.Event, on_step: OnStep) -> None:
         self.folder, self.job, self.ranks, self.stop, self.on_step = folder, job, ranks, stop, on_step
         self.settings = job.train
-        self.store, self.validation_store = ShardStore(job.shards), ShardStore(job.validation_shards)
+        self.store, self.validation_store = (
+            ShardStore.open(job.shards),
+            ShardStore.open(job.validation_shards),
+        )
         self.resumed = ranks.on_first(lambda: verified_checkpoint(folder))
         self.cursor = self.saved = self.resumed.cursor if self.resumed else Cursor()
         self.last_step_finite = True
 
-    def run(self) -> Outcome:
+    def run(self) -> Ending:
         if self.cursor.finished:
             return "finished"
         try:
@@ -95,9 +100,9 @@ class _Loop:
         except _Pause as pause:
             if self.cursor != self.saved and self.last_step_finite:
                 self._save()
-            return pause.outcome
+            return pause.ending
 
-    def _start(self, work: _Work) -> Trainee:
+    def _start(self, work: _Assignment) -> Trainee:
         if self.resumed is not None:
             log.info("Resuming from step %d.", self.cursor.step)
             return resumed_trainee(self.folder / self.resumed.path.name, self.job, self.ranks)
@@ -106,23 +111,23 @@ class _Loop:
             raise self._condemn(self.store, started)
         return started
 
-    def _await_round(self) -> _Work:
+    def _await_round(self) -> _Assignment:
         while True:
             if any(self.ranks.gather(self.stop.is_set())):
                 raise _Pause("stopped")
             found = self.ranks.on_first(self._find_round)
-            if isinstance(found, _Work):
+            if isinstance(found, _Assignment):
                 return found
             if found is not None or not self.job.wait_for_rounds:
                 raise _Pause(found or "needs_round")
             time.sleep(0.2)
 
-    def _find_round(self) -> _Work | Outcome | None:
+    def _find_round(self) -> _Assignment | Ending | None:
         round_ = read_round(self.folder, self.cursor.round)
         if round_ is None:
             return None
-        located = self.store.locate(round_.sample_ids)
-        if missing := set(round_.sample_ids) - located.keys():
+        located = self.store.locate(round_.samples)
+        if missing := set(round_.samples) - located.keys():
             raise StageFailure(
                 f"Round {round_.index} of {self.folder} has {len(missing)} samples that no shard in "
                 f"{self.store.folder} holds. Restore the shards' records, or run with redo=train."
@@ -130,9 +135,11 @@ class _Loop:
         if any(at.shard.state != "ready" for sequences in located.values() for at in sequences):
             return "needs_round"  # damaged earlier, or retired before we went back to an older checkpoint
         held_out = self.validation_store.locate(self.job.validation_ids)
-        return _Work(round_, located, [at for sample_id in sorted(held_out) for at in held_out[sample_id]])
+        return _Assignment(
+            round_, located, [at for sample_id in sorted(held_out) for at in held_out[sample_id]]
+        )
 
-    def _train_round(self, work: _Work) -> None:
+    def _train_round(self, work: _Assignment) -> None:
         done, limit = self.cursor.round_step, self.settings.max_steps
         end = None if limit is None else done + limit - self.cursor.step
         steps, to_read = tee(islice(plan_steps(work.round, work.located, self.settings), done, end))
@@ -170,7 +177,7 @@ class _Loop:
         settings, before = self.settings, self.cursor
         limit = settings.max_steps or math.inf
         start, stop = max(step.start, before.step / limit), max(step.stop, (before.step + 1) / limit)
-        lr = learning_rate(settings, self.store.hidden_size, (start + stop) / 2)
+        lr = learning_rate(settings, self.store.layout.hidden_size, (start + stop) / 2)
         result = self.trainee.learner.step(loaded.batches, lr, loaded.upcoming)
         tokens = sum(map(row_tokens, step.rows))
         self.last_step_finite = finite = math.isfinite(result.loss + result.grad_norm)
@@ -204,7 +211,7 @@ class _Loop:
                     f"and train.max_skipped_steps is {settings.max_skipped_steps}"
                 )
 
-    def _validate(self, work: _Work) -> None:
+    def _validate(self, work: _Assignment) -> None:
         if not work.held_out:
             return
         size = min(self.settings.batch_tokens, self.settings.micro_batch_tokens)
@@ -232,7 +239,7 @@ class _Loop:
 
     def _diverged(self, finding: str) -> StageFailure:
         intact = f" The checkpoint of step {self.saved.step} is intact." if self.saved.step else ""
-        lr = self.settings.peak_lr(self.store.hidden_size)
+        lr = self.settings.peak_lr(self.store.layout.hidden_size)
         return StageFailure(
             f"{finding}.{intact} Lower train.lr from {lr:.2g}; the same shards are used again."
         )

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import read_json
-from eagle3pipe.training.job import load_job, read_position
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.job import load_job
 from eagle3pipe.training.launch import ATTEMPT_FILE, running_node
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,12 @@ def _attempt(folder: Path) -> str | None:
 
 def serve(folder: Path, node: int) -> None:
     if not (folder / "job.json").exists():
-        raise Refusal(f"{folder} holds no training. Give the folder that the pipeline's log names.")
+        raise Refusal(f"{folder} holds no training.", "Give the folder that the pipeline's log names.")
     if not 0 < node < (nodes := load_job(folder).train.nnodes):
-        raise Refusal(f"train.nnodes={nodes} has no further node {node}; the pipeline itself is node 0.")
+        raise Refusal(
+            f"train.nnodes={nodes} has no further node {node}.",
+            f"Give a number below {nodes}; the pipeline itself is node 0.",
+        )
     done = None
     while not read_position(folder).finished:
         attempt = _attempt(folder)

@@ -10,10 +10,10 @@ from itertools import islice
 import xxhash
 
 from eagle3pipe.settings.train import TrainSettings
-from eagle3pipe.shards.rounds import Round
-from eagle3pipe.shards.store import Location
+from eagle3pipe.store.rounds import Round
+from eagle3pipe.store.shards import Location
 
-Row = list[Location]  # sequences that are packed together
+PackedRow = list[Location]  # sequences that are packed together
 
 _ROW_TOKENS = 8192  # a larger step is packed as several rows, so that ranks get equal shares
 _LOOKAHEAD = 512  # sequences from which a row is filled
@@ -25,7 +25,7 @@ def positions(at: Location) -> int:
     return max(at.length - 2, 0)
 
 
-def row_tokens(row: Row) -> int:
+def row_tokens(row: PackedRow) -> int:
     return sum(map(positions, row))
 
 
@@ -39,7 +39,7 @@ def shuffled(located: Mapping[str, list[Location]], salt: str) -> list[Location]
     return [keyed[key] for key in sorted(keyed)]
 
 
-def pack(sequences: list[Location], capacity: int) -> Iterator[Row]:
+def pack(sequences: list[Location], capacity: int) -> Iterator[PackedRow]:
     """Rows of at most `capacity` positions, nearly in the order given. A longer sequence goes alone.
 
     A row takes the sequences that have waited longest, until one in the lookahead fills it.
@@ -47,7 +47,7 @@ def pack(sequences: list[Location], capacity: int) -> Iterator[Row]:
     coming = enumerate(map(positions, sequences))
     waiting: dict[int, int] = {}  # number to size, oldest first
     by_size: list[tuple[int, int]] = []
-    row: Row = []
+    row: PackedRow = []
     room = capacity
     while True:
         for number, size in islice(coming, _LOOKAHEAD - len(waiting)):
@@ -74,7 +74,7 @@ def pack(sequences: list[Location], capacity: int) -> Iterator[Row]:
 
 @dataclass(frozen=True)
 class Step:
-    rows: list[Row]
+    rows: list[PackedRow]
     epoch: int
     start: float  # the share of the whole training that is done before and after it
     stop: float
@@ -86,7 +86,9 @@ def row_plan(train: TrainSettings) -> tuple[int, int]:
     return rows, train.batch_tokens // rows
 
 
-def plan_steps(round_: Round, located: Mapping[str, list[Location]], train: TrainSettings) -> Iterator[Step]:
+def plan_steps(
+    round_: Round[object], located: Mapping[str, list[Location]], train: TrainSettings
+) -> Iterator[Step]:
     """Every sequence of the round once in each of its passes."""
     rows_per_step, capacity = row_plan(train)
     total = round_.passes * sum(map(row_tokens, located.values()))
@@ -98,10 +100,10 @@ def plan_steps(round_: Round, located: Mapping[str, list[Location]], train: Trai
             yield Step(taken, epoch, round_.start + before * per_token, round_.start + done * per_token)
 
 
-def share_of(rows: list[Row], rank: int, ranks: int) -> list[Row]:
+def share_of(rows: list[PackedRow], rank: int, ranks: int) -> list[PackedRow]:
     """One rank's rows. Rows that do not go round evenly are dealt anew, so that no rank idles."""
     if len(rows) % ranks:
-        dealt: list[Row] = [[] for _ in range(len(rows) + -len(rows) % ranks)]
+        dealt: list[PackedRow] = [[] for _ in range(len(rows) + -len(rows) % ranks)]
         lightest = [(0, number) for number in range(len(dealt))]
         for at in sorted((at for row in rows for at in row), key=positions, reverse=True):
             load, number = lightest[0]
@@ -112,9 +114,9 @@ def share_of(rows: list[Row], rank: int, ranks: int) -> list[Row]:
     return [row for row in rows[rank::ranks] if row]
 
 
-def micro_batches(rows: list[Row], limit: int) -> list[Row]:
+def micro_batches(rows: list[PackedRow], limit: int) -> list[PackedRow]:
     """The rows, cut or joined into batches of at most `limit` positions. A longer sequence goes alone."""
-    batches: list[Row] = []
+    batches: list[PackedRow] = []
     for row in rows:
         for part in pack(row, limit) if row_tokens(row) > limit else [row]:
             if batches and row_tokens(batches[-1]) + row_tokens(part) <= limit:

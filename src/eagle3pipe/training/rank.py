@@ -16,14 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.children import released
+from eagle3pipe.errors import Explained, Refusal, StageFailure
 from eagle3pipe.processes import Process
-from eagle3pipe.training.job import load_job
+from eagle3pipe.store.job import load_job
 
 log = logging.getLogger("eagle3pipe")
 
 EVENT = "eagle3pipe-event "
-OWNER = "EAGLE3PIPE_TRAINING_OWNER"
 MEETING_FILE = "EAGLE3PIPE_MEETING_FILE"
 GRACE = 600.0  # seconds for a last checkpoint, which takes 5 GB or more at Kimi's size
 
@@ -40,19 +40,19 @@ class _Relay(logging.Handler):
 
 def _outlive_nobody() -> None:
     """Stop as on SIGTERM once the pipeline or torchrun is gone, however it went."""
-    needed = [Process(*json.loads(os.environ[OWNER])), Process.of(os.getppid())]
-    while all(process.alive for process in needed):
-        time.sleep(0.5)
+    parent = Process.of(os.getppid())
+    while parent.alive and not released(0.5):
+        pass
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _run(folder: Path, first: bool) -> str:
+    from eagle3pipe.training.group import join_group
     from eagle3pipe.training.loop import train
-    from eagle3pipe.training.ranks import join_ranks
 
-    ranks = join_ranks(os.environ.get(MEETING_FILE))
+    ranks = join_group(os.environ.get(MEETING_FILE))
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):  # until here there was nothing to save
         signal.signal(number, lambda *_: stop.set())
@@ -64,19 +64,21 @@ def _run(folder: Path, first: bool) -> str:
     return train(folder, load_job(folder), ranks, stop, on_step)
 
 
-def explain(error: Exception) -> str:
+def explain(error: Exception) -> Explained:
     """The cause in one line, with the fix where we know one."""
-    if isinstance(error, Refusal | StageFailure):
-        return str(error)
+    if isinstance(error, Explained):
+        return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"The disk is full ({error}). Checkpoints are intact; free some space and repeat the command."
+        fix = "Checkpoints are intact; free some space and repeat the command."
+        return StageFailure(f"The disk is full ({error}).", fix)
     cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:500]}"
     if isinstance(error, MemoryError) or "out of memory" in cause:
-        return (
-            f"{cause} See that no engine holds the GPU. Then lower train.micro_batch_tokens, which resumes "
-            "from the last checkpoint, or else draft.vocab_size, which trains anew from the same shards."
+        return StageFailure(
+            cause,
+            "See that no engine holds the GPU. Then lower train.micro_batch_tokens, which resumes "
+            "from the last checkpoint, or else draft.vocab_size, which trains anew from the same shards.",
         )
-    return cause
+    return StageFailure(cause)
 
 
 def main(folder: Path) -> int:
@@ -87,15 +89,13 @@ def main(folder: Path) -> int:
     if first:
         log.addHandler(_Relay())
     try:
-        outcome = _run(folder, first)
+        ending = _run(folder, first)
     except Exception as error:
-        kind = "refusal" if isinstance(error, Refusal) else "failure"
-        _send(kind, text=explain(error), named=isinstance(error, Refusal | StageFailure))
-        logging.getLogger().error(
-            "%s", explain(error), exc_info=not isinstance(error, Refusal | StageFailure)
-        )
+        kind, told = "refusal" if isinstance(error, Refusal) else "failure", explain(error)
+        _send(kind, text=told.cause, fix=told.fix, named=told is error)
+        logging.getLogger().error("%s", told, exc_info=told is not error)
         return 1
-    _send("outcome", outcome=outcome)
+    _send("ending", ending=ending)
     return 0
 
 

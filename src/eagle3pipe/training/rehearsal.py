@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from eagle3pipe.drafts.warm_start import RECORD_FILE
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import WandbSettings
-from eagle3pipe.shards.file import LAYERS, Sequence
-from eagle3pipe.shards.rounds import Round, publish_round
-from eagle3pipe.shards.store import ShardStore
+from eagle3pipe.store.job import Job, save_job
+from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.rounds import Round, publish_round
+from eagle3pipe.store.shard_file import Sequence
+from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import save_tensors
-from eagle3pipe.training.job import Job, read_metrics, save_job
 from eagle3pipe.training.launch import TrainerProcess, running_node
-from eagle3pipe.training.warm_start import RECORD_FILE
 
 
 def training_folder(scratch: Path) -> Path:
@@ -42,8 +43,8 @@ def rehearse(
     step_tokens = min(train.batch_tokens, train.nproc * train.micro_batch_tokens)
     ids = [f"{number:032x}" for number in range(max(step_tokens // length, train.nproc))]
     stand_in = _stand_in(target, scratch / "target")
-    layer_ids = target.layer_ids(settings.model.layer_ids)
-    store = ShardStore.create(scratch / "shards", target.path, target.revision, layer_ids, target.hidden_size)
+    layout = target.layout(settings.model.layer_ids)
+    store = ShardStore.of(scratch / "shards", layout, target.path, target.revision).create()
     _write_random_shard(store, ids, length, target.vocab_size)
     if (settings.run_dir / RECORD_FILE).exists():  # the same commit of a warm start from the hub
         shutil.copy(settings.run_dir / RECORD_FILE, scratch)
@@ -65,9 +66,11 @@ def rehearse(
     for number, expected in enumerate(["needs_round", "finished"]):
         publish_round(folder, Round(number, number, 1, ids, number / 2, (number + 1) / 2))
         with running_node(folder, job, 0, rehearsal=True) as trainer:
-            outcome = wait(trainer)
-        if outcome != expected or (folder / "damaged-checkpoint").exists():
-            raise StageFailure(f"What it wrote to {scratch} did not come back unchanged.", trainer.log_path)
+            ending = wait(trainer)
+        if ending != expected or (folder / "damaged-checkpoint").exists():
+            raise StageFailure(
+                f"What it wrote to {scratch} did not come back unchanged.", log=trainer.log_path
+            )
         steps = [line for line in read_metrics(folder) if line["kind"] == "train"]
     return steps[-1] | {"longest_step": length * max(len(step["sample_ids"]) for step in steps)}
 
@@ -88,7 +91,7 @@ def _stand_in(target: Target, folder: Path) -> Target:
 
 def _write_random_shard(store: ShardStore, ids: list[str], length: int, vocab_size: int) -> None:
     random, writer = np.random.default_rng(0), store.writer(0)
-    values = random.standard_normal((length - 1, LAYERS, store.hidden_size), np.float32)
+    values = random.standard_normal((length - 1, *store.layout.shape), np.float32)
     states = (values.view(np.uint32) >> 16).astype(np.uint16)  # bfloat16
     for sample_id in ids:
         tokens = random.integers(vocab_size, size=length, dtype=np.int32)

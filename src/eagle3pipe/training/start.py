@@ -7,25 +7,20 @@ from pathlib import Path
 
 from torch import Tensor
 
-from eagle3pipe.shards.file import DamagedShard
-from eagle3pipe.shards.store import Location, ShardStore
+from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights, first_weights
+from eagle3pipe.drafts.kind import HEAD
+from eagle3pipe.drafts.kinds import shape_of
+from eagle3pipe.drafts.warm_start import find_warm_start
+from eagle3pipe.store.job import Job
+from eagle3pipe.store.shard_file import DamagedShard
+from eagle3pipe.store.shards import Location, ShardStore
+from eagle3pipe.store.token_counts import load_counts
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
-from eagle3pipe.training.job import Job
+from eagle3pipe.target.weights import TargetTensors
+from eagle3pipe.training.group import Group
 from eagle3pipe.training.learner import Learner
-from eagle3pipe.training.model import (
-    HEAD,
-    Blueprint,
-    TargetTensors,
-    build_model,
-    checkpoint_weights,
-    first_weights,
-)
-from eagle3pipe.training.ranks import Ranks
-from eagle3pipe.training.shape import shape_of
-from eagle3pipe.training.token_counts import load_counts
 from eagle3pipe.training.vocabulary import choose_vocabulary
-from eagle3pipe.training.warm_start import find_warm_start
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +33,20 @@ class Trainee:
 
 
 def first_trainee(
-    folder: Path, job: Job, store: ShardStore, located: Mapping[str, list[Location]], ranks: Ranks
+    folder: Path, job: Job, store: ShardStore, located: Mapping[str, list[Location]], ranks: Group
 ) -> Trainee | dict[str, str]:
     """The draft before its first step; or else a damaged shard's name, with the reason."""
-    target = stored_target(job.target)
+    target, layer_ids = stored_target(job.target), store.layout.draft_layers
     weights: dict[str, Tensor] = {}  # a warm start's, on rank 0, from which the Learner takes them
 
     def plan() -> Blueprint | dict[str, str]:
         if job.train.init_from is not None:
             warm = find_warm_start(job.train.init_from, folder.parents[1])
-            warm.check_layers(store.layer_ids, target)
+            warm.check_layers(layer_ids, target)
             found, token_ids = warm.weights(target)
             weights.update(found)
             log.info("Starting from %s, whose shape and vocabulary replace draft.*.", warm.source)
-            return Blueprint(warm.shape(target), store.layer_ids[:3], token_ids)
+            return Blueprint(warm.shape(target), layer_ids, token_ids)
         shape = shape_of(job.draft, target)
         try:
             token_ids = choose_vocabulary(
@@ -59,7 +54,7 @@ def first_trainee(
             )
         except DamagedShard as damaged:
             return {damaged.path.stem: damaged.reason}
-        return Blueprint(shape, store.layer_ids[:3], token_ids)
+        return Blueprint(shape, layer_ids, token_ids)
 
     blueprint = ranks.on_first(plan)
     if isinstance(blueprint, dict):
@@ -69,7 +64,7 @@ def first_trainee(
     return _trainee(blueprint, target, start if head is None else start | {HEAD: head}, job, ranks)
 
 
-def resumed_trainee(checkpoint: Path, job: Job, ranks: Ranks) -> Trainee:
+def resumed_trainee(checkpoint: Path, job: Job, ranks: Group) -> Trainee:
     target = stored_target(job.target)
     trainee = _trainee(Blueprint.load(checkpoint), target, checkpoint_weights(checkpoint), job, ranks)
     trainee.learner.load(checkpoint)
@@ -77,10 +72,10 @@ def resumed_trainee(checkpoint: Path, job: Job, ranks: Ranks) -> Trainee:
 
 
 def _trainee(
-    blueprint: Blueprint, target: Target, weights: dict[str, Tensor], job: Job, ranks: Ranks
+    blueprint: Blueprint, target: Target, weights: dict[str, Tensor], job: Job, ranks: Group
 ) -> Trainee:
-    model = build_model(blueprint, target, TargetTensors.load(target), weights, job.train.train_head)
+    model = blueprint.build(target, TargetTensors.load(target), weights, job.train.train_head)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     log.info("Training %.1f million parameters on %d x %s.", trained / 1e6, ranks.count, ranks.device.type)
     frozen_head = None if job.train.train_head else weights.get(HEAD)
-    return Trainee(blueprint, Learner(model, job.train, ranks.device), frozen_head)
+    return Trainee(blueprint, Learner(blueprint.kind, model, job.train, ranks.device), frozen_head)

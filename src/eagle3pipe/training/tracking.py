@@ -9,24 +9,23 @@ import netrc
 import os
 import secrets
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from eagle3pipe.children import Child, Mark, released
 from eagle3pipe.files import read_json, write_json
-from eagle3pipe.processes import carrying, end
 from eagle3pipe.settings.train import WandbSettings
-from eagle3pipe.training.job import Job, load_job, read_position
-from eagle3pipe.training.metrics import append_metrics, metrics_path, parse_line
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.job import Job, load_job
+from eagle3pipe.store.metrics import append_metrics, metrics_path, parse_line
 
 log = logging.getLogger(__name__)
 
-MARK = "EAGLE3PIPE_TRACKING"
 CLOSING_SECONDS = 30  # how long the pipeline waits for the last lines to be sent
 _QUIET = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "WANDB_DISABLE_GIT": "true"}
 
@@ -59,28 +58,22 @@ def following_metrics(folder: Path, job: Job) -> Iterator[None]:
     if mode == "disabled":
         yield
         return
-    mark, log_path = str(folder.resolve()), folder / "wandb.log"
-    end(carrying(MARK, mark), 2)
+    mark, log_path = Mark("tracking", str(folder.resolve())), folder / "wandb.log"
+    mark.end(2)
     with log_path.open("ab") as log_file:
-        process = subprocess.Popen(
-            [sys.executable, "-m", __name__, mark],
-            env={**os.environ, **_QUIET, "WANDB_MODE": mode, MARK: mark},
-            stdin=subprocess.PIPE,  # it ends when this closes, also because we were killed
-            stdout=log_file,
-            stderr=log_file,
-            start_new_session=True,
-        )
+        env = {**os.environ, **_QUIET, "WANDB_MODE": mode}
+        follower = Child([sys.executable, "-m", __name__, mark.value], mark, env, log_file, "is told")
     patience = 3  # after an interrupt or a failure, the next attempt sends what is left
     try:
         yield
         patience = CLOSING_SECONDS
     finally:
         try:
-            with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=patience)
+            follower.release()
+            follower.ended_within(patience)
         finally:
-            end(carrying(MARK, mark), 2)
-        if process.wait() != 0:
+            follower.end(2)
+        if follower.returncode != 0:
             log.warning(
                 "W&B did not get all metrics (see %s). They are in %s.", log_path, metrics_path(folder)
             )
@@ -163,8 +156,7 @@ def _main(folder: Path) -> None:
     closed = threading.Event()
 
     def await_close() -> None:
-        while os.read(0, 1):
-            pass
+        released(None)
         closed.set()
         signal.alarm(2 * CLOSING_SECONDS)  # in an outage W&B retries for ever, and the pipeline may be dead
 

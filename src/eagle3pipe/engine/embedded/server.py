@@ -20,7 +20,7 @@ from eagle3pipe.engine.embedded.batcher import Batcher, Generation, load_model
 from eagle3pipe.engine.launch import SERVED_NAME
 
 
-class Server(ThreadingHTTPServer):
+class EmbeddedServer(ThreadingHTTPServer):
     request_queue_size = 1024
 
     def __init__(self, options: argparse.Namespace) -> None:
@@ -41,7 +41,7 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
-    server: Server
+    server: EmbeddedServer
 
     def do_GET(self) -> None:
         self._answer({})
@@ -131,12 +131,12 @@ class Handler(BaseHTTPRequestHandler):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--layer-ids", type=int, nargs=4, required=True)
+    parser.add_argument("--layer-ids", type=int, nargs="+", required=True)
     parser.add_argument("--handover", required=True)
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, required=True)
-    server = Server(parser.parse_args())
+    server = EmbeddedServer(parser.parse_args())
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(f"eagle3pipe: the model is loaded on {server.batcher.device}.")
     while True:

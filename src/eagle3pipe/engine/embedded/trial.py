@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from transformers.quantizers import AutoHfQuantizer
 
 from eagle3pipe.engine.embedded.batcher import Batcher, Generation
+from eagle3pipe.errors import one_line
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.miniature import VOCABULARY, WINDOW, decoder_of, miniature, quietly
 
@@ -27,7 +28,7 @@ def find_fault(target: Target, trust_remote_code: bool, length: int) -> str | No
                 AutoHfQuantizer.from_config(quantization).validate_environment(device_map=None)
             error = _largest_error(miniature(config, trust_remote_code, length))
     except Exception as failure:  # a stranger's model code may raise anything
-        return " ".join(f"{type(failure).__name__}: {failure}".split())[:300].rstrip(".")
+        return one_line(f"{type(failure).__name__}: {failure}")
     return None if error < _ROUNDING else f"its states differ from those of transformers by {error:.0%}"
 
 

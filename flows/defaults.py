@@ -1,0 +1,77 @@
+"""`defaults.json`: the defaults and presets that a run folder began with, and that it keeps.
+
+A release may then improve either for new folders, and the same command still resumes an old one.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from eagle3pipe.files import read_json, write_json
+from eagle3pipe.settings import Settings
+from eagle3pipe.settings.inputs import NEUTRAL
+from eagle3pipe.store.record import KEEPS_DEFAULTS
+from flows.presets import CONF
+
+# For folders from before they kept their own. Never write it anew.
+_FORMAT_1 = Path(__file__).with_name("defaults_of_format_1.json")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    settings: dict[str, Any]  # of the schema, by dotted name
+    conf: dict[str, str]  # Hydra's files, by their path in conf/
+
+    @staticmethod
+    def of_this_release() -> Defaults:
+        conf = {str(path.relative_to(CONF)): path.read_text() for path in sorted(CONF.rglob("*.yaml"))}
+        return Defaults(_schema_defaults(Settings, ""), conf)
+
+    @staticmethod
+    def of_folder(run_dir: Path) -> Defaults:
+        """With this release's for whatever is newer than the folder, at its neutral value if it has one."""
+        present, path, latest = (
+            Defaults.of_this_release(),
+            run_dir / "defaults.json",
+            run_dir / "settings.json",
+        )
+        if path.exists():
+            kept = Defaults(**read_json(path))
+        elif latest.exists() and KEEPS_DEFAULTS not in read_json(latest):
+            kept = Defaults(**read_json(_FORMAT_1))
+        else:
+            return present
+        settings = present.settings | NEUTRAL | kept.settings
+        return Defaults({name: settings[name] for name in present.settings}, present.conf | kept.conf)
+
+    def beneath(self, content: dict[str, Any]) -> dict[str, Any]:
+        """Composed settings, with these defaults for whatever they leave out."""
+        content = copy.deepcopy(content)
+        for name, value in self.settings.items():
+            section, _, key = name.rpartition(".")
+            holder = content.setdefault(section, {}) if section else content
+            if isinstance(holder, dict):  # else the schema will refuse it
+                holder.setdefault(key, value)
+        return content
+
+
+def keep_defaults(run_dir: Path) -> None:
+    """Before the folder's first settings.json is written."""
+    path, defaults = run_dir / "defaults.json", asdict(Defaults.of_folder(run_dir))
+    if not path.exists() or read_json(path) != defaults:
+        write_json(path, defaults)
+
+
+def _schema_defaults(section: type[BaseModel], prefix: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            found |= _schema_defaults(field.annotation, f"{prefix}{name}.")
+        elif not field.is_required():
+            found[prefix + name] = field.get_default(call_default_factory=True)
+    return found

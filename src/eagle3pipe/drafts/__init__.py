@@ -1,0 +1,1 @@
+"""Draft models: a folder for each kind, and what the kinds share."""

@@ -1,0 +1,111 @@
+"""What the rest of the code may know of a draft. Only its kind's folder knows its layers and its formats."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from eagle3pipe.settings.train import DraftSettings
+from eagle3pipe.target.facts import Target
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from eagle3pipe.drafts.step.matrix import Matrix
+    from eagle3pipe.drafts.step.weights import Weights
+
+# Tensors that every kind has, under these names.
+EMBEDDING, FINAL_NORM, HEAD = "embed_tokens.weight", "norm.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Shape(ABC):
+    """A draft's sizes and options, every one spelled out. Each kind adds its own."""
+
+    kind: ClassVar[str]
+    vocab_size: int
+
+    @abstractmethod
+    def tensors(self, width: int) -> dict[str, tuple[int, ...]]:
+        """The draft's own weights: all but the embedding and the vocabulary maps."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def parameters(self, width: int) -> int:
+        return sum(map(math.prod, self.tensors(width).values()))
+
+
+OwnShape = TypeVar("OwnShape", bound=Shape)
+
+
+class Kind(ABC, Generic[OwnShape]):
+    """Asking a kind for shapes and configs imports no torch. A config is the content of a config.json."""
+
+    shape_type: type[OwnShape]
+    readable: str  # the formats that it reads, in words
+    library: str  # that loads its exports, for the model card
+
+    @abstractmethod
+    def shape(self, draft: DraftSettings, target: Target) -> OwnShape:
+        """For training from nothing."""
+
+    @abstractmethod
+    def reads(self, config: dict[str, Any]) -> bool:
+        """Whether this is the config of a draft of this kind."""
+
+    @abstractmethod
+    def read_shape(self, config: dict[str, Any], target: Target) -> OwnShape:
+        """Refuses a draft that cannot be trained for this target."""
+
+    @abstractmethod
+    def own_names(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A stored draft's tensors under the names of `Shape.tensors`, less those that no server reads."""
+
+    @abstractmethod
+    def write_config(
+        self, shape: OwnShape, target: Target, layer_ids: list[int], dtype: str, path: Path
+    ) -> None:
+        """For the export."""
+
+    @abstractmethod
+    def speculation(self, folder: Path, target: Target) -> dict[str, Any]:
+        """What vLLM's --speculative-config needs to serve an export."""
+
+    @abstractmethod
+    def max_positions(self, config: dict[str, Any]) -> int: ...
+
+    @abstractmethod
+    def build(
+        self,
+        shape: OwnShape,
+        target: Target,
+        layer_ids: list[int],
+        tensors: Mapping[str, Tensor],
+        target_norm: Tensor,
+        target_head: Tensor,
+    ) -> nn.Module:
+        """A model to train, which takes the tensors as they are."""
+
+    @abstractmethod
+    def load(self, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:
+        """An export, as a model that can propose tokens."""
+
+    @abstractmethod
+    def forward(self, model: Any, states: Tensor, input_ids: Tensor, after: Tensor, count: int) -> Tensor:
+        """The head's input [len(after), count, H] for `count` draft positions, each fed the right token.
+
+        `states` is [T - 1, layers * H] and `input_ids` is [T]. `after` holds rising indices, from 1, of the
+        newest known token. This is the readable pass: it proposes tokens, and the fast step must equal it.
+        """
+
+    @abstractmethod
+    def fast_step(
+        self, model: Any, device: torch.device, dtype: torch.dtype, matrix: type[Matrix]
+    ) -> Weights:
+        """A copy of the model, laid out for training."""

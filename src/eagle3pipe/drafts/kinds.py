@@ -1,0 +1,27 @@
+"""Every kind of draft."""
+
+from typing import Any
+
+from eagle3pipe.drafts.kind import Kind, Shape
+from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.errors import Refusal
+from eagle3pipe.settings.train import DraftSettings
+from eagle3pipe.target.facts import Target
+
+KINDS: dict[str, Kind[Any]] = {kind.shape_type.kind: kind for kind in [LLAMA]}
+FIRST_KIND = "llama"  # of whatever names none
+
+
+def shape_of(draft: DraftSettings, target: Target) -> Shape:
+    """For training from nothing."""
+    shape: Shape = KINDS[FIRST_KIND].shape(draft, target)
+    return shape
+
+
+def kind_reading(config: dict[str, Any]) -> Kind[Any]:
+    """By a stored draft's config.json."""
+    for kind in KINDS.values():
+        if kind.reads(config):
+            return kind
+    formats = " nor ".join(kind.readable for kind in KINDS.values())
+    raise Refusal(f"it is neither {formats}.", "Choose a draft that was made for this target.")

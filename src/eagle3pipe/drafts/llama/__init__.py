@@ -1,0 +1,1 @@
+"""The draft of one Llama layer, in speculators' format."""

@@ -1,0 +1,1 @@
+"""What the fast training step of every kind of draft is made of."""

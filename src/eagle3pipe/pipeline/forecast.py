@@ -1,0 +1,67 @@
+"""For the plan: the scheduler's decisions, played through on samples that are all of one size."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from eagle3pipe.pipeline.schedule import NoRoom, Order, Purpose, Retire, Rules, Schedule, State, Stock, Visit
+from eagle3pipe.preflight.case import Demand, Forecast
+from eagle3pipe.store.checkpoints import Position
+from eagle3pipe.store.ids import Places
+from eagle3pipe.store.ledger import READY, RETIRED, SEQUENCE, SHARD, Ledger
+from eagle3pipe.store.rounds import Round
+
+_UNITS_A_ROUND = 256  # samples are grouped into units, each with a shard of its own
+_MOST_ROUNDS, _MOST_EPOCHS = 40, 4  # of an epoch, and of the training; a longer one is like these, repeated
+
+
+def forecast(rules: Rules, demand: Demand) -> Forecast | None:
+    """None if the budget holds no sample."""
+    assert rules.budget is not None
+    a_round = max((rules.budget - demand.kept_bytes) / (2 if rules.together else 1) / demand.sample_bytes, 1)
+    group = max(math.floor(a_round / _UNITS_A_ROUND), 1)
+    units = min(math.ceil(demand.samples / group), math.floor(a_round / group) * _MOST_ROUNDS)
+    played = replace(rules, epochs=min(rules.epochs, _MOST_EPOCHS))
+    rounds = _play(played, units, math.ceil(group * demand.sample_bytes), demand)
+    if rounds is None:
+        return None
+    scale = 1.0 if len(rounds) == 1 else demand.samples * rules.epochs / (units * group * played.epochs)
+    count = max(round(len(rounds) * scale), 1)
+    # Each real round is like the played one at the same share of the training.
+    like = [rounds[number * len(rounds) // count] for number in range(count)]
+    needed = sum(start < demand.share for start, _ in like) if scale <= 1 else math.ceil(count * demand.share)
+    to_come = like[min(demand.rounds_done, needed - 1) : needed]
+    return Forecast(needed, len(to_come), sum(visits for _, visits in to_come))
+
+
+def _play(rules: Rules, units: int, size: int, demand: Demand) -> list[tuple[float, bool]] | None:
+    """For each round, the share of the training before it, and whether the engine worked for it."""
+    shards, sequences = np.zeros(units, SHARD), np.zeros(units, SEQUENCE)
+    shards["size"], sequences["shard"], sequences["sample"] = size, range(units), range(units)
+    ledger = Ledger(units, shards, sequences)
+    training = Stock(ledger, np.ones(units, np.bool_), [size])
+    evaluation = Stock(Ledger.empty(0), np.ones(0, np.bool_), [])
+    rounds: list[Round[Places]] = []
+    visited: list[Purpose] = []
+    played, trained = [], 0
+    while not (rounds and rounds[-1].last):
+        used = math.ceil(demand.kept_bytes) + ledger.bytes_of(ledger.where(READY))
+        state = State(
+            rules, training, evaluation, Position(0, trained, False), rounds, used, demand.engine_stays
+        )
+        match Schedule(state).decide(visited):
+            case Retire(useless):
+                shards["state"][useless] = RETIRED
+            case Visit(purpose, _, Order(rebuild, new, room)):
+                shards["state"][rebuild] = shards["state"][np.flatnonzero(new)[: int(room // size)]] = READY
+                visited.append(purpose)
+            case Round() as round_:
+                rounds.append(round_)
+                played.append((round_.start, bool(visited)))
+                visited.clear()
+            case NoRoom():
+                return None
+            case None:
+                trained += 1
+    return played

@@ -1,0 +1,89 @@
+"""Whether the disk holds what the plan comes to, and the budget to suggest if it does not."""
+
+import shutil
+from dataclasses import replace
+
+from eagle3pipe.files import size_of
+from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.check import Finding, Status, worst
+from eagle3pipe.preflight.model import download_bytes, existing_parent
+from eagle3pipe.preflight.plan import bound, extraction_loads, pending, show_loads
+from eagle3pipe.preflight.volume import Volume, foresee_rounds, measure_volume
+from eagle3pipe.target.weights import weights_folder
+from eagle3pipe.training.sizes import checkpoint_bytes
+from eagle3pipe.units import show_bytes
+
+
+def check_disk(case: Case) -> Finding:
+    volume, settings = measure_volume(case), case.settings
+    budget, folder = settings.shards.disk_budget, existing_parent(settings.run_dir)
+    held = size_of(settings.run_dir / "shards")
+    others = _other_bytes(case, volume)
+
+    def shards(answered: float) -> float:
+        parts = [volume.evaluation] + [volume.training] * (not volume.trained) if case.will("extract") else []
+        size = sum(part.tokens(pending(part), answered) for part in parts) * case.target.bytes_per_token
+        return size if budget is None else min(size, max(budget - held, 0))
+
+    problems = _small_budget(case, volume, budget) if budget is not None and case.will("extract") else []
+    needs = ", ".join(
+        f"{show_bytes(size)} for {what}" for what, size in {"shards": shards(1), **others}.items() if size
+    )
+    needs = f"The run needs up to {needs}" if needs else "The run needs little more space"
+    if case.elsewhere:
+        return worst(
+            [*problems, Finding("skip", f"{needs}. Compare that with the other machine's disk.")], ""
+        )
+    free = shutil.disk_usage(folder).free
+    message, room = f"{needs}; {folder} has {show_bytes(free)} free.", free - sum(others.values())
+    if shards(1) > room:
+        # Answers seldom all reach their limit, so only half of it is held against the run.
+        status: Status = "fail" if shards(0.5) > room else "warn"
+        if volume.training.guessed and settings.until != "preflight" and room > 0:
+            status, message = "warn", f"{message} That is by the first rows; all are counted after prepare."
+        problems.append(Finding(status, message, _make_room(case, volume, room + held)))
+    return worst(problems, message)
+
+
+def _make_room(case: Case, volume: Volume, available: float) -> str:
+    """Suggests a budget only if a run could work within it."""
+    budget = float(f"{0.9 * available:.2g}")
+    if (ahead := foresee_rounds(case, volume, budget)) is None:
+        return "Free some space, put run.dir on a larger disk, or lower evaluate.max_samples."
+    loads = extraction_loads(case, ahead)
+    cost = f"{bound(volume.training)} {ahead.left} rounds" + f", {show_loads(case, loads)}" * bool(loads)
+    size = show_bytes(budget).replace(" ", "")
+    return f"Set shards.disk_budget={size} ({cost}), lower data.max_samples, or move run.dir."
+
+
+def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
+    settings, target, sizes = case.settings, case.target, dict[str, float]()
+    table = 2 * target.vocab_size * target.hidden_size
+    if case.will("train") and not volume.trained:
+        kept = checkpoint_bytes(case.shape, settings.train, target.hidden_size)
+        written = size_of(case.prepared.training_folder) if case.prepared else 0
+        sizes["checkpoints"] = max(kept - written, 0)
+    if case.will("export"):
+        sizes["the draft"] = 2 * case.shape.parameters(case.target.hidden_size) + table
+    if case.will("fetch"):
+        places = (weights_folder(target), settings.run_dir)
+        same_disk = len({existing_parent(place).stat().st_dev for place in places}) == 1
+        sizes["the target"] = 2 * table + ((download_bytes(case) or 0) if same_disk else 0)
+    return sizes
+
+
+def _small_budget(case: Case, volume: Volume, budget: int) -> list[Finding]:
+    if foresee_rounds(case, volume, budget):
+        return []
+    per_token = case.target.bytes_per_token
+    halved = replace(
+        volume, training=replace(volume.training, given=volume.training.given / 2)
+    )  # a short sample
+    certain = not volume.evaluation.guessed and foresee_rounds(case, halved, budget, answered=0) is None
+    kept = show_bytes(volume.evaluation.tokens(volume.evaluation.samples) * per_token)
+    message = (
+        f"shards.disk_budget={show_bytes(budget)} {'leaves' if certain else 'may leave'} no room for "
+        f"training samples beside the evaluation prompts, which keep up to {kept}."
+    )
+    fix = "Raise the budget, or lower evaluate.max_samples."
+    return [Finding("fail" if certain else "warn", message, fix)]

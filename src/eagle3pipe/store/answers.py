@@ -1,0 +1,103 @@
+"""What the target answered. Generation is slow and not reproducible, so this outlives any shard."""
+
+import errno
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import FORMAT, check_format
+from eagle3pipe.samples import Tokens
+from eagle3pipe.store.ids import SampleIds
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE sequences (
+    sample_id TEXT, piece INTEGER, cut_off INTEGER, input_ids BLOB, loss_mask BLOB,
+    PRIMARY KEY (sample_id, piece)
+);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class Answer:
+    sequences: list[Tokens]  # more than one where the chat template rewrites earlier turns
+    cut_off: bool  # by a length limit
+
+
+class Answers:
+    """An SQLite file. New answers are written in batches, by `flush`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._unwritten: dict[str, Answer] = {}
+
+    def add(self, sample_id: str, answer: Answer) -> None:
+        self._unwritten[sample_id] = answer
+
+    def flush(self) -> None:
+        batch = dict(self._unwritten)
+        rows = [
+            (
+                sample_id,
+                piece,
+                answer.cut_off,
+                np.array(each.input_ids, "<i4").tobytes(),
+                bytes(each.loss_mask),
+            )
+            for sample_id, answer in batch.items()
+            for piece, each in enumerate(answer.sequences)
+        ]
+        if rows:
+            with self._open() as database:
+                database.executemany("INSERT OR IGNORE INTO sequences VALUES (?, ?, ?, ?, ?)", rows)
+        for sample_id in batch:
+            self._unwritten.pop(sample_id, None)
+
+    def forget(self, sample_ids: list[str]) -> None:
+        self.flush()
+        with self._open() as database:
+            database.executemany("DELETE FROM sequences WHERE sample_id = ?", zip(sample_ids))
+
+    def get(self, sample_id: str) -> Answer | None:
+        if (answer := self._unwritten.get(sample_id)) or not self.path.exists():
+            return answer
+        with self._open() as database:
+            query = "SELECT cut_off, input_ids, loss_mask FROM sequences WHERE sample_id = ? ORDER BY piece"
+            rows = database.execute(query, [sample_id]).fetchall()
+        sequences = [Tokens(np.frombuffer(ids, "<i4").tolist(), list(mask)) for _, ids, mask in rows]
+        return Answer(sequences, bool(rows[0][0])) if rows else None
+
+    def cut_off_ids(self) -> SampleIds:
+        if not self.path.exists():
+            return SampleIds.of([])
+        with self._open() as database:
+            return SampleIds.of(
+                row[0] for row in database.execute("SELECT sample_id FROM sequences WHERE cut_off")
+            )
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
+                version = database.execute("PRAGMA user_version").fetchone()[0]
+                check_format(version, self.path)
+                if version == 0:
+                    database.executescript(_SCHEMA)
+                yield database
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                raise OSError(errno.ENOSPC, str(error), str(self.path)) from error
+            if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise Refusal(
+                    f"{self.path} is damaged ({error}).",
+                    "Restore it, or delete it to generate answers again.",
+                ) from error
+            raise

@@ -1,0 +1,87 @@
+"""What all the records of a store say of one split's samples, as arrays. They answer in milliseconds."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from eagle3pipe.store.ids import Mask, SampleIds
+from eagle3pipe.store.shards import Shard, ShardStore
+
+_STATES = ["unrecorded", "pending", "ready", "retired"]
+UNRECORDED, PENDING, READY, RETIRED = range(len(_STATES))
+SHARD = np.dtype([("state", "i1"), ("size", "i8"), ("checked_mtime", "i8"), ("record_stamp", "i8", 2)])
+SEQUENCE = np.dtype([("shard", "i4"), ("sample", "i4"), ("length", "i4")])
+_RECORDS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """A set of shards is a mask over their numbers, and a set of samples one over their places."""
+
+    samples: int
+    shards: np.ndarray  # of SHARD, by number
+    sequences: np.ndarray  # of SEQUENCE, without those of samples that are not the split's
+
+    @staticmethod
+    def empty(samples: int) -> "Ledger":
+        return Ledger(samples, np.zeros(0, SHARD), np.zeros(0, SEQUENCE))
+
+    def where(self, *states: int) -> Mask:
+        return np.isin(self.shards["state"], states)
+
+    def bytes_of(self, shards: Mask) -> int:
+        return int(self.shards["size"][shards].sum())
+
+    def tokens_in(self, shards: Mask) -> int:
+        return int(self.sequences["length"].sum(where=shards[self.sequences["shard"]]))
+
+    def held_by(self, shards: Mask) -> Mask:
+        """The samples in these shards."""
+        held = np.zeros(self.samples, np.bool_)
+        held[self.sequences["sample"][shards[self.sequences["shard"]]]] = True
+        return held
+
+    def holding(self, samples: Mask) -> Mask:
+        """The shards that hold any of these samples."""
+        holding = np.zeros(len(self.shards), np.bool_)
+        holding[self.sequences["shard"][samples[self.sequences["sample"]]]] = True
+        return holding
+
+    def unrecorded(self, samples: Mask) -> Mask:
+        """Those of the samples that no shard has held yet."""
+        return samples & ~self.held_by(~self.where(UNRECORDED))
+
+    def lost(self, samples: Mask) -> Mask:
+        """The shards of these samples that were retired or found damaged."""
+        return self.holding(samples) & self.where(PENDING, RETIRED)
+
+    def updated(self, store: ShardStore, ids: SampleIds) -> "Ledger":
+        """As the store is now. Only records of another size or time than here are read."""
+        numbers = store.numbers()
+        shards = np.zeros(max(len(self.shards), 1 + max(numbers, default=-1)), SHARD)
+        shards[: len(self.shards)] = self.shards
+        stamps = np.zeros_like(shards["record_stamp"])
+        stamps[numbers] = np.array(store.stamps(numbers, ".json")).reshape(-1, 2).clip(min=0)
+        changed = (stamps != shards["record_stamp"]).any(axis=1)
+        if not changed.any():
+            return self
+        was_recorded = changed & (shards["state"] != UNRECORDED)
+        parts = [self.sequences[~changed[self.sequences["shard"]]] if was_recorded.any() else self.sequences]
+        shards[changed] = 0
+        to_read = np.flatnonzero(changed & stamps.any(axis=1)).tolist()
+        for start in range(0, len(to_read), _RECORDS_AT_ONCE):
+            read = {number: store.shard(number) for number in to_read[start : start + _RECORDS_AT_ONCE]}
+            for number, shard in read.items():
+                shards[number] = _STATES.index(shard.state), shard.size, shard.checked_mtime, stamps[number]
+            parts.append(_sequences(read, ids))
+        return Ledger(self.samples, shards, np.concatenate(parts))
+
+
+def _sequences(shards: dict[int, Shard], ids: SampleIds) -> np.ndarray:
+    counts = [len(shard.lengths) for shard in shards.values()]
+    sequences = np.zeros(sum(counts), SEQUENCE)
+    sequences["shard"] = np.repeat(list(shards), counts)
+    sequences["sample"] = ids.places(chain.from_iterable(shard.sample_ids for shard in shards.values()))
+    sequences["length"] = list(chain.from_iterable(shard.lengths for shard in shards.values()))
+    return sequences[sequences["sample"] >= 0]

@@ -1,0 +1,122 @@
+"""`run.json`: who runs a folder, what each stage last did, and which artifacts are current.
+
+It is for people and commands. Whether a stage is done is decided by the artifacts, not by this.
+"""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import read_json, write_json
+from eagle3pipe.settings import STAGES
+
+KEEPS_DEFAULTS = "keeps_defaults"  # a key of settings.json, unless the folder is older than defaults.json
+
+StageStatus = Literal["pending", "running", "failed", "done"]
+
+
+@dataclass
+class StageRecord:
+    status: StageStatus = "pending"
+    inputs: dict[str, Any] = field(default_factory=dict)
+    artifacts: dict[str, str] = field(default_factory=dict)  # by role, relative to the run folder
+    seconds: float = 0.0  # of work on these inputs, over all attempts
+
+
+@dataclass
+class RunRecord:
+    folder: Path
+    stages: dict[str, StageRecord] = field(default_factory=lambda: {name: StageRecord() for name in STAGES})
+    holder: str = ""
+    flow_run: str | None = None  # Prefect's id for the latest invocation
+    redoing: str | None = None  # the stage of a `redo` that has not succeeded yet
+
+    @staticmethod
+    def load(folder: Path) -> "RunRecord":
+        if not (folder / "run.json").exists():
+            near = [str(path.parent) for each in (folder, Path("runs")) for path in each.glob("*/run.json")]
+            hint = f", such as {' or '.join(sorted(set(near))[:3])}" if near else ""
+            raise Refusal(
+                f"{folder} is not a run folder: it has no run.json.", f"Give a run's run.dir{hint}."
+            )
+        content = read_json(folder / "run.json")
+        stages = {name: StageRecord(**stage) for name, stage in content.pop("stages").items()}
+        return RunRecord(folder, stages, **content)
+
+    @staticmethod
+    def observe(folder: Path) -> "RunRecord":
+        """As another process sees it. A stage runs only while the folder is held."""
+        record = RunRecord.load(folder)
+        if is_held(folder):
+            return record
+        later = RunRecord.load(folder)  # the run may have ended just now, or another have begun
+        return later.abandoned() if later.holder == record.holder else later
+
+    def abandoned(self) -> "RunRecord":
+        """Whatever its last holder was still doing has failed."""
+        for stage in self.stages.values():
+            if stage.status == "running":
+                stage.status = "failed"
+        return self
+
+    def save(self) -> None:
+        write_json(self.folder / "run.json", {k: v for k, v in asdict(self).items() if k != "folder"})
+
+    def artifact(self, role: str) -> Path | None:
+        found = (stage.artifacts[role] for stage in self.stages.values() if role in stage.artifacts)
+        return next((self.folder / path for path in found if (self.folder / path).exists()), None)
+
+
+class Busy(Refusal):
+    """Another process holds the run folder."""
+
+
+@contextmanager
+def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
+    """Take the run folder for this process alone. The lock dies with it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / "run.lock", thread_local=False)
+        lock.acquire(patience)
+    except filelock.Timeout:
+        holder = (
+            RunRecord.load(folder).holder if (folder / "run.json").exists() else "a process that just started"
+        )
+        raise Busy(
+            f"{folder} is in use by {holder}.", "Wait for it, stop it, or choose another run.dir."
+        ) from None
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        raise Refusal(f"Cannot write to run.dir={folder}: {error.strerror}.", "Choose another.") from error
+    try:
+        record = RunRecord.load(folder).abandoned() if (folder / "run.json").exists() else RunRecord(folder)
+        record.holder = (
+            f"pid {os.getpid()} on {socket.gethostname()}, since {time.strftime('%Y-%m-%d %H:%M')}"
+        )
+        with suppress(OSError):  # `clean` must work on a full disk
+            record.save()
+        yield record
+    finally:
+        lock.release()
+
+
+def is_held(folder: Path) -> bool:
+    try:
+        with filelock.FileLock(folder / "run.lock", timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:  # a read-only copy
+        return False
+
+
+def loads_of(run_dir: Path) -> set[str]:
+    """The ids of the engines that were started for a run folder."""
+    return {path.name for path in (run_dir / "loads").glob("*")}

@@ -1,0 +1,74 @@
+"""Rounds: how the pipeline tells the trainer what to train on next.
+
+A round is a set of samples whose shards are all on disk. The trainer shuffles within it and saves a
+checkpoint at its end; only then may its shards be retired. Without a disk budget there is one round.
+"""
+
+import binascii
+import itertools
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from eagle3pipe.files import FORMAT, atomic, damaged_file, parse_json
+from eagle3pipe.store.ids import SampleIds
+
+Samples = TypeVar("Samples", covariant=True)  # their ids; for the scheduler, their places in the split
+Other = TypeVar("Other")
+
+_LISTED_ID = re.compile(rb'"([0-9a-f]{32})",?\s*')
+
+
+@dataclass(frozen=True)
+class Round(Generic[Samples]):
+    index: int
+    epoch: int  # of its first pass, from 0
+    passes: int  # times to go over its samples: all epochs in a lone round, else 1
+    samples: Samples  # in the order of their ids, so that the order of extraction decides nothing
+    # The share of the whole training that is done before and after it. The schedule follows this,
+    # since the number of steps is unknown while answers remain to be generated.
+    start: float
+    stop: float
+
+    @property
+    def last(self) -> bool:
+        return self.stop >= 1
+
+    def of(self, samples: Other) -> "Round[Other]":
+        return Round(self.index, self.epoch, self.passes, samples, self.start, self.stop)
+
+
+def round_path(training: Path, index: int) -> Path:
+    return training / "rounds" / f"round-{index:06d}.json"
+
+
+def count_published(training: Path) -> int:
+    return next(index for index in itertools.count() if not round_path(training, index).exists())
+
+
+def publish_round(training: Path, round_: Round[Iterable[str]]) -> None:
+    """A lone round lists every sample, so the ids are written and read in pieces."""
+    facts = {"format": FORMAT} | {name: value for name, value in vars(round_).items() if name != "samples"}
+    with atomic(round_path(training, round_.index)) as temporary, temporary.open("w") as file:
+        file.write(json.dumps(facts).removesuffix("}") + ', "sample_ids": ')
+        file.writelines(piece + "\n" for piece in SampleIds.of(round_.samples).as_json())
+        file.write("}\n")
+
+
+def read_round(training: Path, index: int) -> Round[SampleIds] | None:
+    """None until it is published."""
+    path, ids, rest = round_path(training, index), bytearray(), bytearray()
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        while lines := file.read(2**22) + file.readline():
+            parts = _LISTED_ID.split(lines)
+            ids += binascii.unhexlify(b"".join(parts[1::2]))
+            rest += b"".join(parts[::2])
+    facts = parse_json(bytes(rest), path)
+    if facts.pop("sample_ids"):
+        raise damaged_file(path, "it lists something that is no sample's id")
+    return Round(samples=SampleIds.of_bytes(ids), **facts)

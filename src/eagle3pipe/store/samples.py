@@ -1,0 +1,176 @@
+"""Prepared samples on disk: one SQLite table, which deduplicates and finds millions in bounded memory."""
+
+import sqlite3
+import threading
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import read_json, write_json
+from eagle3pipe.samples import Sample
+from eagle3pipe.store.ids import SampleIds
+
+_TABLE, _SUMMARY, REJECTED = "samples.sqlite", "summary.json", "rejected.jsonl"
+_COLUMNS = "id, source, row, held_out, input_ids, loss_mask, generate, conversation"
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A sample's content as it is stored."""
+
+    id: str
+    prompt: str  # digest of the first prompt of its row, which decides its side of the split
+    input_ids: bytes  # uint32
+    loss_mask: bytes
+    generate: bool
+    conversation: str | None
+    truncated: bool
+
+
+def prompt_digest(ids: list[int]) -> str:
+    return xxhash.xxh3_64_hexdigest(array("I", ids).tobytes())
+
+
+def pack(
+    ids: list[int],
+    mask: list[int] | None,
+    prompt: str,
+    conversation: str | None = None,
+    truncated: bool = False,
+) -> Packed:
+    """Without a mask, `ids` is a prompt that the target is still to answer."""
+    tokens, flags = array("I", ids).tobytes(), bytes(len(ids) if mask is None else mask)
+    head = f"{len(ids)} {mask is None} {conversation or ''}".encode()
+    identifier = xxhash.xxh3_128_hexdigest(head + tokens + flags)
+    return Packed(identifier, prompt, tokens, flags, mask is None, conversation, truncated)
+
+
+def unpack(packed: Packed, source: str, row: int, held_out: bool) -> Sample:
+    content = (packed.input_ids, packed.loss_mask, packed.generate, packed.conversation)
+    return _sample((packed.id, source, row, held_out, *content))
+
+
+def _sample(record: tuple[Any, ...]) -> Sample:
+    identifier, source, row, held_out, ids, mask, generate, conversation = record
+    return Sample(
+        identifier,
+        source,
+        row,
+        bool(held_out),
+        array("I", ids).tolist(),
+        list(mask),
+        bool(generate),
+        conversation,
+    )
+
+
+class SampleWriter:
+    """Fills a new folder. The caller makes it atomic, so SQLite keeps no journal."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self._folder = folder
+        self._database = sqlite3.connect(folder / _TABLE)
+        self._database.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536;"
+            f"CREATE TABLE samples (prompt, {_COLUMNS}, UNIQUE (id));"
+        )
+        self.counts = dict.fromkeys(
+            ("samples", "held_out", "duplicates", "tokens", "supervised_tokens", "truncated"), 0
+        )
+
+    def add(self, packed: Packed, source: str, row: int, held_out: bool) -> None:
+        content = (packed.input_ids, packed.loss_mask, packed.generate, packed.conversation)
+        added = self._database.execute(
+            "INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (packed.prompt, packed.id, source, row, held_out, *content),
+        ).rowcount
+        if not added:
+            self.counts["duplicates"] += 1
+            return
+        self.counts["samples"] += 1
+        self.counts["held_out"] += held_out
+        self.counts["tokens"] += len(packed.loss_mask)
+        self.counts["supervised_tokens"] += packed.loss_mask.count(1)
+        self.counts["truncated"] += packed.truncated
+
+    def finish(self, facts: dict[str, Any]) -> None:
+        self._database.execute("CREATE INDEX sides ON samples (held_out, prompt, id)")
+        self._database.commit()
+        write_json(self._folder / _SUMMARY, facts)
+
+    def close(self) -> None:
+        self._database.close()
+
+
+class SampleSet:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        facts = read_json(folder / _SUMMARY)
+        self.summary: dict[str, Any] = facts["summary"]
+        self.first_rejections: dict[str, str] = facts["first_rejections"]  # where and why, for each reason
+        self.stop_token_ids: list[int] = facts["stop_token_ids"]
+        self.tokenizer_probe: tuple[str, list[int]] = tuple(facts["tokenizer_probe"])
+        self.rejected_path = folder / REJECTED
+        self._lock = threading.Lock()
+        self._database: sqlite3.Connection | None = None
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / _SUMMARY).exists() and (folder / _TABLE).exists()
+
+    def _select(self, query: str, *values: object) -> list[Any]:
+        path = self.folder.absolute() / _TABLE
+        with self._lock:
+            try:
+                if self._database is None:  # immutable: no file locks, which fail on some network drives
+                    address = f"{path.as_uri()}?mode=ro&immutable=1"
+                    self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
+                return self._database.execute(query, values).fetchall()
+            except sqlite3.DatabaseError as error:
+                raise Refusal(f"{path} is damaged ({error}).", "Make it again with redo=prepare.") from error
+
+    def __len__(self) -> int:
+        return int(self.summary["samples"])
+
+    def __iter__(self) -> Iterator[Sample]:
+        last, query = 0, f"SELECT rowid, {_COLUMNS} FROM samples WHERE rowid > ? ORDER BY rowid LIMIT 256"
+        while page := self._select(query, last):
+            last = page[-1][0]
+            yield from (_sample(record[1:]) for record in page)
+
+    def get(self, id: str) -> Sample:
+        for record in self._select(f"SELECT {_COLUMNS} FROM samples WHERE id = ?", id):
+            return _sample(record)
+        raise KeyError(id)
+
+    def ids(self, held_out: bool) -> list[str]:
+        """In input order."""
+        return [
+            id for (id,) in self._select("SELECT id FROM samples WHERE held_out = ? ORDER BY rowid", held_out)
+        ]
+
+    def training_ids(self) -> SampleIds:
+        """In the order of the ids. Only SQLite's indexes are read, and no tokens."""
+        joined, last = bytearray(), ""
+        while page := self._select("SELECT id FROM samples WHERE id > ? ORDER BY id LIMIT 65536", last):
+            joined += bytes.fromhex("".join(id for (id,) in page))
+            (last,) = page[-1]
+        every = SampleIds.of_bytes(joined)
+        return every[~every.among(self.ids(held_out=True))]
+
+    @property
+    def stamp(self) -> tuple[int, int]:
+        """Changes when the samples are prepared again."""
+        status = (self.folder / _TABLE).stat()
+        return status.st_size, status.st_mtime_ns
+
+    def trains_on(self, prompt: list[int]) -> bool:
+        """Whether a training sample comes from a row with this first prompt."""
+        query = "SELECT 1 FROM samples WHERE held_out = 0 AND prompt = ? LIMIT 1"
+        return bool(self._select(query, prompt_digest(prompt)))

@@ -1,0 +1,202 @@
+"""One shard: a plain safetensors file, written and read one sequence at a time.
+
+The states come first and the small tensors last, under a header of fixed size. So the writer
+streams without knowing how many sequences will come, and holds none of them in memory.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import math
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import BufferedReader
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+from eagle3pipe.files import FORMAT, PARTIAL, check_format, sync
+from eagle3pipe.states import Layout, States
+from eagle3pipe.store.ids import ID_BYTES
+
+if TYPE_CHECKING:
+    import torch
+
+HEADER_BYTES = 4096
+_WRITEBACK_BYTES = 32 * 2**20
+
+
+class DamagedShard(Exception):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return f"{self.path} is damaged: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """Tokens with their states. Most samples are one sequence; a conversation may be several.
+
+    Row t of `states` is the target's state after reading token t. The last token has no row:
+    nothing follows it to be predicted, and an engine does not compute it for a generated answer.
+    """
+
+    sample_id: str  # 32 hex digits
+    input_ids: npt.NDArray[np.int32]  # [T]
+    loss_mask: npt.NDArray[np.bool_]  # [T], true where the target wrote the token
+    states: States  # [T - 1, layers, H]
+
+    def states_tensor(self) -> torch.Tensor:
+        import torch
+
+        return torch.from_numpy(self.states).view(torch.bfloat16)
+
+
+def shard_bytes(tokens: int, sequences: int, layout: Layout) -> int:
+    """The size of a shard that holds this much."""
+    states = (tokens - sequences) * layout.bytes_per_token
+    return HEADER_BYTES + states + tokens * 5 + sequences * (16 + ID_BYTES) + 8
+
+
+class ShardWriter:
+    """Appends sequences under a temporary name; `finish` makes the shard appear."""
+
+    def __init__(self, path: Path, layout: Layout, metadata: Mapping[str, str]) -> None:
+        self.path = path
+        self.sample_ids: list[str] = []
+        self.lengths: list[int] = []
+        self._layout = layout
+        self._metadata = metadata
+        self._input_ids: list[npt.NDArray[np.int32]] = []
+        self._masks: list[npt.NDArray[np.bool_]] = []
+        self._checksums: list[int] = []
+        self._partial = path.with_name(path.name + PARTIAL)
+        self._file = self._partial.open("wb")
+        self._written_back = self._file.seek(HEADER_BYTES)
+
+    def add(self, sequence: Sequence) -> None:
+        length = len(sequence.input_ids)
+        if sequence.states.shape != (length - 1, *self._layout.shape):
+            raise ValueError(f"{length} tokens came with states of shape {sequence.states.shape}")
+        states = np.ascontiguousarray(sequence.states).data.cast("B")
+        self._file.write(states)
+        self._checksums.append(xxhash.xxh3_64_intdigest(states))
+        self._input_ids.append(sequence.input_ids)
+        self._masks.append(sequence.loss_mask)
+        self.sample_ids.append(sequence.sample_id)
+        self.lengths.append(length)
+        unsent = self._file.tell() - self._written_back
+        if unsent >= _WRITEBACK_BYTES:
+            # Starts the disk on these bytes now, so that it works while the next ones are checked.
+            os.posix_fadvise(self._file.fileno(), self._written_back, unsent, os.POSIX_FADV_DONTNEED)
+            self._written_back += unsent
+
+    def finish(self) -> str:
+        """Returns the checksum of everything but the states, whose own checksums it covers."""
+        ids = np.frombuffer(bytes.fromhex("".join(self.sample_ids)), np.uint8).reshape(-1, ID_BYTES)
+        small: dict[str, tuple[str, np.ndarray]] = {
+            "offsets": ("I64", np.cumsum([0, *self.lengths], dtype=np.int64)),
+            "checksums": ("U64", np.array(self._checksums, np.uint64)),
+            "input_ids": ("I32", np.concatenate(self._input_ids).astype(np.int32)),
+            "loss_mask": ("BOOL", np.concatenate(self._masks).astype(np.bool_)),
+            "sample_ids": ("U8", ids),
+        }
+        at = self._file.tell() - HEADER_BYTES
+        shape = [sum(self.lengths) - len(self.lengths), *self._layout.shape]
+        header: dict[str, object] = {
+            "__metadata__": {"format": "pt", "eagle3pipe_format": str(FORMAT), **self._metadata},
+            "hidden_states": {"dtype": "BF16", "shape": shape, "data_offsets": [0, at]},
+        }
+        for name, (dtype, array) in small.items():
+            header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [at, at + array.nbytes]}
+            at += array.nbytes
+        head = struct.pack("<Q", HEADER_BYTES - 8) + json.dumps(header).encode().ljust(HEADER_BYTES - 8)
+        if len(head) != HEADER_BYTES:
+            raise ValueError(f"shard metadata does not fit in {HEADER_BYTES} bytes")
+        tail = b"".join(array.tobytes() for _, array in small.values())
+        self._file.write(tail)
+        self._file.seek(0)
+        self._file.write(head)
+        self._file.close()
+        sync(self._partial)
+        self._partial.replace(self.path)
+        return xxhash.xxh3_64_hexdigest(head + tail)
+
+    def abandon(self) -> None:
+        with suppress(OSError):  # a full disk also fails the flush of a file that is about to go
+            self._file.close()
+        self._partial.unlink(missing_ok=True)
+
+
+class ShardReader:
+    """Random access to a shard's sequences. Whatever it returns has passed its checksum.
+
+    It keeps no file open and may be shared by threads.
+    """
+
+    def __init__(self, path: Path, checksum: str, size: int) -> None:
+        self.path = path
+        try:
+            with self._open() as file:
+                found = os.fstat(file.fileno()).st_size
+                if found != size:
+                    raise DamagedShard(path, f"it has {found} bytes instead of {size}")
+                head = file.read(HEADER_BYTES)
+                header = json.loads(head[8:])
+                states_end = header["hidden_states"]["data_offsets"][1]
+                file.seek(HEADER_BYTES + states_end)
+                tail = file.read()
+        except (ValueError, KeyError, IndexError, TypeError):
+            raise DamagedShard(path, "its header is unreadable") from None
+        if xxhash.xxh3_64_hexdigest(head + tail) != checksum:
+            raise DamagedShard(path, "its header or token ids fail their checksum")
+        check_format(int(header["__metadata__"]["eagle3pipe_format"]), path)
+
+        def small(name: str, dtype: npt.DTypeLike) -> np.ndarray:
+            start, stop = header[name]["data_offsets"]
+            return np.frombuffer(tail[start - states_end : stop - states_end], dtype)
+
+        self._token_shape: list[int] = header["hidden_states"]["shape"][1:]
+        self.offsets = small("offsets", np.int64)  # [sequences + 1], into the next two
+        self.input_ids = small("input_ids", np.int32)
+        self.loss_mask = small("loss_mask", np.bool_)
+        self._checksums = small("checksums", np.uint64)
+        self._ids = small("sample_ids", np.uint8).reshape(-1, ID_BYTES)
+
+    def __len__(self) -> int:
+        return len(self._checksums)
+
+    def read(self, index: int, into: States | None = None) -> Sequence:
+        """`into` is a contiguous [T - 1, layers, H] buffer for the states, such as pinned memory."""
+        start, stop = (int(offset) for offset in self.offsets[index : index + 2])
+        shape = (stop - start - 1, *self._token_shape)
+        states = np.empty(shape, np.uint16) if into is None else into
+        raw = states.data.cast("B")
+        with self._open() as file:
+            file.seek(HEADER_BYTES + (start - index) * math.prod(self._token_shape) * states.itemsize)
+            file.readinto(raw)
+        if xxhash.xxh3_64_intdigest(raw) != int(self._checksums[index]):
+            raise DamagedShard(self.path, f"the states of sequence {index} fail their checksum")
+        tokens, mask = self.input_ids[start:stop].copy(), self.loss_mask[start:stop].copy()
+        return Sequence(self._ids[index].tobytes().hex(), tokens, mask, states)
+
+    @contextmanager
+    def _open(self) -> Iterator[BufferedReader]:
+        try:
+            with self.path.open("rb") as file:
+                yield file
+        except FileNotFoundError:
+            raise DamagedShard(self.path, "it is missing") from None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            raise DamagedShard(self.path, "the disk cannot read it") from None

@@ -1,0 +1,192 @@
+"""A folder of shards, with one small record beside each that says what it holds and its state.
+
+The record is written after the shard and outlives it: which samples a shard holds is fixed once,
+so a lost or retired shard can be prefilled again from the stored answers.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from eagle3pipe.files import PARTIAL, read_json, write_json
+from eagle3pipe.states import Layout
+from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.store.shard_file import DamagedShard, Sequence, ShardReader, ShardWriter
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:06d}"
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    state: Literal["pending", "ready", "retired"]
+    sample_ids: list[str]  # one for each sequence, in the file's order
+    lengths: list[int]  # tokens, likewise
+    checksum: str
+    size: int
+    checked_mtime: int  # of the file when it was last known to be whole
+    damage: str | None = None  # why it is pending
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where one sequence lies."""
+
+    shard: Shard
+    index: int
+
+    @property
+    def length(self) -> int:
+        return self.shard.lengths[self.index]
+
+
+class ShardStore:
+    """Nothing is written before `create`, so that a store can be asked about before it exists."""
+
+    def __init__(self, folder: Path, layout: Layout, about: dict[str, Any]) -> None:
+        self.folder = folder
+        self.layout = layout
+        self.about = about  # `target`, its `revision`, and the `inputs` of the folder's fingerprint
+
+    @staticmethod
+    def open(folder: Path) -> "ShardStore":
+        about = read_json(folder / "store.json")
+        layout = {each.name: about.pop(each.name) for each in fields(Layout) if each.name in about}
+        return ShardStore(folder, Layout(**layout), about)
+
+    @staticmethod
+    def of(folder: Path, layout: Layout, target: str, revision: str, **more: Any) -> "ShardStore":
+        """The store that is there, or else the one that `create` would make."""
+        if (folder / "store.json").exists():
+            return ShardStore.open(folder)
+        return ShardStore(folder, layout, {"target": target, "revision": revision, **more})
+
+    def create(self) -> "ShardStore":
+        if not (self.folder / "store.json").exists():
+            write_json(self.folder / "store.json", self.about | asdict(self.layout))
+        return self
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
+    def numbers(self, suffix: str = ".json") -> list[int]:
+        """Of the shards that have a record; or, by its suffix, a file. Oldest first."""
+        names = os.listdir(self.folder) if self.folder.exists() else []  # noqa: PTH208, since Path is slow
+        pattern = re.compile(rf"^shard-(\d+){re.escape(suffix)}$", re.MULTILINE)
+        return sorted(map(int, pattern.findall("\n".join(names))))
+
+    def stamps(self, numbers: list[int], suffix: str) -> list[tuple[int, int]]:
+        """The size and time of these shards' records or files. Both are -1 for one that is not there."""
+        if not numbers:
+            return []
+        folder, found = os.open(self.folder, os.O_RDONLY), []
+        try:
+            for number in numbers:
+                try:
+                    status = os.stat(shard_name(number) + suffix, dir_fd=folder)
+                    found.append((status.st_size, status.st_mtime_ns))
+                except FileNotFoundError:
+                    found.append((-1, -1))
+        finally:
+            os.close(folder)
+        return found
+
+    def shards(self) -> list[Shard]:
+        """Every recorded shard, oldest first. This reads every record, which a split's ledger avoids."""
+        return list(map(self.shard, self.numbers()))
+
+    def shard(self, which: int | str) -> Shard:
+        name = which if isinstance(which, str) else shard_name(which)
+        return Shard(**read_json(self.folder / f"{name}.json"))
+
+    def locate(self, sample_ids: Iterable[str]) -> dict[str, list[Location]]:
+        """The sequences of those of the samples that some shard is recorded to hold."""
+        wanted, on_disk = set(sample_ids), set(self.numbers(".safetensors"))
+        found: dict[str, list[Location]] = {}
+        # Under a disk budget few shards are on disk, and they are the ones that a round needs.
+        for shard in map(self.shard, sorted(self.numbers(), key=lambda number: number not in on_disk)):
+            for index, sample_id in enumerate(shard.sample_ids):
+                if sample_id in wanted:
+                    found.setdefault(sample_id, []).append(Location(shard, index))
+            if len(found) == len(wanted):
+                break
+        return found
+
+    def reader(self, shard: Shard) -> ShardReader:
+        return ShardReader(self.path(shard.name), shard.checksum, shard.size)
+
+    def sequences(self, sample_ids: list[str] | SampleIds) -> Iterator[Sequence]:
+        """The samples' sequences in the order given, one in memory at a time."""
+        located, reader = self.locate(sample_ids), None
+        for sample_id in sample_ids:
+            for at in located.get(sample_id, []):
+                if reader is None or reader.path != self.path(at.shard.name):
+                    reader = self.reader(at.shard)
+                yield reader.read(at.index)
+
+    def next_number(self) -> int:
+        return 1 + max(self.numbers(), default=-1)
+
+    def writer(self, shard: int | Shard) -> ShardWriter:
+        """Begin the shard of that number, or a recorded one anew."""
+        metadata: Mapping[str, str] = {
+            "target": self.about["target"],
+            "revision": self.about["revision"],
+            "layer_ids": str(self.layout.layer_ids),
+            "layer_convention": self.layout.layer_convention,
+        }
+        name = shard.name if isinstance(shard, Shard) else shard_name(shard)
+        return ShardWriter(self.path(name), self.layout, metadata)
+
+    def commit(self, writer: ShardWriter) -> Shard:
+        checksum, stat = writer.finish(), writer.path.stat()
+        name = writer.path.stem
+        return self._record(
+            Shard(name, "ready", writer.sample_ids, writer.lengths, checksum, stat.st_size, stat.st_mtime_ns)
+        )
+
+    def retire(self, shard: Shard) -> Shard:
+        """Free a shard's space on purpose."""
+        retired = self._record(replace(shard, state="retired", damage=None))
+        self.path(shard.name).unlink(missing_ok=True)
+        return retired
+
+    def condemn(self, shard: Shard, damage: str) -> Shard:
+        """Mark a damaged shard, so that the next extraction prefills it again."""
+        return self._record(replace(shard, state="pending", damage=damage))
+
+    def damage(self, shard: Shard) -> str | None:
+        """Read the whole file, and say what is wrong with it."""
+        try:
+            reader = self.reader(shard)
+            for index in range(len(reader)):
+                reader.read(index)
+        except DamagedShard as damaged:
+            return damaged.reason
+        return None
+
+    def check(self, shard: Shard) -> Shard:
+        """Read the file. Record the shard as ready if it is whole, and condemn it if not."""
+        try:
+            stat = self.path(shard.name).stat()
+        except FileNotFoundError:
+            return self.condemn(shard, shard.damage or "it is missing")
+        if damage := self.damage(shard):
+            return self.condemn(shard, damage)
+        whole = replace(shard, state="ready", damage=None, checked_mtime=stat.st_mtime_ns)
+        return shard if whole == shard else self._record(whole)
+
+    def sweep(self, retired: Iterable[int] = ()) -> None:
+        """Delete what a killed run left: partial files, and shards that are unrecorded or retired."""
+        stray = set(self.numbers(".safetensors")) - set(self.numbers()).difference(retired)
+        for path in [*self.folder.glob(f"*{PARTIAL}"), *(self.path(shard_name(each)) for each in stray)]:
+            path.unlink()
+
+    def _record(self, shard: Shard) -> Shard:
+        write_json(self.folder / f"{shard.name}.json", asdict(shard))
+        return shard

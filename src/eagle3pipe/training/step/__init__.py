@@ -1,1 +1,0 @@
-"""What lies between a packed batch and updated weights. `training.learner` is the way in."""

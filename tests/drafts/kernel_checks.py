@@ -1,0 +1,170 @@
+"""Each kernel against its plain version in float32.
+
+On a GPU the kernels run in bf16, else in float32 in Triton's interpreter. That is chosen before Triton is
+imported, so `test_kernels.py` runs this file in a process of its own.
+"""
+
+import pytest
+import torch
+
+from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.step import kernels, plain
+from eagle3pipe.drafts.step.batch import Rows, find_rows
+from eagle3pipe.drafts.step.kernels import attention, fp8, loss
+from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.training import muon
+from eagle3pipe.training.learner import Learner
+from tests.drafts.models import conversations, distance, make_batch, make_model
+
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 1e-2) if GPU else ("cpu", torch.float32, 1e-5)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
+
+
+def agree(name, inputs, *rest):
+    """Outputs, and the gradients of all `inputs`."""
+    results = []
+    for ops in (kernels, plain):
+        leaves = [
+            (t if ops is kernels else t.float()).clone().requires_grad_() for t in inputs if t is not None
+        ]
+        copies = (leaf.clone() for leaf in leaves)
+        outputs = getattr(ops, name)(*(t if t is None else next(copies) for t in inputs), *rest)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        torch.manual_seed(1)
+        torch.autograd.backward(outputs, [random(*output.shape).to(output) for output in outputs])
+        results.append([*(output.detach() for output in outputs), *(leaf.grad for leaf in leaves)])
+    for i, (ours, expected) in enumerate(zip(*results, strict=True)):
+        assert ours.shape == expected.shape
+        assert distance(ours.float(), expected.float()) < TOLERANCE, f"result {i}"
+
+
+@pytest.mark.parametrize("carry_norm", [False, True])
+@pytest.mark.parametrize("updated", [False, True])
+def test_the_streams_norm(updated, carry_norm):
+    inputs = [random(11, 48, dtype=torch.float32), random(11, 48) if updated else None]
+    agree("add_norm", [*inputs, random(48, dtype=torch.float32)], 0.1, DTYPE, carry_norm)
+
+
+def test_the_norm_of_frozen_inputs():
+    weight = random(48, dtype=torch.float32)
+    for scale in (weight, None):
+        x = random(3, 48)
+        expected = plain.normalise(x.float(), scale, 16, 0.1)
+        assert distance(kernels.normalise(x, scale, 16, 0.1).float(), expected) < TOLERANCE
+
+
+def test_swiglu():
+    agree("swiglu", [random(3, 2 * 2100)])
+
+
+def test_rope():
+    agree("add_rotate", [random(3, 18 * 12), random(3, 18 * 12)], random(3, 12, dtype=torch.float32), 9)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "heads", "kv_heads", "dim", "earlier"),
+    [("large", 4, 1, 128, 0), ("small", 6, 2, 24, 2), ("small", 2, 1, 128, 1), ("wide heads", 1, 1, 256, 1)],
+)
+def test_attention(tiles, heads, kv_heads, dim, earlier, monkeypatch):
+    if tiles != "large" or not GPU:
+        monkeypatch.setattr(attention, "shared_memory", lambda _: 2**20 if tiles == "large" else 0)
+    masks = [[0] * 140 + [1] * 40 + [0] * 9 + [1] * 3, [1], [0] * 70, [1, 0, 0, 0, 0, 1, 1], [0] * 5]
+    found = find_rows(make_batch(masks), 3)
+    rows = Rows(**{name: tensor.to(DEVICE) for name, tensor in vars(found).items()})
+    count, tokens = len(rows.at), len(rows.positions)
+    shapes = [(count, heads), (tokens, 2 * kv_heads), (earlier, count, 2 * kv_heads)]
+    agree("attend", [random(*shape, dim) for shape in shapes], rows)
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_loss(hybrid):
+    target = 3 * random(6, 2 * loss.COLUMNS + 50)
+    logits, weights = target + 2 * random(*target.shape), random(6, dtype=torch.float32)
+    logits[0, -1] = target[0, -1] = logits[1, 0] = 20
+    expected = plain.compare(logits.float().clone(), plain.summarise(target.float()), weights, hybrid)
+    losses, hits, gradient = kernels.compare(logits, kernels.summarise(target), weights, hybrid)
+    assert distance(losses, expected[0]) < 1e-5
+    assert hits.tolist() == expected[1].tolist() and hits[0] and not hits[1]
+    assert distance(gradient.float(), expected[2]) < TOLERANCE
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_unfold(add):
+    product, weight = random(40, 150, dtype=torch.float32), random(150, dtype=torch.float32)
+    matrix, ours = random(40, 300), random(40, 300, dtype=torch.float32)
+    expected = ours.clone()
+    dweight = kernels.unfold(product, matrix[:, 150:], weight, ours[:, 150:], add)
+    assert distance(dweight, plain.unfold(product, matrix[:, 150:], weight, expected[:, 150:], add)) < 1e-5
+    assert distance(ours, expected) < 1e-5
+
+
+def test_adamw():
+    master, grad, mean, root = random(4, 30, 50, dtype=torch.float32)
+    results = []
+    for ops in (kernels, plain):
+        state = [master.to(DTYPE, copy=True), master.clone(), mean.clone(), root.square()]
+        ops.adamw(*state[:2], grad.clone(), state[2:], 0.5, 0.1, 0.3, 7)
+        assert torch.equal(state[0], state[1].to(DTYPE))
+        results.append(state[1:])
+    assert max(map(distance, *results)) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(150, 170), (170, 150)])
+def test_muon(shape, monkeypatch):
+    monkeypatch.setattr(muon, "NARROWEST_BAND", 128)
+    master, grad, momentum = random(3, *shape, dtype=torch.float32)
+    results = []
+    for ops, dtype in ((kernels, DTYPE), (plain, torch.float32)):
+        state = [master.to(dtype, copy=True), master.clone(), momentum.clone()]
+        muon.update(*state[:2], grad.clone(), state[2], 0.5, 0.1, 0.3, ops)
+        assert torch.equal(state[0], state[1].to(dtype))
+        results.append([state[1] - master, state[2]])
+    assert distance(results[0][0], results[1][0]) < 5 * TOLERANCE
+    assert distance(results[0][1], results[1][1]) < 1e-5
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ({"fc_norm": True, "norm_output": True, "train_head": True}, {"loss": "lk_hybrid"}),
+        ({"norm_before_fc": True, "norm_before_residual": True}, {"optimizer": "adamw", "ttt_steps": 4}),
+    ],
+)
+def test_a_gpu_follows_the_cpu_and_resumes_on_it(options, settings, tmp_path):
+    model, settings = make_model(**options), StepSettings(**settings, input_noise=0)
+    cpu, gpu = (Learner(LLAMA, model, settings, torch.device(device)) for device in ("cpu", "cuda"))
+    tolerance = 0.1 if settings.loss == "lk_hybrid" else 0.05  # its gradient jumps where q passes p
+    for step in range(3):
+        batches = [conversations(step), make_batch([[0, 0]]), conversations(step + 5)]
+        assert gpu.backward(batches).loss == pytest.approx(cpu.backward(batches).loss, rel=0.01)
+        for name, parameter in cpu.weights.trained.items():
+            assert distance(gpu.weights.trained[name].grad.cpu(), parameter.grad) < tolerance, name
+        gpu.step(batches, 0.01)
+        gpu.save(tmp_path)
+        cpu.load(tmp_path)
+    assert gpu.measure(batches).loss == pytest.approx(cpu.measure(batches).loss, rel=0.01)
+
+
+@pytest.mark.skipif(not GPU, reason="the interpreter does not round to FP8 as a GPU does")
+def test_fp8_products():
+    value, x, dy = random(160, 96)[:, 48:], 50 * random(133, 48), 1e-6 * random(133, 160)
+    grad = random(160, 48, dtype=torch.float32)
+    matrix = fp8.Fp8Matrix(value, grad)
+    value *= 2
+    matrix.begin_step()
+    y, kept = matrix.forward(x)
+    dx = [matrix.backward(dy, kept) for _ in range(2)][-1]
+    x, dy, value = x.float(), dy.float(), value.float()
+    assert distance(y.float(), x @ value.T) < 0.05
+    assert distance(dx.float(), dy @ value) < 0.07
+    assert distance(grad, 2 * dy.T @ x) < 0.07

@@ -1,0 +1,91 @@
+"""Tiny drafts and batches, and speculators' own answer for them."""
+
+import torch
+
+from eagle3pipe.drafts.step.batch import Batch
+
+WIDTH, VOCABULARY = 32, 96
+
+
+def make_model(seed=0, vocabulary=48, train_head=False, layer=None, **options):
+    """No weight is at its default, and the draft's head is not the target's."""
+    from speculators.config import SpeculatorsConfig, VerifierConfig
+    from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
+    from speculators.proposals.greedy import GreedyTokenProposalConfig
+    from transformers import LlamaConfig
+
+    shape = {
+        "hidden_size": WIDTH,
+        "intermediate_size": 48,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "num_hidden_layers": 1,
+        "vocab_size": VOCABULARY,
+    }
+    config = Eagle3SpeculatorConfig(
+        transformer_layer_config=LlamaConfig(**shape | (layer or {}), attn_implementation="sdpa"),
+        draft_vocab_size=vocabulary,
+        speculators_config=SpeculatorsConfig(
+            algorithm="eagle3",
+            default_proposal_method="greedy",
+            proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=3)],
+            verifier=VerifierConfig(name_or_path=None, architectures=[]),
+        ),
+        **options,
+    )
+    model = Eagle3DraftModel(config)
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data.uniform_(0.5, 1.5, generator=generator)
+        else:
+            parameter.data.normal_(0, parameter.shape[1] ** -0.5, generator=generator)
+    model.lm_head.weight.requires_grad_(train_head)
+    return model
+
+
+def make_batch(masks, seed=0):
+    """One document for each list of booleans."""
+    generator = torch.Generator().manual_seed(seed)
+    mask = torch.tensor([bool(flag) for document in masks for flag in document])
+    return Batch(
+        states=torch.randn(len(mask), 3 * WIDTH, generator=generator).bfloat16(),
+        last_states=torch.randn(len(mask), WIDTH, generator=generator).bfloat16(),
+        input_ids=torch.randint(VOCABULARY, (len(mask),), generator=generator),
+        loss_mask=mask,
+        lengths=[len(document) for document in masks],
+    )
+
+
+def conversations(seed):
+    """Two documents of different lengths, each a prompt and an answer."""
+    return make_batch([[0] * 3 + [1] * (9 + seed % 5), [0] * (2 + seed % 3) + [1] * 20], seed)
+
+
+def speculators_step(model, batch, settings):
+    """Their metrics; the gradients are left in `model`."""
+    from speculators.losses import resolve_loss_config
+
+    def padded(tensor, fill=0):
+        gap = torch.full((settings.ttt_steps, *tensor.shape[1:]), fill, dtype=tensor.dtype)
+        return torch.cat([tensor, gap])[None]
+
+    lengths = torch.tensor(batch.lengths)
+    _, loss, metrics = model(
+        hidden_states=padded(batch.states.float()),
+        verifier_last_hidden_states=padded(batch.last_states.float()),
+        input_ids=padded(batch.input_ids),
+        loss_mask=padded(batch.loss_mask),
+        document_ids=padded(torch.arange(len(lengths)).repeat_interleave(lengths), -1),
+        position_ids=padded(torch.cat([torch.arange(1, n + 1) for n in batch.lengths])),
+        ttt_steps=settings.ttt_steps,
+        ttt_step_loss_decay=settings.ttt_decay,
+        loss_config=resolve_loss_config(settings.loss, "eager"),
+    )
+    loss.backward()
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def distance(ours, theirs):
+    return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-12))

@@ -1,0 +1,122 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.step import plain
+from eagle3pipe.errors import Refusal
+from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.training.learner import Learner
+from tests.drafts.models import conversations, distance, make_batch, make_model, speculators_step
+
+runs = st.lists(st.tuples(st.booleans(), st.integers(1, 7)), min_size=1, max_size=5)
+documents = st.lists(runs.map(lambda runs: [on for on, n in runs for _ in range(n)]), min_size=1, max_size=4)
+models = st.fixed_dictionaries(
+    {
+        "seed": st.integers(0, 99),
+        "vocabulary": st.sampled_from([48, 96]),
+        "train_head": st.booleans(),
+        "norm_before_residual": st.booleans(),
+        "norm_output": st.booleans(),
+        "layer": st.sampled_from([{}, {"num_attention_heads": 2}, {"num_key_value_heads": 1, "head_dim": 6}]),
+    }
+)
+steps = st.builds(
+    StepSettings,
+    ttt_steps=st.integers(1, 5),
+    ttt_decay=st.sampled_from([1.0, 0.7]),
+    loss=st.sampled_from(["kl_div", "lk_hybrid"]),
+    input_noise=st.just(0.0),
+)
+
+
+def gradients(learner):
+    return {name: parameter.grad.clone() for name, parameter in learner.weights.trained.items()}
+
+
+@pytest.mark.parametrize("input_norm", [{}, {"norm_before_fc": True}, {"fc_norm": True}], ids=str)
+@given(masks=documents.filter(lambda masks: any(map(any, masks))), options=models, settings=steps)
+def test_loss_and_gradients_equal_speculators(input_norm, masks, options, settings):
+    # speculators scores a document's last rows against the next one's first tokens, if those are supervised.
+    masks = [masks[0], *([False] * (settings.ttt_steps - 1) + mask for mask in masks[1:])]
+    model, batch = make_model(**options, **input_norm), make_batch(masks)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plain, "LOGITS_AT_ONCE", 500)
+        patch.setattr(plain, "QUERIES_AT_ONCE", 11)
+        learner = Learner(LLAMA, model, settings)
+        result = learner.backward([batch])
+    metrics = speculators_step(model, batch, settings)
+
+    assert result.loss == pytest.approx(metrics["loss_sum"], rel=1e-5)
+    for k, loss in enumerate(result.loss_by_position):
+        assert loss * settings.ttt_decay**k == pytest.approx(metrics[f"loss_{k}_sum"], rel=1e-5)
+    accuracy = metrics["full_acc_0_sum"] / metrics["full_acc_0_total"]
+    assert result.accuracy_by_position[0] == pytest.approx(accuracy, rel=2e-5)
+    theirs = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    ours = gradients(learner)
+    assert ours.keys() == theirs.keys()
+    norm = float(torch.nn.utils.get_total_norm(theirs.values()))
+    assert result.grad_norm == pytest.approx(norm, rel=1e-5)
+    for name, grad in theirs.items():
+        # With a single key, the gradients of queries and keys are zero but for rounding.
+        assert (ours[name] - grad).norm() < 1e-5 * max(grad.norm(), norm / 20), name
+
+
+def test_packed_documents_train_as_if_each_were_alone():
+    """Every document starts and ends supervised, so a shift across their ends would show."""
+    packed = make_batch([[1] * 5, [1], [1, 1, 0, 0, 1, 1], [0, 0], [1, 1]])
+    parts = (t.split(packed.lengths) for t in (packed.states, packed.last_states, packed.input_ids))
+    alone = [
+        replace(packed, states=s, last_states=last, input_ids=ids, loss_mask=mask, lengths=[len(ids)])
+        for s, last, ids, mask in zip(*parts, packed.loss_mask.split(packed.lengths), strict=True)
+    ]
+    learner = Learner(LLAMA, make_model(norm_before_fc=True, train_head=True), StepSettings(input_noise=0))
+    together, expected = learner.backward([packed]), gradients(learner)
+    apart = learner.backward(alone)
+
+    assert apart.loss_by_position == pytest.approx(together.loss_by_position, rel=1e-5)
+    assert apart.accuracy_by_position == pytest.approx(together.accuracy_by_position)
+    assert max(distance(grad, expected[name]) for name, grad in gradients(learner).items()) < 1e-5
+
+
+def test_unsupervised_tokens_save_arithmetic():
+    learner = Learner(LLAMA, make_model(), StepSettings())
+    work = []
+    for supervised in (16, 64):
+        with FlopCounterMode(display=False) as counter:
+            learner.backward([make_batch([[0] * (64 - supervised) + [1] * supervised])])
+        work.append(counter.get_total_flops())
+    assert work[0] < 0.4 * work[1]
+
+
+def test_measuring_gives_the_training_loss_without_noise():
+    batches, model = [conversations(0), conversations(1)], make_model()
+    clean = Learner(LLAMA, model, StepSettings(input_noise=0)).backward(batches)
+    noisy = Learner(LLAMA, model, StepSettings(input_noise=0.5))
+
+    assert noisy.measure(iter(batches)).loss == pytest.approx(clean.loss, rel=1e-6)
+    assert noisy.backward(batches).loss != pytest.approx(clean.loss, rel=1e-4)
+    assert torch.equal(batches[0].states, conversations(0).states)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        ({"num_hidden_layers": 2}, "2 layers"),
+        ({"attention_bias": True}, "biases"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"layer_types": ["sliding_attention"], "sliding_window": 8}, "sliding window"),
+    ],
+)
+def test_other_layers_are_refused(layer, cause):
+    with pytest.raises(Refusal, match=cause):
+        Learner(LLAMA, make_model(layer=layer), StepSettings())
+
+
+def test_fp8_is_refused_without_a_gpu():
+    with pytest.raises(Refusal, match=r"train\.fp8=false"):
+        Learner(LLAMA, make_model(), StepSettings(fp8=True))

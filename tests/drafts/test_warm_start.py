@@ -1,0 +1,218 @@
+import json
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from eagle3pipe.drafts.warm_start import layer_ids_of
+from eagle3pipe.errors import Refusal
+from eagle3pipe.pipeline.artifacts import training_inputs
+from eagle3pipe.settings import Settings
+from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from tests import tiny
+from tests.pipeline.runs import Job
+from tests.preflight.bench import checks_for
+from tests.training.runs import Run, assert_same, edit_json
+
+STILL = {"lr": 1e-12, "max_steps": 1}  # a training that leaves the weights where they start
+SHAPE = {"vocab_size": 150, "mlp_size": 96, "kv_heads": 2, "head_dim": 16, "rope_theta": 5e4}
+NO_NORMS = {"input_norm": "none", "norm_before_residual": False, "norm_output": False}
+
+
+@pytest.fixture(scope="module")
+def ours(target, tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("earlier"), target, draft=SHAPE | NO_NORMS)
+    run.train()
+    return run.export()
+
+
+@pytest.fixture
+def public(ours, tmp_path):
+    """The same draft as SpecForge and TorchSpec publish theirs, its head's rows in falling order."""
+    config = {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_attention_heads": 2,
+        "head_dim": 16,
+        "rope_theta": 5e4,
+        "rope_scaling": None,
+        "vocab_size": 272,
+        "draft_vocab_size": 150,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]},
+    }
+    tensors = {
+        name.replace("layers.0", "midlayer"): t for name, t in load_file(ours / "model.safetensors").items()
+    }
+    del tensors["embed_tokens.weight"]
+    rows = torch.arange(150)
+    tensors |= {
+        "lm_head.weight": tensors["lm_head.weight"].flip(0),
+        "d2t": (tensors["d2t"] + rows).flip(0) - rows,
+    }
+    folder = tmp_path / "public"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def assert_same_draft(folder, original):
+    assert (folder / "config.json").read_text() == (original / "config.json").read_text()
+    assert_same(load_file(folder / "model.safetensors"), load_file(original / "model.safetensors"), 1e-7)
+
+
+@pytest.mark.parametrize("train_head", [True, False])
+@pytest.mark.parametrize("form", ["ours", "public"])
+def test_a_warm_start_keeps_weights_shape_and_vocabulary(request, ours, target, tmp_path, form, train_head):
+    source = request.getfixturevalue(form)
+    run = Run(tmp_path / "run", target, init_from=str(source), train_head=train_head, **STILL)
+    assert run.train() == "finished"
+    assert_same_draft(run.export(), ours)
+
+
+def test_a_hub_draft_is_read_at_its_commit(public, ours, target, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub/models--someone--draft", "a" * 40
+    shutil.copytree(public, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    run = Run(tmp_path / "run", target, init_from="someone/draft", **STILL)
+    assert layer_ids_of("someone/draft", target, run.dir) == [2, 4, 5]
+    (repository / "refs/main").write_text("b" * 40)
+    run.train()
+    assert_same_draft(run.export(), ours)
+    with pytest.raises(Refusal, match="the hub did not give it"):
+        layer_ids_of("someone/else", target, run.dir)
+
+
+def test_it_counts_by_content_and_resumes_without_its_source(public, target, tmp_path):
+    run = Run(tmp_path / "run", target, init_from=str(public), train_head=False)
+
+    def inputs(source):
+        return training_inputs(TrainSettings(init_from=str(source)), DraftSettings(), run.dir)
+
+    before = inputs(public)
+    run.train(stop_at=1)
+    moved = public.rename(tmp_path / "moved")
+    assert inputs(public) == inputs(moved) == before
+    assert run.train() == "finished"
+    change_tensors(moved, lambda tensors: tensors["fc.weight"].mul_(2))
+    assert inputs(moved) != before
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 6]}}, [1, 3, 7]),
+        ({"eagle_aux_hidden_state_layer_ids": [0, 2, 6]}, [0, 2, 6]),
+        ({"eagle_config": None}, [2, 4, 5]),
+    ],
+)
+def test_layers_are_translated_to_vllms_counting(public, target, tmp_path, change, expected):
+    edit_json(public / "config.json", lambda config: config.update(change))
+    assert layer_ids_of(str(public), target, tmp_path) == expected
+    with pytest.raises(Refusal, match=r"Leave model\.layer_ids unset"):
+        layer_ids_of(str(public), target, tmp_path, [1, 2, 3])
+
+
+def change_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def in_config(**change):
+    return lambda folder: edit_json(folder / "config.json", lambda config: config.update(change))
+
+
+def in_tensors(change):
+    return lambda folder: change_tensors(folder, change)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").write_text("version https"), "not a safetensors"),
+        (lambda folder: (folder / "config.json").write_text("[1]"), "no readable config.json"),
+        (in_config(hidden_size=128), "hidden_size=128, and 64 is needed"),
+        (in_config(num_hidden_layers=2), "num_hidden_layers=2"),
+        (in_config(architectures=["BertModel"]), "neither"),
+        (in_config(intermediate_size=None), "incomplete"),
+        (in_config(intermediate_size=32), r"gate_proj.weight has shape \[96, 64\]"),
+        (in_config(eagle_aux_hidden_state_layer_ids=[1, 2, 3]), r"it reads layers \[1, 2, 3\]"),
+        (in_config(eagle_aux_hidden_state_layer_ids=[1, 2, 30]), "not three rising"),
+        (in_tensors(lambda tensors: tensors.pop("d2t")), "no d2t"),
+        (in_tensors(lambda tensors: tensors["d2t"].add_(torch.arange(150))), "d2t"),
+        (in_tensors(lambda tensors: tensors.update({"fc.bias": torch.zeros(64)})), "no place for fc.bias"),
+    ],
+)
+def test_an_unfit_draft_is_refused(public, target, tmp_path, spoil, message):
+    spoil(public)
+    with pytest.raises(Refusal, match=message):
+        Run(tmp_path / "run", target, init_from=str(public)).train()
+
+
+class Touch:
+    """Makes a file when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
+def test_a_pickle_is_never_loaded_whatever_its_name(public, target, tmp_path, name):
+    (public / "model.safetensors").unlink()
+    torch.save(Touch(tmp_path / "unpickled"), public / name)
+    with pytest.raises(Refusal, match=r"never read|not a safetensors"):
+        Run(tmp_path / "run", target, init_from=str(public)).train()
+    assert not (tmp_path / "unpickled").exists()
+
+
+def draft_check(llama, draft, folder):
+    settings = Settings(model={"path": str(llama)}, run={"dir": str(folder)}, train={"init_from": str(draft)})
+    return next(check for check in checks_for(settings, ["train"]) if check.id == "draft")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda tensors: tensors.pop("fc.weight"), "fc.weight is missing"),
+        (lambda tensors: tensors.update({"norm.weight": torch.ones(3)}), "norm.weight has shape [3]"),
+        (lambda tensors: tensors["midlayer.mlp.up_proj.weight"][5].fill_(torch.nan), "not finite"),
+        (lambda tensors: tensors["d2t"].add_(1000), "d2t"),
+        (lambda tensors: tensors.update({"fc.bias": torch.ones(64)}), "no place for fc.bias"),
+    ],
+)
+def test_preflight_checks_a_warm_start_whole_before_anything_is_fetched(
+    public, llama, tmp_path, spoil, words
+):
+    assert "whole and fit" in draft_check(llama, public, tmp_path / "run").message
+    tensors = {name: each.clone() for name, each in load_file(public / "model.safetensors").items()}
+    spoil(tensors)
+    save_file(tensors, public / "model.safetensors")
+    check = draft_check(llama, public, tmp_path / "run")
+    assert (check.status, words in check.message) == ("fail", True), check
+
+
+def test_a_warm_start_is_rehearsed_and_is_needed_only_until_the_first_checkpoint(public, llama, tmp_path):
+    def statuses():
+        with job.but("redo=preflight", "preflight.rehearse=true").opened() as run:
+            return [check.status for check in run.checks if check.id in ("draft", "train_step")]
+
+    data = tiny.save_conversations(tmp_path / "chats.jsonl", 10)
+    job = Job(tmp_path / "run", f"model.path={llama}", f"data.path={data}", f"train.init_from={public}")
+    assert statuses() == ["pass", "pass"]
+    away = public.rename(tmp_path / "away")
+    assert statuses() == ["fail", "skip"]
+    away.rename(public)
+    job.run("until=train")
+    shutil.rmtree(public)
+    assert statuses() == ["pass", "skip"]

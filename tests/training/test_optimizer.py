@@ -1,0 +1,186 @@
+import multiprocessing
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.step import plain
+from eagle3pipe.drafts.step.weights import Parameter
+from eagle3pipe.errors import Refusal
+from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.training import muon
+from eagle3pipe.training.learner import Learner
+from eagle3pipe.training.optimizer import MOMENTS, WEIGHTS, share_out
+from tests.drafts.models import conversations, distance, make_batch, make_model, speculators_step
+
+LR = 0.01
+optimizers = pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+
+
+def make_learner(optimizer, seed=0):
+    model = make_model(seed, train_head=True, fc_norm=True)
+    return Learner(LLAMA, model, StepSettings(optimizer=optimizer, input_noise=0.05))
+
+
+def saved(learner, folder):
+    folder.mkdir(exist_ok=True)
+    learner.save(folder)
+    return read(folder)
+
+
+def read(folder):
+    return load_file(folder / WEIGHTS) | load_file(folder / MOMENTS)
+
+
+def identical(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+@optimizers
+def test_updates_equal_those_of_torchs_optimizers(optimizer, tmp_path):
+    settings = StepSettings(optimizer=optimizer, weight_decay=0.3, max_grad_norm=0.5, input_noise=0)
+    model = make_model(train_head=True)
+    learner = Learner(LLAMA, model, settings)
+    start = saved(learner, tmp_path / "start")
+    parameters = {name: model.get_parameter(name) for name in learner.weights.trained}
+    head, norms = parameters["lm_head.weight"], [p for p in parameters.values() if p.ndim == 1]
+    matrices = [p for p in parameters.values() if p.ndim == 2 and p is not head]
+    theirs = [
+        torch.optim.AdamW([{"params": [head]}, {"params": norms, "weight_decay": 0}], LR, weight_decay=0.3),
+        torch.optim.AdamW(matrices, LR, weight_decay=0.3)
+        if optimizer == "adamw"
+        else torch.optim.Muon(matrices, LR, weight_decay=0.3, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for step in range(3):
+        assert learner.step([conversations(step)], LR).grad_norm > settings.max_grad_norm
+        model.zero_grad()
+        speculators_step(model, conversations(step), settings)
+        torch.nn.utils.clip_grad_norm_(parameters.values(), settings.max_grad_norm)
+        for each in theirs:
+            each.step()
+
+    end = saved(learner, tmp_path / "end")
+    tolerance = 1e-3 if optimizer == "adamw" else 0.05  # torch's Muon iterates in bf16
+    for name, parameter in parameters.items():
+        assert distance(end[name] - start[name], parameter.detach() - start[name]) < tolerance, name
+
+
+@pytest.mark.parametrize("shape", [(270, 300), (300, 270), (5, 5)])
+def test_orthogonalising_acts_on_singular_values_alone(shape, monkeypatch):
+    monkeypatch.setattr(muon, "NARROWEST_BAND", 128)
+    x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    left, values, right = torch.linalg.svd(x / x.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    assert distance(muon.orthogonalise(x, plain), left * values @ right) < 1e-10
+
+
+@optimizers
+def test_a_resumed_learner_goes_on_bit_for_bit(optimizer, tmp_path):
+    straight, resumed = make_learner(optimizer), make_learner(optimizer)
+    for step in range(2):
+        straight.step([conversations(step)], LR)
+    straight.save(tmp_path)
+    resumed.load(tmp_path)
+    for step in range(2, 4):
+        assert straight.step([conversations(step)], LR) == resumed.step([conversations(step)], LR)
+    assert identical(saved(straight, tmp_path / "a"), saved(resumed, tmp_path / "b"))
+
+
+@pytest.mark.parametrize("fault", ["states", "last_states", "unsupervised", "no batch"])
+def test_a_useless_step_changes_nothing(fault, tmp_path):
+    hit, spared = make_learner("muon"), make_learner("muon")
+    bad = make_batch([[0, 0, 0]]) if fault == "unsupervised" else conversations(9)
+    if fault.endswith("states"):
+        getattr(bad, fault)[5, 0] = torch.inf
+    for learner in (hit, spared):
+        learner.step([conversations(0)], LR)
+    assert hit.step([] if fault == "no batch" else [bad], LR).skipped
+    for learner in (hit, spared):
+        assert not learner.step([conversations(1)], LR).skipped
+    assert identical(saved(hit, tmp_path / "a"), saved(spared, tmp_path / "b"))
+
+
+def test_a_foreign_or_cut_checkpoint_is_refused(tmp_path):
+    make_learner("adamw").save(tmp_path)
+    with pytest.raises(Refusal, match="momentum"):
+        make_learner("muon").load(tmp_path)
+    with pytest.raises(Refusal, match=r"lm_head\.weight has shape"):
+        Learner(LLAMA, make_model(vocabulary=40, train_head=True), StepSettings(optimizer="adamw")).load(
+            tmp_path
+        )
+    os.truncate(tmp_path / MOMENTS, 5000)
+    with pytest.raises(Refusal, match="damaged"):
+        make_learner("adamw").load(tmp_path)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8, 64])
+def test_every_row_has_one_owner_and_muon_is_spread(ranks):
+    shapes = {f"matrix {i}": (20 + i, 30) for i in range(6)} | {"head": (50, 30), "norm": (30,)}
+    parameters = {name: Parameter(torch.zeros(shape), torch.zeros(shape)) for name, shape in shapes.items()}
+    whole = {name for name in shapes if name.startswith("matrix")}
+    pieces = share_out(parameters, whole, ranks)
+    for piece in pieces:
+        piece.value.add_(1)
+        assert 0 <= piece.owner < ranks
+    assert all((parameter.value == 1).all() for parameter in parameters.values())
+    owners = [piece.owner for piece in pieces if piece.name in whole]
+    assert max(map(owners.count, owners)) == -(-len(whole) // ranks)
+
+
+# Each step's micro-batches, by rank: uneven, and one rank has none.
+SCHEDULE = [([0], [1, 2]), ([3, 4], []), ([5], [6])]
+
+
+def run_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=2)
+    for optimizer in ("adamw", "muon"):
+        model = make_model(train_head=True, fc_norm=True)
+        model.fc.weight.data += rank  # rank 0's weights must win
+        learner = Learner(LLAMA, model, StepSettings(optimizer=optimizer, input_noise=0.05))
+        for step, seeds in enumerate(SCHEDULE):
+            if step == 2:
+                learner = make_learner(optimizer)
+                learner.load(folder / f"{optimizer}-1")
+            learner.step([conversations(seed) for seed in seeds[rank]], LR)
+            saved(learner, folder / f"{optimizer}-{step}")
+        loss = learner.measure([conversations(10 + rank)]).loss
+        (folder / f"{optimizer}-loss-{rank}").write_text(repr(loss))
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    """The folder where two processes followed the schedule. They share one import of speculators."""
+    folder = tmp_path_factory.mktemp("ranks")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["speculators.models.eagle3"])
+    ranks = [context.Process(target=run_rank, args=(rank, folder), daemon=True) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(400)
+        process.kill()
+    assert [process.exitcode for process in ranks] == [0, 0]
+    return folder
+
+
+@optimizers
+@pytest.mark.parametrize("resumed", [False, True], ids=["from the start", "from their checkpoint"])
+def test_one_rank_reaches_the_weights_of_two(two_ranks, optimizer, resumed, tmp_path):
+    learner = make_learner(optimizer)
+    if resumed:
+        learner.load(two_ranks / f"{optimizer}-0")
+    for first, second in SCHEDULE[resumed:]:
+        learner.step([conversations(seed) for seed in first + second], LR)
+
+    one, two = saved(learner, tmp_path), read(two_ranks / f"{optimizer}-2")
+    assert one.keys() == two.keys()
+    assert max(distance(two[name], one[name]) for name in one) < 2e-5
+    loss = learner.measure([conversations(10), conversations(11)]).loss
+    for rank in range(2):
+        assert float((two_ranks / f"{optimizer}-loss-{rank}").read_text()) == pytest.approx(loss, rel=1e-5)
