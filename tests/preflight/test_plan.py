@@ -45,9 +45,10 @@ def test_tokens_bytes_and_rates_are_stated(job):
 
 @pytest.mark.parametrize(
     ("placement", "words"),
-    [("alternate", "take turns: up to 6 rounds.\n6 model loads"), ("together", "12 rounds.\n1 model load ")],
+    [("alternate", "take turns: up to 6 rounds.\n5 model loads"), ("together", "12 rounds.\n1 model load ")],
 )
 def test_the_loads_that_a_budget_costs_are_stated(job, placement, words):
+    """The second epoch begins with the round that is on the disk, and so without a load."""
     job.set(shards__disk_budget=(10 + 31) * 128 * BYTES_A_TOKEN, shards__placement=placement)
     assert words in job.run()["plan"].message
 

@@ -105,7 +105,7 @@ class Schedule:
         self._due = len(ahead) < window  # whether to make it now
 
     def decide(self, visited: Collection[Purpose] = ()) -> Decision:
-        """The next thing to do; None is to wait for the trainer. `visited` was done for this round already."""
+        """What to do next; None is to wait for the trainer. `visited` was done for this round already."""
         state = self._state
         evaluation = state.evaluation.lacking(state.evaluation.usable)
         if state.rules.budget is None:  # nothing limits the training samples, so both splits share a visit

@@ -24,7 +24,7 @@ def train_in_rounds(at: Artifacts) -> None:
             while rounds.advance(engines) and not rounds.has_live_round:
                 pass
             rounds.free(engines)
-            _count_later_tokens(at)
+            count_later_tokens(at)
             with running_trainer(folder, _job(at)) as trainer:
                 ending = _beside(trainer, rounds, engines) if rounds.rules.together else trainer.wait(None)
             idle_starts = idle_starts + 1 if read_position(folder) == before else 0
@@ -38,7 +38,7 @@ def train_in_rounds(at: Artifacts) -> None:
         engines.finish()
 
 
-def _count_later_tokens(at: Artifacts) -> None:
+def count_later_tokens(at: Artifacts) -> None:
     """So that the draft's vocabulary comes from all that is known, and not from the first round alone."""
     split, folder = at.training, at.training_folder
     if at.rounds.rules.budget is None or counts_path(folder).exists() or not (first := read_round(folder, 0)):
