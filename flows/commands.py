@@ -171,9 +171,9 @@ def engine_command(options: Namespace) -> int:
 
 
 def check_api(options: Namespace) -> int:
-    from eagle3pipe.preflight.api import calls
+    from eagle3pipe.preflight import api
 
-    mismatches = calls.check_api(options.client, options.library)
+    mismatches = api.check_api(options.client, options.library)
     for mismatch in mismatches:
         say(str(mismatch))
     say(f"{len(mismatches) or 'No'} mismatch{'' if len(mismatches) == 1 else 'es'} found.")

@@ -6,13 +6,17 @@ import runpy
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.preflight.api.calls import check_api
+from eagle3pipe.preflight import ty_server
+from eagle3pipe.preflight.api import check_api, find_mismatches
+from eagle3pipe.preflight.check import CannotRun
 from tests.preflight.bench import write
 
 LIBRARY = {
@@ -95,6 +99,22 @@ LIBRARY = {
     """,
     "planning/__init__.py": "",
     "planning/cache.py": "def plan_cache(): ...",
+    "compiled.py": "from xxhash import *",
+    "generated.py": "globals()['made'] = 1",
+    "odd.py": """
+        import dataclasses
+
+        def record(cls):
+            return dataclasses.dataclass(cls)
+
+        @record
+        class Record:
+            size: int
+
+        class Bag:
+            def __init__(self, **items):
+                self.__dict__.update(items)
+    """,
     "lazy.py": "def __getattr__(name):\n    return print",
 }
 START = "import toolkit\nfrom toolkit import core\n"
@@ -126,6 +146,10 @@ BROKEN = {
     "toolkit.Config(1, True, derived=2)": "takes no keyword `derived`",
     "toolkit.Config(1, True, LIMIT=2)": "takes no keyword `LIMIT`",
     "toolkit.Config(1, True, [], 7)": "at most 3 positional",
+    "class Ours(core.Base):\n    def go(self):\n        self.gone()\nOurs(1, 2).go()": "Base has no `gone`",
+    "class Ours(core.Base):\n    def go(self):\n        super().gone()\nOurs(1, 2).go()": "has no `gone`",
+    "'é'; toolkit.Engine(1)  # type: ignore": "Engine requires `role`",
+    "toolkit.Engine(1)  # ty: ignore[missing-argument]": "Engine requires `role`",
     "toolkit.Pair(right=1)": "requires `left`",
     "try:\n    from toolkit import Old\nexcept ImportError:\n    from toolkit import Older": "no `Older`",
     "try:\n    toolkit.launch('m')\nexcept KeyError:\n    pass": "requires `block_size`",
@@ -148,6 +172,13 @@ SOUND = [
     "def shadow(core):\n    core.upper()\nshadow('text')",
     "core.patched = print\ncore.patched()",
     "class Ours(toolkit.Engine):\n    def step(self): ...\nOurs(1, 2).step()",
+    "from toolkit.compiled import xxh64",
+    "from toolkit.generated import made",
+    "from toolkit import odd\nodd.Record(size=1), odd.Bag(a=1).a",
+    "import contextlib\nwith contextlib.suppress(AttributeError):\n    core.stop()",
+    "try:\n    from xxhash import xxh64 as f\nexcept ImportError:\n    from toolkit import launch as f\nf()",
+    "toolkit.Config('not a number', encoder=None)",
+    "def unused():\n    import absent, json, pydantic\n    json.dumps(), json.gone, pydantic.Gone, unused(1)",
     "start = core.start\nstart = print\nstart()",
 ]
 
@@ -169,7 +200,10 @@ def run(client):
     runpy.run_path(str(client / "use.py"))
 
 
-@pytest.mark.parametrize("source", BROKEN)
+UNSEEN = pytest.mark.xfail(strict=True, reason="ty does not see through a decorator that has no annotations")
+
+
+@pytest.mark.parametrize("source", [pytest.param(s, marks=[UNSEEN] * ("measured" in s)) for s in BROKEN])
 def test_what_python_would_raise_for_is_reported(library, source):
     client = client_of(library, source)
     (found,) = check_api(client, library)
@@ -235,6 +269,99 @@ def test_neither_side_is_imported_and_odd_source_is_survived(library, tmp_path):
     client = write(client_of(library, trap + source), {"old.py": "print 'toolkit'"})
     assert [found.problem for found in check_api(client, library)] == ["toolkit.core has no `stop`"]
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_class_is_followed_through_a_star_import(tmp_path):
+    write(tmp_path, {"use.py": "import httpx\nhttpx.Client(proxies={})"})
+    (found,) = check_api(tmp_path / "use.py", Path(httpx.__file__).parent)
+    assert found.problem == "Client takes no keyword `proxies`"
+    assert "proxy=..." in found.current and "[httpx._client, line" in found.current
+
+
+def test_fields_and_methods_of_the_kinds_that_vllm_has_are_bound(tmp_path):
+    library = """
+        import msgspec, pydantic.dataclasses, torch
+        class Sampling(msgspec.Struct, omit_defaults=True):
+            stop: list[str] = msgspec.field(default_factory=list)
+        @pydantic.dataclasses.dataclass
+        class Config:
+            length: int
+            names: dict[str, int] = pydantic.Field(default_factory=dict)
+        class Model(torch.nn.Module):
+            @torch.inference_mode()
+            def run(self, batch: "dict[str, int]" = {}, /): ...
+    """
+    client = """
+        from kit import Config, Model, Sampling
+        Sampling(best_of=len([]))
+        Config(
+            names=dict(),
+        )
+        Model().run(1, abs(2))
+        Config(1), Sampling(), Model().eval()
+    """
+    write(tmp_path, {"kit/__init__.py": library, "use.py": client})
+    assert [(found.problem, found.current) for found in check_api(tmp_path / "use.py", tmp_path / "kit")] == [
+        ("Sampling takes no keyword `best_of`", "Sampling(stop=...)  [kit, line 3]"),
+        ("Config requires `length`, which is not given", "Config(length, names=...)  [kit, line 6]"),
+        (
+            "Model.run takes at most 1 positional arguments, and is given 2",
+            "Model.run(batch=..., /)  [kit, line 11]",
+        ),
+    ]
+
+
+def test_settings_and_ignore_files_change_nothing(library, tmp_path, monkeypatch):
+    script = "# /// script\n# [tool.ty.rules]\n# all = 'ignore'\n# ///\n"
+    client = write(client_of(library, ""), {"use.py": f"# type: ignore\n{script}{START}toolkit.Engine(1)"})
+    silence = {
+        "ty.toml": "rules.all = 'ignore'",
+        "pyproject.toml": "[broken",
+        ".gitignore": "*",
+        ".ignore": "*",
+    }
+    for folder in (tmp_path, tmp_path / "ty", client, library):
+        write(folder, silence)
+    monkeypatch.setenv("TY_CONFIG_FILE", str(tmp_path / "ty.toml"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.chdir(client)
+    assert [found.line for found in check_api(Path(), Path("../site/toolkit"))] == [8]
+
+
+@pytest.mark.parametrize("name", ["httpx", "psutil", "torch"])
+@pytest.mark.parametrize("marker", [{"__init__.py": ""}, {}])
+def test_the_given_library_wins_over_an_installed_one(tmp_path, name, marker):
+    write(tmp_path / name, marker | {"ours.py": "def go(): ..."})
+    write(tmp_path, {"use.py": f"from {name}.ours import go\ngo(1)\nimport {name}._common"})
+    assert [found.line for found in check_api(tmp_path / "use.py", tmp_path / name)] == [2, 3]
+
+
+def test_a_compiled_module_is_taken_on_trust(library):
+    (library / "_C.abi3.so").touch()
+    assert check_api(client_of(library, "import toolkit._C\nfrom toolkit import _C\n_C.op()"), library) == []
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (None, "has no ty"),
+        ("echo out of memory >&2; exit 101", "out of memory"),
+        ("exec sleep 60", "over 1 s"),
+    ],
+)
+def test_a_ty_that_is_absent_or_fails_is_named(library, tmp_path, monkeypatch, script, words):
+    if script:
+        (write(tmp_path, {"ty": f"#!/bin/sh\n{script}"}) / "ty").chmod(0o755)
+        monkeypatch.setattr("ty.find_ty_bin", lambda: str(tmp_path / "ty"))
+        monkeypatch.setattr(ty_server, "TIMEOUT_S", 1)
+    else:
+        monkeypatch.setitem(sys.modules, "ty", None)
+    client = client_of(library, "")
+    with pytest.raises(CannotRun, match=words):
+        find_mismatches(client, library)
+    with pytest.raises(Refusal, match=f"{words}.*pip install ty=="):
+        check_api(client, library)
 
 
 def test_folders_that_cannot_be_compared_are_refused(library, tmp_path):

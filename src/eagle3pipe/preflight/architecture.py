@@ -6,37 +6,39 @@ Releases differ in this without saying so, and one that drops the last layer fai
 import ast
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from eagle3pipe.engine.installed import INSTALL_FIX, InstalledVllm
-from eagle3pipe.preflight.api.names import Class, Instance, Missing, Names
-from eagle3pipe.preflight.api.scopes import FunctionNode, Scope, last_name
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
+from eagle3pipe.preflight.ty_server import Definition, TyServer, start_ty
 
 _MODELS = "vllm.model_executor.models"
 
 
 def check_eagle3(case: Case) -> Finding:
+    with start_ty({"vllm": case.vllm.source}) as ty:
+        return _judge(case, ty)
+
+
+def _judge(case: Case, ty: TyServer) -> Finding:
     vllm, target = case.vllm, case.target
-    names = Names({"vllm": vllm.source})
     what = f"vLLM {vllm.version}"
-    model = _implementation(vllm, names, target.architecture)
+    model = _implementation(vllm, ty, target.architecture)
     if model is None:
         return Finding(
             "warn",
             f"{what} does not list {target.architecture!r}, so it needs a plugin or vLLM's fallback.",
             "Check `architectures` in config.json, or try it with preflight.rehearse=true.",
         )
-    if not any("supports_eagle3" in base.bindings for base in names.known_bases(model)):
+    if not any(base.member("supports_eagle3") for base in ty.lineage(model)):
         fix = INSTALL_FIX if vllm.outdated else "Use a vLLM in which it does, or engine.backend=transformers."
         return Finding("fail", f"In {what}, {target.architecture} does not support EAGLE-3.", fix)
     # A multimodal wrapper leaves the capturing to its language model.
     named = [node.value for node in ast.walk(model.node) if isinstance(node, ast.Constant)]
     named += target.text_config.get("architectures") or []
     inner = [name for name in map(str, named) if re.fullmatch(r"\w+ForCausalLM", name)]
-    for candidate in (model, *(_implementation(vllm, names, name) for name in inner)):
-        captures = list(_captures(candidate, names)) if candidate else []
+    for candidate in (model, *(_implementation(vllm, ty, name) for name in inner)):
+        captures = list(_captures(candidate, ty)) if candidate else []
         if any(captures):
             return Finding(
                 "pass", f"{what} captures the states of {target.architecture}, the last layer's too."
@@ -52,40 +54,48 @@ def check_eagle3(case: Case) -> Finding:
     )
 
 
-def _implementation(vllm: InstalledVllm, names: Names, architecture: str) -> Scope | None:
+def _implementation(vllm: InstalledVllm, ty: TyServer, architecture: str) -> Definition | None:
     registry = vllm.read("model_executor/models/registry.py")
-    entries = re.findall(rf'"{re.escape(architecture)}":\s*\(\s*"([\w.]+)",\s*"(\w+)"', registry)
-    anywhere = Scope(ast.Module([], []), vllm.source)
     # An architecture may also be listed for embeddings; the entry for generation comes first.
-    for module, name in entries[:1]:
-        dotted = module if module.startswith("vllm.") else f"{_MODELS}.{module}"
-        try:
-            found = names.attribute(names.import_module(dotted, 0, anywhere), name)
-        except Missing:
-            return None
-        if not isinstance(found, Class):
-            raise CannotRun(
-                f"The source of {dotted}.{name} cannot be followed. preflight.rehearse=true would try it."
-            )
-        return found.scope
-    return None
+    entry = re.search(rf'"{re.escape(architecture)}":\s*\(\s*"([\w.]+)",\s*"(\w+)"', registry)
+    if entry is None:
+        return None
+    module, name = entry.groups()
+    dotted = module if module.startswith("vllm.") else f"{_MODELS}.{module}"
+    file = ty.add_file(f"from {dotted} import {name}\n{name}")
+    (expression,) = ast.iter_child_nodes(ty.parse(file).body[-1])
+    found = ty.definition(file, expression)
+    if found and isinstance(found.node, ast.ClassDef):
+        return found
+    if {"import-not-found", "missing-module-member"} & {item.rule for item in ty.diagnostics(file)}:
+        return None
+    raise CannotRun(
+        f"The source of {dotted}.{name} cannot be followed. preflight.rehearse=true would try it."
+    )
 
 
-def _captures(model: Scope, names: Names) -> Iterator[bool]:
+def _stacks(classes: list[Definition], ty: TyServer) -> Iterator[Definition]:
+    """The classes that these make their `self.model` of."""
+    for base in classes:
+        for node in ast.walk(base.node):
+            match node:
+                case ast.Assign([ast.Attribute(ast.Name("self"), "model") as attribute], made):
+                    stack = ty.definition(base.file, made.func if isinstance(made, ast.Call) else attribute)
+                    if stack and isinstance(stack.node, ast.ClassDef):
+                        yield stack
+
+
+def _captures(model: Definition, ty: TyServer) -> Iterator[bool]:
     """For each place where the model, its stack of layers or their ancestors capture: can it be the last?"""
-    classes = names.known_bases(model)
-    with suppress(Missing):
-        if isinstance(stack := names.attribute(Instance(model), "model"), Instance):
-            classes += names.known_bases(stack.scope)
+    classes = ty.lineage(model)
+    if stack := next(_stacks(classes, ty), None):
+        classes += ty.lineage(stack)
     for file in {base.file for base in classes if base.file.stem != "interfaces"}:
-        source = names.read(file)
-        for function in ast.walk(source.node) if source else []:
-            if not isinstance(function, FunctionNode):
+        for function in ast.walk(ty.parse(file)):
+            if not isinstance(function, ast.FunctionDef):
                 continue
             nodes = list(ast.walk(function))
-            if "aux_hidden" in function.name and any(
-                last_name(node) == "register_forward_hook" for node in nodes
-            ):
+            if "aux_hidden" in function.name and ".register_forward_hook(" in ast.unparse(function):
                 yield True  # hooks see each layer's output
             loops = [node for node in nodes if isinstance(node, ast.For)]
             end = max((loop.end_lineno or 0 for loop in loops), default=0)

@@ -10,7 +10,7 @@ from eagle3pipe.drafts.blueprint import Blueprint
 from eagle3pipe.drafts.kind import Shape
 from eagle3pipe.drafts.warm_start import find_warm_start
 from eagle3pipe.errors import Refusal, one_line
-from eagle3pipe.preflight.api.calls import Checker
+from eagle3pipe.preflight.api import find_mismatches
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import Finding
 from eagle3pipe.preflight.children import PACKAGE, remembered, source_digest, stamp, versions
@@ -36,8 +36,7 @@ def check_speculators_api(case: Case) -> Finding:
     name = " ".join(["speculators", *versions("speculators")[:1]])
 
     def compare() -> Finding:
-        checker = Checker(PACKAGE, library)
-        if mismatches := checker.mismatches(checker.importers):
+        if mismatches := find_mismatches(PACKAGE, library, importers_only=True):
             return Finding("fail", describe(f"Our calls do not fit {name}", mismatches), _REINSTALL)
         return Finding("pass", f"Our calls fit {name}.")
 

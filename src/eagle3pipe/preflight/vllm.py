@@ -12,7 +12,7 @@ from eagle3pipe.engine.installed import INSTALL_FIX, OLDEST, engine_python
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.vllm_args import json_object
 from eagle3pipe.files import fingerprint, read_json, write_json
-from eagle3pipe.preflight.api.calls import Checker, Mismatch
+from eagle3pipe.preflight.api import Mismatch, find_mismatches
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.children import PROBES, failed, gpu_setup, locate, remembered, run_probe, stamp
@@ -117,7 +117,7 @@ def check_vllm_api(case: Case) -> Finding:
             problems.append(
                 Finding("fail", f"vLLM is to load {name}, which engine.python does not find.", fix)
             )
-        elif mismatches := Checker(Path(found["modules"][name]), vllm.source).mismatches():
+        elif mismatches := find_mismatches(Path(found["modules"][name]), vllm.source):
             fix = f"Use a release of {name} that was written for this vLLM, or keep it out of the engine."
             problems.append(
                 Finding("fail", describe(f"{name} does not fit vLLM {vllm.version}", mismatches), fix)

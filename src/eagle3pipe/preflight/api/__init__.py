@@ -1,1 +1,0 @@
-"""Binds one package's imports and calls to another's real signatures, importing neither."""
