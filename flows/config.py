@@ -18,7 +18,8 @@ from pydantic_core import ErrorDetails
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.redaction import hide_in
-from eagle3pipe.settings import STAGES, Settings
+from eagle3pipe.settings import Settings
+from eagle3pipe.stage_names import STAGES
 from flows.defaults import Defaults
 from flows.presets import describe_presets, presets
 

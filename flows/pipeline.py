@@ -17,7 +17,7 @@ from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explained
 from eagle3pipe.redaction import hide
-from eagle3pipe.settings import StageName
+from eagle3pipe.stage_names import StageName
 from eagle3pipe.units import show_duration
 from flows.console import plain
 from flows.monitor import Monitor

@@ -49,6 +49,7 @@ from flows.config import load_settings
 at = Artifacts(load_settings(sys.argv[1:]))
 """
 STATUS = "from flows.cli import main; main(['status', '--json', sys.argv[-1].removeprefix('run.dir=')])"
+PLAN = ARTIFACTS + "assert at.schedule().decide()"
 NEXT_ROUND = ARTIFACTS + "assert at.rounds.advance(at.engines())"
 COUNT = ARTIFACTS + "from eagle3pipe.pipeline.training import count_later_tokens; count_later_tokens(at)"
 
@@ -133,7 +134,8 @@ def resume(job: Job) -> str:
 def measure(job: Job) -> dict[str, str]:
     found = {}
     found["`status`"], status = timed(STATUS, job)
-    found["planning a round"], _ = timed(NEXT_ROUND, job)
+    found["planning a round"], _ = timed(PLAN, job)
+    found["that, and retiring the last round's shards, and publishing"], _ = timed(NEXT_ROUND, job)
     if job.settings().shards.disk_budget:
         found["counting tokens, once a training"], _ = timed(COUNT, job)
     resume(job)  # preflight's slow probes pass, and are remembered
@@ -141,8 +143,10 @@ def measure(job: Job) -> dict[str, str]:
     rounds = {path: path.read_bytes() for path in job.folder.glob("checkpoints/*/rounds/*")}
     shutil.rmtree(job.folder / "index")
     found["`status`, index deleted"], without_index = timed(STATUS, job)
-    max(rounds).unlink()
     found["a resume, index deleted"] = resume(job)
+    shutil.rmtree(job.folder / "index")
+    max(rounds).unlink()
+    timed(NEXT_ROUND, job)
     for key in ("samples", "tokens", "step"):
         assert json.loads(status)[key] == json.loads(without_index)[key]
     assert all(path.read_bytes() == content for path, content in rounds.items()), "another round was planned"

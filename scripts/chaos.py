@@ -20,7 +20,7 @@ from pathlib import Path
 from eagle3pipe.children import Mark
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.settings import STAGES
+from eagle3pipe.stage_names import STAGES
 from eagle3pipe.store.record import RunRecord
 from flows.server import find_or_start, stop_local
 from tests import tiny

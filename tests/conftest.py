@@ -34,6 +34,20 @@ def pytest_configure(config):
         os.environ["TEST_PREFECT_HOME"] = tempfile.mkdtemp(prefix="eagle3pipe-tests-")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left alone with one at the end."""
+    longest = (
+        "vllm/test_kimi_flow",
+        "flows/test_train",
+        "pipeline/",
+        "preflight/test_rehearsal",
+        "training/test_launch",
+    )
+    items.sort(
+        key=lambda item: next((n for n, name in enumerate(longest) if name in item.nodeid), len(longest))
+    )
+
+
 def pytest_unconfigure(config):
     if not hasattr(config, "workerinput"):
         with at_home(os.environ["TEST_PREFECT_HOME"]):

@@ -1,60 +1,25 @@
-"""Imports point one way, and the heavy ones wait until they are needed."""
+"""Names mean one thing, and heavy imports wait until they are needed. `lint-imports` holds the layers."""
 
 import ast
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-SOURCE = Path(__file__).parents[1] / "src/eagle3pipe"
+ROOT = Path(__file__).parents[1]
 
 
-def imported_by(*parts):
-    """Every module that these files or packages name in an import, at any depth of their code."""
-    files = [path for part in parts for path in SOURCE.glob(part)]
-    assert files
-    nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
-    return {node.module for node in nodes if isinstance(node, ast.ImportFrom)} | {
-        alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
-    }
-
-
-def among(modules, *packages):
-    return {name for name in modules for package in packages if f"{name}.".startswith(f"{package}.")}
-
-
-def test_the_library_knows_neither_prefect_nor_hydra_nor_the_flows():
-    assert not among(imported_by("**/*.py"), "prefect", "hydra", "omegaconf", "flows")
-
-
-def test_the_shared_base_knows_no_stage():
-    base = [
-        "errors.py",
-        "files.py",
-        "processes.py",
-        "progress.py",
-        "settings/*.py",
-        "target/*.py",
-        "shards/*.py",
-    ]
-    stages = [
-        "data",
-        "engine",
-        "evaluation",
-        "export",
-        "extraction",
-        "pipeline",
-        "preflight",
-        "report",
-        "training",
-    ]
-    assert not among(imported_by(*base), *(f"eagle3pipe.{name}" for name in stages))
-
-
-def test_training_needs_neither_data_nor_engine():
-    others = (f"eagle3pipe.{name}" for name in ("data", "engine", "extraction", "pipeline", "preflight"))
-    assert not among(imported_by("training/**/*.py"), *others, "datasets", "vllm")
+def test_no_two_classes_or_types_share_a_name():
+    names = Counter()
+    for path in [*ROOT.glob("src/**/*.py"), *ROOT.glob("flows/*.py")]:
+        for node in ast.parse(path.read_text()).body:
+            match node:
+                case ast.ClassDef(name) | ast.Assign([ast.Name(name)]) if re.match("[A-Z][a-z]", name):
+                    names[name] += 1
+    assert len(names) > 100 and not [name for name, count in names.items() if count > 1]
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["status", "."], ["train", "+model=custom", "trian.lr=1"]])

@@ -1,5 +1,8 @@
 import os
 import subprocess
+import sys
+
+import pytest
 
 from eagle3pipe.children import Mark
 from eagle3pipe.processes import Process, end
@@ -21,3 +24,28 @@ def test_an_orphan_that_ignores_sigterm_is_found_and_ended():
         pass
     end(orphans, grace=0.1)
     assert not mark.processes()
+
+
+OWNER = """
+import os, sys, time
+from eagle3pipe.children import Child, Mark
+inner = "from eagle3pipe.children import released; print('up', flush=True); released(None); print('told')"
+sleeper = "import time; print('up', flush=True); time.sleep(600)"
+program = inner if sys.argv[1] == "is told" else sleeper
+child = Child([sys.executable, "-c", program], Mark("test", sys.argv[2]), os.environ, None, sys.argv[1])
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("orphaned", "last_words"), [("dies", ""), ("is told", "told\n"), ("stays", "")])
+def test_what_becomes_of_a_child_whose_starter_is_killed(orphaned, last_words):
+    mark = Mark("test")
+    with subprocess.Popen(
+        [sys.executable, "-c", OWNER, orphaned, mark.value], stdout=subprocess.PIPE, text=True
+    ) as owner:
+        assert owner.stdout.readline() == "up\n"
+        owner.kill()
+        owner.wait()
+        if orphaned == "stays":
+            assert len(mark.processes()) == 1 and mark.end(grace=5)
+        assert owner.stdout.read() == last_words  # which returns once the child is gone

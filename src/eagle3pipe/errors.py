@@ -1,7 +1,8 @@
 """The two ways a run can end badly. Their messages are shown to the user as they are."""
 
 from pathlib import Path
-from typing import Literal
+
+from eagle3pipe.stage_names import StageName
 
 
 class Explained(Exception):
@@ -30,7 +31,7 @@ class StageFailure(Explained):
 class Lacking(StageFailure):
     """A stage found an earlier one's result damaged. The pipeline has that stage make up for it."""
 
-    def __init__(self, stage: Literal["extract", "train"], cause: str, fix: str = "") -> None:
+    def __init__(self, stage: StageName, cause: str, fix: str = "") -> None:
         super().__init__(cause, fix)
         self.stage = stage
 

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import hypothesis
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.drafts.step import plain
+from eagle3pipe.drafts.step.batch import find_rows
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training.learner import Learner
@@ -120,3 +122,15 @@ def test_other_layers_are_refused(layer, cause):
 def test_fp8_is_refused_without_a_gpu():
     with pytest.raises(Refusal, match=r"train\.fp8=false"):
         Learner(LLAMA, make_model(), StepSettings(fp8=True))
+
+
+@pytest.mark.parametrize("input_norm", [{}, {"norm_before_fc": True}, {"fc_norm": True}], ids=str)
+@given(options=models)
+@hypothesis.settings(max_examples=8)
+def test_the_fast_step_equals_the_readable_pass(input_norm, options):
+    model, batch, count = make_model(**options, **input_norm), make_batch([[0] * 4 + [1] * 8]), 3
+    rows, weights = find_rows(batch, count), Learner(LLAMA, model, StepSettings()).weights
+    fast = torch.stack(weights.unroll(plain, batch.states.float(), batch.input_ids, rows, 12), dim=1)
+    tokens = torch.cat([torch.zeros(1, dtype=torch.long), batch.input_ids])  # the batch is shifted
+    readable = LLAMA.forward(model, batch.states, tokens, rows.at + 1, count)
+    assert distance(fast.detach()[rows.scored.T], readable[rows.scored.T]) < 1e-5

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests import tiny
-from tests.pipeline.runs import Job
+from tests.pipeline.runs import RELEASED, Job, unpack
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +36,11 @@ def copy(finished, tmp_path):
     """A finished run in a folder of its own."""
     shutil.copytree(finished.folder, tmp_path / "copy", symlinks=True)
     return Job(tmp_path / "copy", *finished.overrides)
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A finished run of the first release, without its model and data."""
+    unpack("format1.tar.xz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return Job(tmp_path / "run", *RELEASED, "train.checkpoint_every=2")

@@ -1,8 +1,10 @@
 """The stages run in this process, without Prefect, on a real engine and a real trainer."""
 
+import tarfile
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from eagle3pipe import progress
 from eagle3pipe.pipeline.artifacts import Artifacts
@@ -24,6 +26,20 @@ SMALL = [
     "wandb.mode=disabled",
     "retry_delay=0",
 ]
+# What the run folders in this folder's archives were made with, on top of that.
+RELEASED = [
+    "model.path=./model",
+    "data.path=./chats.jsonl",
+    "draft.vocab_size=32",
+    "draft.heads=1",
+    "draft.head_dim=16",
+    "draft.mlp_size=16",
+]
+
+
+def unpack(name, folder):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
+        archive.extractall(folder, filter="data")
 
 
 class Job:

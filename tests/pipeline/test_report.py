@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from eagle3pipe.pipeline.report.examples import readable_example
+from eagle3pipe.evaluation.examples import readable_example
 from eagle3pipe.pipeline.report.page import write_report
 
 MARKUP = "<script>document.title='x'</script><img src=x><b>&amp;</pre>"

@@ -12,6 +12,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import FORMAT
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.processes import free_port
+from eagle3pipe.store.checkpoints import newest_checkpoint
 from eagle3pipe.store.record import hold, loads_of
 from flows.cli import main
 from tests import tiny
@@ -155,6 +156,17 @@ def test_damage_that_only_the_trainer_can_see_is_repaired_on_the_way(job, caplog
     assert job.run() == ["train"]
     assert f"Prefilling {store.path(store.shards()[0].name)} again" in caplog.text
     job.assert_each_sample_was_trained_on_once_an_epoch()
+
+
+def test_what_export_and_evaluate_find_damaged_is_made_up_for_by_the_earlier_stage(job, caplog):
+    at = job.artifacts()
+    draft = (job.folder / "draft/model.safetensors").read_bytes()
+    flip_a_bit(newest_checkpoint(at.training_folder).path / "weights.safetensors")
+    assert job.run("redo=export") == ["export"] and "So train runs again" in caplog.text
+    assert (job.folder / "draft/model.safetensors").read_bytes() == draft
+    flip_a_bit(at.evaluation.store.path("shard-000000"))
+    assert job.run("redo=evaluate") == ["evaluate"] and "So extract runs again" in caplog.text
+    job.assert_each_sample_is_stored_once()
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,11 @@ import pytest
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json, size_of
+from eagle3pipe.pipeline.run import case_of
+from eagle3pipe.preflight.volume import foresee_rounds, measure_volume
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.rounds import count_published
 from tests import tiny
 from tests.flows.commands import Command
 from tests.pipeline.proxy import proxied
@@ -69,6 +72,8 @@ def test_each_sample_is_trained_on_once_within_the_budget_also_when_killed(unbou
     job, rng = bounded(unbounded, tmp_path, f"shards.placement={placement}"), random.Random(placement)
     with never_over_budget(job):
         job.run("until=extract")
+        case = case_of(job.artifacts(), ["extract", "train"])
+        planned = foresee_rounds(case, measure_volume(case), job.settings().shards.disk_budget).rounds
         with Command(job) as command:
             rounds, folder = rng.randint(1, 3), job.artifacts().training_folder
             command.until(lambda: read_position(folder).round >= rounds)
@@ -80,6 +85,7 @@ def test_each_sample_is_trained_on_once_within_the_budget_also_when_killed(unbou
     job.assert_each_sample_was_trained_on_once_an_epoch()
     assert all(shard.state == "ready" for shard in job.artifacts().evaluation.store.shards())
     assert vocabulary(job) == vocabulary(unbounded)
+    assert abs(count_published(folder) - planned) <= 1  # the plan takes all samples to be of the mean length
     assert final_loss(job) == pytest.approx(final_loss(unbounded), rel=0.03)
 
 

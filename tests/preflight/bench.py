@@ -16,7 +16,8 @@ import textwrap
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.run import case_of
 from eagle3pipe.preflight.runner import run_preflight
-from eagle3pipe.settings import STAGES, Settings
+from eagle3pipe.settings import Settings
+from eagle3pipe.stage_names import STAGES
 from tests import tiny
 
 VLLM = {

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights
-from eagle3pipe.drafts.kind import EMBEDDING
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft, read_layer_ids
+from eagle3pipe.drafts.tensor_names import EMBEDDING
 from eagle3pipe.errors import Lacking, StageFailure
 from eagle3pipe.files import atomic
 from eagle3pipe.store.checkpoints import Cursor, verified_checkpoint

@@ -19,9 +19,6 @@ if TYPE_CHECKING:
     from eagle3pipe.drafts.step.matrix import Matrix
     from eagle3pipe.drafts.step.weights import Weights
 
-# Tensors that every kind has, under these names.
-EMBEDDING, FINAL_NORM, HEAD = "embed_tokens.weight", "norm.weight", "lm_head.weight"
-
 
 @dataclass(frozen=True)
 class Shape(ABC):

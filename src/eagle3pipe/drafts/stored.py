@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eagle3pipe.drafts.kind import HEAD, Kind
+from eagle3pipe.drafts.kind import Kind
 from eagle3pipe.drafts.kinds import kind_reading
+from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.errors import Refusal
 from eagle3pipe.target.facts import Target
 

@@ -14,9 +14,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eagle3pipe.drafts.kind import EMBEDDING, HEAD, Shape
+from eagle3pipe.drafts.kind import Shape
 from eagle3pipe.drafts.kinds import KINDS, kind_reading, shape_of
 from eagle3pipe.drafts.stored import read_layer_ids
+from eagle3pipe.drafts.tensor_names import EMBEDDING, HEAD
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import file_digest, fingerprint, read_json, write_json
 from eagle3pipe.hub import download, hub_errors

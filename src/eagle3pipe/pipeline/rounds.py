@@ -31,14 +31,15 @@ class Rounds:
         """For the folder as it is now."""
         position = read_position(self.folder)
         limited = self.rules.budget is not None
+        training = _stock(self.training, 1 if limited else 0)
         return Schedule(
             State(
                 self.rules,
-                _stock(self.training, 1 if limited else 0),
+                training,
                 _stock(self.evaluation, None if limited else 0),
                 position,
                 [] if position.finished else self._latest_rounds(position.round),
-                size_of(self._root) if limited else 0,
+                training.ledger.record_bytes + self.training.store.bytes_besides_records() if limited else 0,
                 limited and not position.finished and engines.warm,
             )
         )
@@ -50,8 +51,7 @@ class Rounds:
         while True:
             match self.schedule(engines).decide(visited):
                 case Retire(shards):
-                    for number in np.flatnonzero(shards).tolist():
-                        training.store.retire(training.store.shard(number))
+                    training.store.retire_all(np.flatnonzero(shards).tolist())
                 case Visit(purpose) as visit:
                     orders = (evaluation, visit.evaluation), (training, visit.training)
                     engines.extract([Work.of(split, **vars(order)) for split, order in orders if order])

@@ -19,7 +19,8 @@ from eagle3pipe.preflight.case import Case, Demand, Forecast, Prepared
 from eagle3pipe.preflight.check import Check
 from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
 from eagle3pipe.redaction import hide_in
-from eagle3pipe.settings import STAGES, Settings, StageName
+from eagle3pipe.settings import Settings
+from eagle3pipe.stage_names import STAGES, StageName
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.target.resolve import resolve_target

@@ -10,13 +10,13 @@ from eagle3pipe.drafts.export import export_draft
 from eagle3pipe.drafts.stored import DRAFT_FILES, speculation_of
 from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.errors import Lacking
+from eagle3pipe.evaluation.examples import readable_example
 from eagle3pipe.evaluation.replay import evaluate_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.files import discard, link, read_json, write_json
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
-from eagle3pipe.pipeline.report.examples import readable_example
 from eagle3pipe.pipeline.training import train_in_rounds
-from eagle3pipe.settings import StageName
+from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import DamagedShard

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.store.ids import Mask
 from eagle3pipe.store.index import Index
 from eagle3pipe.store.ledger import READY, RETIRED
 from eagle3pipe.store.metrics import latest_step
@@ -18,7 +20,7 @@ from eagle3pipe.store.shards import ShardStore
 class Extracted:
     """Of one split. Retired shards count."""
 
-    ids: SampleIds
+    held: Mask
     tokens: int
 
 
@@ -32,7 +34,7 @@ def run_status(folder: Path) -> dict[str, Any]:
     return {
         "stages": {name: stage.status for name, stage in record.stages.items()},
         "engine_loads": len(loads_of(folder)),
-        "samples": sum(len(part.ids) for part in parts),
+        "samples": sum(int(part.held.sum()) for part in parts),
         "tokens": sum(part.tokens for part in parts),
         "step": step,
     }
@@ -48,8 +50,8 @@ def extracted(record: RunRecord) -> list[Extracted]:
 
 def _extracted(samples: Path | None, shards: Path | None, held_out: bool) -> Extracted:
     if samples is None or shards is None or not (shards / "store.json").exists():
-        return Extracted(SampleIds.of([]), 0)
+        return Extracted(np.zeros(0, np.bool_), 0)
     index = Index(SampleSet(samples), held_out, ShardStore.open(shards))
     ledger = index.ledger()
     whole = ledger.where(READY, RETIRED)
-    return Extracted(index.ids[ledger.held_by(whole)], ledger.tokens_in(whole))
+    return Extracted(ledger.held_by(whole), ledger.tokens_in(whole))

@@ -24,7 +24,8 @@ from eagle3pipe.preflight.builds import Torch, own_torch, read_torch
 from eagle3pipe.preflight.cards import Card, Machine, described_cards, read_machine, visible
 from eagle3pipe.preflight.check import CannotRun
 from eagle3pipe.redaction import HIDDEN, hide, hide_in
-from eagle3pipe.settings import Settings, StageName
+from eagle3pipe.settings import Settings
+from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.split import Split
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target

@@ -1,7 +1,6 @@
 """The typed settings of a run, one file for each section."""
 
 from pathlib import Path
-from typing import Literal, get_args
 
 from pydantic import NonNegativeInt
 
@@ -14,9 +13,7 @@ from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.settings.preflight import PreflightSettings
 from eagle3pipe.settings.shards import ShardSettings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
-
-StageName = Literal["preflight", "prepare", "fetch", "extract", "train", "export", "evaluate"]
-STAGES: tuple[StageName, ...] = get_args(StageName)
+from eagle3pipe.stage_names import StageName
 
 
 class RunSettings(Section):

@@ -27,8 +27,9 @@ class Index:
         self._held_out = held_out
         self._path = store.folder.parent.parent / "index" / f"{store.folder.name}.npz"
         self._saved: Ledger | None = None
+        self._ids_saved = True  # as far as is known
         self._ledger: Ledger | None = None
-        self._folder_time: int | None = None  # when the ledger was made, if any later change must alter it
+        self._looks: set[tuple[int, bool]] = set()  # the folder's time and the care, of those that still hold
 
     @cached_property
     def ids(self) -> SampleIds:
@@ -36,29 +37,35 @@ class Index:
 
         Ids are hashes, so in their order each round under a disk budget is a fair draw.
         """
-        with suppress(Exception), np.load(self._path) as stored:  # a damaged archive raises almost anything
-            if str(stored["key"]) == self._key:
-                ids = SampleIds(stored["ids"])
-                self._ledger = self._saved = Ledger(len(ids), stored["shards"], stored["sequences"])
-                return ids
+        if stored := self._load("ids"):
+            return SampleIds(*stored)
+        self._ids_saved = False
         return SampleIds.of(self.samples.ids(True)) if self._held_out else self.samples.training_ids()
 
-    def ledger(self) -> Ledger:
-        """As the records are now. They are written by renaming, which changes the time of their folder."""
-        ids, folder = self.ids, self.store.folder
-        changed = folder.stat().st_mtime_ns if folder.exists() else 0
-        if self._ledger is None or changed != self._folder_time:
+    def ledger(self, careful: bool = False) -> Ledger:
+        """As the records are now. Writing one changes the time of their folder. See `Ledger.updated`."""
+        if self._ledger is None and (stored := self._load("samples", "shards", "sequences")):
+            self._ledger = self._saved = Ledger(int(stored[0]), *stored[1:])
+        changed = self.store.folder.stat().st_mtime_ns if self.store.folder.exists() else 0
+        if self._ledger is None or (changed, careful) not in self._looks:
             settled = time.time_ns() - changed > _CLOCK_TICK_NS
-            self._ledger = (self._ledger or Ledger.empty(len(ids))).updated(self.store, ids)
-            self._folder_time = changed if settled else None
+            ledger = self._ledger or Ledger.empty(len(self.ids))
+            self._ledger = ledger.updated(self.store, lambda: self.ids, careful)
+            self._looks = {(changed, False), (changed, careful)} if settled else set()
         return self._ledger
 
     def save(self) -> None:
-        if (ledger := self.ledger()) is not self._saved and len(ledger.shards):
-            arrays = {"ids": self.ids.keys, "shards": ledger.shards, "sequences": ledger.sequences}
+        ledger, keys = self.ledger(), self.ids.keys
+        if len(ledger.shards) and not (ledger is self._saved and self._ids_saved):
             with suppress(OSError), atomic(self._path) as temporary, temporary.open("wb") as file:
-                np.savez(file, allow_pickle=False, key=self._key, **arrays)
-            self._saved = ledger
+                np.savez(file, allow_pickle=False, key=self._key, ids=keys, **vars(ledger))
+            self._saved, self._ids_saved = ledger, True
+
+    def _load(self, *names: str) -> list[np.ndarray] | None:
+        with suppress(Exception), np.load(self._path) as stored:  # a damaged archive raises almost anything
+            if str(stored["key"]) == self._key:
+                return [stored[name] for name in names]
+        return None
 
     @cached_property
     def _key(self) -> str:

@@ -1,5 +1,6 @@
 """What all the records of a store say of one split's samples, as arrays. They answer in milliseconds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -10,7 +11,9 @@ from eagle3pipe.store.shards import Shard, ShardStore
 
 _STATES = ["unrecorded", "pending", "ready", "retired"]
 UNRECORDED, PENDING, READY, RETIRED = range(len(_STATES))
-SHARD = np.dtype([("state", "i1"), ("size", "i8"), ("checked_mtime", "i8"), ("record_stamp", "i8", 2)])
+SHARD = np.dtype(
+    [("state", "i1"), ("size", "i8"), ("checked_mtime", "i8"), ("inode", "u8"), ("record_stamp", "i8", 2)]
+)
 SEQUENCE = np.dtype([("shard", "i4"), ("sample", "i4"), ("length", "i4")])
 _RECORDS_AT_ONCE = 4096
 
@@ -34,18 +37,18 @@ class Ledger:
         return int(self.shards["size"][shards].sum())
 
     def tokens_in(self, shards: Mask) -> int:
-        return int(self.sequences["length"].sum(where=shards[self.sequences["shard"]]))
+        return int(self.sequences["length"].sum(where=shards.take(self.sequences["shard"])))
 
     def held_by(self, shards: Mask) -> Mask:
         """The samples in these shards."""
         held = np.zeros(self.samples, np.bool_)
-        held[self.sequences["sample"][shards[self.sequences["shard"]]]] = True
+        held[self.sequences["sample"][shards.take(self.sequences["shard"])]] = True
         return held
 
     def holding(self, samples: Mask) -> Mask:
         """The shards that hold any of these samples."""
         holding = np.zeros(len(self.shards), np.bool_)
-        holding[self.sequences["shard"][samples[self.sequences["sample"]]]] = True
+        holding[self.sequences["shard"][samples.take(self.sequences["sample"])]] = True
         return holding
 
     def unrecorded(self, samples: Mask) -> Mask:
@@ -56,25 +59,41 @@ class Ledger:
         """The shards of these samples that were retired or found damaged."""
         return self.holding(samples) & self.where(PENDING, RETIRED)
 
-    def updated(self, store: ShardStore, ids: SampleIds) -> "Ledger":
-        """As the store is now. Only records of another size or time than here are read."""
-        numbers = store.numbers()
-        shards = np.zeros(max(len(self.shards), 1 + max(numbers, default=-1)), SHARD)
+    @property
+    def record_bytes(self) -> int:
+        return int(self.shards["record_stamp"][:, 0].sum())
+
+    def updated(self, store: ShardStore, ids: Callable[[], SampleIds], careful: bool) -> "Ledger":
+        """As the store is now. Only records of another size or time than here are read.
+
+        Records are written by renaming, so one with the same inode is taken to be the same. That saves
+        asking for its time. It misses an edit by hand and an inode that came back, unless `careful`.
+        """
+        listing = store.listing()
+        shards = np.zeros(max(len(self.shards), 1 + max(listing, default=-1)), SHARD)
         shards[: len(self.shards)] = self.shards
+        inodes, numbers = np.zeros_like(shards["inode"]), np.fromiter(listing, int)
+        inodes[numbers] = np.fromiter(listing.values(), inodes.dtype)
         stamps = np.zeros_like(shards["record_stamp"])
-        stamps[numbers] = np.array(store.stamps(numbers, ".json")).reshape(-1, 2).clip(min=0)
+        stamps[numbers] = shards["record_stamp"][numbers]
+        doubtful = numbers[careful | (inodes != shards["inode"])[numbers]]
+        stamps[doubtful] = np.array(store.stamps(doubtful.tolist())).reshape(-1, 2).clip(min=0)
         changed = (stamps != shards["record_stamp"]).any(axis=1)
-        if not changed.any():
+        if not changed.any() and (inodes == shards["inode"]).all():
             return self
         was_recorded = changed & (shards["state"] != UNRECORDED)
         parts = [self.sequences[~changed[self.sequences["shard"]]] if was_recorded.any() else self.sequences]
-        shards[changed] = 0
+        shards[changed], shards["inode"], shards["record_stamp"] = 0, inodes, stamps
         to_read = np.flatnonzero(changed & stamps.any(axis=1)).tolist()
         for start in range(0, len(to_read), _RECORDS_AT_ONCE):
             read = {number: store.shard(number) for number in to_read[start : start + _RECORDS_AT_ONCE]}
             for number, shard in read.items():
-                shards[number] = _STATES.index(shard.state), shard.size, shard.checked_mtime, stamps[number]
-            parts.append(_sequences(read, ids))
+                shards[["state", "size", "checked_mtime"]][number] = (
+                    _STATES.index(shard.state),
+                    shard.size,
+                    shard.checked_mtime,
+                )
+            parts.append(_sequences(read, ids()))
         return Ledger(self.samples, shards, np.concatenate(parts))
 
 

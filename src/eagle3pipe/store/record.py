@@ -16,7 +16,7 @@ import filelock
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json, write_json
-from eagle3pipe.settings import STAGES
+from eagle3pipe.stage_names import STAGES
 
 KEEPS_DEFAULTS = "keeps_defaults"  # a key of settings.json, unless the folder is older than defaults.json
 

@@ -7,7 +7,6 @@ checkpoint at its end; only then may its shards be retired. Without a disk budge
 import binascii
 import itertools
 import json
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +17,6 @@ from eagle3pipe.store.ids import SampleIds
 
 Samples = TypeVar("Samples", covariant=True)  # their ids; for the scheduler, their places in the split
 Other = TypeVar("Other")
-
-_LISTED_ID = re.compile(rb'"([0-9a-f]{32})",?\s*')
 
 
 @dataclass(frozen=True)
@@ -60,15 +57,20 @@ def publish_round(training: Path, round_: Round[Iterable[str]]) -> None:
 
 def read_round(training: Path, index: int) -> Round[SampleIds] | None:
     """None until it is published."""
-    path, ids, rest = round_path(training, index), bytearray(), bytearray()
+    path, ids = round_path(training, index), bytearray()
     if not path.exists():
         return None
     with path.open("rb") as file:
-        while lines := file.read(2**22) + file.readline():
-            parts = _LISTED_ID.split(lines)
-            ids += binascii.unhexlify(b"".join(parts[1::2]))
-            rest += b"".join(parts[::2])
-    facts = parse_json(bytes(rest), path)
-    if facts.pop("sample_ids"):
-        raise damaged_file(path, "it lists something that is no sample's id")
+        blocks = iter(lambda: file.read(2**22) + file.readline(), b"")
+        before, _, first = next(blocks, b"").partition(b"[")  # the ids are the only list
+        for block in itertools.chain([first], blocks):
+            listed, end, after = block.partition(b"]")
+            try:
+                ids += SampleIds.of_bytes(binascii.unhexlify(listed.translate(None, b'", \n'))).keys.data
+            except ValueError as error:
+                raise damaged_file(path, "it lists something that is no sample's id") from error
+            if end:
+                break
+        facts = parse_json(before + b"[" + end + after + file.read(), path)
+    del facts["sample_ids"]
     return Round(samples=SampleIds.of_bytes(ids), **facts)

@@ -5,20 +5,22 @@ so a lost or retired shard can be prefilled again from the stored answers.
 """
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from eagle3pipe.files import PARTIAL, read_json, write_json
+from eagle3pipe.files import PARTIAL, read_json, size_of, write_json
 from eagle3pipe.states import Layout
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.shard_file import DamagedShard, Sequence, ShardReader, ShardWriter
 
+_PREFIX, _RECORD, SHARD_FILE = "shard-", ".json", ".safetensors"
+
 
 def shard_name(number: int) -> str:
-    return f"shard-{number:06d}"
+    return f"{_PREFIX}{number:06d}"
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,30 @@ class ShardStore:
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
-    def numbers(self, suffix: str = ".json") -> list[int]:
-        """Of the shards that have a record; or, by its suffix, a file. Oldest first."""
-        names = os.listdir(self.folder) if self.folder.exists() else []  # noqa: PTH208, since Path is slow
-        pattern = re.compile(rf"^shard-(\d+){re.escape(suffix)}$", re.MULTILINE)
-        return sorted(map(int, pattern.findall("\n".join(names))))
+    def listing(self, suffix: str = _RECORD) -> dict[int, int]:
+        """The shards that have a record; or, by its suffix, a file. Each number with that file's inode."""
+        if not self.folder.exists():
+            return {}
+        first, last = len(_PREFIX), -len(suffix)
+        with os.scandir(self.folder) as entries:
+            return {
+                int(name[first:last]): entry.inode()
+                for entry in entries
+                if (name := entry.name)[last:] == suffix
+                and name[:first] == _PREFIX
+                and name[first:last].isdecimal()
+            }
 
-    def stamps(self, numbers: list[int], suffix: str) -> list[tuple[int, int]]:
+    def bytes_besides_records(self) -> int:
+        """Of the whole `shards` folder, less this store's records, whose sizes its ledger has."""
+        stores = list(self.folder.parent.iterdir()) if self.folder.parent.exists() else []
+        names = os.listdir(self.folder) if self.folder in stores else []  # noqa: PTH208, since Path is slow
+        own = [
+            self.folder / name for name in names if not (name.endswith(_RECORD) and name.startswith(_PREFIX))
+        ]
+        return sum(size_of(path) for path in stores + own if path != self.folder)
+
+    def stamps(self, numbers: list[int], suffix: str = _RECORD) -> list[tuple[int, int]]:
         """The size and time of these shards' records or files. Both are -1 for one that is not there."""
         if not numbers:
             return []
@@ -98,7 +117,7 @@ class ShardStore:
 
     def shards(self) -> list[Shard]:
         """Every recorded shard, oldest first. This reads every record, which a split's ledger avoids."""
-        return list(map(self.shard, self.numbers()))
+        return list(map(self.shard, sorted(self.listing())))
 
     def shard(self, which: int | str) -> Shard:
         name = which if isinstance(which, str) else shard_name(which)
@@ -106,10 +125,12 @@ class ShardStore:
 
     def locate(self, sample_ids: Iterable[str]) -> dict[str, list[Location]]:
         """The sequences of those of the samples that some shard is recorded to hold."""
-        wanted, on_disk = set(sample_ids), set(self.numbers(".safetensors"))
+        wanted, on_disk = set(sample_ids), self.listing(SHARD_FILE)
         found: dict[str, list[Location]] = {}
         # Under a disk budget few shards are on disk, and they are the ones that a round needs.
-        for shard in map(self.shard, sorted(self.numbers(), key=lambda number: number not in on_disk)):
+        for shard in map(
+            self.shard, sorted(self.listing(), key=lambda number: (number not in on_disk, number))
+        ):
             for index, sample_id in enumerate(shard.sample_ids):
                 if sample_id in wanted:
                     found.setdefault(sample_id, []).append(Location(shard, index))
@@ -130,7 +151,7 @@ class ShardStore:
                 yield reader.read(at.index)
 
     def next_number(self) -> int:
-        return 1 + max(self.numbers(), default=-1)
+        return 1 + max(self.listing(), default=-1)
 
     def writer(self, shard: int | Shard) -> ShardWriter:
         """Begin the shard of that number, or a recorded one anew."""
@@ -155,6 +176,11 @@ class ShardStore:
         retired = self._record(replace(shard, state="retired", damage=None))
         self.path(shard.name).unlink(missing_ok=True)
         return retired
+
+    def retire_all(self, numbers: list[int]) -> None:
+        """Side by side, since each record waits for the disk."""
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda number: self.retire(self.shard(number)), numbers))
 
     def condemn(self, shard: Shard, damage: str) -> Shard:
         """Mark a damaged shard, so that the next extraction prefills it again."""
@@ -183,10 +209,10 @@ class ShardStore:
 
     def sweep(self, retired: Iterable[int] = ()) -> None:
         """Delete what a killed run left: partial files, and shards that are unrecorded or retired."""
-        stray = set(self.numbers(".safetensors")) - set(self.numbers()).difference(retired)
+        stray = self.listing(SHARD_FILE).keys() - set(self.listing()).difference(retired)
         for path in [*self.folder.glob(f"*{PARTIAL}"), *(self.path(shard_name(each)) for each in stray)]:
             path.unlink()
 
     def _record(self, shard: Shard) -> Shard:
-        write_json(self.folder / f"{shard.name}.json", asdict(shard))
+        write_json(self.folder / f"{shard.name}.json", vars(shard))
         return shard

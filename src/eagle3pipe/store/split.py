@@ -13,7 +13,7 @@ from eagle3pipe.store.ids import Mask, SampleIds
 from eagle3pipe.store.index import Index
 from eagle3pipe.store.ledger import READY, RETIRED
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.store.shards import SHARD_FILE, ShardStore
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,10 @@ class Split:
 
         Only files of another size or time are read, such as those of a copied folder, unless `thorough`.
         """
-        ledger, store = self.index.ledger(), self.store
+        ledger, store = self.index.ledger(careful=True), self.store
         ready = np.flatnonzero(ledger.where(READY)).tolist()
         whole = ledger.shards[["size", "checked_mtime"]][ready].tolist()
-        stamps = zip(ready, store.stamps(ready, ".safetensors"), whole, strict=True)
+        stamps = zip(ready, store.stamps(ready, SHARD_FILE), whole, strict=True)
         if doubtful := [number for number, now, then in stamps if thorough or now != then]:
             with track("verify", len(doubtful), "shards") as progress:
                 for number in doubtful:

@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from eagle3pipe.drafts.blueprint import FROZEN_HEAD_FILE
-from eagle3pipe.drafts.kind import HEAD
 from eagle3pipe.drafts.step.batch import Batch
+from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.files import sync
 from eagle3pipe.store.checkpoints import Cursor, new_checkpoint, verified_checkpoint

@@ -18,8 +18,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle3pipe import files
-from eagle3pipe.drafts.kind import HEAD
 from eagle3pipe.drafts.step.weights import Parameter
+from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training import muon

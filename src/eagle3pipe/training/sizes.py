@@ -2,7 +2,8 @@
 
 import math
 
-from eagle3pipe.drafts.kind import HEAD, Shape
+from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.settings.train import TrainSettings
 
 

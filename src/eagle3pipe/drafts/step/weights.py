@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle3pipe.drafts.kind import EMBEDDING, HEAD
 from eagle3pipe.drafts.step.batch import Rows
 from eagle3pipe.drafts.step.matrix import Matrix
+from eagle3pipe.drafts.tensor_names import EMBEDDING, HEAD
 
 
 @dataclass(frozen=True)

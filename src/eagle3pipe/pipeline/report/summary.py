@@ -1,11 +1,15 @@
 """The closing summary, as labelled lines."""
 
+import numpy as np
+
 from eagle3pipe.data.prepare import describe
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.pipeline.status import extracted
+from eagle3pipe.store.ids import Mask
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.store.split import Split
 
 
 def summary_lines(run: Run) -> list[tuple[str, str]]:
@@ -41,14 +45,14 @@ def summary_lines(run: Run) -> list[tuple[str, str]]:
 
 def describe_extraction(run: Run) -> str:
     splits, parts = (run.artifacts.training, run.artifacts.evaluation), extracted(run.record)
-    found = [
-        f"{sum(len(part.ids) for part in parts):,} samples, {sum(part.tokens for part in parts):,} tokens"
-    ]
-    if cut_off := sum(
-        int(part.ids.among(split.answers.cut_off_ids()).sum())
-        for split, part in zip(splits, parts, strict=True)
-    ):
+    samples, tokens = sum(int(part.held.sum()) for part in parts), sum(part.tokens for part in parts)
+    found = [f"{samples:,} samples, {tokens:,} tokens"]
+    if cut_off := sum(_cut_off(split, part.held) for split, part in zip(splits, parts, strict=True)):
         found.append(f"{cut_off:,} answers cut off by length")
     if set_aside := sum(int((~split.usable()).sum()) for split in splits):
         found.append(f"{set_aside:,} set aside (see shards/*/set_aside.json)")
     return "; ".join([*found, f"model loads: {len(loads_of(run.record.folder))}"])
+
+
+def _cut_off(split: Split, held: Mask) -> int:
+    return int(split.ids.among(split.answers.cut_off_ids())[np.flatnonzero(held)].sum())

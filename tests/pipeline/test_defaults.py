@@ -1,0 +1,105 @@
+"""A release may change a default or add a setting, and a run folder is none the wiser."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from eagle3pipe.files import read_json
+from eagle3pipe.settings import Settings, inputs
+from flows import defaults
+from flows.config import load_settings, newer_defaults
+from flows.defaults import keep_defaults
+from tests.pipeline.runs import Job
+
+ROOT = Path(__file__).parents[2]
+REMAINING = """
+import json, sys
+from pathlib import Path
+from tests.pipeline.runs import Job
+job = Job(Path(sys.argv[1]), *sys.argv[2:])
+with job.opened() as run:
+    chosen = [run.settings.train.warmup, run.settings.data.seed, run.settings.draft.window]
+    print(json.dumps([run.remaining_stages(), *chosen]))
+"""
+
+
+@pytest.fixture
+def later_release(tmp_path):
+    """This code with a default of the schema changed, one of a preset, and a new setting that is on."""
+    root = tmp_path / "release"
+    for part in ("src", "flows", "conf"):
+        shutil.copytree(ROOT / part, root / part, ignore=shutil.ignore_patterns("__pycache__"))
+    for name, old, new in [
+        ("src/eagle3pipe/settings/train.py", "warmup: float = Field(0.02", "warmup: float = Field(0.5"),
+        (
+            "src/eagle3pipe/settings/train.py",
+            "    norm_output:",
+            "    window: int | None = 8\n    norm_output:",
+        ),
+        ("src/eagle3pipe/settings/inputs.py", '    "norm_output",', '    "norm_output", "window",'),
+        (
+            "src/eagle3pipe/settings/inputs.py",
+            "NEUTRAL: dict[str, Any] = {",
+            "NEUTRAL = {'draft.window': None, ",
+        ),
+        ("conf/model/custom.yaml", "model:", "data: {seed: 7, temperature: 1}\nmodel:"),
+    ]:
+        assert old in (root / name).read_text()
+        (root / name).write_text((root / name).read_text().replace(old, new))
+
+    def ask(job):
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [root / "src", root, ROOT]))}
+        command = [sys.executable, "-c", REMAINING, job.folder, *job.overrides]
+        return json.loads(subprocess.check_output(command, env=env))
+
+    return ask
+
+
+def test_only_a_new_folder_gets_a_later_releases_defaults(later_release, stored, tmp_path):
+    """The stored folder is first as its own release left it, and then as this one does."""
+    ours = Job(shutil.copytree(stored.folder, tmp_path / "ours", symlinks=True), *stored.overrides)
+    (ours.folder / "settings.json").unlink()
+    assert ours.run() == []
+    assert later_release(stored) == later_release(ours) == [[], 0.02, 0, None]
+    assert later_release(ours.but("draft.window=8")) == [["train", "export", "evaluate"], 0.02, 0, 8]
+    assert later_release(Job(tmp_path / "new", *stored.overrides))[1:] == [0.5, 7, 8]
+
+
+def test_ones_own_preset_may_change_while_the_bundled_one_beneath_it_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "CONF", shutil.copytree(ROOT / "conf", tmp_path / "conf"))
+    bundled, own = tmp_path / "conf/model/smollm2_135m.yaml", tmp_path / "own/model/mine.yaml"
+    own.parent.mkdir(parents=True)
+    own.write_text("# @package _global_\ndefaults: [smollm2_135m, _self_]\ntrain: {lr: 0.5}\n")
+    command = ["+model=mine", f"run.dir={tmp_path / 'run'}"], tmp_path / "own"
+    keep_defaults(load_settings(*command).run_dir)
+    own.write_text(own.read_text().replace("0.5", "0.25"))
+    bundled.write_text(bundled.read_text().replace("epochs: 3", "epochs: 9"))
+    settings = load_settings(*command)
+    assert (settings.train.lr, settings.train.epochs) == (0.25, 3)
+    assert newer_defaults(*command, settings) == ["train.epochs=9"]
+
+
+def test_every_setting_that_may_decide_a_result_is_an_input_or_is_known_not_to():
+    listed = {
+        "data": [*inputs.READING, *inputs.SAMPLES, *inputs.ANSWERS, "path", "mix", "max_rejected"],
+        "draft": inputs.SHAPE,
+        "model": [*inputs.TOKENIZING, "name", "path", "revision", "layer_ids"],
+        "train": [*inputs.STEPS, "init_from", "micro_batch_tokens", "max_skipped_steps", "nproc", "devices"],
+    }
+    listed["train"] += ["checkpoint_every", "keep_checkpoints", "nnodes", "rendezvous"]
+    for section, names in listed.items():
+        assert not Settings.model_fields[section].annotation.model_fields.keys() - set(names)
+
+
+def test_an_input_that_came_after_format_1_has_a_neutral_value():
+    released = read_json(ROOT / "flows/defaults_of_format_1.json")["settings"].keys() | {"data.weight"}
+    sections = {"model": inputs.TOKENIZING, "data": inputs.READING + inputs.SAMPLES + inputs.ANSWERS}
+    sections |= {"train": inputs.STEPS, "draft": inputs.SHAPE}
+    assert {
+        f"{section}.{name}" for section, names in sections.items() for name in names
+    } - released <= inputs.NEUTRAL.keys()
