@@ -6,17 +6,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import rich.progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from eagle3pipe import progress
-from eagle3pipe.preflight.check import Check
 from eagle3pipe.progress import Progress
 from eagle3pipe.redaction import hide, printable
 from eagle3pipe.units import show_duration
+
+if TYPE_CHECKING:
+    from eagle3pipe.preflight.check import Check
 
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -60,6 +62,8 @@ def describe(work: Progress) -> str:
 
 class _Bars:
     def __init__(self) -> None:
+        import rich.progress  # `status` is quicker without it
+
         self._display = rich.progress.Progress(
             rich.progress.TextColumn("{task.description:<8}", markup=False),
             rich.progress.BarColumn(24),
@@ -137,7 +141,7 @@ def logging_to_file(path: Path) -> Iterator[None]:
         yield
 
 
-def show_checks(checks: list[Check]) -> None:
+def show_checks(checks: "list[Check]") -> None:
     table = Table("check", "status", box=None, pad_edge=False)
     table.add_column("found", overflow="fold")
     for check in checks:

@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from eagle3pipe.files import read_json, write_json
+from eagle3pipe.redaction import hide
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.inputs import NEUTRAL
 from eagle3pipe.store.record import KEEPS_DEFAULTS
@@ -40,6 +41,10 @@ class Defaults:
             run_dir / "defaults.json",
             run_dir / "settings.json",
         )
+        if not any(
+            run_dir.glob("samples/*/summary.json")
+        ):  # it has not begun, so a preset may still be mended
+            return present
         if path.exists():
             kept = Defaults(**read_json(path))
         elif latest.exists() and KEEPS_DEFAULTS not in read_json(latest):
@@ -63,6 +68,9 @@ class Defaults:
 def keep_defaults(run_dir: Path) -> None:
     """Before the folder's first settings.json is written."""
     path, defaults = run_dir / "defaults.json", asdict(Defaults.of_folder(run_dir))
+    defaults["conf"] = {
+        name: text for name, text in defaults["conf"].items() if hide(text) == text
+    }  # no secret
     if not path.exists() or read_json(path) != defaults:
         write_json(path, defaults)
 

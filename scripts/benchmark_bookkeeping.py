@@ -4,7 +4,8 @@
 
 The folder is synthetic: a tiny model, samples of 64 tokens, 33 to a shard, and shard files that are sparse.
 Under a budget it is at the end of an epoch of 43 rounds, when most rounds must be read. Without one, every
-shard is on disk and the lone round lists every sample. Each figure is of a new process, imports included.
+shard is on disk and the lone round lists every sample. Each figure is of a new process, imports included;
+that of `status` is the median of five.
 """
 
 import argparse
@@ -133,7 +134,7 @@ def resume(job: Job) -> str:
 
 def measure(job: Job) -> dict[str, str]:
     found = {}
-    found["`status`"], status = timed(STATUS, job)
+    found["`status`"], status = sorted(timed(STATUS, job) for _ in range(5))[2]
     found["planning a round"], _ = timed(PLAN, job)
     found["that, and retiring the last round's shards, and publishing"], _ = timed(NEXT_ROUND, job)
     if job.settings().shards.disk_budget:

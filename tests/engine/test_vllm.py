@@ -168,4 +168,7 @@ def test_the_serve_command_survives_a_shell_and_holds_no_secret(kimi):
         "num_speculative_tokens": 3,
         "attention_backend": "TRITON_ATTN",
     }
+    assert value(words, "--speculative-config").endswith(
+        '3, "attention_backend": "TRITON_ATTN"}'
+    )  # as stored ids have it
     assert "hunter2" not in command

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from eagle3pipe.files import read_json
+from eagle3pipe.files import read_json, write_json
 from eagle3pipe.settings import Settings, inputs
 from flows import defaults
 from flows.config import load_settings, newer_defaults
@@ -24,7 +24,7 @@ from tests.pipeline.runs import Job
 job = Job(Path(sys.argv[1]), *sys.argv[2:])
 with job.opened() as run:
     chosen = [run.settings.train.warmup, run.settings.data.seed, run.settings.draft.window]
-    print(json.dumps([run.remaining_stages(), *chosen]))
+    print(json.dumps([run.remaining_stages(run.foresee()), *chosen]))
 """
 
 
@@ -77,6 +77,10 @@ def test_ones_own_preset_may_change_while_the_bundled_one_beneath_it_is_kept(tmp
     own.write_text("# @package _global_\ndefaults: [smollm2_135m, _self_]\ntrain: {lr: 0.5}\n")
     command = ["+model=mine", f"run.dir={tmp_path / 'run'}"], tmp_path / "own"
     keep_defaults(load_settings(*command).run_dir)
+    bundled.write_text(bundled.read_text().replace("mlp_size: 512", "mlp_size: 64"))
+    assert load_settings(*command).draft.mlp_size == 64  # nothing was made yet
+    keep_defaults(tmp_path / "run")
+    write_json(tmp_path / "run/samples/first/summary.json", {})
     own.write_text(own.read_text().replace("0.5", "0.25"))
     bundled.write_text(bundled.read_text().replace("epochs: 3", "epochs: 9"))
     settings = load_settings(*command)
@@ -103,3 +107,11 @@ def test_an_input_that_came_after_format_1_has_a_neutral_value():
     assert {
         f"{section}.{name}" for section, names in sections.items() for name in names
     } - released <= inputs.NEUTRAL.keys()
+
+
+def test_a_secret_in_a_preset_stays_out_of_the_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "CONF", shutil.copytree(ROOT / "conf", tmp_path / "conf"))
+    (tmp_path / "conf/model/private.yaml").write_text("engine: {env: {HF_TOKEN: hunter2-and-more}}")
+    keep_defaults(tmp_path)
+    kept = read_json(tmp_path / "defaults.json")["conf"]
+    assert kept.keys() == {str(path.relative_to(ROOT / "conf")) for path in ROOT.glob("conf/**/*.yaml")}

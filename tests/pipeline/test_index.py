@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,6 +95,23 @@ def test_asking_what_is_done_creates_reads_through_and_deletes_nothing(copy, mon
     monkeypatch.setattr(ShardStore, "reader", lambda *_: pytest.fail("a shard was opened"))
     with copy.but(change).opened() as run:
         before = tree(copy.folder)
-        assert ("extract" in run.remaining_stages()) == change.startswith("data.")
+        assert ("extract" in run.remaining_stages(run.foresee())) == change.startswith("data.")
         run_status(copy.folder)
         assert tree(copy.folder) == before
+
+
+def test_own_writes_are_seen_where_neither_inodes_nor_the_folders_time_change(copy, monkeypatch):
+    """As on some network mounts."""
+    split, listing = copy.artifacts().training, ShardStore.listing
+    monkeypatch.setattr(ShardStore, "listing", lambda *arguments: dict.fromkeys(listing(*arguments), 1))
+    for number in range(3):
+        split.store.retire(split.store.shard(number))
+        os.utime(split.store.folder, (0, 0))
+        assert as_in_the_ledger(split) == as_recorded(split)
+
+
+def test_a_retired_record_with_more_lengths_than_ids_is_read(copy):
+    store = copy.artifacts().training.store
+    first = store.shard(0)
+    store.retire(replace(first, sample_ids=first.sample_ids[:1]))
+    assert run_status(copy.folder)["samples"] == 40 - len(first.sample_ids) + 1

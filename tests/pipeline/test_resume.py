@@ -39,7 +39,7 @@ def command(capsys):
 
 def to_do(job, *overrides):
     with job.but(*overrides).opened() as run:
-        return run.remaining_stages()
+        return run.remaining_stages(run.foresee())
 
 
 def test_what_decides_no_result_invalidates_nothing(job):

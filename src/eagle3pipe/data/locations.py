@@ -43,7 +43,7 @@ def choose_split(names: list[str], source: Source, setting: str) -> str:
     fix = (
         "Save one as a file, and give that." if setting == "evaluate.path" else "Choose one with data.split."
     )
-    raise Refusal(f"{setting}={source.path} has no split {wanted[0]}, only {', '.join(names)}.", f"{fix}")
+    raise Refusal(f"{setting}={source.path} has no split {wanted[0]}, only {', '.join(names)}.", fix)
 
 
 def locate(source: Source, setting: str) -> Origin:

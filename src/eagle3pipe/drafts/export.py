@@ -73,7 +73,7 @@ def check_export(folder: Path, target: Target, blueprint: Blueprint) -> None:
     draft = Draft.load(folder)
     tensors = draft.model.state_dict()
     written, trained = asdict(draft.kind.read_shape(draft.config, target)), asdict(blueprint.shape)
-    altered = ", ".join(name for name in trained if written[name] != trained[name])
+    altered = ", ".join(name for name in trained if not _covers(written[name], trained[name]))
     try:
         token_ids = mapped_ids(tensors, blueprint.shape.vocab_size, target.vocab_size)
     except ValueError:
@@ -91,6 +91,11 @@ def check_export(folder: Path, target: Target, blueprint: Blueprint) -> None:
     }
     if problems := [problem for problem, fine in holds.items() if not fine]:
         raise StageFailure(f"The exported draft failed its check: {'; '.join(problems)}. It was not kept.")
+
+
+def _covers(written: Any, trained: Any) -> bool:
+    """A library may spell out defaults, as transformers does for a scaled RoPE."""
+    return bool(trained.items() <= written.items() if isinstance(trained, dict) else written == trained)
 
 
 def _model_card(

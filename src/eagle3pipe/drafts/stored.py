@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from eagle3pipe.drafts.kind import Kind
 from eagle3pipe.drafts.kinds import kind_reading
-from eagle3pipe.drafts.tensor_names import HEAD
+from eagle3pipe.drafts.tensor_names import HEAD, OFFSETS
 from eagle3pipe.errors import Refusal
 from eagle3pipe.target.facts import Target
 
@@ -75,5 +75,5 @@ class Draft:
             self.model, states.to(device), input_ids.to(device), after.to(device), count
         )
         rows = torch.cat([(part @ self.head.T).argmax(-1) for part in outputs.flatten(0, 1).split(_ROWS)])
-        offsets = self.model.state_dict().get("d2t")
+        offsets = self.model.state_dict().get(OFFSETS)
         return (rows if offsets is None else rows + offsets[rows]).view(-1, count)

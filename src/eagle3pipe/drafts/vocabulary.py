@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from eagle3pipe.drafts.tensor_names import CHOSEN, OFFSETS
+
 
 def vocabulary_maps(token_ids: list[int], target_size: int) -> dict[str, Tensor]:
     """`d2t` holds offsets, not ids; `t2d` marks the chosen. A full vocabulary has neither."""
@@ -12,18 +14,18 @@ def vocabulary_maps(token_ids: list[int], target_size: int) -> dict[str, Tensor]
         return {}
     ids = torch.tensor(token_ids)
     chosen = torch.zeros(target_size, dtype=torch.bool).index_fill_(0, ids, True)
-    return {"d2t": ids - torch.arange(len(ids)), "t2d": chosen}
+    return {OFFSETS: ids - torch.arange(len(ids)), CHOSEN: chosen}
 
 
 def mapped_ids(tensors: Mapping[str, Tensor], size: int, target_size: int) -> list[int]:
     """The target's id for each row of a stored draft's head. Raises ValueError if its maps are wrong."""
     if size == target_size:  # vLLM then ignores any map
         return list(range(size))
-    if "d2t" not in tensors or tensors["d2t"].shape != (size,):
+    if OFFSETS not in tensors or tensors[OFFSETS].shape != (size,):
         raise ValueError(f"it has no d2t of {size} entries, so the rows of its head name no tokens")
-    ids: list[int] = (tensors["d2t"].long() + torch.arange(size)).tolist()
+    ids: list[int] = (tensors[OFFSETS].long() + torch.arange(size)).tolist()
     if min(ids) < 0 or max(ids) >= target_size or len(set(ids)) < size:
         raise ValueError("its d2t does not hold offsets to distinct tokens of the target")
-    if "t2d" in tensors and tensors["t2d"].nonzero().flatten().tolist() != sorted(ids):
+    if CHOSEN in tensors and tensors[CHOSEN].nonzero().flatten().tolist() != sorted(ids):
         raise ValueError("its d2t and t2d name different tokens")
     return ids

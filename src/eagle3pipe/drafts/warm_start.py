@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from eagle3pipe.drafts.kind import Shape
 from eagle3pipe.drafts.kinds import KINDS, kind_reading, shape_of
 from eagle3pipe.drafts.stored import read_layer_ids
-from eagle3pipe.drafts.tensor_names import EMBEDDING, HEAD
+from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import file_digest, fingerprint, read_json, write_json
 from eagle3pipe.hub import download, hub_errors
@@ -43,7 +43,7 @@ class WarmStart:
     files: dict[str, list[int]]  # weight files; for local ones, the size and time when they were hashed
 
     def _refusal(self, problem: str, fix: str = "Choose a draft that was made for this target.") -> Refusal:
-        return Refusal(f"train.init_from={self.source} cannot be used: {problem}.", f"{fix}")
+        return Refusal(f"train.init_from={self.source} cannot be used: {problem}.", fix)
 
     @contextmanager
     def _named(self) -> Iterator[None]:
@@ -95,7 +95,7 @@ class WarmStart:
             if stored[name].element_size() < 2 or not stored[name].isfinite().all():
                 raise self._refusal(f"its {name} is quantized or not finite", "Choose an unquantized draft.")
             weights[name] = stored.pop(name)
-        if unused := stored.keys() - {EMBEDDING, "d2t", "t2d"}:
+        if unused := stored.keys() - {EMBEDDING, OFFSETS, CHOSEN}:
             raise self._refusal(f"its config.json has no place for {', '.join(sorted(unused))}")
         if EMBEDDING in stored and target.tensors.exists():  # preflight comes before the fetch stage
             theirs = TargetTensors.load(target).embedding

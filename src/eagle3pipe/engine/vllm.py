@@ -91,7 +91,8 @@ def serve_command(settings: Settings, target: Target, draft: Speculation) -> str
 
 
 def _speculating(settings: Settings, draft: Speculation) -> Options:
-    config = draft | {"num_speculative_tokens": settings.evaluate.draft_tokens}
+    # The keys' order is part of the command, and so of the ids of a resident engine and of its measurement.
+    config = {"method": None, "model": None, "num_speculative_tokens": settings.evaluate.draft_tokens} | draft
     return {"--speculative-config": [json.dumps(config)]}
 
 

@@ -67,9 +67,7 @@ def measure_served(
 ) -> dict[str, Any]:
     """`served` of evaluation.json. A disagreement is logged and recorded; raising would only reload."""
     if find_vllm(settings.engine) is None:
-        raise Refusal(
-            f"evaluate.serve=true, and {engine_python(settings.engine)} has no vLLM.", f"{INSTALL_FIX}"
-        )
+        raise Refusal(f"evaluate.serve=true, and {engine_python(settings.engine)} has no vLLM.", INSTALL_FIX)
     download_weights(target)
     turns = [turn for sequence in store.sequences(sample_ids) for turn in _turns(sequence)]
 

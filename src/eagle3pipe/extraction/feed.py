@@ -196,8 +196,8 @@ class Feed:
         """Nothing is recorded if this fails, so the next attempt tries every sample again."""
         if item.vital:
             raise StageFailure(
-                f"The engine now fails on sample {item.sample.id}, which training has begun on: "
-                f"{reason}. If it keeps failing, redo=train starts the training again without it."
+                f"The engine now fails on sample {item.sample.id}, which training has begun on: {reason}.",
+                "If it keeps failing, redo=train starts the training again without it.",
             )
         failed = self._failed[item.split]
         failed[item.sample.id] = reason

@@ -52,7 +52,7 @@ class Packer:
                 self._commit(writer)
             else:
                 writer.abandon()
-                self._store.retire(shard)
+                self._store.retire(self._store.shard(shard.name))
             del self._rebuilding[shard.name]
 
     def seal(self) -> None:

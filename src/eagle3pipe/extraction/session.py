@@ -201,7 +201,9 @@ class Engines:
 
 
 def _no_replica(urls: list[str]) -> StageFailure:
-    return StageFailure(f"None of the engines in engine.urls answers ({', '.join(urls)}). Start one of them.")
+    return StageFailure(
+        f"None of the engines in engine.urls answers ({', '.join(urls)}).", "Start one of them."
+    )
 
 
 def _record_assumption(store: ShardStore, url: str) -> None:

@@ -52,6 +52,7 @@ class Rounds:
             match self.schedule(engines).decide(visited):
                 case Retire(shards):
                     training.store.retire_all(np.flatnonzero(shards).tolist())
+                    visited = [each for each in visited if each != "next round"]  # which has more room now
                 case Visit(purpose) as visit:
                     orders = (evaluation, visit.evaluation), (training, visit.training)
                     engines.extract([Work.of(split, **vars(order)) for split, order in orders if order])
@@ -77,7 +78,7 @@ class Rounds:
 
     def free(self, engines: Engines) -> None:
         """Stop the engine, unless it is to extract beside the trainer."""
-        if not (self.rules.together and self.schedule(engines).engine_later):
+        if not (self.rules.together and self.schedule(engines).may_need_engine):
             engines.finish()
 
     def _publish(self, round_: Round[Places]) -> None:

@@ -33,6 +33,7 @@ class Run:
         self._patience = settings.retries.get("preflight", 0), settings.retry_delay
         self.settings = settings = patiently(partial(with_layers_of_warm_start, settings), *self._patience)
         self._unprepared: list[StageName] = []  # what preflight planned for before the samples were there
+        self._tidied: set[StageName] = set()  # just now, for preflight
         self.record = record
         self.artifacts = Artifacts(settings)
         self.stage_names = STAGES[: STAGES.index(settings.until) + 1]
@@ -47,9 +48,10 @@ class Run:
         """Preflight, for what the remaining stages need."""
         with suppress(Refusal, HubTrouble):  # preflight or the stage will say why
             if not self._is_new and not self._redo_is_due("prepare") and self.artifacts.is_prepared:
-                self.artifacts.check_shards()  # a damaged one means that the engine is needed
-        foreseen = self._foresee()
-        remaining = self._remaining(foreseen)
+                self._stages["extract"].tidy()  # a damaged shard means that the engine is needed
+                self._tidied = {"extract"}
+        foreseen = self.foresee()
+        remaining = self.remaining_stages(foreseen)
         for name, done in foreseen.items():
             self.record.stages[name].status = "done" if done else "pending"
         self.record.stages["preflight"].status = "running"
@@ -114,9 +116,12 @@ class Run:
             self._check_prepared()
         if self._redo_is_due(name):
             stage.reset()
+            self._tidied.clear()
             self.record.redoing = name  # so that repeating the command after a failure resumes
         inputs = hide_in(stage.inputs())
-        stage.tidy()
+        if name not in self._tidied:
+            stage.tidy()
+        self._tidied.discard(name)
         done = stage.done()
         if inputs != entry.inputs:
             if entry.inputs and not done:
@@ -152,15 +157,12 @@ class Run:
     def _redo_is_due(self, name: StageName) -> bool:
         return self.settings.redo == name and self.record.redoing != name
 
-    def remaining_stages(self) -> list[StageName]:
-        """The stages that will work, as far as can be told beforehand; `extract` if the engine will."""
-        return self._remaining(self._foresee())
-
-    def _remaining(self, done: dict[StageName, bool]) -> list[StageName]:
+    def remaining_stages(self, done: dict[StageName, bool]) -> list[StageName]:
+        """The stages that will work, by what `foresee` gave; `extract` if the engine will."""
         later = done["extract"] and self.artifacts.schedule().engine_later
         return [name for name in done if not done[name] or (name == "extract" and later)]
 
-    def _foresee(self) -> dict[StageName, bool]:
+    def foresee(self) -> dict[StageName, bool]:
         """Whether each stage is done. What follows a stage that decides its inputs cannot be known to be."""
         done: dict[StageName, bool] = {}
         for name, stage in self._stages.items():

@@ -139,6 +139,11 @@ class Schedule:
         return bool(self._remaining.any() and self._state.training.lacking(self._state.training.usable))
 
     @property
+    def may_need_engine(self) -> bool:
+        """Under a budget, a shard that is on disk now may be retired before a later round wants it."""
+        return self.engine_later or (self._rules.budget is not None and bool(self._remaining.any()))
+
+    @property
     def needs_engine(self) -> bool:
         return self.waits_for_engine or self.engine_later
 

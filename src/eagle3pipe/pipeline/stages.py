@@ -43,7 +43,7 @@ class Stage(ABC):
 
     @abstractmethod
     def done(self) -> bool:
-        """A question: it reads no large file, and writes and deletes nothing."""
+        """A question: it opens no shard or checkpoint, and makes and deletes no artifact."""
 
     @abstractmethod
     def work(self) -> None:

@@ -52,7 +52,7 @@ def check_plan(case: Case) -> Finding:
     if extracts:
         prefill, decode = _rates(case)
         parts = [evaluation] + [training] * (not volume.trained)
-        later_epochs = (settings.train.epochs - 1) * left / rounds if rounds > 1 else 0
+        later_epochs = (settings.train.epochs - 1) * ahead.with_engine / rounds if rounds > 1 else 0
         read = later_epochs * training.tokens(training.samples)
         read += sum(part.new * part.given + part.tokens(part.lost) for part in parts)
         times["extraction"] = read / prefill + sum(part.new * part.written for part in parts) / decode
@@ -69,9 +69,10 @@ def check_plan(case: Case) -> Finding:
 
 
 def extraction_loads(case: Case, ahead: Forecast) -> int:
-    takes_turns = not case.settings.runs_together and not case.settings.engine.keep
     return (
-        (max(ahead.with_engine, 1) if takes_turns else 1) - bool(case.attached) if case.extracts_here else 0
+        (1 if case.settings.engine_stays else max(ahead.with_engine, 1)) - bool(case.attached)
+        if case.extracts_here
+        else 0
     )
 
 

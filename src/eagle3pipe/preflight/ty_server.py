@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
 
+from eagle3pipe.children import Child, Mark
 from eagle3pipe.preflight.check import CannotRun
 
 TIMEOUT_S = 300
@@ -80,11 +81,11 @@ def start_ty(packages: dict[str, Path]) -> Iterator["TyServer"]:
     with tempfile.TemporaryDirectory(prefix="eagle3pipe-ty-") as name:
         folder = Path(name).resolve()
         _furnish(folder, packages)
-        env, pipe = {"HOME": name}, subprocess.PIPE
+        env = {"HOME": name}
         try:
             with (folder / "log").open("wb") as log:
-                process = subprocess.Popen(
-                    [program, "server"], stdin=pipe, stdout=pipe, stderr=log, cwd=folder, env=env
+                process = Child(
+                    [program, "server"], Mark("ty"), env, log, "is told", cwd=folder, stdout=subprocess.PIPE
                 )
         except OSError as error:
             raise CannotRun(f"{program} does not start: {error.strerror}.") from None
@@ -118,7 +119,7 @@ def _furnish(folder: Path, packages: dict[str, Path]) -> None:
 class TyServer:
     """Files are named by their paths under `root`, where the packages are linked."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]", folder: Path) -> None:
+    def __init__(self, process: Child, folder: Path) -> None:
         assert process.stdin and process.stdout
         self.root = folder / "packages"
         self._folder, self._requests, self._replies = folder, process.stdin, process.stdout

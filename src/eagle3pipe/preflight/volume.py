@@ -131,7 +131,7 @@ def foresee_rounds(case: Case, volume: Volume, budget: float, answered: float = 
     share = min(
         (train.max_steps or math.inf) * train.batch_tokens / (tokens * training.samples * train.epochs), 1
     )
-    stays = settings.runs_together or settings.engine.keep or bool(settings.engine.urls)
+    stays = settings.engine_stays or bool(settings.engine.urls)
     states = max(tokens - 1, 1) * per_token  # a sample's last token has none
     return case.forecast(
         int(budget), Demand(training.samples, states, kept, share, volume.rounds_done, stays)

@@ -59,5 +59,10 @@ class Settings(Section):
         return apart or bool(self.engine.urls)
 
     @property
+    def engine_stays(self) -> bool:
+        """Whether it is up from one round to the next."""
+        return self.runs_together or self.engine.keep
+
+    @property
     def run_dir(self) -> Path:
         return Path(self.run.dir or f"runs/{self.model_name}").expanduser().absolute()

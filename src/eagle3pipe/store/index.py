@@ -29,7 +29,7 @@ class Index:
         self._saved: Ledger | None = None
         self._ids_saved = True  # as far as is known
         self._ledger: Ledger | None = None
-        self._looks: set[tuple[int, bool]] = set()  # the folder's time and the care, of those that still hold
+        self._folder_time: int | None = None  # at the last look, if any later write must change it
 
     @cached_property
     def ids(self) -> SampleIds:
@@ -47,11 +47,11 @@ class Index:
         if self._ledger is None and (stored := self._load("samples", "shards", "sequences")):
             self._ledger = self._saved = Ledger(int(stored[0]), *stored[1:])
         changed = self.store.folder.stat().st_mtime_ns if self.store.folder.exists() else 0
-        if self._ledger is None or (changed, careful) not in self._looks:
+        if self._ledger is None or careful or self.store.written or changed != self._folder_time:
             settled = time.time_ns() - changed > _CLOCK_TICK_NS
             ledger = self._ledger or Ledger.empty(len(self.ids))
             self._ledger = ledger.updated(self.store, lambda: self.ids, careful)
-            self._looks = {(changed, False), (changed, careful)} if settled else set()
+            self._folder_time = changed if settled else None
         return self._ledger
 
     def save(self) -> None:

@@ -67,18 +67,20 @@ class Ledger:
         """As the store is now. Only records of another size or time than here are read.
 
         Records are written by renaming, so one with the same inode is taken to be the same. That saves
-        asking for its time. It misses an edit by hand and an inode that came back, unless `careful`.
+        asking for its time. Unless `careful`, it misses an edit by hand, and another process's
+        write that got the old inode.
         """
-        listing = store.listing()
+        written, listing = store.take_written(), store.listing()
         shards = np.zeros(max(len(self.shards), 1 + max(listing, default=-1)), SHARD)
         shards[: len(self.shards)] = self.shards
         inodes, numbers = np.zeros_like(shards["inode"]), np.fromiter(listing, int)
         inodes[numbers] = np.fromiter(listing.values(), inodes.dtype)
         stamps = np.zeros_like(shards["record_stamp"])
         stamps[numbers] = shards["record_stamp"][numbers]
-        doubtful = numbers[careful | (inodes != shards["inode"])[numbers]]
+        doubtful = numbers[careful | (inodes != shards["inode"])[numbers] | np.isin(numbers, written)]
         stamps[doubtful] = np.array(store.stamps(doubtful.tolist())).reshape(-1, 2).clip(min=0)
         changed = (stamps != shards["record_stamp"]).any(axis=1)
+        changed[np.intersect1d(numbers, written).astype(int)] = True
         if not changed.any() and (inodes == shards["inode"]).all():
             return self
         was_recorded = changed & (shards["state"] != UNRECORDED)
@@ -98,9 +100,11 @@ class Ledger:
 
 
 def _sequences(shards: dict[int, Shard], ids: SampleIds) -> np.ndarray:
-    counts = [len(shard.lengths) for shard in shards.values()]
+    counts = [len(shard.sample_ids) for shard in shards.values()]
     sequences = np.zeros(sum(counts), SEQUENCE)
     sequences["shard"] = np.repeat(list(shards), counts)
     sequences["sample"] = ids.places(chain.from_iterable(shard.sample_ids for shard in shards.values()))
-    sequences["length"] = list(chain.from_iterable(shard.lengths for shard in shards.values()))
+    # The first release could retire a shard with more lengths than ids.
+    lengths = (shard.lengths[:count] for shard, count in zip(shards.values(), counts, strict=True))
+    sequences["length"] = list(chain.from_iterable(lengths))
     return sequences[sequences["sample"] >= 0]

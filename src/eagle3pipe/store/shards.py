@@ -53,6 +53,7 @@ class ShardStore:
     def __init__(self, folder: Path, layout: Layout, about: dict[str, Any]) -> None:
         self.folder = folder
         self.layout = layout
+        self.written: list[int] = []  # records that this process wrote, and that its ledger is yet to read
         self.about = about  # `target`, its `revision`, and the `inputs` of the folder's fingerprint
 
     @staticmethod
@@ -85,8 +86,8 @@ class ShardStore:
             return {
                 int(name[first:last]): entry.inode()
                 for entry in entries
-                if (name := entry.name)[last:] == suffix
-                and name[:first] == _PREFIX
+                if (name := entry.name).endswith(suffix)
+                and name.startswith(_PREFIX)
                 and name[first:last].isdecimal()
             }
 
@@ -98,6 +99,10 @@ class ShardStore:
             self.folder / name for name in names if not (name.endswith(_RECORD) and name.startswith(_PREFIX))
         ]
         return sum(size_of(path) for path in stores + own if path != self.folder)
+
+    def take_written(self) -> list[int]:
+        written, self.written = self.written, []
+        return written
 
     def stamps(self, numbers: list[int], suffix: str = _RECORD) -> list[tuple[int, int]]:
         """The size and time of these shards' records or files. Both are -1 for one that is not there."""
@@ -215,4 +220,5 @@ class ShardStore:
 
     def _record(self, shard: Shard) -> Shard:
         write_json(self.folder / f"{shard.name}.json", vars(shard))
+        self.written.append(int(shard.name.removeprefix(_PREFIX)))
         return shard

@@ -130,7 +130,8 @@ class _Loop:
         if missing := set(round_.samples) - located.keys():
             raise StageFailure(
                 f"Round {round_.index} of {self.folder} has {len(missing)} samples that no shard in "
-                f"{self.store.folder} holds. Restore the shards' records, or run with redo=train."
+                f"{self.store.folder} holds.",
+                "Restore the shards' records, or run with redo=train.",
             )
         if any(at.shard.state != "ready" for sequences in located.values() for at in sequences):
             return "needs_round"  # damaged earlier, or retired before we went back to an older checkpoint
@@ -241,7 +242,7 @@ class _Loop:
         intact = f" The checkpoint of step {self.saved.step} is intact." if self.saved.step else ""
         lr = self.settings.peak_lr(self.store.layout.hidden_size)
         return StageFailure(
-            f"{finding}.{intact} Lower train.lr from {lr:.2g}; the same shards are used again."
+            f"{finding}.{intact}", f"Lower train.lr from {lr:.2g}; the same shards are used again."
         )
 
     def _record(self, kind: str, result: StepResult, **more: Any) -> None:
