@@ -12,8 +12,7 @@ from safetensors.torch import save_file
 
 from eagle3pipe.engine.backends import launch_for, replica_command
 from eagle3pipe.engine.client import healthy
-from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.engine.resident import use_engine
+from eagle3pipe.engine.resident import find_engine, use_engine
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.pipeline.importing import import_hidden_states
 from eagle3pipe.pipeline.report.summary import describe_extraction
@@ -264,4 +263,5 @@ def test_an_engine_that_is_up_but_stuck_is_ended(job, monkeypatch):
     monkeypatch.setattr("eagle3pipe.extraction.session._CANARY_SECONDS", 0)
     with pytest.raises(StageFailure, match="is stuck"):
         job.run()
-    assert not list_engines()
+    target = job.artifacts().target  # other tests' engines may be up in the same home
+    assert find_engine(launch_for(job.settings(), target), target) is None
