@@ -82,7 +82,7 @@ def test_what_a_killed_rehearsal_left_does_not_hold_up_the_next(bench):
     hangs.touch()
     with_server(bench, f"os.path.exists({str(hangs)!r}) and __import__('time').sleep(600)")
     script = (
-        "import sys; from eagle3pipe.preflight.runner import *; "
+        "import sys; from tests.preflight.bench import Settings, checks_for; "
         "checks_for(Settings.model_validate_json(sys.argv[1]), ['extract'])"
     )
     with subprocess.Popen(
