@@ -15,7 +15,12 @@ HANDOVER = Path("/handover")
 KIMI = {
     "vision_config": {},
     "quantization_config": {"kv_cache_scheme": {"type": "float", "num_bits": 8}},
-    "text_config": {"num_hidden_layers": 61, "kv_lora_rank": 512, "max_position_embeddings": 262144},
+    "text_config": {
+        "hidden_size": 7168,
+        "num_hidden_layers": 61,
+        "kv_lora_rank": 512,
+        "max_position_embeddings": 262144,
+    },
 }
 
 
