@@ -55,7 +55,8 @@ class Resident:
         """Of an engine with other settings."""
         return Refusal(
             f"An engine with other settings holds the GPUs (pid {self.pid}, {self.model}).",
-            "Another run is using it: wait for that, or choose other GPUs with engine.devices."
+            "Another run is using it: wait for that, or choose other GPUs with engine.devices. "
+            "`eagle3pipe engine stop` would end it, and that run's extraction with it."
             if in_use(self.folder)
             else "Repeat the settings that started it, or stop it with `eagle3pipe engine stop`.",
         )
