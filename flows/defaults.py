@@ -36,14 +36,9 @@ class Defaults:
     @staticmethod
     def of_folder(run_dir: Path) -> Defaults:
         """With this release's for whatever is newer than the folder, at its neutral value if it has one."""
-        present, path, latest = (
-            Defaults.of_this_release(),
-            run_dir / "defaults.json",
-            run_dir / "settings.json",
-        )
-        if not any(
-            run_dir.glob("samples/*/summary.json")
-        ):  # it has not begun, so a preset may still be mended
+        present = Defaults.of_this_release()
+        path, latest = run_dir / "defaults.json", run_dir / "settings.json"
+        if not any(run_dir.glob("samples/*/summary.json")):  # not begun, so a preset may still be mended
             return present
         if path.exists():
             kept = Defaults(**read_json(path))
@@ -68,9 +63,8 @@ class Defaults:
 def keep_defaults(run_dir: Path) -> None:
     """Before the folder's first settings.json is written."""
     path, defaults = run_dir / "defaults.json", asdict(Defaults.of_folder(run_dir))
-    defaults["conf"] = {
-        name: text for name, text in defaults["conf"].items() if hide(text) == text
-    }  # no secret
+    # A preset that holds a secret is not stored.
+    defaults["conf"] = {name: text for name, text in defaults["conf"].items() if hide(text) == text}
     if not path.exists() or read_json(path) != defaults:
         write_json(path, defaults)
 

@@ -1,6 +1,6 @@
 """`index/<store>.npz`: a split's ids and its ledger, kept so that a new process need not read every record.
 
-The samples and the records stay the truth. The index is held against their sizes and times whenever it is
+The samples and the records stay the truth. The index is held against them whenever it is
 used, so one that is stale, damaged or missing costs only time.
 """
 
