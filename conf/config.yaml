@@ -3,7 +3,7 @@ defaults:
   - _self_
   - hardware: auto
 
-# Attempts after a failure. A refusal is never retried.
+# Attempts after a failure, counted since the stage last saved any work. A refusal is never retried.
 retries:
   preflight: 3  # only for a hub that is busy or out of reach
   prepare: 1
@@ -14,7 +14,7 @@ retries:
   evaluate: 1
 retry_delay: 10s
 
-# For one attempt. The long stages have no limit: their requests and the model load have their own.
+# For one attempt. The long stages have no limit: timeouts.stall ends them when they make no progress.
 timeouts:
   preflight: 1h
   prepare: 24h

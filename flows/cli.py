@@ -52,6 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
     inspect = takes_run(command("inspect", "show the samples, with the supervised text highlighted"))
     takes_run(command("verify", "check every shard"))
     clean = takes_run(command("clean", "list superseded artifacts, and remove them when confirmed"))
+    clean.add_argument("names", nargs="*", metavar="NAME", help="remove these instead, such as drafts/ID")
     clean.add_argument("--yes", action="store_true", help="remove them without asking")
     take_in = takes_run(
         command("import", "take in hidden states that speculators extracted", run="import_states")
@@ -82,6 +83,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     options, more = parser.parse_known_args(arguments)
     if more and hasattr(options, "overrides"):  # argparse takes no positionals after a flag
         options.overrides += more
+    elif more and hasattr(options, "names") and not any(each.startswith("-") for each in more):
+        options.names += more
     elif more:
         parser.error(f"unrecognized arguments: {' '.join(more)}")
     if not hasattr(options, "run"):

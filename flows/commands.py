@@ -2,11 +2,12 @@
 
 import json
 import shlex
+import time
 from argparse import Namespace
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.redaction import hide
-from eagle3pipe.units import show_bytes
+from eagle3pipe.units import show_bytes, show_duration
 from flows.console import console, say, showing
 
 
@@ -76,26 +77,39 @@ def verify(options: Namespace) -> int:
 
 
 def clean(options: Namespace) -> int:
-    from eagle3pipe.files import discard, size_of
-    from eagle3pipe.pipeline.upkeep import describe_superseded, superseded
+    from eagle3pipe.files import size_of
+    from eagle3pipe.pipeline.cleaning import Holding, holdings, named
     from eagle3pipe.store.record import RunRecord, hold
+
+    def show(title: str, listed: list[Holding]) -> int:
+        sizes = [size_of(each.path) for each in listed]
+        say(title, "bold")
+        for each, size in zip(listed, sizes, strict=True):
+            age = show_duration(max(time.time() - each.path.lstat().st_mtime, 0))
+            why = "the latest settings use it" if each.in_use else each.kept
+            say(f"{show_bytes(size):>10}  {each.name}  {each.what}")
+            say(f"{'':12}{age} old; to make again: {each.cost}" + f"; {why}" * bool(why))
+        return sum(sizes)
 
     RunRecord.load(options.run_dir)
     with hold(options.run_dir) as record:
-        sizes = {path: size_of(path) for path in superseded(record)}
-        if not sizes:
+        found = holdings(record)
+        if options.names:
+            chosen = named(found, options.names, options.run_dir)
+        else:
+            chosen = [each for each in found if not (each.in_use or each.kept)]
+            if kept := [each for each in found if each.kept and not each.in_use]:
+                folder = shlex.quote(str(options.run_dir))
+                show(f"Kept. These go only when named, as in: eagle3pipe clean {folder} NAME", kept)
+        if not chosen:
             say("Nothing is superseded.")
             return 0
-        for path, size in sizes.items():
-            say(f"{show_bytes(size):>10}  {path}  {describe_superseded(path, record)}")
-        total = show_bytes(sum(sizes.values()))
-        if not (
-            options.yes or _confirmed(f"Remove these {total}, which the latest settings do not use? [y/N] ")
-        ):
+        total = show_bytes(show("Named:" if options.names else "Superseded:", chosen))
+        if not (options.yes or _confirmed(f"Remove these {total}? [y/N] ")):
             say("Nothing was removed. Add --yes to remove them without being asked.")
             return 0
-        for path in sizes:
-            discard(path)
+        for each in chosen:
+            each.remove()
     say(f"Removed {total}.")
     return 0
 
@@ -117,11 +131,12 @@ def import_states(options: Namespace) -> int:
     if not any(override.lstrip("+").startswith("data.max_samples=") for override in options.overrides):
         implied.append("data.max_samples=null")  # a preset's limit is meant for its own data
     settings = load_settings([*options.overrides, *implied], options.config_dir)
-    with open_run(settings) as run:
+    with open_run(settings) as (run, owner):
         taken, left = import_hidden_states(run, options.states)
+        owner.result = f"Imported {taken:,} samples."
     say(f"Imported {taken:,} samples; {left:,} others and the evaluation prompts are left for the engine.")
     own_presets = ["--config-dir", str(options.config_dir)] if options.config_dir else []
-    say(f"To train: eagle3pipe train {shlex.join([*options.overrides, *implied, *own_presets])}")
+    say(f"To train: eagle3pipe train {shlex.join([*map(hide, options.overrides), *implied, *own_presets])}")
     return 0
 
 

@@ -148,7 +148,9 @@ def _explain(error: ErrorDetails) -> str:
         return f"{name} is not set. Add {name}=… to the command."
     problem = error["msg"].removeprefix("Value error, ")
     if "[key]" in error["loc"]:
-        return f"There is no setting {name}.{_suggest(str(value), STAGES)}"
+        return f"There is no setting {name}.{_suggest(str(value), [*STAGES, 'stall'])}"
+    if name.startswith("notify"):  # its value is a secret
+        return f"{name}: {problem[0].lower()}{problem[1:]}. Write 'notify.urls=[\"ADDRESS\"]'."
     if error["type"] == "list_type":
         return f"{name}={value} must be a list. Write '{name}=[{value}]'."
     if isinstance(value, dict):

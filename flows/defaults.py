@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from eagle3pipe.files import read_json, write_json
+from eagle3pipe.files import read_if_whole, read_json, write_json
 from eagle3pipe.redaction import hide
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.inputs import NEUTRAL
@@ -40,9 +40,9 @@ class Defaults:
         path, latest = run_dir / "defaults.json", run_dir / "settings.json"
         if not any(run_dir.glob("samples/*/summary.json")):  # not begun, so a preset may still be mended
             return present
-        if path.exists():
-            kept = Defaults(**read_json(path))
-        elif latest.exists() and KEEPS_DEFAULTS not in read_json(latest):
+        if stored := read_if_whole(path):
+            kept = Defaults(**stored)
+        elif (last := read_if_whole(latest)) and KEEPS_DEFAULTS not in last:
             kept = Defaults(**read_json(_FORMAT_1))
         else:
             return present
@@ -65,7 +65,7 @@ def keep_defaults(run_dir: Path) -> None:
     path, defaults = run_dir / "defaults.json", asdict(Defaults.of_folder(run_dir))
     # A preset that holds a secret is not stored.
     defaults["conf"] = {name: text for name, text in defaults["conf"].items() if hide(text) == text}
-    if not path.exists() or read_json(path) != defaults:
+    if read_if_whole(path) != defaults:
         write_json(path, defaults)
 
 

@@ -9,7 +9,7 @@ from prefect.states import Failed, State
 from eagle3pipe.errors import Explained
 from flows.config import load_settings
 from flows.console import plain
-from flows.invocation import open_run
+from flows.invocation import conclude, open_run
 from flows.pipeline import FLOW_NAME, Outcome, run_name, run_stages
 
 
@@ -21,14 +21,17 @@ def train(overrides: list[str], config_dir: str | None = None) -> State:
         overrides: As on the command line, one to an item, such as "+model=kimi_k25" and "train.lr=1e-4".
         config_dir: A folder with your own presets.
     """
+    state = None
     try:
         settings = load_settings(overrides, Path(config_dir) if config_dir else None)
         with get_client(sync_client=True) as client:
             client.update_flow_run(flow_run.id, name=run_name(settings.model_name))
-        with open_run(settings) as run:
-            return run_stages(run, Outcome())
-    except Explained as error:
-        return Failed(message=plain(str(error)))
+        with open_run(settings) as (run, owner):
+            state = run_stages(run, outcome := Outcome())
+            conclude(run, owner, outcome.stage, outcome.error)
+    except (Explained, KeyboardInterrupt) as error:
+        return state if state and not state.is_completed() else Failed(message=plain(str(error)))
+    return state
 
 
 def serve(overrides: list[str], config_dir: Path | None) -> None:

@@ -14,12 +14,15 @@ from eagle3pipe.engine.registry import in_use, list_engines
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explaining
+from eagle3pipe.redaction import hide
 from eagle3pipe.settings import Settings
+from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.record import hold
 from eagle3pipe.units import show_duration
 from flows.console import errors, logging_to_file, say, show_checks, showing
 from flows.defaults import keep_defaults
-from flows.server import find_or_start
+from flows.notify import Owner, telling_the_owner
+from flows.server import Server, find_or_start
 from flows.stopping import Stopped, stop_on_signals
 
 log = logging.getLogger(__name__)
@@ -30,40 +33,64 @@ def log_path(settings: Settings) -> Path:
 
 
 @contextmanager
-def open_run(settings: Settings) -> Iterator[Run]:
+def open_run(settings: Settings) -> Iterator[tuple[Run, Owner]]:
     with (
         explaining(settings),
         hold(settings.run_dir) as record,
         logging_to_file(log_path(settings)),
-        explaining(settings),  # again, while the log can take a traceback
         showing(),
+        telling_the_owner(settings) as owner,
+        explaining(settings),  # again, while the log can take a traceback
     ):
         log.info("Run folder: %s", settings.run_dir)
         keep_defaults(settings.run_dir)
-        yield Run(settings, record)
+        run = Run(settings, record)
+        run.on_stall = owner.stalled
+        for slip in run.slips:
+            log.warning("%s", slip)
+        try:
+            yield run, owner
+        except Refusal as refusal:  # such as for a disk that the work left behind fills
+            refusal.fix = "\n".join([refusal.fix, *run.slips])
+            raise
+
+
+def conclude(run: Run, owner: Owner, stage: StageName, error: BaseException | None) -> None:
+    """After the flow. Raises its error."""
+    owner.stage = stage
+    if error is not None:
+        raise error
+    owner.result = "\n".join(f"{label + ':':<20}{value}" for label, value in summary_lines(run))
 
 
 def train(settings: Settings, overrides: list[str]) -> int:
+    servers: list[Server] = []
+    status = _train(settings, overrides, servers)
+    for server in servers:
+        server.exit_even_if_gone(status)
+    return status
+
+
+def _train(settings: Settings, overrides: list[str], connected: list[Server]) -> int:
     stop_on_signals()
     stage = "The run"
     try:
-        with open_run(settings) as run:
+        with open_run(settings) as (run, owner):
             server = find_or_start()  # it starts while preflight works
+            owner.stage = "preflight"
             if run.checks:
                 show_checks(run.checks)
             if any(check.status == "fail" for check in run.checks) and not server.answers():
                 run.run_stage("preflight")  # refuses, without keeping the user waiting for the UI
             server.wait()
             server.connect()
+            connected.append(server)
             from flows.pipeline import run_as_flow
 
             outcome = run_as_flow(run, overrides, server)
-            if outcome.error is not None:
-                stage = f"Stage {outcome.stage}"
-                raise outcome.error
-            say("")
-            for label, value in summary_lines(run):
-                say(f"{label + ':':<20}{value}")
+            stage = f"Stage {outcome.stage}"
+            conclude(run, owner, outcome.stage, outcome.error)
+            say(f"\n{owner.result}")
             return 0
     except KeyboardInterrupt as stopped:
         say("Stopped. Finished work is kept.", "bold", errors)
@@ -83,7 +110,7 @@ def train(settings: Settings, overrides: list[str]) -> int:
 def _say_how_to_resume(settings: Settings) -> None:
     _say_what_is_running(settings)
     program = "python -m flows.train" if sys.argv[0].endswith("train.py") else "eagle3pipe"
-    say(f"To resume, repeat the command: {program} {shlex.join(sys.argv[1:])}", to=errors)
+    say(f"To resume, repeat the command: {program} {shlex.join(map(hide, sys.argv[1:]))}", to=errors)
 
 
 def _say_what_is_running(settings: Settings) -> None:

@@ -1,18 +1,19 @@
 """The Prefect flow: one retryable task for each stage."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from prefect import flow, task
+from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
-from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.hub import retry_delay
+from eagle3pipe.errors import Explained, StageFailure
+from eagle3pipe.interrupts import left_when
 from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explained
@@ -21,6 +22,7 @@ from eagle3pipe.stage_names import StageName
 from eagle3pipe.units import show_duration
 from flows.console import plain
 from flows.monitor import Monitor
+from flows.retries import Retries
 from flows.server import Server
 from flows.stopping import stop_on_signals
 
@@ -35,6 +37,7 @@ class Outcome:
 
     started: bool = False
     finished: bool = False  # every stage that was asked for is done
+    ended: float | None = None  # when the last stage did; only telling the server is left
     stage: StageName = "preflight"
     error: BaseException | None = None
 
@@ -47,13 +50,15 @@ def run_as_flow(run: Run, overrides: list[str], server: Server) -> Outcome:
         log.info("Watch it at %s", server.address(f"/runs/flow-run/{flow_run.id}"))
         return run_stages(run, outcome)
 
-    try:
-        state = train([hide(override) for override in overrides], return_state=True)
-        ending = f"{state.name}: {state.message}"
-    except Exception as error:
-        ending = repr(error)
-        if outcome.started:
-            log.warning("The Prefect server was not told how the run ended: %s", ending)
+    state, ending = None, "it does not answer"
+    with left_when(lambda: outcome.ended and server.is_given_up(outcome.ended), again=0.2):
+        try:
+            state = train([hide(override) for override in overrides], return_state=True)
+            ending = f"{state.name}: {state.message}"
+        except Exception as error:
+            ending = repr(error)
+    if outcome.started and state is None:
+        log.warning("The Prefect server was not told how the run ended: %s.", ending)
     if not outcome.finished and outcome.error is None:
         what = f"broke off during {outcome.stage}" if outcome.started else "did not start"
         raise StageFailure(
@@ -78,6 +83,8 @@ def run_stages(run: Run, outcome: Outcome) -> State:
     run.record.flow_run = str(flow_run.id)
     with monitor.running():
         try:
+            for slip in run.slips:  # the terminal has had them
+                get_run_logger().warning("%s", plain(slip))
             previous: list[Any] = []
             for name in run.stage_names:
                 outcome.stage = name
@@ -95,34 +102,28 @@ def run_stages(run: Run, outcome: Outcome) -> State:
         except Exception as error:
             outcome.error = explained(error, run.settings)
             return Failed(message=plain(str(outcome.error)))
+        finally:
+            outcome.ended = time.monotonic()
     return Completed()
 
 
 def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -> Callable[..., State]:
     settings = run.settings
-    retries, timeout = settings.retries.get(name, 0), settings.timeouts.get(name) or None
-    delays = [retry_delay(settings.retry_delay, attempt) for attempt in range(min(retries, 50))]
+    retries = Retries(settings.retries.get(name, 0), settings.retry_delay)
+    timeout = settings.timeouts.get(name) or None
 
-    def worth_retrying(_task: Any, attempt: Any, state: State) -> bool:
-        if not isinstance(outcome.error, Exception):  # Prefect's timeout is none, and has unwound the stage
-            outcome.error = StageFailure(
-                f"It took longer than timeouts.{name} ({show_duration(timeout or 0)})."
-            )
-        if isinstance(outcome.error, Refusal):
-            return False
-        if attempt.run_count <= retries:
-            with monitor.in_task():
-                log.warning(
-                    "%s failed: %s Retry %d of %d follows.", name, outcome.error, attempt.run_count, retries
-                )
-        return True
+    def failed(error: Explained) -> None:
+        """Prefect counts all of a task's retries, so it is allowed one at a time."""
+        outcome.error = error
+        retries.note(run.saved(name))
+        if retries.grant(error):
+            stage.retries, stage.retry_delay_seconds = task_run.run_count, [retries.delay]
+            log.warning("%s failed: %s Retry %d of %d follows.", name, error, retries.used, retries.allowed)
 
     @task(
         name=name,
         task_run_name=name,
-        retries=retries,
-        retry_delay_seconds=delays or None,
-        retry_condition_fn=worth_retrying,
+        retries=0,
         timeout_seconds=timeout,
         cache_policy=NO_CACHE,
         persist_result=False,
@@ -133,12 +134,16 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
             if name == "preflight" and run.checks and task_run.run_count == 1:
                 monitor.show_checks(run.checks)
             try:
+                retries.note(run.saved(name))
                 worked = run.run_stage(name)
                 if name == "evaluate":
                     write_report(run)
             except Exception as error:
-                outcome.error = explained(error, settings)
+                failed(explained(error, settings))
                 raise StageFailure(plain(str(outcome.error))) from None
+            except asyncio.CancelledError:  # how Prefect's timeout unwinds a task
+                failed(StageFailure(f"It took longer than timeouts.{name} ({show_duration(timeout or 0)})."))
+                raise
             took = show_duration(run.record.stages[name].seconds)
             log.info("%s: %s", name, f"done, after {took} of work" if worked else "reused")
         return Completed() if worked else Completed(name="Reused")

@@ -4,8 +4,9 @@ import getpass
 import logging
 import os
 import sys
+import threading
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -13,13 +14,14 @@ import httpx
 
 from eagle3pipe.children import Child, Mark
 from eagle3pipe.errors import StageFailure
-from eagle3pipe.files import locked, read_json, write_json
+from eagle3pipe.files import locked, read_if_whole, write_json
 from eagle3pipe.processes import Process, claimed_port, end, home
 
 log = logging.getLogger(__name__)
 
 _USUAL_PORT = 4200
 _START_SECONDS = 600
+_CLOSING_SECONDS = 60
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -32,6 +34,7 @@ _NO_TELEMETRY = {
 class Server:
     api: str
     process: Process | None = None  # of the local one
+    _gone: threading.Event = field(default_factory=threading.Event, compare=False)
 
     @cached_property
     def ui(self) -> str | None:
@@ -46,16 +49,40 @@ class Server:
             return root
         return base and root + base.rstrip("/").removeprefix(httpx.URL(root).path.rstrip("/"))
 
-    def answers(self) -> bool:
+    def answers(self, patience: float = 30) -> bool:
         """The local one is asked something that needs its database, which may have been deleted."""
         try:
             if self.process is None:
-                return httpx.get(f"{self.api.rstrip('/')}/health", timeout=10).status_code < 500
+                return (
+                    httpx.get(f"{self.api.rstrip('/')}/health", timeout=min(patience, 10)).status_code < 500
+                )
             if not self.process.listens_on(httpx.URL(self.api).port or 0):  # a stranger may have got the port
                 return False
-            return httpx.post(f"{self.api}/flows/count", timeout=30, trust_env=False, verify=False).is_success
+            return httpx.post(
+                f"{self.api}/flows/count", timeout=patience, trust_env=False, verify=False
+            ).is_success
         except (httpx.HTTPError, httpx.InvalidURL):
             return False
+
+    def is_given_up(self, since: float) -> bool:
+        """After a run's end. Only a server that answers is waited for, and for a minute at most."""
+        waited = time.monotonic() - since
+        if waited > 1 and not self._gone.is_set():
+            if waited > _CLOSING_SECONDS or not self.answers(patience=5):
+                self._gone.set()
+            self._gone.wait(0.5)
+        return self._gone.is_set()
+
+    def exit_even_if_gone(self, status: int) -> None:
+        """At exit Prefect's client sends what it has left, and tries that for minutes."""
+
+        def leave(since: float) -> None:
+            time.sleep(0.5)
+            while not self.is_given_up(since):
+                time.sleep(0.1)
+            os._exit(status)
+
+        threading.Thread(target=leave, args=[time.monotonic()], daemon=True).start()
 
     def wait(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -124,9 +151,8 @@ def _folder() -> Path:
 
 
 def _local() -> Server | None:
-    if not (_folder() / "server.json").exists():
+    if (record := read_if_whole(_folder() / "server.json")) is None:
         return None
-    record = read_json(_folder() / "server.json")
     process = Process(**record["process"])
     return Server(record["api"], process) if process.alive else None
 

@@ -106,7 +106,7 @@ def extract(folder: Path, samples: int, url: str) -> float:
         canary = Canary(head, Likeness(store.layout.layer_ids, np.zeros(4), engine.min_cosine))
         works = [Work(split, [], split.ids)]
         async with client:
-            await Feed(Pool([client]), works, engine, SHARD_TOKENS, lambda *_: None, [0], canary).run()
+            await Feed(Pool([client], [0]), works, engine, SHARD_TOKENS, lambda *_: None, canary).run()
 
     began = time.perf_counter()
     asyncio.run(feed())

@@ -28,6 +28,14 @@ class StageFailure(Explained):
         self.log = log
 
 
+class Stalled(StageFailure):
+    """Work made no progress for too long, and whatever did it was ended."""
+
+
+class Damaged(Refusal):
+    """A stored file cannot be read. Each attempt at a stage first mends what it can, so this is retried."""
+
+
 class Lacking(StageFailure):
     """A stage found an earlier one's result damaged. The pipeline has that stage make up for it."""
 

@@ -3,16 +3,20 @@
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.errors import Damaged, Refusal
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 PARTIAL = ".partial"
@@ -109,6 +113,27 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(path.read_bytes(), path)
 
 
+def read_if_whole(path: Path) -> dict[str, Any] | None:
+    """For a file that can be made again. None if it is missing or damaged, as after a power cut."""
+    try:
+        return read_json(path)
+    except FileNotFoundError:
+        return None
+    except Damaged:
+        _warn_once(path)
+        return None
+
+
+@cache
+def _warn_once(path: Path) -> None:
+    log.warning("%s is damaged; it is made again when it is needed.", path)
+
+
+def has_content(path: Path) -> bool:
+    """A power cut can leave a file empty."""
+    return size_of(path) > 0
+
+
 def parse_json(text: bytes, path: Path) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(text)
@@ -119,10 +144,10 @@ def parse_json(text: bytes, path: Path) -> dict[str, Any]:
     return content
 
 
-def damaged_file(path: Path, how: str) -> Refusal:
-    return Refusal(
+def damaged_file(path: Path, how: str) -> Damaged:
+    return Damaged(
         f"{path} is damaged or was not written by eagle3pipe ({how}).",
-        "Restore it, or delete it to have it made again.",
+        "Restore it, or repeat the run's command, which makes it again if it can.",
     )
 
 

@@ -28,6 +28,16 @@ class Process:
     def alive(self) -> bool:
         return _birth(self.pid) == self.birth
 
+    @property
+    def suspended(self) -> bool:
+        """By SIGSTOP, or by a debugger."""
+        return _status(self.pid)[0] in ("T", "t")
+
+    @property
+    def working(self) -> bool:
+        """At this instant: it runs, or waits for a core or a disk."""
+        return _status(self.pid)[0] in ("R", "D")
+
     def listens_on(self, port: int) -> bool:
         with suppress(psutil.Error):
             sockets = psutil.Process(self.pid).net_connections("tcp")
@@ -40,13 +50,18 @@ class Process:
                 os.kill(self.pid, number)
 
 
+def _status(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the state on. A process that is gone counts as a zombie."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() or ["Z"]
+    except OSError:
+        return ["Z"]
+
+
 def _birth(pid: int) -> str | None:
     """Boot id and start tick: unlike a wall-clock start time, they hold when the clock is set."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return None
+    state, *fields = _status(pid)
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return None if state == "Z" else f"{boot}:{fields[18]}"
 
 
@@ -55,6 +70,7 @@ def end(processes: list[Process], grace: float) -> None:
     for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 60.0)):
         for process in processes:
             process.signal(number)
+            process.signal(signal.SIGCONT)  # a suspended process acts on no request
         deadline = time.monotonic() + patience
         while any(process.alive for process in processes) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -13,6 +13,8 @@ _NAMED_SECRET = re.compile(
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+# Any part of such an address may be its secret. One that `${oc.env:NAME}` stands for has no `://`.
+_NOTIFY_ADDRESSES = re.compile(r"(\bnotify(?:[.\w]*=(?!\*\*\*)(?=.*://)|:\s+urls:(?=[\s\S]*://))).*")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -22,6 +24,7 @@ def printable(text: str) -> str:
 
 def hide(text: str) -> str:
     """Hides secret environment variables' values, `A_TOKEN=value`, `--a-key value` and passwords in URLs."""
+    text = _NOTIFY_ADDRESSES.sub(lambda match: match[1] + HIDDEN, text)
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, HIDDEN)

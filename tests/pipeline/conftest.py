@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from flows.cli import main
 from tests import tiny
 from tests.pipeline.runs import RELEASED, Job, unpack
 
@@ -44,3 +45,13 @@ def stored(tmp_path, monkeypatch):
     unpack("format1.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
     return Job(tmp_path / "run", *RELEASED, "train.checkpoint_every=2")
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([str(each) for each in arguments])
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return run

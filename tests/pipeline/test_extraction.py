@@ -14,10 +14,10 @@ from eagle3pipe.engine.backends import launch_for, replica_command
 from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.resident import find_engine, use_engine
 from eagle3pipe.errors import StageFailure
+from eagle3pipe.pipeline.cleaning import superseded
 from eagle3pipe.pipeline.importing import import_hidden_states
 from eagle3pipe.pipeline.report.summary import describe_extraction
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.pipeline.upkeep import superseded
 from eagle3pipe.processes import free_port
 from tests import tiny
 from tests.pipeline.proxy import change_states, proxied
@@ -168,14 +168,6 @@ def test_a_sample_that_fails_when_its_shard_is_rebuilt_is_set_aside(copy):
         assert job.run() == ["extract"]
     assert list(split.set_aside()) == [doomed.sample_id]
     copy.assert_each_sample_is_stored_once()
-
-
-def test_a_lost_shard_record_is_made_up_for_before_training(job):
-    job.run()
-    store = job.artifacts().training.store
-    (store.folder / "shard-000001.json").unlink()
-    assert job.run() == ["extract"]
-    job.assert_each_sample_is_stored_once()
 
 
 def test_a_replica_that_is_up_but_fails_every_request_costs_no_sample(job, caplog):

@@ -14,7 +14,6 @@ from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.processes import free_port
 from eagle3pipe.store.checkpoints import newest_checkpoint
 from eagle3pipe.store.record import hold, loads_of
-from flows.cli import main
 from tests import tiny
 from tests.pipeline.proxy import proxied
 
@@ -25,16 +24,6 @@ ALL = ["prepare", "fetch", "extract", "train", "export", "evaluate"]
 def job(copy):
     """So every test here also resumes a run folder somewhere else."""
     return copy
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main([str(each) for each in arguments])
-        return ended.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 def to_do(job, *overrides):
@@ -89,8 +78,8 @@ def test_a_moved_folder_retrains_without_model_data_or_engine(job, llama, tmp_pa
     assert loads_of(job.folder) == loads and "Attached" not in caplog.text
 
     status, listed = command("clean", job.folder, "--yes")
-    assert status == 0 and str(first_draft) in listed and not first_draft.exists()
-    assert "a training with train.max_steps=None" in listed
+    assert status == 0 and first_draft.exists() and len(list(job.folder.glob("checkpoints/*"))) == 1
+    assert "a training with train.max_steps=None" in listed.partition("Superseded:")[2]
     assert job.run("train.max_steps=2") == []
 
 
@@ -226,7 +215,7 @@ def test_inspect_shows_the_targets_answers_in_input_order(job, command):
 
 
 def test_clean_works_when_nothing_can_be_written(job):
-    superseded = job.folder / "drafts/0123456789abcdef"
+    superseded = job.folder / "evaluations/0123456789abcdef"
     superseded.mkdir()
     subprocess.run(
         ["sh", "-c", 'ulimit -f 0; exec "$0" -m flows.cli clean "$1" --yes', sys.executable, job.folder],
@@ -238,7 +227,6 @@ def test_clean_works_when_nothing_can_be_written(job):
 
 def test_clean_removes_nothing_unconfirmed(job, command, monkeypatch):
     before = job.shard_files()
-    job.run("data.temperature=0.5", "until=extract")
     monkeypatch.setattr("builtins.input", lambda _: "")
-    assert "Nothing was removed" in command("clean", job.folder)[1]
-    assert job.shard_files().items() > before.items()
+    assert "Nothing was removed" in command("clean", job.folder, job.artifacts().training.store.folder)[1]
+    assert job.shard_files() == before

@@ -147,17 +147,32 @@ def test_a_damaged_shard_is_condemned_and_never_consumed(undisturbed, target, tm
     assert_same(run.weights(), undisturbed.weights())
 
 
-def test_non_finite_steps_are_skipped_up_to_a_cap_and_replace_no_checkpoint(target, tmp_path):
-    made = list(sequences(target.path))
-    made[7] = replace(made[7], states=np.full_like(made[7].states, NAN))
-    run = Run(tmp_path, target, made, epochs=3, max_skipped_steps=1, checkpoint_every=1)
-    with pytest.raises(StageFailure, match=r"2 steps had a non-finite .* Lower train.lr"):
-        run.train()
-    assert read_position(run.folder).step == max(r["step"] for r in run.metrics() if not r["skipped"])
-    run.change(max_skipped_steps=3)
+def with_nan(target, numbers):
+    made = sequences(target.path)
+    return [
+        replace(each, states=np.full_like(each.states, NAN)) if number in numbers else each
+        for number, each in enumerate(made)
+    ]
+
+
+def test_non_finite_steps_are_skipped_and_only_those_in_a_row_count(target, tmp_path):
+    run = Run(tmp_path, target, with_nan(target, [7]), epochs=6, max_skipped_steps=2)
     assert run.train() == "finished"
     assert [r["skipped"] for r in run.metrics()] == [TRAIN_IDS[7] in r["sample_ids"] for r in run.metrics()]
+    assert sum(r["skipped"] for r in run.metrics()) == 6
     assert all(tensor.isfinite().all() for tensor in run.weights().values())
+
+
+def test_too_many_in_a_row_end_the_training_also_across_a_resume(target, tmp_path):
+    rounds = [Round(n, 0, 1, TRAIN_IDS[4 * n : 4 * n + 4], n / 6, (n + 1) / 6) for n in range(6)]
+    run = Run(tmp_path, target, with_nan(target, range(4, 24)), rounds[:3], epochs=1, max_skipped_steps=2)
+    assert run.train() == "needs_round"
+    publish_round(run.folder, rounds[3])
+    with pytest.raises(StageFailure, match=r"3 steps in a row had a non-finite .* Lower train.lr"):
+        run.train()
+    assert read_position(run.folder).step == 3 and all(
+        each.isfinite().all() for each in run.weights().values()
+    )
 
 
 def test_diverged_weights_are_never_saved(target, tmp_path):

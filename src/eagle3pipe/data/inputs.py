@@ -1,6 +1,7 @@
 """What decides the content of a SampleSet. Cheap: files are hashed once, and the hub is asked once."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import xxhash
 
 from eagle3pipe.data.locations import NotFound, locate
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import fingerprint, read_json, write_json
+from eagle3pipe.files import fingerprint, read_if_whole, write_json
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.inputs import READING, SAMPLES, TOKENIZING, named_inputs
@@ -52,8 +53,7 @@ def _memory_path(run_dir: Path) -> Path:
 
 
 def _recall(run_dir: Path) -> dict[str, Any]:
-    path = _memory_path(run_dir)
-    return read_json(path) if path.exists() else {"files": {}, "sources": {}, "commits": {}}
+    return read_if_whole(_memory_path(run_dir)) or {"files": {}, "sources": {}, "commits": {}}
 
 
 def _contents(source: Source, run_dir: Path, setting: str) -> str:
@@ -76,10 +76,21 @@ def _contents(source: Source, run_dir: Path, setting: str) -> str:
     return str(memory["sources"][key])
 
 
+def file_stamps(sources: list[Source], setting: str) -> dict[str, list[int]]:
+    """Of the files that they name now. Any write, replacement, addition or removal changes the result."""
+    with suppress(Refusal, OSError):
+        return {str(file): _stamp(file) for source in sources for file in locate(source, setting).files}
+    return {}
+
+
+def _stamp(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def _digest(file: Path, known: dict[str, Any]) -> str:
     try:
-        status, name = file.stat(), str(file.absolute())
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        stamp, name = _stamp(file), str(file.absolute())
         if name not in known or known[name]["stamp"] != stamp:
             digest = xxhash.xxh3_128()
             with file.open("rb") as stream:

@@ -53,8 +53,14 @@ class HoldOut:
         return prompt in self._held
 
 
-def prepare_samples(data: DataSettings, model: ModelSettings, target: Target, folder: Path) -> SampleSet:
-    """`folder` is `samples/<fingerprint>` in the run folder."""
+def prepare_samples(
+    data: DataSettings,
+    model: ModelSettings,
+    target: Target,
+    folder: Path,
+    confirm: Callable[[], None] = lambda: None,
+) -> SampleSet:
+    """`folder` is `samples/<fingerprint>` in the run folder. `confirm` may raise once all rows are read."""
     run_dir = folder.parents[1]
     converter = _converter(data, load_chat(model, target))
     if data.max_samples is None and len({entry.weight for entry in data.mix}) > 1:
@@ -65,7 +71,7 @@ def prepare_samples(data: DataSettings, model: ModelSettings, target: Target, fo
     rows = interleave(streams, [entry.weight for entry in data.mix] or [1])
     with closing(convert_rows(converter, rows)) as outcomes:
         samples = _store(
-            outcomes, HoldOut(data).holds_out, data.max_samples, converter.chat, folder, _name(data)
+            outcomes, HoldOut(data).holds_out, data.max_samples, converter.chat, folder, _name(data), confirm
         )
     check_rejections(samples, data)
     log.info("Prepared %s.", describe(samples))
@@ -79,18 +85,19 @@ def prepare_evaluation(
     target: Target,
     samples: SampleSet,
     folder: Path,
+    confirm: Callable[[], None] = lambda: None,
 ) -> SampleSet:
     """Prompts that the target is to answer greedily: those of `evaluate.path`, else the held-out ones."""
     chat = load_chat(model, target)
     if evaluate.path is None:
-        return _store(_held_out_prompts(samples), _always, evaluate.max_samples, chat, folder, name=None)
+        return _store(_held_out_prompts(samples), _always, evaluate.max_samples, chat, folder, None, confirm)
     config = data.config if evaluate.path == data.path else None
     source = Source(path=evaluate.path, config=config, columns=data.columns, roles=data.roles)
     reading = Reading(source, answers=False, joint=chat.template.joint, borrowed=True)
     stream = read_source(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
     converter, name = Converter(chat, [reading], True, data.max_length), f"evaluate.path={evaluate.path}"
     with closing(convert_rows(converter, interleave([stream], [1]))) as outcomes:
-        prompts = _store(outcomes, _always, evaluate.max_samples, chat, folder, name)
+        prompts = _store(outcomes, _always, evaluate.max_samples, chat, folder, name, confirm)
     if prompts.summary["rejected"]:
         log.warning("%s gave %s; see %s.", name, describe(prompts), prompts.rejected_path)
     if trained := sum(samples.trains_on(prompt.input_ids) for prompt in prompts):
@@ -209,6 +216,7 @@ def _store(
     chat: Chat,
     folder: Path,
     name: str | None,
+    confirm: Callable[[], None],
 ) -> SampleSet:
     """`name` is the setting that the rows come from. Without one, an empty set is no error."""
     rejections, rows = _Rejections(), 0
@@ -231,6 +239,7 @@ def _store(
                 if rows % 256 == 0:
                     progress.update(counts["samples"])
             progress.update(counts["samples"], total=counts["samples"])
+        confirm()
         if name is not None and not counts["samples"]:
             shown = _show_rejected(temporary / REJECTED, folder)
             if not rows:

@@ -19,7 +19,7 @@ from eagle3pipe.drafts.kinds import KINDS, kind_reading, shape_of
 from eagle3pipe.drafts.stored import read_layer_ids
 from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import file_digest, fingerprint, read_json, write_json
+from eagle3pipe.files import file_digest, fingerprint, read_if_whole, write_json
 from eagle3pipe.hub import download, hub_errors
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.target.facts import Target
@@ -130,7 +130,7 @@ def layer_ids_of(
 def find_warm_start(source: str, run_dir: Path) -> WarmStart:
     """A hub draft is resolved once for a run folder. A local one is looked at whenever it is there."""
     record = run_dir / RECORD_FILE
-    known = read_json(record)["drafts"] if record.exists() else {}
+    known = (read_if_whole(record) or {}).get("drafts", {})
     earlier = WarmStart(**known[source]) if source in known else None
     folder = Path(source).expanduser()
     if folder.is_dir():

@@ -44,7 +44,7 @@ class Canary:
         self, client: Client, prompts: list[list[int]], known: Known, temperature: float, top_p: float
     ) -> Examination:
         """Makes all of its requests whatever it finds, so that dummy weights can rehearse them."""
-        pool, found = Pool([client]), Examination()
+        pool, found = Pool([client], prompts[0]), Examination()
         greedy = [Request(prompt, ANSWER_TOKENS, logprobs=CANDIDATES) for prompt in prompts]
         batched = await asyncio.gather(*map(pool.complete, greedy))
         await asyncio.to_thread(self._judge_last_layer, found, batched)

@@ -20,6 +20,15 @@ class RequestFailed(Exception):
         super().__init__(reason)
         self.status = status  # of the reply, if one came
 
+    @property
+    def is_the_servers(self) -> bool:
+        """A restart may mend that, unlike a wrong request or a full hand-over folder."""
+        return isinstance(self, NoAnswer) or (self.status or 0) >= 500
+
+
+class NoAnswer(RequestFailed):
+    """Within engine.request_timeout."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -141,7 +150,7 @@ class Client:
         try:
             response = await self._http.request("GET" if body is None else "POST", route, json=body)
         except httpx.ReadTimeout as error:
-            raise RequestFailed(f"no answer within engine.request_timeout ({self._timeout:.0f} s)") from error
+            raise NoAnswer(f"no answer within engine.request_timeout ({self._timeout:.0f} s)") from error
         except httpx.HTTPError as error:
             raise RequestFailed(f"{route} failed: {error!r}") from error
         if (status := response.status_code) != 200:

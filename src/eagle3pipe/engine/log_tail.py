@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from eagle3pipe.engine.server_log import root_cause
+from eagle3pipe.engine.server_log import root_cause, tells_of_a_crash
 from eagle3pipe.errors import StageFailure
 
 log = logging.getLogger("eagle3pipe.engine.server")
@@ -43,10 +43,19 @@ def relay_log(path: Path) -> Iterator[None]:
         done.set()
 
 
-def why_it_died(path: Path, what: str) -> StageFailure:
+def _tail(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        text = file.read().decode(errors="replace")
+        return file.read().decode(errors="replace")
+
+
+def has_crashed(path: Path) -> bool:
+    """A server may linger after its workers have failed."""
+    return tells_of_a_crash(_tail(path))
+
+
+def why_it_died(path: Path, what: str) -> StageFailure:
+    text = _tail(path)
     if "eagle3pipe: the server ended with status -9" in text and "Traceback" not in text:
         return StageFailure(f"{what}: it was killed (SIGKILL), by hand or for lack of memory.", log=path)
     return StageFailure(f"{what}: {root_cause(text)}", log=path)

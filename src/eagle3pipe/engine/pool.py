@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
-from eagle3pipe.engine.client import Client, Completion, Request, RequestFailed, healthy
+from eagle3pipe.engine.client import Client, Completion, NoAnswer, Request, RequestFailed, healthy
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +16,17 @@ class EngineLost(Exception):
     """No server answers any more."""
 
 
+class EngineStuck(EngineLost):
+    """The last one still answers /health. The text says what it fails at."""
+
+
 class Pool:
-    def __init__(self, clients: list[Client]) -> None:
+    def __init__(
+        self, clients: list[Client], known_good: list[int], on_answer: Callable[[], None] = lambda: None
+    ) -> None:
+        self._known_good = Request(known_good)  # it tells a bad sample from a bad server
+        self._on_answer = on_answer
+        self._loss = EngineLost()
         self._load = dict.fromkeys(clients, 0)  # requests in flight, for each server that is still there
         self._failures_in_a_row = dict.fromkeys(clients, 0)
         self._checking = asyncio.Lock()
@@ -33,10 +43,11 @@ class Pool:
             try:
                 completion = await client.complete(request)
                 self._failures_in_a_row[client] = 0
+                self._on_answer()
                 return completion
             except RequestFailed as error:
                 self._failures_in_a_row[client] += 1
-                if await self._still_there(client):
+                if await self._still_there(client, error):
                     failed_on.append(client)
                     if len(failed_on) == _ATTEMPTS:
                         raise
@@ -45,14 +56,32 @@ class Pool:
             finally:
                 if client in self._load:
                     self._load[client] -= 1
-        raise EngineLost
+        raise self._loss
 
-    async def _still_there(self, client: Client) -> bool:
+    async def require_an_answer(self) -> None:
+        """Raises RequestFailed if the servers fail even on a prompt that is known to work."""
+        await self.complete(self._known_good)
+
+    async def _still_there(self, client: Client, error: RequestFailed) -> bool:
         async with self._checking:
-            others_work = any(self._failures_in_a_row[each] == 0 for each in self._load)
-            broken = others_work and self._failures_in_a_row[client] >= _BROKEN_AFTER
-            if client in self._load and (broken or not await asyncio.to_thread(healthy, client.url)):
+            if client in self._load and (loss := await self._loss_of(client, error)):
+                self._loss = loss
                 del self._load[client]
                 if self._load:
                     log.warning("Lost the engine at %s; its work moves to the others.", client.url)
         return client in self._load
+
+    async def _loss_of(self, client: Client, error: RequestFailed) -> EngineLost | None:
+        others_work = any(self._failures_in_a_row[each] == 0 for each in self._load)
+        broken = others_work and self._failures_in_a_row[client] >= _BROKEN_AFTER
+        if broken or not await asyncio.to_thread(healthy, client.url):
+            return EngineLost()
+        if isinstance(error, NoAnswer):
+            try:
+                await client.complete(self._known_good)
+                self._on_answer()
+            except NoAnswer as silence:
+                return EngineStuck(f"it answers /health, but no request ({silence})")
+            except RequestFailed as failure:
+                log.debug("The engine answers, though with an error: %s", failure)
+        return None

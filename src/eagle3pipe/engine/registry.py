@@ -1,14 +1,16 @@
 """The engines that are up on this machine, each in a folder named by its fingerprint."""
 
 import fcntl
+import os
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from eagle3pipe.children import Mark
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import locked, read_json
+from eagle3pipe.files import locked, read_if_whole
 from eagle3pipe.processes import Process, end, home
 
 RECORD = "engine.json"
@@ -27,9 +29,7 @@ class Resident:
 
     @staticmethod
     def read(folder: Path) -> "Resident | None":
-        try:
-            record = read_json(folder / RECORD)
-        except FileNotFoundError:
+        if (record := read_if_whole(folder / RECORD)) is None:
             return None
         return Resident(folder, **{**record, "server": Process(**record["server"])})
 
@@ -71,8 +71,22 @@ class Resident:
 
     @property
     def idle_timeout(self) -> float:
-        """As the run that last used it asked."""
-        return float((self.folder / "idle_timeout").read_text())
+        """The longest that any of its runs has asked for."""
+        return float((self.folder / "idle_timeout").read_text() or 0)
+
+    def note_answer(self) -> None:
+        """So that another run, to which it is silent, does not take it for stuck."""
+        with suppress(OSError):
+            (self.folder / "answered").write_text(str(os.getpid()))
+
+    def answered_another_within(self, seconds: float) -> bool:
+        with suppress(OSError):
+            path = self.folder / "answered"
+            return (
+                path.read_text() not in ("", str(os.getpid()))
+                and time.time() - path.stat().st_mtime < seconds
+            )
+        return False
 
     def await_last_words(self) -> None:
         """Give a dying engine a moment to finish its log, to which its keeper adds the exit status."""

@@ -20,6 +20,7 @@ from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.log_tail import relay_log, why_it_died
 from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, registered
 from eagle3pipe.engine.server_log import load_progress
+from eagle3pipe.engine.stalls import await_answer, watching_engine
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import atomic, fingerprint, locked
 from eagle3pipe.processes import claimed_port
@@ -27,10 +28,10 @@ from eagle3pipe.progress import track
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.target.facts import Target
 from eagle3pipe.units import show_duration
+from eagle3pipe.watchdog import USUAL_SECONDS, Watch
 
 log = logging.getLogger(__name__)
 
-_HUNG_SECONDS = 180  # an engine that once answered and is silent for this long is given up
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -52,9 +53,9 @@ def use_engine(
     alone = not in_use(folder)
     with locked(folder / "users.lock", fcntl.LOCK_SH):
         with locked(engines_folder() / "start.lock") as lock:
-            with atomic(folder / "idle_timeout") as temporary:
-                temporary.write_text(str(engine.idle_timeout))
             resident = find_engine(launch, target)
+            with atomic(folder / "idle_timeout") as temporary:
+                temporary.write_text(str(max(engine.idle_timeout, resident.idle_timeout if resident else 0)))
             if resident is None:
                 _start(launch, target, folder, lock, run_dir)
             else:
@@ -141,27 +142,31 @@ def _started(folder: Path) -> Resident:
 
 def _wait_until_healthy(resident: Resident, engine: EngineSettings) -> None:
     answered = resident.folder / "answered"
-    if healthy(resident.url):
-        answered.touch()
+    if answered.exists():
+        await_answer(resident, "The engine died")
         return
-    loading = not answered.exists()
-    patience = engine.load_timeout if loading else _HUNG_SECONDS
+    with watching_engine(resident, "loading the model", "slow", USUAL_SECONDS) as watch:
+        if not healthy(resident.url):
+            _await_load(resident, engine.load_timeout, watch)
+    answered.touch()
+
+
+def _await_load(resident: Resident, patience: float, watch: Watch) -> None:
     deadline = time.monotonic() + patience
     with track("load", None, "files") as progress:
         while not healthy(resident.url):
             if not resident.server.alive:
                 resident.await_last_words()
                 resident.stop()
-                raise why_it_died(resident.log, "The engine died" + (" while loading" if loading else ""))
+                raise why_it_died(resident.log, "The engine died while loading")
             if time.monotonic() > deadline:
-                if not loading:
-                    resident.stop()
-                    raise why_it_died(resident.log, "The engine stopped answering and was ended")
                 raise StageFailure(
                     f"The engine is still loading after engine.load_timeout ({show_duration(patience)}). It "
                     "was left running: repeat the command to wait longer, or run `eagle3pipe engine stop`.",
                     log=resident.log,
                 )
-            progress.update(*(load_progress(resident.log.read_text(errors="replace")) or (0, None)))
+            done, total = load_progress(resident.log.read_text(errors="replace")) or (0, None)
+            if done != progress.done:
+                watch.moved()
+            progress.update(done, total)
             time.sleep(0.5)
-    answered.touch()

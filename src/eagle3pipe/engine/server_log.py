@@ -29,6 +29,10 @@ def load_progress(log: str) -> tuple[int, int] | None:
     return max(counts, key=lambda count: count[::-1], default=None)
 
 
+def tells_of_a_crash(log: str) -> bool:
+    return bool(_FATAL.search(log) or _CRASH.search(log))
+
+
 def root_cause(log: str) -> str:
     """The error of the process that failed first.
 

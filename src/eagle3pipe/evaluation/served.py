@@ -17,12 +17,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from eagle3pipe.engine.client import Client, Request, RequestFailed, healthy
 from eagle3pipe.engine.installed import INSTALL_FIX, engine_python, find_vllm
 from eagle3pipe.engine.launch import Launch
-from eagle3pipe.engine.log_tail import why_it_died
 from eagle3pipe.engine.registry import Resident, list_engines
 from eagle3pipe.engine.resident import find_engine, release, use_engine
+from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why_it_was_lost
 from eagle3pipe.engine.vllm import Speculation, serving_launch
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.files import fingerprint, read_json, write_json
+from eagle3pipe.files import fingerprint, read_if_whole, read_json, write_json
 from eagle3pipe.progress import track
 from eagle3pipe.samples import supervised_spans
 from eagle3pipe.settings import Settings
@@ -32,6 +32,7 @@ from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import download_weights
+from eagle3pipe.watchdog import Watch
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def measure_served(
         path = (
             folder / f"server-{fingerprint([launch.command, launch.env, settings.engine.concurrency])}.json"
         )
-        if not path.exists():
+        if read_if_whole(path) is None:
             write_json(path, vars(_measure(name, launch, settings, target, turns, stop_token_ids)))
         return Measured(**read_json(path))
 
@@ -178,34 +179,39 @@ def _measure(
     requests = [Request(prompt, len(stored), stop_token_ids=tuple(stop)) for prompt, stored in turns]
     with use_engine(launch, target, engine, settings.run_dir) as resident:
         try:
-            measured = asyncio.run(_ask(resident, requests, engine))
+            with watching_engine(resident, f"serving {name}", "slow", answer_seconds(engine)) as watch:
+                measured = asyncio.run(_ask(resident, requests, engine, watch))
         except RequestFailed as error:
-            failed = f"vLLM failed a request {name} ({error})"
-            if healthy(resident.url):
-                raise StageFailure(f"{failed}.", log=resident.log) from error
-            raise why_it_died(resident.log, failed) from error
+            if not healthy(resident.url):
+                raise why_it_was_lost(resident, f"while serving {name}") from error
+            if error.is_the_servers:
+                raise stuck(resident, f"it failed a request {name} ({error})", engine) from error
+            raise StageFailure(f"vLLM failed a request {name} ({error}).", log=resident.log) from error
     release(resident)
     return measured
 
 
-async def _ask(resident: Resident, requests: list[Request], engine: EngineSettings) -> Measured:
+async def _ask(resident: Resident, requests: list[Request], engine: EngineSettings, watch: Watch) -> Measured:
     async with Client(resident.url, resident.key, engine.request_timeout) as client:
         first = requests[0]
         await client.answer(replace(first, max_tokens=min(first.max_tokens, 16)))  # it compiles kernels
         before = read_counters(await client.metrics())
-        answers, rate_batched = await _timed(client, requests, engine.concurrency)
+        answers, rate_batched = await _timed(client, requests, engine.concurrency, watch)
         counters = read_counters(await client.metrics()) - before
-        _, rate_alone = await _timed(client, requests[:_ALONE], 1)
+        _, rate_alone = await _timed(client, requests[:_ALONE], 1, watch)
     return Measured(answers, counters, rate_alone, rate_batched)
 
 
-async def _timed(client: Client, requests: list[Request], at_once: int) -> tuple[list[list[int]], float]:
+async def _timed(
+    client: Client, requests: list[Request], at_once: int, watch: Watch
+) -> tuple[list[list[int]], float]:
     """The answers, and their tokens per second of wall time, prefill included."""
     slots = asyncio.Semaphore(at_once)
 
     async def answer(request: Request) -> list[int]:
         async with slots:
             tokens = await client.answer(request)
+        watch.moved(pace="steady")
         progress.advance()
         return tokens
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from eagle3pipe.engine.canary import Canary
-from eagle3pipe.engine.client import Request, RequestFailed
-from eagle3pipe.engine.pool import Pool
+from eagle3pipe.engine.client import RequestFailed
+from eagle3pipe.engine.pool import EngineStuck, Pool
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.extraction.audit import Audit, WrongAnswers, WrongStates, is_audited
 from eagle3pipe.extraction.capture import NextPrompt, generate, prefill
@@ -22,7 +22,7 @@ from eagle3pipe.progress import Progress, track
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.shard_file import Sequence
-from eagle3pipe.store.shards import Shard
+from eagle3pipe.store.shards import DISTRUSTED, Shard
 from eagle3pipe.store.split import Split
 
 log = logging.getLogger(__name__)
@@ -55,11 +55,9 @@ class Feed:
         engine: EngineSettings,
         max_tokens: int,
         next_prompt: NextPrompt,
-        known_good: list[int],
         canary: Canary,
     ) -> None:
         self._audit = Audit(pool, canary)
-        self._known_good = known_good
         self._pool = pool
         self._works = works
         self._engine = engine
@@ -86,7 +84,7 @@ class Feed:
         """Only a share of the samples is checked, so a wrong one stands for others that were not seen."""
         for split, packer in self._packers.items():
             for shard in map(split.store.shard, packer.committed):
-                split.store.condemn(shard, "the engine that wrote it failed on a later sample")
+                split.store.condemn(shard, DISTRUSTED)
                 split.store.path(shard.name).unlink()  # or `verify` would find it whole
         count, again = sum(len(packer.committed) for packer in self._packers.values()), "prefilled"
         if isinstance(fault, WrongAnswers):
@@ -106,6 +104,8 @@ class Feed:
                 await self._pump(progress)
             for packer in self._packers.values():
                 packer.seal()
+            if self._failures_in_a_row:  # the last samples may have met an engine that had just broken
+                await self._require_a_sound_engine()
             for split, failed in self._failed.items():
                 if failed:
                     split.record_set_aside(split.set_aside() | failed)
@@ -195,6 +195,7 @@ class Feed:
     async def _set_aside(self, item: _Item, reason: str) -> None:
         """Nothing is recorded if this fails, so the next attempt tries every sample again."""
         if item.vital:
+            await self._require_a_sound_engine()
             raise StageFailure(
                 f"The engine now fails on sample {item.sample.id}, which training has begun on: {reason}.",
                 "If it keeps failing, redo=train starts the training again without it.",
@@ -203,20 +204,22 @@ class Feed:
         failed[item.sample.id] = reason
         self._failures_in_a_row += 1
         count, total = len(failed) + int((~item.split.usable()).sum()), len(item.split.ids)
-        if count == total or (
-            self._failures_in_a_row % _FAILURES_IN_A_ROW == 0 and not await self._works_at_all()
-        ):
+        too_many = count > math.ceil(self._engine.max_set_aside * total)
+        if too_many or self._failures_in_a_row % _FAILURES_IN_A_ROW == 0:
+            await self._require_a_sound_engine()
+        if count == total:
             raise StageFailure(f"The engine fails on every sample: {reason}.")
-        if count > math.ceil(self._engine.max_set_aside * total):
+        if too_many:
             raise StageFailure(
                 f"The engine failed on {count} of {total} samples, which is more than "
                 f"engine.max_set_aside={self._engine.max_set_aside}. The last failure: {reason}."
             )
         log.warning("Set sample %s aside: %s. See %s", item.sample.id, reason, item.split.set_aside_path)
 
-    async def _works_at_all(self) -> bool:
+    async def _require_a_sound_engine(self) -> None:
         try:
-            await self._pool.complete(Request(self._known_good))
-        except RequestFailed:
-            return False
-        return True
+            await self._pool.require_an_answer()
+        except RequestFailed as error:
+            if error.is_the_servers:
+                raise EngineStuck(f"it fails on every sample ({error})") from error
+            raise StageFailure(f"The engine fails on every sample: {error}.") from error

@@ -15,11 +15,11 @@ from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client, RequestFailed, healthy
 from eagle3pipe.engine.handover import keep_swept
 from eagle3pipe.engine.likeness import Likeness
-from eagle3pipe.engine.log_tail import why_it_died
 from eagle3pipe.engine.logits import Head
-from eagle3pipe.engine.pool import EngineLost, Pool
+from eagle3pipe.engine.pool import EngineLost, EngineStuck, Pool
 from eagle3pipe.engine.registry import Resident, list_engines
 from eagle3pipe.engine.resident import find_engine, release, use_engine
+from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why_it_was_lost
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.capture import NextPrompt
 from eagle3pipe.extraction.feed import Feed
@@ -32,16 +32,14 @@ from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.split import Split
 from eagle3pipe.target.facts import Target
+from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import download_weights
+from eagle3pipe.watchdog import Watch
 
 log = logging.getLogger(__name__)
 
 _CANARY_PROMPT_TOKENS = 64
 _CANARY_SECONDS = 900  # a first request may compile kernels
-
-
-class _Stuck(Exception):
-    pass
 
 
 class Engines:
@@ -85,21 +83,19 @@ class Engines:
                     log.warning("Prefilling %s again: %s.", work.split.store.path(shard.name), shard.damage)
         urls, key = self._reach()
         log_path = self._resident.log if self._resident else None
+        resident, engine = self._resident, self._settings.engine
         try:
-            asyncio.run(self._extract(urls, key, works))
+            with watching_engine(resident, "answering the canary", "slow", answer_seconds(engine)) as watch:
+                asyncio.run(self._extract(urls, key, works, watch))
+        except EngineStuck as error:
+            raise stuck(resident, str(error), engine) from None
         except EngineLost:
-            if self._resident is None:
-                raise _no_replica(urls) from None
-            self._resident.await_last_words()
-            raise why_it_died(self._resident.log, "The engine was lost during extraction") from None
-        except _Stuck:
-            self._attachment.close()
-            if self._resident:  # or every later attempt would attach to it again
-                release(self._resident)
-            raise StageFailure(
-                "The engine is stuck: it answers /health, but not the canary.", log=log_path
-            ) from None
+            raise why_it_was_lost(resident, "during extraction") if resident else _no_replica(urls) from None
         except RequestFailed as error:
+            if resident and not healthy(resident.url):
+                raise why_it_was_lost(resident, "during the canary") from None
+            if error.is_the_servers:
+                raise stuck(resident, f"it answers /health, but not the canary ({error})", engine) from None
             raise StageFailure(f"The engine failed the canary's requests: {error}.", log=log_path) from error
         except StageFailure as error:
             error.log = error.log or log_path
@@ -130,12 +126,18 @@ class Engines:
             launch = launch_for(self._settings, self._target)
             if find_engine(launch, self._target) is None:
                 download_weights(self._target)  # only a moved run folder has anything left to fetch here
+                require_unchanged(self._target)
             self._resident = self._attachment.enter_context(
                 use_engine(launch, self._target, engine, self._settings.run_dir)
             )
         return [self._resident.url], self._resident.key
 
-    async def _extract(self, urls: list[str], key: str | None, works: list[Work]) -> None:
+    async def _extract(self, urls: list[str], key: str | None, works: list[Work], watch: Watch) -> None:
+        def on_answer() -> None:
+            watch.moved("extracting", "steady")
+            if self._resident:
+                self._resident.note_answer()
+
         engine = self._settings.engine
         async with AsyncExitStack() as stack:
             clients: list[Client] = []
@@ -152,9 +154,12 @@ class Engines:
             if handover:
                 sweeping = keep_swept(Path(handover).expanduser(), 2 * engine.request_timeout)
                 stack.callback(asyncio.create_task(sweeping).cancel)
-            max_tokens, known_good = self._settings.shards.max_tokens, self._canary_prompts()[-1]
-            pool = Pool(clients)
-            await Feed(pool, works, engine, max_tokens, self._next_prompt, known_good, self._canary).run()
+            pool, max_tokens = (
+                Pool(clients, self._canary_prompts()[-1], on_answer),
+                self._settings.shards.max_tokens,
+            )
+            watch.moved("extracting")  # the first batch may compile kernels too
+            await Feed(pool, works, engine, max_tokens, self._next_prompt, self._canary).run()
 
     @cached_property
     def _canary(self) -> canary.Canary:
@@ -176,7 +181,7 @@ class Engines:
                 await canary.check_tokenizer(client, split.samples.tokenizer_probe)
                 found = await self._canary.examine(client, prompts, known, *sampling)
         except TimeoutError:
-            raise _Stuck from None
+            raise EngineStuck("it answers /health, but not the canary") from None
         verdict = "failed" if found.faults else "passed"
         log.info(
             "The canary %s, for layers %s: %s.", verdict, self._layout.layer_ids, "; ".join(found.figures)

@@ -4,6 +4,7 @@ Everything here is worked out when first asked for, since later names depend on 
 Only the target and the hashes of the user's files are stored on the way; asking creates no artifact.
 """
 
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from eagle3pipe.drafts.warm_start import find_warm_start
 from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.session import Engines
-from eagle3pipe.files import fingerprint, read_json
+from eagle3pipe.files import fingerprint, read_if_whole
+from eagle3pipe.pipeline.lost_rounds import recover_rounds
 from eagle3pipe.pipeline.rounds import Rounds
 from eagle3pipe.pipeline.schedule import Rules, Schedule
 from eagle3pipe.samples import Sample
@@ -22,12 +24,16 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.inputs import ANSWERS, SHAPE, STEPS, named_inputs
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
-from eagle3pipe.store.answers import Answers
+from eagle3pipe.store.answers import Answers, answers_path
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.split import Sampling, Split
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
+
+log = logging.getLogger(__name__)
 
 Inputs = dict[str, Any]
 
@@ -73,29 +79,42 @@ class Artifacts:
     def is_prepared(self) -> bool:
         return SampleSet.exists(self.samples_folder) and SampleSet.exists(self.prompts_folder)
 
+    def hash_again(self) -> None:
+        """The user's files, for samples that are yet to be prepared."""
+        for name in ("sample_inputs", "prompt_inputs", "training", "evaluation", "training_inputs", "rounds"):
+            vars(self).pop(name, None)
+
     @cached_property
     def training(self) -> Split:
-        data = self.settings.data
-        if data.temperature == 0:  # nucleus and seed then decide nothing
-            data = data.model_copy(update=_GREEDY)
-        return self._split("training", self.samples_folder, data)
+        return self._split("training", self.samples_folder)
 
     @cached_property
     def evaluation(self) -> Split:
-        data = self.settings.data.model_copy(update=_GREEDY | {"responses": "generate"})
-        return self._split("evaluation", self.prompts_folder, data)
+        return self._split("evaluation", self.prompts_folder)
 
-    def _split(self, purpose: str, samples: Path, data: DataSettings) -> Split:
+    def store_inputs(self, purpose: str) -> Inputs:
         """Samples are kept by id, so the data itself is no input: more of it adds to the same shards."""
-        target, layout = self.target, self.target.layout(self.settings.model.layer_ids)
-        inputs: Inputs = {"for": purpose, "model": target.identity}
+        data = self._answering(purpose)
+        inputs: Inputs = {"for": purpose, "model": self.target.identity}
         if data.responses == "generate":
             inputs |= named_inputs(data, "data", ANSWERS)
-        answers = Answers(self.root / "answers" / f"{fingerprint(inputs)}.sqlite")
-        inputs["model.layer_ids"] = layout.draft_layers
-        folder = self.root / "shards" / fingerprint(inputs)
+        return inputs | {"model.layer_ids": self.target.layout(self.settings.model.layer_ids).draft_layers}
+
+    def _answering(self, purpose: str) -> DataSettings:
+        data = self.settings.data
+        if purpose == "evaluation":
+            return data.model_copy(update=_GREEDY | {"responses": "generate"})
+        return data if data.temperature else data.model_copy(update=_GREEDY)  # no nucleus, no seed
+
+    def _split(self, purpose: str, samples: Path) -> Split:
+        target, data, inputs = self.target, self._answering(purpose), self.store_inputs(purpose)
+        folder, layout = (
+            self.root / "shards" / fingerprint(inputs),
+            target.layout(self.settings.model.layer_ids),
+        )
         store = ShardStore.of(folder, layout, target.path, target.revision, inputs=inputs)
         sampling = Sampling(data.max_length, data.max_new_tokens, data.temperature, data.top_p, data.seed)
+        answers = Answers(answers_path(self.root, inputs))
         return Split(SampleSet(samples), purpose == "evaluation", sampling, answers, store)
 
     def require_both_splits(self) -> None:
@@ -106,9 +125,16 @@ class Artifacts:
                 "Add rows, or raise data.max_samples.",
             )
 
-    def check_shards(self, thorough: bool = False) -> None:
+    def mend(self, thorough: bool = False) -> None:
+        """Check the shards, and make lost records and answers again from what remains. Or else refuse."""
         self.training.check_shards(thorough)
         self.evaluation.check_shards(thorough)
+        recover_rounds(self.rounds, self.settings.train)
+        for split in (self.training, self.evaluation):
+            if loss := recover_answers(split):
+                if not read_position(self.training_folder).finished or self.schedule().needs_engine:
+                    raise loss
+                log.warning("%s This run does not need them.", loss.cause)
 
     @cached_property
     def training_inputs(self) -> Inputs:
@@ -147,8 +173,7 @@ class Artifacts:
     @property
     def draft_inputs(self) -> Inputs:
         """A training that is done again gives other weights on GPUs, so each has an id of its own."""
-        started = self.training_folder / "started.json"
-        return {"the training": read_json(started)["id"] if started.exists() else None}
+        return {"the training": (read_if_whole(self.training_folder / "started.json") or {}).get("id")}
 
     @property
     def draft_folder(self) -> Path:

@@ -8,15 +8,19 @@ import numpy as np
 from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.extraction.work import Work, room_for
-from eagle3pipe.files import size_of
+from eagle3pipe.files import damaged_file, size_of
 from eagle3pipe.pipeline.schedule import NoRoom, Purpose, Retire, Rules, Schedule, State, Stock, Visit
-from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.checkpoints import Position, read_position
 from eagle3pipe.store.ids import Places
 from eagle3pipe.store.rounds import Round, count_published, publish_round, read_round, round_path
 from eagle3pipe.store.split import Split
 from eagle3pipe.units import show_bytes
 
 log = logging.getLogger(__name__)
+
+
+class OverBudget(Refusal):
+    """shards.disk_budget is used up."""
 
 
 class Rounds:
@@ -38,7 +42,7 @@ class Rounds:
                 training,
                 _stock(self.evaluation, None if limited else 0),
                 position,
-                [] if position.finished else self._latest_rounds(position.round),
+                self.latest(position),
                 training.ledger.record_bytes + self.training.store.bytes_besides_records() if limited else 0,
                 limited and not position.finished and engines.warm,
             )
@@ -63,11 +67,10 @@ class Rounds:
                 case _ if len(training.set_aside()) > set_aside:  # they have left their room to others
                     return True
                 case NoRoom(what):
-                    raise Refusal(
+                    raise OverBudget(
                         f"shards.disk_budget={show_bytes(self.rules.budget or 0)} leaves no room for {what}; "
                         f"{self._root} already holds {show_bytes(size_of(self._root))}.",
-                        "Raise the budget, lower evaluate.max_samples, or remove superseded shards with "
-                        "`eagle3pipe clean`.",
+                        "Raise the budget, or lower evaluate.max_samples.",
                     )
                 case None:
                     return False
@@ -93,22 +96,28 @@ class Rounds:
                 round_.epoch + 1,
             )
 
-    def _latest_rounds(self, trainers: int) -> list[Round[Places]]:
+    def latest(self, position: Position) -> list[Round[Places]]:
         """Back to the start of the newest epoch, or to the trainer's round if that is earlier."""
         latest: dict[tuple[int, int], Round[Places]] = {}
         epoch = None
-        for index in reversed(range(count_published(self.folder))):
-            key = index, round_path(self.folder, index).stat().st_mtime_ns
-            latest[key] = round_ = self._read.get(key) or self._placed(index)
+        for index in reversed(range(0 if position.finished else self.count(position))):
+            if not (path := round_path(self.folder, index)).exists():
+                raise damaged_file(path, "it is missing")
+            key = index, path.stat().st_mtime_ns
+            latest[key] = round_ = self._read.get(key) or self.placed(index)
             epoch = round_.epoch if epoch is None else epoch
-            if round_.epoch != epoch and index <= trainers:
+            if round_.epoch != epoch and index <= position.round:
                 break
         self._read = latest
         return list(reversed(latest.values()))
 
-    def _placed(self, index: int) -> Round[Places]:
-        round_ = read_round(self.folder, index)
-        assert round_ is not None
+    def count(self, position: Position) -> int:
+        """The trainer's checkpoint tells of rounds whose records may be gone."""
+        return max(count_published(self.folder), position.rounds_begun)
+
+    def placed(self, index: int) -> Round[Places]:
+        if (round_ := read_round(self.folder, index)) is None:
+            raise damaged_file(round_path(self.folder, index), "it is missing")
         places = self.training.ids.places(round_.samples)
         return round_.of(places[places >= 0])
 

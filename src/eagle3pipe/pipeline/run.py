@@ -3,17 +3,20 @@
 import errno
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
 from eagle3pipe.drafts.warm_start import layer_ids_of
-from eagle3pipe.errors import Explained, Lacking, Refusal, StageFailure
+from eagle3pipe.errors import Explained, Lacking, Refusal, StageFailure, Stalled
 from eagle3pipe.files import write_json
 from eagle3pipe.hub import HubTrouble, patiently
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
+from eagle3pipe.pipeline.cleaning import superseded
 from eagle3pipe.pipeline.forecast import forecast
+from eagle3pipe.pipeline.rounds import OverBudget
+from eagle3pipe.pipeline.slips import slips
 from eagle3pipe.pipeline.stages import STAGE_TYPES, Stage
 from eagle3pipe.preflight.case import Case, Demand, Forecast, Prepared
 from eagle3pipe.preflight.check import Check
@@ -21,11 +24,16 @@ from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_prefli
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
+from eagle3pipe.store.rates import timing_extraction
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.target.resolve import resolve_target
+from eagle3pipe.watchdog import watching_stage
 
 log = logging.getLogger(__name__)
+
+# These stages also wait for children to exit and for W&B, which a short timeouts.stall is not meant for.
+_OWN_WAITS = dict.fromkeys(("extract", "train", "evaluate"), 120)
 
 
 class Run:
@@ -35,6 +43,7 @@ class Run:
         self._unprepared: list[StageName] = []  # what preflight planned for before the samples were there
         self._tidied: set[StageName] = set()  # just now, for preflight
         self.record = record
+        self.on_stall: Callable[[Stalled], None] = lambda _: None
         self.artifacts = Artifacts(settings)
         self.stage_names = STAGES[: STAGES.index(settings.until) + 1]
         self._stages = {name: kind(self.artifacts) for name, kind in STAGE_TYPES.items()}
@@ -42,6 +51,13 @@ class Run:
             record.folder / "settings.json",
             hide_in(settings.model_dump(mode="json")) | {KEEPS_DEFAULTS: True},
         )
+
+    @cached_property
+    def slips(self) -> list[str]:
+        """Warnings of unfinished work that these settings leave behind. Ask before anything runs."""
+        with suppress(Refusal, HubTrouble):  # preflight or the stage will say why
+            return slips(Artifacts(self.settings), self.record)
+        return []
 
     @cached_property
     def checks(self) -> list[Check]:
@@ -54,6 +70,9 @@ class Run:
         remaining = self.remaining_stages(foreseen)
         for name, done in foreseen.items():
             self.record.stages[name].status = "done" if done else "pending"
+            if done or (name in ("extract", "train") and foreseen["prepare"]):
+                with suppress(Refusal):
+                    self.note_artifacts(name)
         self.record.stages["preflight"].status = "running"
         self.record.save()
         if self.settings.until != "preflight":
@@ -74,7 +93,7 @@ class Run:
         entry = self.record.stages[name]
         try:
             with explaining(self.settings):
-                worked = self._preflight() if name == "preflight" else self._work(name, self._stages[name])
+                worked = self._preflight() if name == "preflight" else self._watched_work(name)
                 entry.status = "done"
                 if name == self.stage_names[-1]:
                     self.record.redoing = None
@@ -110,18 +129,36 @@ class Run:
                 )
         self._unprepared = []
 
+    def saved(self, name: StageName) -> tuple[int, ...]:
+        """See `Stage.saved`. Empty if that cannot be told."""
+        with suppress(Explained, OSError):
+            return self._stages[name].saved() if name in self._stages else ()
+        return ()
+
+    def _watched_work(self, name: StageName) -> bool:
+        seconds = self.settings.timeouts.get("stall")
+        with (
+            watching_stage(name, seconds, _OWN_WAITS.get(name, 0), self.on_stall),
+            timing_extraction(self.record.folder),
+        ):
+            try:
+                return self._work(name, self._stages[name])
+            except OverBudget as refusal:
+                if any(each.path.parent.name == "shards" for each in superseded(self.record)):
+                    refusal.fix += " `eagle3pipe clean` can remove shards that no training needs any more."
+                raise
+
     def _work(self, name: StageName, stage: Stage) -> bool:
         entry = self.record.stages[name]
         if name == "fetch" and self._unprepared:
             self._check_prepared()
-        if self._redo_is_due(name):
-            stage.reset()
-            self._tidied.clear()
-            self.record.redoing = name  # so that repeating the command after a failure resumes
-        inputs = hide_in(stage.inputs())
+        self._reset_if_due(name)
+        if name == "extract" and "train" in self.stage_names:  # it makes the training's first round
+            self._reset_if_due("train")
         if name not in self._tidied:
             stage.tidy()
         self._tidied.discard(name)
+        inputs = hide_in(stage.inputs())
         done = stage.done()
         if inputs != entry.inputs:
             if entry.inputs and not done:
@@ -138,6 +175,13 @@ class Run:
                 entry.seconds += time.monotonic() - started
         stage.present()
         return not done
+
+    def _reset_if_due(self, name: StageName) -> None:
+        if self._redo_is_due(name):
+            self._stages[name].reset()
+            self._tidied.clear()
+            self.record.redoing = name  # so that repeating the command after a failure resumes
+            self.record.save()
 
     def _work_to_the_end(self, stage: Stage) -> None:
         try:

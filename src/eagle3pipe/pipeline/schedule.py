@@ -212,12 +212,16 @@ class Schedule:
         total, left = int(self._state.training.usable.sum()), int(self._remaining.sum()) - len(samples)
         if left and not len(samples):  # with none left, an empty round ends the training
             return None
-        epoch, epochs = self._epoch, self._rules.epochs
-        passes = epochs - epoch if len(samples) == total else 1
-        index, start = (self._newest.index + 1, self._newest.stop) if self._newest else (0, 0.0)
-        return Round(
-            index, epoch, passes, samples, start, max((epoch + passes - left / total) / epochs, start)
-        )
+        return round_after(self._newest, self._epoch, self._rules.epochs, samples, left, total)
+
+
+def round_after(
+    before: Round[object] | None, epoch: int, epochs: int, samples: Places, left: int, total: int
+) -> Round[Places]:
+    """`left` of the `total` usable samples remain for the later rounds of its epoch."""
+    passes = epochs - epoch if len(samples) == total else 1
+    index, start = (before.index + 1, before.stop) if before else (0, 0.0)
+    return Round(index, epoch, passes, samples, start, max((epoch + passes - left / total) / epochs, start))
 
 
 def _slack(budget: int) -> int:

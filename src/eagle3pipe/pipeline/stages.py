@@ -6,20 +6,27 @@ from abc import ABC, abstractmethod
 from functools import partial
 from pathlib import Path
 
+from eagle3pipe.data.inputs import file_stamps
 from eagle3pipe.drafts.export import export_draft
 from eagle3pipe.drafts.stored import DRAFT_FILES, speculation_of
 from eagle3pipe.engine.vllm import serve_command
-from eagle3pipe.errors import Lacking
+from eagle3pipe.errors import Lacking, Refusal, StageFailure
 from eagle3pipe.evaluation.examples import readable_example
 from eagle3pipe.evaluation.replay import evaluate_draft
 from eagle3pipe.evaluation.served import measure_served
-from eagle3pipe.files import discard, link, read_json, write_json
+from eagle3pipe.files import discard, has_content, link, read_if_whole, read_json, write_json
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
-from eagle3pipe.pipeline.training import train_in_rounds
+from eagle3pipe.pipeline.training import job_of, train_in_rounds
+from eagle3pipe.settings.data import Source
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.job import save_job
+from eagle3pipe.store.ledger import READY
+from eagle3pipe.store.lost_answers import recover_answers
+from eagle3pipe.store.rounds import count_published
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import DamagedShard
+from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
 from eagle3pipe.training.tracking import log_evaluation
 
@@ -49,6 +56,10 @@ class Stage(ABC):
     def work(self) -> None:
         """Goes on from wherever an earlier attempt ended."""
 
+    def saved(self) -> tuple[int, ...]:
+        """How far it has come for good. It grows whenever an attempt leaves less to do for the next."""
+        return ()
+
     @abstractmethod
     def reset(self) -> None:
         """For `redo`."""
@@ -58,6 +69,8 @@ class Stage(ABC):
 
 
 class Prepare(Stage):
+    _stamps: dict[str, list[int]]  # of the user's files, from just before they were hashed
+
     def inputs(self) -> Inputs:
         return self.at.prompt_inputs
 
@@ -68,6 +81,11 @@ class Prepare(Stage):
             "target": self.at.target.folder,
         }
 
+    def tidy(self) -> None:
+        self._stamps = self._stamps_now()
+        if not self.at.is_prepared:  # preflight has hashed the files, and may have taken minutes since
+            self.at.hash_again()
+
     def done(self) -> bool:
         return self.at.is_prepared
 
@@ -75,11 +93,30 @@ class Prepare(Stage):
         from eagle3pipe.data.prepare import prepare_evaluation, prepare_samples
 
         at, data, model = self.at, self.settings.data, self.settings.model
-        if not SampleSet.exists(at.samples_folder):
-            prepare_samples(data, model, at.target, at.samples_folder)
-        if not SampleSet.exists(at.prompts_folder):
-            samples = SampleSet(at.samples_folder)
-            prepare_evaluation(self.settings.evaluate, data, model, at.target, samples, at.prompts_folder)
+        try:
+            if not SampleSet.exists(at.samples_folder):
+                prepare_samples(data, model, at.target, at.samples_folder, self._confirm)
+            if not SampleSet.exists(at.prompts_folder):
+                samples, evaluate = SampleSet(at.samples_folder), self.settings.evaluate
+                prepare_evaluation(
+                    evaluate, data, model, at.target, samples, at.prompts_folder, self._confirm
+                )
+        except Refusal:
+            self._confirm()  # a file that is being written looks damaged
+            raise
+
+    def _stamps_now(self) -> dict[str, list[int]]:
+        prompts = [Source(path=path)] if (path := self.settings.evaluate.path) else []
+        return file_stamps(self.settings.data.sources, "data.path") | file_stamps(prompts, "evaluate.path")
+
+    def _confirm(self) -> None:
+        """That what was read is what was hashed."""
+        before, now = self._stamps, self._stamps_now()
+        if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+            raise StageFailure(
+                f"{changed[0]} changed while it was read, so nothing of it was kept.",
+                "If it is still being written to, train on a copy.",
+            )
 
     def present(self) -> None:
         from eagle3pipe.data.prepare import check_rejections
@@ -100,12 +137,18 @@ class Fetch(Stage):
 
     def done(self) -> bool:
         target = self.at.target
-        return target.tensors.exists() and (target.local or not missing_weights(target) or not self._loads())
+        return has_content(target.tensors) and (
+            target.local or not missing_weights(target) or not self._loads()
+        )
 
     def work(self) -> None:
         download_weights(self.at.target, whole=not self.settings.engine.urls)
-        if not self.at.target.tensors.exists():
+        if not has_content(self.at.target.tensors):
+            require_unchanged(self.at.target)
             copy_tensors(self.at.target, self.settings.model.trust_remote_code)
+
+    def saved(self) -> tuple[int, ...]:
+        return (-len(missing_weights(self.at.target)),)
 
     def reset(self) -> None:
         self.at.target.tensors.unlink(missing_ok=True)
@@ -140,7 +183,7 @@ class Extract(Stage):
         }
 
     def tidy(self) -> None:
-        self.at.check_shards()
+        self.at.mend()
 
     def done(self) -> bool:
         return not self.at.schedule().waits_for_engine
@@ -150,12 +193,24 @@ class Extract(Stage):
             self.at.rounds.advance(engines)
             self.at.rounds.free(engines)
 
+    def saved(self) -> tuple[int, ...]:
+        return _extracted(self.at)
+
     def reset(self) -> None:
         for split in (self.at.training, self.at.evaluation):
+            split.check_shards()
+            recover_answers(split, give_up=True)
             split.record_set_aside({})
             for shard in split.store.shards():
                 if shard.state == "ready":
                     split.store.condemn(shard, "redo=extract asked for it")
+
+
+def _extracted(at: Artifacts) -> tuple[int, int]:
+    """What was new to the engine; and the shards on disk, for those that are only prefilled again."""
+    stores = [(split, split.index.ledger()) for split in (at.training, at.evaluation)]
+    new = sum(split.answers.count() + len(ledger.sequences) for split, ledger in stores)
+    return new, sum(int(ledger.where(READY).sum()) for _, ledger in stores)
 
 
 class Train(Stage):
@@ -165,18 +220,26 @@ class Train(Stage):
     def outputs(self) -> dict[str, Path]:
         return {"training": self.at.training_folder}
 
+    def tidy(self) -> None:
+        folder = self.at.training_folder
+        if not read_if_whole(folder / "started.json"):
+            write_json(folder / "started.json", {"id": secrets.token_hex(8), "inputs": self.inputs()})
+        if self.done() and not read_if_whole(folder / "job.json"):  # the export reads it
+            save_job(folder, job_of(self.at))
+
     def done(self) -> bool:
         return read_position(self.at.training_folder).finished
 
     def work(self) -> None:
-        started = self.at.training_folder / "started.json"
-        if not started.exists():
-            write_json(started, {"id": secrets.token_hex(8), "inputs": self.inputs()})
         train_in_rounds(self.at)
+
+    def saved(self) -> tuple[int, ...]:
+        position = read_position(self.at.training_folder)
+        return position.step, position.round, count_published(self.at.training_folder), *_extracted(self.at)
 
     def reset(self) -> None:
         folder = self.at.training_folder
-        if folder.exists():  # it stays, as superseded, until `eagle3pipe clean`
+        if folder.exists():  # it stays until `eagle3pipe clean` removes it
             folder.rename(folder.with_name(f"{folder.name}-{secrets.token_hex(3)}"))
 
 
@@ -188,7 +251,7 @@ class Export(Stage):
         return {"draft": self.at.draft_folder}
 
     def done(self) -> bool:
-        return all((self.at.draft_folder / name).exists() for name in DRAFT_FILES)
+        return all(has_content(self.at.draft_folder / name) for name in (*DRAFT_FILES, "README.md"))
 
     def work(self) -> None:
         at = self.at
@@ -219,11 +282,14 @@ class Evaluate(Stage):
         return self.at.evaluation_folder / "served.json"
 
     def done(self) -> bool:
-        return self._replayed.exists() and (self._served.exists() or not self.settings.evaluate.serve)
+        needed = [self._replayed, self._served] if self.settings.evaluate.serve else [self._replayed]
+        return all(map(read_if_whole, needed))
+
+    def saved(self) -> tuple[int, ...]:
+        return (len(list(self.at.evaluation_folder.glob("*.json"))),)
 
     def work(self) -> None:
-
-        if not self._replayed.exists():
+        if not read_if_whole(self._replayed):
             self._replay()
         if self.settings.evaluate.serve:
             self._serve()
@@ -247,7 +313,6 @@ class Evaluate(Stage):
         write_json(self._replayed, {**result, "examples": examples})
 
     def _serve(self) -> None:
-
         at, split = self.at, self.at.evaluation
         draft = speculation_of(at.draft_folder, at.target)
         ids, stop, figures = list(split.usable_ids()), split.samples.stop_token_ids, self._figures()
@@ -258,7 +323,7 @@ class Evaluate(Stage):
 
     def _figures(self) -> Inputs:
         figures = {name: value for name, value in read_json(self._replayed).items() if name != "examples"}
-        return figures | ({"served": read_json(self._served)} if self._served.exists() else {})
+        return figures | ({"served": served} if (served := read_if_whole(self._served)) else {})
 
     def present(self) -> None:
         write_json(self.at.root / "evaluation.json", self._figures())

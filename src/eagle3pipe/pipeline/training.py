@@ -2,13 +2,14 @@
 
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.session import Engines
+from eagle3pipe.interrupts import left_when
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.rounds import Rounds
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import Ending, Job
 from eagle3pipe.store.rounds import read_round
-from eagle3pipe.store.token_counts import counts_path, save_counts
+from eagle3pipe.store.token_counts import load_counts, save_counts
 from eagle3pipe.training.launch import TrainerProcess, running_trainer
 
 _IDLE_STARTS = 4  # of the trainer in a row without a new checkpoint
@@ -20,12 +21,12 @@ def train_in_rounds(at: Artifacts) -> None:
     with at.engines() as engines:
         while not (before := read_position(folder)).finished:
             # Where one shard has rotted others may have, and each would cost a model load of its own.
-            at.check_shards(thorough=ending == "damaged" and not engines.warm)
+            at.mend(thorough=ending == "damaged" and not engines.warm)
             while rounds.advance(engines) and not rounds.has_live_round:
                 pass
             rounds.free(engines)
             count_later_tokens(at)
-            with running_trainer(folder, _job(at)) as trainer:
+            with running_trainer(folder, job_of(at)) as trainer:
                 ending = _beside(trainer, rounds, engines) if rounds.rules.together else trainer.wait(None)
             idle_starts = idle_starts + 1 if read_position(folder) == before else 0
             if idle_starts == _IDLE_STARTS:
@@ -41,7 +42,11 @@ def train_in_rounds(at: Artifacts) -> None:
 def count_later_tokens(at: Artifacts) -> None:
     """So that the draft's vocabulary comes from all that is known, and not from the first round alone."""
     split, folder = at.training, at.training_folder
-    if at.rounds.rules.budget is None or counts_path(folder).exists() or not (first := read_round(folder, 0)):
+    if (
+        at.rounds.rules.budget is None
+        or load_counts(folder) is not None
+        or not (first := read_round(folder, 0))
+    ):
         return
     save_counts(folder, split, split.ids[~split.ids.among(first.samples)], at.target.vocab_size)
 
@@ -50,15 +55,17 @@ def _beside(trainer: TrainerProcess, rounds: Rounds, engines: Engines) -> Ending
     """Extract one round ahead of the trainer. Its checkpoints make the room, which is the back-pressure."""
     supplied_at = None
     while (ending := trainer.wait(0.2)) is None:
-        if (now := read_position(rounds.folder).round) != supplied_at:
+        if (now := read_position(rounds.folder).round) != supplied_at or not rounds.has_live_round:
             supplied_at = now
-            while rounds.advance(engines):
-                pass
-            rounds.free(engines)
+            with left_when(lambda: trainer.has_exited):  # a round takes hours
+                while rounds.advance(engines):
+                    pass
+            if not trainer.has_exited:
+                rounds.free(engines)
     return ending
 
 
-def _job(at: Artifacts) -> Job:
+def job_of(at: Artifacts) -> Job:
     settings = at.settings
     return Job(
         name=f"{settings.model_name}-{at.training_folder.name[:6]}",
@@ -72,4 +79,5 @@ def _job(at: Artifacts) -> Job:
         env=settings.hardware.env,
         settings=hide_in(settings.model_dump(mode="json")),
         wait_for_rounds=at.rounds.rules.together,
+        start_digest=at.training_inputs.get("train.init_from contents"),
     )

@@ -1,6 +1,5 @@
-"""Looking after a run folder: its samples as they are trained on, damaged shards, superseded artifacts."""
+"""Looking after a run folder: its samples as they are trained on, and damaged shards."""
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,17 +16,6 @@ from eagle3pipe.store.record import RunRecord, hold
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.resolve import stored_target
-
-_KINDS = {
-    "target": "another model's or tokenizer's files",
-    "samples": "prepared samples",
-    "answers": "ANSWERS, which only generating them again brings back",
-    "shards": "hidden states",
-    "index": "an index of hidden states",
-    "checkpoints": "a training",
-    "drafts": "a DRAFT",
-    "evaluations": "an evaluation",
-}
 
 
 def _prepared(record: RunRecord, role: str) -> Path:
@@ -80,29 +68,3 @@ def verify_shards(folder: Path) -> tuple[int, dict[Path, str]]:
                     damaged[store.path(shard.name)] = damage
                 progress.advance()
     return len(shards), damaged
-
-
-def superseded(record: RunRecord) -> list[Path]:
-    """Artifacts of earlier settings. For each stage, what it last ran with is current."""
-    current = {record.folder / path for stage in record.stages.values() for path in stage.artifacts.values()}
-    current |= {record.folder / "index" / f"{path.name}.npz" for path in current}
-    return [
-        path
-        for kind in _KINDS
-        for path in sorted((record.folder / kind).glob("*"))
-        if re.match(r"[0-9a-f]{16}\b", path.name)
-        and path not in current
-        and not path.name.endswith("-journal")
-    ]
-
-
-def describe_superseded(path: Path, record: RunRecord) -> str:
-    """What it is and, where it says so, which of its settings are not the latest."""
-    for name, stage in (("store.json", "extract"), ("started.json", "train")):
-        if (path / name).exists():
-            latest, inputs = record.stages[stage].inputs, read_json(path / name)["inputs"]
-            other = [
-                f"{key}={value}" for key, value in inputs.items() if "." in key and value != latest.get(key)
-            ]
-            return " with ".join(filter(None, [_KINDS[path.parent.name], " ".join(other)]))
-    return _KINDS[path.parent.name]

@@ -11,7 +11,7 @@ from pathlib import Path
 from eagle3pipe.engine.installed import INSTALL_FIX, OLDEST, engine_python
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.vllm_args import json_object
-from eagle3pipe.files import fingerprint, read_json, write_json
+from eagle3pipe.files import fingerprint, read_if_whole, write_json
 from eagle3pipe.preflight.api import Mismatch, find_mismatches
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
@@ -180,7 +180,7 @@ def _differs(path: Path, found: str | None, digest: str, size: str) -> bool:
 def _earlier_install(case: Case, install: dict[str, str]) -> str | None:
     """The version that the run began with, if that was another install. Until a load, the latest counts."""
     path = case.settings.run_dir / "vllm.json"
-    first = read_json(path) if path.exists() else install
-    if not path.exists() or (first != install and not any(case.settings.run_dir.glob("loads/*"))):
+    first = (stored := read_if_whole(path)) or install
+    if not stored or (first != install and not any(case.settings.run_dir.glob("loads/*"))):
         write_json(path, install)
     return None if first == install else first["version"]

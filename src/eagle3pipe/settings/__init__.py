@@ -1,6 +1,7 @@
 """The typed settings of a run, one file for each section."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import NonNegativeInt
 
@@ -10,6 +11,7 @@ from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.fields import Duration, Section
 from eagle3pipe.settings.hardware import HardwareSettings
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.settings.notify import NotifySettings
 from eagle3pipe.settings.preflight import PreflightSettings
 from eagle3pipe.settings.shards import ShardSettings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
@@ -29,9 +31,10 @@ class Settings(Section):
     redo: StageName | None = None
     """A stage to run again although it is done."""
     retries: dict[StageName, NonNegativeInt] = {}  # noqa: RUF012
-    """`retries.<stage>`: attempts after a failure."""
-    timeouts: dict[StageName, Duration | None] = {}  # noqa: RUF012
-    """`timeouts.<stage>`: longest time for one attempt."""
+    """`retries.<stage>`: attempts after a failure, counted since the stage last saved any work."""
+    timeouts: dict[Literal[StageName, "stall"], Duration | None] = {}  # noqa: RUF012
+    """`timeouts.<stage>`: longest time for one attempt. `timeouts.stall`: longest time without progress
+    before a stage is restarted; its default [follows the work](resuming.md#stalls), and 0 is no limit."""
     retry_delay: Duration = 10
     """Wait before the first retry; it doubles with each further one."""
     hardware: HardwareSettings = HardwareSettings()
@@ -43,6 +46,7 @@ class Settings(Section):
     train: TrainSettings = TrainSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     wandb: WandbSettings = WandbSettings()
+    notify: NotifySettings = NotifySettings()
 
     @property
     def model_name(self) -> str:

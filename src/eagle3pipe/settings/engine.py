@@ -33,7 +33,7 @@ class EngineSettings(Section):
     keep: bool = False
     """Leave the engine up after extraction."""
     idle_timeout: Duration = 600
-    """An engine that no run has used for this long stops itself."""
+    """An engine that no run has used for this long stops itself. Of several runs, the longest holds."""
     load_timeout: Duration = 3600
     """Longest wait for the model to load."""
     request_timeout: Duration = 1800

@@ -56,7 +56,7 @@ class TrainSettings(StepSettings):
     keep_checkpoints: PositiveInt = 2
     """Checkpoints to keep. If the newest is damaged, training resumes from the one before."""
     max_skipped_steps: NonNegativeInt = 10
-    """Steps with a non-finite loss or gradient that are skipped before training gives up."""
+    """Steps in a row with a non-finite loss or gradient that are skipped before training gives up."""
     nproc: PositiveInt = 1
     """Training ranks on each node."""
     devices: list[NonNegativeInt] | None = None

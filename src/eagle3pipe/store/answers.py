@@ -9,20 +9,25 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import FORMAT, check_format
+from eagle3pipe.errors import Damaged
+from eagle3pipe.files import FORMAT, atomic, check_format, fingerprint
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.ids import SampleIds
 
 _SCHEMA = f"""
-BEGIN;
+PRAGMA journal_mode = OFF;
 CREATE TABLE sequences (
     sample_id TEXT, piece INTEGER, cut_off INTEGER, input_ids BLOB, loss_mask BLOB,
     PRIMARY KEY (sample_id, piece)
 );
 PRAGMA user_version = {FORMAT};
-COMMIT;
 """
+
+
+def answers_path(run_dir: Path, store_inputs: dict[str, object]) -> Path:
+    """Stores of different layers share their answers."""
+    inputs = {name: value for name, value in store_inputs.items() if name != "model.layer_ids"}
+    return run_dir / "answers" / f"{fingerprint(inputs)}.sqlite"
 
 
 @dataclass(frozen=True)
@@ -74,30 +79,48 @@ class Answers:
         sequences = [Tokens(np.frombuffer(ids, "<i4").tolist(), list(mask)) for _, ids, mask in rows]
         return Answer(sequences, bool(rows[0][0])) if rows else None
 
+    def count(self) -> int:
+        """Of sequences, at once however many there are. Those that were forgotten may still count."""
+        if not self.path.exists():
+            return 0
+        with self._open() as database:
+            return int(database.execute("SELECT max(rowid) FROM sequences").fetchone()[0] or 0)
+
+    def ids(self) -> SampleIds:
+        return self._ids("piece = 0 ORDER BY sample_id")
+
     def cut_off_ids(self) -> SampleIds:
+        return self._ids("cut_off")
+
+    def _ids(self, condition: str) -> SampleIds:
         if not self.path.exists():
             return SampleIds.of([])
         with self._open() as database:
             return SampleIds.of(
-                row[0] for row in database.execute("SELECT sample_id FROM sequences WHERE cut_off")
+                row[0] for row in database.execute(f"SELECT sample_id FROM sequences WHERE {condition}")
             )
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            if not self.path.exists():  # it appears with its table, so an empty file is a damaged one
+                with atomic(self.path) as temporary, closing(sqlite3.connect(temporary)) as database:
+                    database.executescript(_SCHEMA)
             with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
                 version = database.execute("PRAGMA user_version").fetchone()[0]
                 check_format(version, self.path)
                 if version == 0:
-                    database.executescript(_SCHEMA)
+                    raise self._damaged("it is empty")
                 yield database
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
                 raise OSError(errno.ENOSPC, str(error), str(self.path)) from error
             if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise Refusal(
-                    f"{self.path} is damaged ({error}).",
-                    "Restore it, or delete it to generate answers again.",
-                ) from error
+                raise self._damaged(str(error)) from error
             raise
+
+    def _damaged(self, how: str) -> Damaged:
+        return Damaged(
+            f"{self.path} is damaged ({how}).",
+            "Restore it, or delete it: the next run then recovers the answers from the shards.",
+        )

@@ -7,10 +7,10 @@ rate and each step's random numbers are functions of it and of the settings.
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.errors import Damaged
 from eagle3pipe.files import PARTIAL, atomic, discard, file_digest, fingerprint, read_json, remove, write_json
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ class Cursor:
     tokens: int = 0
     skipped: int = 0
     finished: bool = False
+    skipped_in_a_row: int = 0  # up to here
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,7 @@ def _open(path: Path) -> Checkpoint | None:
             return None
         if any((path / name).stat().st_size != size for name, size in manifest["sizes"].items()):
             return None
-    except FileNotFoundError:
-        return None
-    except Refusal as refusal:
-        if refusal.__cause__ is None:  # whole, but of a newer format
-            raise
+    except (FileNotFoundError, Damaged):
         return None
     return Checkpoint(path, Cursor(**manifest["cursor"]), manifest["checksums"])
 
@@ -107,10 +104,16 @@ class Position:
     step: int
     round: int  # the shards of earlier rounds may be retired
     finished: bool
+    round_step: int = field(default=0, compare=False)  # it follows from the step
+
+    @property
+    def rounds_begun(self) -> int:
+        return self.round + (self.round_step > 0)
 
 
 def read_position(folder: Path) -> Position:
     checkpoint = newest_checkpoint(folder)
     if checkpoint is None:
         return Position(0, 0, False)
-    return Position(checkpoint.cursor.step, checkpoint.cursor.round, checkpoint.cursor.finished)
+    cursor = checkpoint.cursor
+    return Position(cursor.step, cursor.round, cursor.finished, cursor.round_step)

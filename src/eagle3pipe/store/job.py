@@ -29,6 +29,7 @@ class Job:
     env: dict[str, str]
     settings: dict[str, Any]  # all settings without secrets, for W&B
     wait_for_rounds: bool  # else the trainer exits with "needs_round" when the next one is not published
+    start_digest: str | None = None  # of train.init_from, as it went into the training's id
 
 
 def save_job(folder: Path, job: Job) -> None:

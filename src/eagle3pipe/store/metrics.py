@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -65,12 +66,19 @@ def read_metrics(folder: Path, sample_ids: bool = True) -> list[dict[str, Any]]:
     return list(kept.values())
 
 
-def latest_step(folder: Path) -> int:
-    """From the end of the file alone."""
+def _tail(folder: Path) -> list[dict[str, Any]]:
     if not metrics_path(folder).exists():
-        return 0
+        return []
     with metrics_path(folder).open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        return next(
-            (int(record["step"]) for record in map(parse_line, reversed(file.readlines())) if record), 0
-        )
+        return list(filter(None, map(parse_line, file)))
+
+
+def latest_step(folder: Path) -> int:
+    return next((int(record["step"]) for record in reversed(_tail(folder))), 0)
+
+
+def latest_rate(folder: Path) -> float | None:
+    """Tokens a second, over the last steps."""
+    rates = [record["tokens_per_second"] for record in _tail(folder) if record.get("tokens_per_second")]
+    return statistics.median(rates) if rates else None

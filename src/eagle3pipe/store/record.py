@@ -15,7 +15,7 @@ from typing import Any, Literal
 import filelock
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_json, write_json
+from eagle3pipe.files import read_if_whole, read_json, write_json
 from eagle3pipe.stage_names import STAGES
 
 KEEPS_DEFAULTS = "keeps_defaults"  # a key of settings.json, unless the folder is older than defaults.json
@@ -42,6 +42,10 @@ class RunRecord:
     @staticmethod
     def load(folder: Path) -> "RunRecord":
         if not (folder / "run.json").exists():
+            if (folder / "settings.json").exists() and (folder / "run.lock").exists():
+                raise Refusal(
+                    f"{folder} has lost its run.json.", "Repeat the run's command, which makes it again."
+                )
             near = [str(path.parent) for each in (folder, Path("runs")) for path in each.glob("*/run.json")]
             hint = f", such as {' or '.join(sorted(set(near))[:3])}" if near else ""
             raise Refusal(
@@ -87,16 +91,16 @@ def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
         lock = filelock.FileLock(folder / "run.lock", thread_local=False)
         lock.acquire(patience)
     except filelock.Timeout:
-        holder = (
-            RunRecord.load(folder).holder if (folder / "run.json").exists() else "a process that just started"
-        )
+        holder = (read_if_whole(folder / "run.json") or {}).get("holder", "a process that just started")
         raise Busy(
             f"{folder} is in use by {holder}.", "Wait for it, stop it, or choose another run.dir."
         ) from None
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise Refusal(f"Cannot write to run.dir={folder}: {error.strerror}.", "Choose another.") from error
     try:
-        record = RunRecord.load(folder).abandoned() if (folder / "run.json").exists() else RunRecord(folder)
+        record = (
+            RunRecord.load(folder).abandoned() if read_if_whole(folder / "run.json") else RunRecord(folder)
+        )
         record.holder = (
             f"pid {os.getpid()} on {socket.gethostname()}, since {time.strftime('%Y-%m-%d %H:%M')}"
         )

@@ -43,7 +43,8 @@ def round_path(training: Path, index: int) -> Path:
 
 
 def count_published(training: Path) -> int:
-    return next(index for index in itertools.count() if not round_path(training, index).exists())
+    """Those whose records have since been lost count too, if a later one is there."""
+    return 1 + max((int(path.stem[-6:]) for path in training.glob("rounds/round-??????.json")), default=-1)
 
 
 def publish_round(training: Path, round_: Round[Iterable[str]]) -> None:

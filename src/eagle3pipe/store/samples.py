@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_json, write_json
+from eagle3pipe.files import has_content, read_if_whole, read_json, write_json
 from eagle3pipe.samples import Sample
 from eagle3pipe.store.ids import SampleIds
 
@@ -122,7 +122,7 @@ class SampleSet:
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        return (folder / _SUMMARY).exists() and (folder / _TABLE).exists()
+        return has_content(folder / _TABLE) and read_if_whole(folder / _SUMMARY) is not None
 
     def _select(self, query: str, *values: object) -> list[Any]:
         path = self.folder.absolute() / _TABLE
@@ -148,6 +148,9 @@ class SampleSet:
         for record in self._select(f"SELECT {_COLUMNS} FROM samples WHERE id = ?", id):
             return _sample(record)
         raise KeyError(id)
+
+    def __contains__(self, id: str) -> bool:
+        return bool(self._select("SELECT 1 FROM samples WHERE id = ?", id))
 
     def ids(self, held_out: bool) -> list[str]:
         """In input order."""

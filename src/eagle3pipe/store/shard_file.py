@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from io import BufferedReader
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ import numpy.typing as npt
 import xxhash
 
 from eagle3pipe.files import FORMAT, PARTIAL, check_format, sync
+from eagle3pipe.samples import Tokens
 from eagle3pipe.states import Layout, States
 from eagle3pipe.store.ids import ID_BYTES
 
@@ -143,7 +145,8 @@ class ShardReader:
     It keeps no file open and may be shared by threads.
     """
 
-    def __init__(self, path: Path, checksum: str, size: int) -> None:
+    def __init__(self, path: Path, checksum: str | None, size: int) -> None:
+        """Without a checksum, which only its record has, the header and the token ids are taken on trust."""
         self.path = path
         try:
             with self._open() as file:
@@ -157,7 +160,8 @@ class ShardReader:
                 tail = file.read()
         except (ValueError, KeyError, IndexError, TypeError):
             raise DamagedShard(path, "its header is unreadable") from None
-        if xxhash.xxh3_64_hexdigest(head + tail) != checksum:
+        self.checksum = xxhash.xxh3_64_hexdigest(head + tail)
+        if checksum not in (None, self.checksum):
             raise DamagedShard(path, "its header or token ids fail their checksum")
         check_format(int(header["__metadata__"]["eagle3pipe_format"]), path)
 
@@ -174,6 +178,18 @@ class ShardReader:
 
     def __len__(self) -> int:
         return len(self._checksums)
+
+    def tokens(self) -> dict[str, list[Tokens]]:
+        """Each sample's sequences, without their states."""
+        found: dict[str, list[Tokens]] = {}
+        for sample_id, (start, stop) in zip(self.sample_ids, pairwise(self.offsets), strict=True):
+            ids, mask = self.input_ids[start:stop], self.loss_mask[start:stop].astype(int)
+            found.setdefault(sample_id, []).append(Tokens(ids.tolist(), mask.tolist()))
+        return found
+
+    @property
+    def sample_ids(self) -> list[str]:
+        return [each.tobytes().hex() for each in self._ids]
 
     def read(self, index: int, into: States | None = None) -> Sequence:
         """`into` is a contiguous [T - 1, layers, H] buffer for the states, such as pinned memory."""

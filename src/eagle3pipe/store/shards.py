@@ -7,16 +7,20 @@ so a lost or retired shard can be prefilled again from the stored answers.
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from eagle3pipe.files import PARTIAL, read_json, size_of, write_json
+import numpy as np
+
+from eagle3pipe.files import PARTIAL, read_if_whole, read_json, size_of, write_json
 from eagle3pipe.states import Layout
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.shard_file import DamagedShard, Sequence, ShardReader, ShardWriter
 
 _PREFIX, _RECORD, SHARD_FILE = "shard-", ".json", ".safetensors"
+DISTRUSTED = "the engine that wrote it failed on a later sample"  # its answers may be forgotten too
 
 
 def shard_name(number: int) -> str:
@@ -65,12 +69,12 @@ class ShardStore:
     @staticmethod
     def of(folder: Path, layout: Layout, target: str, revision: str, **more: Any) -> "ShardStore":
         """The store that is there, or else the one that `create` would make."""
-        if (folder / "store.json").exists():
+        if read_if_whole(folder / "store.json"):
             return ShardStore.open(folder)
         return ShardStore(folder, layout, {"target": target, "revision": revision, **more})
 
     def create(self) -> "ShardStore":
-        if not (self.folder / "store.json").exists():
+        if not read_if_whole(self.folder / "store.json"):
             write_json(self.folder / "store.json", self.about | asdict(self.layout))
         return self
 
@@ -124,9 +128,16 @@ class ShardStore:
         """Every recorded shard, oldest first. This reads every record, which a split's ledger avoids."""
         return list(map(self.shard, sorted(self.listing())))
 
+    def some_shards(self) -> list[Shard]:
+        """A few whose records are whole, spread from the first to the last."""
+        numbers = sorted(self.listing())
+        spread = [*numbers[:: len(numbers) // 16 + 1], *numbers[-1:]]
+        records = (read_if_whole(self._record_path(shard_name(number))) for number in dict.fromkeys(spread))
+        return [Shard(**record) for record in records if record]
+
     def shard(self, which: int | str) -> Shard:
         name = which if isinstance(which, str) else shard_name(which)
-        return Shard(**read_json(self.folder / f"{name}.json"))
+        return Shard(**read_json(self._record_path(name)))
 
     def locate(self, sample_ids: Iterable[str]) -> dict[str, list[Location]]:
         """The sequences of those of the samples that some shard is recorded to hold."""
@@ -156,7 +167,7 @@ class ShardStore:
                 yield reader.read(at.index)
 
     def next_number(self) -> int:
-        return 1 + max(self.listing(), default=-1)
+        return 1 + max(self.listing() | self.listing(SHARD_FILE), default=-1)
 
     def writer(self, shard: int | Shard) -> ShardWriter:
         """Begin the shard of that number, or a recorded one anew."""
@@ -212,13 +223,40 @@ class ShardStore:
         whole = replace(shard, state="ready", damage=None, checked_mtime=stat.st_mtime_ns)
         return shard if whole == shard else self._record(whole)
 
+    def drop_damaged_records(self) -> None:
+        for path in map(self._record_path, map(shard_name, self.listing())):
+            if read_if_whole(path) is None:
+                path.unlink()
+
+    def unrecorded(self) -> Iterator[Shard]:
+        """The records that whole files without one would have."""
+        for name in map(shard_name, sorted(self.listing(SHARD_FILE).keys() - self.listing().keys())):
+            stat = self.path(name).stat()
+            with suppress(DamagedShard, ValueError, LookupError, TypeError):  # its header has no checksum
+                reader = ShardReader(self.path(name), None, stat.st_size)
+                ids, lengths = reader.sample_ids, np.diff(reader.offsets).tolist()
+                shard = Shard(name, "ready", ids, lengths, reader.checksum, stat.st_size, stat.st_mtime_ns)
+                if len(ids) == len(lengths) == len(reader) and self.damage(shard) is None:
+                    yield shard
+
+    def adopt(self, shard: Shard) -> None:
+        self._record(shard)
+
+    def forget(self, shard: Shard) -> None:
+        """Its samples then count as never extracted."""
+        self.path(shard.name).unlink(missing_ok=True)
+        self._record_path(shard.name).unlink()
+
     def sweep(self, retired: Iterable[int] = ()) -> None:
         """Delete what a killed run left: partial files, and shards that are unrecorded or retired."""
         stray = self.listing(SHARD_FILE).keys() - set(self.listing()).difference(retired)
         for path in [*self.folder.glob(f"*{PARTIAL}"), *(self.path(shard_name(each)) for each in stray)]:
             path.unlink()
 
+    def _record_path(self, name: str) -> Path:
+        return self.folder / f"{name}{_RECORD}"
+
     def _record(self, shard: Shard) -> Shard:
-        write_json(self.folder / f"{shard.name}.json", vars(shard))
+        write_json(self._record_path(shard.name), vars(shard))
         self.written.append(int(shard.name.removeprefix(_PREFIX)))
         return shard

@@ -1,11 +1,14 @@
 """A set of samples with the places where its answers and states go."""
 
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from eagle3pipe.files import read_json, write_json
+from eagle3pipe.errors import Damaged
+from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.progress import track
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.store.answers import Answers
@@ -13,7 +16,9 @@ from eagle3pipe.store.ids import Mask, SampleIds
 from eagle3pipe.store.index import Index
 from eagle3pipe.store.ledger import READY, RETIRED
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.store.shards import SHARD_FILE, ShardStore
+from eagle3pipe.store.shards import SHARD_FILE, Shard, ShardStore
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Split:
 
     def set_aside(self) -> dict[str, str]:
         """The samples that the engine always failed on, each with the reason."""
-        return read_json(self.set_aside_path)["samples"] if self.set_aside_path.exists() else {}
+        return dict((read_if_whole(self.set_aside_path) or {}).get("samples", {}))
 
     def record_set_aside(self, samples: dict[str, str]) -> None:
         self.store.create()
@@ -68,7 +73,8 @@ class Split:
 
         Only files of another size or time are read, such as those of a copied folder, unless `thorough`.
         """
-        ledger, store = self.index.ledger(careful=True), self.store
+        self._mend_records()
+        ledger, store = self.index.ledger(), self.store
         ready = np.flatnonzero(ledger.where(READY)).tolist()
         whole = ledger.shards[["size", "checked_mtime"]][ready].tolist()
         stamps = zip(ready, store.stamps(ready, SHARD_FILE), whole, strict=True)
@@ -79,3 +85,30 @@ class Split:
                     progress.advance()
         store.sweep(np.flatnonzero(ledger.where(RETIRED)).tolist())
         self.index.save()
+
+    def _mend_records(self) -> None:
+        """A whole shard gets its record back, unless its samples have been extracted again meanwhile."""
+        store = self.store
+        if store.folder.exists():
+            store.create()
+        try:
+            ledger = self.index.ledger(careful=True)
+        except Damaged:
+            store.drop_damaged_records()
+            ledger = self.index.ledger(careful=True)
+        free = None
+        for shard in store.unrecorded():
+            free = ledger.unrecorded(np.ones(len(self.ids), np.bool_)) if free is None else free
+            places = self.ids.places(shard.sample_ids)
+            places = places[places >= 0]
+            if free[places].all() and self._has_the_known_tokens(shard):
+                log.warning("%s had no whole record, and has been given a new one.", store.path(shard.name))
+                store.adopt(shard)
+                free[places] = False
+
+    def _has_the_known_tokens(self, shard: Shard) -> bool:
+        for sample_id, found in self.store.reader(shard).tokens().items():
+            with suppress(KeyError, Damaged):  # it has left the data, or the answers are lost too
+                if self.known_tokens(self.samples.get(sample_id)) not in (None, found):
+                    return False
+        return True

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from eagle3pipe.files import read_json, write_json
+from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.split import Split
 
@@ -34,5 +34,5 @@ def save_counts(training: Path, split: Split, later: SampleIds, target_size: int
 
 
 def load_counts(training: Path) -> Counts | None:
-    path = counts_path(training)
-    return np.array(read_json(path)["counts"], np.int64) if path.exists() else None
+    stored = read_if_whole(counts_path(training))
+    return np.array(stored["counts"], np.int64) if stored else None

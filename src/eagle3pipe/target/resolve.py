@@ -10,7 +10,7 @@ from pathlib import Path
 import xxhash
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import atomic, fingerprint, read_json, write_json
+from eagle3pipe.files import atomic, fingerprint, read_if_whole, read_json, size_of, write_json
 from eagle3pipe.hub import download, hub_errors
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.facts import SMALL_SUFFIXES, Target
@@ -30,10 +30,22 @@ def resolve_target(model: ModelSettings, run_dir: Path) -> Target:
     if known is not None:
         if known.local:
             log.warning("%s is not on this machine; using what the run folder keeps of it.", model.path)
+        elif not all(size_of(path) or path.suffix == ".py" for path in known.small_files):
+            return _from_hub(model.model_copy(update={"revision": known.revision}), run_dir)
         return known
     if folder.exists() or model.path.startswith((".", "/", "~")) or model.path.count("/") > 1:
         raise Refusal(f"model.path={model.path} is not a folder.", "Give the model's folder, or its hub id.")
     return _remember(_from_hub(model, run_dir), model, run_dir)
+
+
+def require_unchanged(target: Target) -> None:
+    """Before its weights are read, which may be days after the run has named its results by them."""
+    folder = Path(target.path)
+    if target.local and _from_folder(folder, target.folder.parents[1]).revision != target.revision:
+        raise Refusal(
+            f"The model in {folder} has changed since the run began.",
+            "Put it back and repeat the command. Or repeat it as it is, which starts anew for that model.",
+        )
 
 
 def stored_target(folder: Path) -> Target:
@@ -42,13 +54,12 @@ def stored_target(folder: Path) -> Target:
 
 
 def _pins(run_dir: Path) -> dict[str, str]:
-    path = run_dir / "target" / "pins.json"
-    return read_json(path)["pins"] if path.exists() else {}
+    return dict((read_if_whole(run_dir / "target" / "pins.json") or {}).get("pins", {}))
 
 
 def _recall(model: ModelSettings, run_dir: Path) -> Target | None:
     folder = run_dir / "target" / _pins(run_dir).get(f"{model.path}@{model.revision}", "none")
-    return stored_target(folder) if (folder / "target.json").exists() else None
+    return stored_target(folder) if read_if_whole(folder / "target.json") else None
 
 
 def _remember(target: Target, model: ModelSettings, run_dir: Path) -> Target:
@@ -63,13 +74,17 @@ def _keep(
 ) -> Target:
     folder = run / "target" / name
     record = {"path": path, "revision": revision, "fingerprint": name, "weight_files": weights}
-    if not (folder / "target.json").exists():
+    if not folder.exists():
         with atomic(folder) as temporary:
             temporary.mkdir()
             for file in small:
                 shutil.copyfile(file, temporary / file.name)
             write_json(temporary / "target.json", record)
-    elif read_json(folder / "target.json") != record:  # the same model has moved
+    for file in small:
+        if size_of(folder / file.name) != file.stat().st_size:  # the copy is damaged
+            with atomic(folder / file.name) as temporary:
+                shutil.copyfile(file, temporary)
+    if read_if_whole(folder / "target.json") != record:  # also if the same model has moved
         write_json(folder / "target.json", record)
     return stored_target(folder)
 

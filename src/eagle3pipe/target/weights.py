@@ -6,13 +6,14 @@ import json
 import logging
 import re
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import FORMAT, atomic, remove
-from eagle3pipe.hub import cache_folder, download, hub_errors
+from eagle3pipe.files import FORMAT, atomic, remove, size_of
+from eagle3pipe.hub import cache_folder, download, hub_errors, remove_broken_downloads
 from eagle3pipe.progress import track
 from eagle3pipe.target.facts import Target, read_model_json
 from eagle3pipe.target.head import HeadRule, find_head_rule
@@ -134,17 +135,22 @@ def download_weights(target: Target, whole: bool = True) -> Path:
     if not missing:
         return folder
 
-    def fetch(name: str) -> int:
-        download(target.path, name, target.revision)
-        return missing[name]
-
+    fetch = partial(download, target.path, revision=target.revision)
+    remove_broken_downloads(target.path)
     # Unlike an executor's, these threads are not waited for at exit, so Ctrl-C is prompt.
     with (
         ThreadPool(8) as pool,
         track("download", total / 1e6, "MB", (total - sum(missing.values())) / 1e6) as progress,
     ):
-        for size in pool.imap_unordered(fetch, missing):
-            progress.advance(size / 1e6)
+        # A file takes minutes, so its bytes count as they come. Otherwise a slow line would be a stall.
+        fetching, blobs = pool.map_async(fetch, missing, 1), cache_folder(target.path) / "blobs"
+        before = size_of(blobs)
+        while not fetching.ready():
+            fetching.wait(1)
+            if (done := progress.done_at_start + (size_of(blobs) - before) / 1e6) > progress.done:
+                progress.update(done)
+        fetching.get()
+        progress.update(total / 1e6)
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import re
 import secrets
@@ -14,6 +15,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import Ending, Job, save_job
 from eagle3pipe.training import rank
 from eagle3pipe.training.tracking import following_metrics
+from eagle3pipe.watchdog import USUAL_SECONDS, Watch
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +43,11 @@ _KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 class TrainerProcess:
     """The ranks of one node. A rehearsal's report no progress, and get no time for a last checkpoint."""
 
-    def __init__(self, process: Child, log_path: Path, step: int, rehearsal: bool) -> None:
+    def __init__(self, process: Child, log_path: Path, step: int, rehearsal: bool, watch: Watch) -> None:
+        self._watch = watch
         self._rehearsal = rehearsal
         self.process = process
+        self._started = Process.of(process.pid)
         self.log_path = log_path
         self._log_start = log_path.stat().st_size
         self._ending: Ending | None = None
@@ -56,6 +61,8 @@ class TrainerProcess:
         if not self.process.ended_within(timeout):
             return None
         self.close()
+        if self._watch.failure is not None:
+            raise self._watch.failure
         if self._errors or self._ending is None:
             raise self._root_cause(self.process.returncode)
         if self._ending == "stopped":
@@ -63,6 +70,11 @@ class TrainerProcess:
                 "The trainer was told to stop from outside, and saved its work.", log=self.log_path
             )
         return self._ending
+
+    @property
+    def has_exited(self) -> bool:
+        """For another thread than the one that calls `wait`."""
+        return not self._started.alive
 
     def _root_cause(self, status: int) -> Exception:
         """When one rank fails or is killed, the others fail for having lost it."""
@@ -98,12 +110,16 @@ class TrainerProcess:
             for event in filter(None, map(_event, lines)):
                 if self._rehearsal and event["kind"] in ("log", "progress"):
                     continue
-                if event["kind"] == "log":
+                if event["kind"] == "phase":
+                    self._watch.moved(event["doing"], event["pace"])
+                elif event["kind"] == "log":
                     log.log(event["level"], "%s", event["text"])
                 elif event["kind"] == "progress":
+                    self._watch.moved(f"taking step {event['done'] + 1}", "steady")
                     progress = progress or stack.enter_context(track("train", event["total"], "steps", step))
                     progress.update(event["done"], event["total"], event["note"])
                 elif event["kind"] == "ending":
+                    self._watch.moved("exiting", "slow")
                     self._ending = event["ending"]
                 else:
                     self._errors.append(event)
@@ -140,11 +156,19 @@ def running_node(folder: Path, job: Job, node: int, rehearsal: bool = False) -> 
     mark, log_path = training_mark(folder, node), folder / (f"train-node{node}.log" if node else "train.log")
     _end_training(mark)
     step = read_position(folder).step
-    with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch, log_path.open("ab") as log_file:
+    # A rehearsal has a time limit of its own, and the first node watches for all.
+    patience = math.inf if rehearsal or node else USUAL_SECONDS
+    with (
+        tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch,
+        log_path.open("ab") as log_file,
+        Watch(
+            "The trainer", "starting", "slow", patience, mark.processes, partial(mark.end, 0), log_path
+        ) as watch,
+    ):
         launcher, env = _launcher(job, node, Path(scratch))
         command = [sys.executable, *launcher, "-m", rank.__name__, str(folder)]
         process = Child(command, mark, env, log_file, "is told", stdout=subprocess.PIPE)
-        trainer = TrainerProcess(process, log_path, step, rehearsal)
+        trainer = TrainerProcess(process, log_path, step, rehearsal, watch)
         try:
             yield trainer
         finally:

@@ -39,11 +39,14 @@ from eagle3pipe.training.packing import (
     share_of,
 )
 from eagle3pipe.training.start import Trainee, first_trainee, resumed_trainee
+from eagle3pipe.watchdog import Pace
 
 log = logging.getLogger(__name__)
 
 # Told the steps done, an estimate of all steps, and a note.
 OnStep = Callable[[int, int, str], None]
+# Told what the ranks begin to do besides steps, for whoever watches for a stall.
+OnPhase = Callable[[str, Pace], None]
 
 
 class _Pause(Exception):
@@ -60,17 +63,26 @@ class _Assignment:
     held_out: list[Location]
 
 
-def train(folder: Path, job: Job, ranks: Group, stop: threading.Event, on_step: OnStep) -> Ending:
+def train(
+    folder: Path,
+    job: Job,
+    ranks: Group,
+    stop: threading.Event,
+    on_step: OnStep,
+    on_phase: OnPhase = lambda *_: None,
+) -> Ending:
     """Go on from the newest checkpoint. Once `stop` is set on any rank, all checkpoint and return."""
-    return _Loop(folder, job, ranks, stop, on_step).run()
+    return _Loop(folder, job, ranks, stop, on_step, on_phase).run()
 
 
 class _Loop:
     trainee: Trainee  # once the first round is there
 
-    def __init__(self, folder: Path, job: Job, ranks: Group, stop: threading.Event, on_step: OnStep) -> None:
+    def __init__(
+        self, folder: Path, job: Job, ranks: Group, stop: threading.Event, on_step: OnStep, on_phase: OnPhase
+    ) -> None:
         self.folder, self.job, self.ranks, self.stop, self.on_step = folder, job, ranks, stop, on_step
-        self.settings = job.train
+        self.settings, self.on_phase = job.train, on_phase
         self.store, self.validation_store = (
             ShardStore.open(job.shards),
             ShardStore.open(job.validation_shards),
@@ -120,18 +132,20 @@ class _Loop:
                 return found
             if found is not None or not self.job.wait_for_rounds:
                 raise _Pause(found or "needs_round")
+            self.on_phase("waiting for a round", "waiting")
             time.sleep(0.2)
 
     def _find_round(self) -> _Assignment | Ending | None:
         round_ = read_round(self.folder, self.cursor.round)
         if round_ is None:
             return None
+        self.on_phase(f"starting round {round_.index + 1}", "slow")
         located = self.store.locate(round_.samples)
         if missing := set(round_.samples) - located.keys():
             raise StageFailure(
                 f"Round {round_.index} of {self.folder} has {len(missing)} samples that no shard in "
                 f"{self.store.folder} holds.",
-                "Restore the shards' records, or run with redo=train.",
+                "Repeat the command, which prefills them again.",
             )
         if any(at.shard.state != "ready" for sequences in located.values() for at in sequences):
             return "needs_round"  # damaged earlier, or retired before we went back to an older checkpoint
@@ -188,6 +202,7 @@ class _Loop:
             round_step=before.round_step + 1,
             tokens=before.tokens + tokens,
             skipped=before.skipped + (not finite),
+            skipped_in_a_row=0 if finite else before.skipped_in_a_row + 1,
         )
         self._record(
             "train",
@@ -206,15 +221,16 @@ class _Loop:
         self.on_step(cursor.step, round(cursor.step / (stop or 1)), f"loss {result.loss:.3f}")
         if not finite:
             log.warning("Step %d is skipped: its loss or gradient is not finite.", cursor.step)
-            if cursor.skipped > settings.max_skipped_steps:
+            if cursor.skipped_in_a_row > settings.max_skipped_steps:
                 raise self._diverged(
-                    f"{cursor.skipped} steps had a non-finite loss or gradient, "
+                    f"{cursor.skipped_in_a_row} steps in a row had a non-finite loss or gradient, "
                     f"and train.max_skipped_steps is {settings.max_skipped_steps}"
                 )
 
     def _validate(self, work: _Assignment) -> None:
         if not work.held_out:
             return
+        self.on_phase("measuring the held-out loss", "slow")
         size = min(self.settings.batch_tokens, self.settings.micro_batch_tokens)
         rows = islice(pack(work.held_out, size), self.ranks.rank, None, self.ranks.count)
         loader = Loader(self.validation_store, pinned=self.ranks.device.type == "cuda")
@@ -255,6 +271,7 @@ class _Loop:
 
     def _save(self) -> None:
         trainee = self.trainee
+        self.on_phase("saving a checkpoint", "slow")
         try:
             with ExitStack() as stack:
 

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import Damaged, Refusal, StageFailure
 from eagle3pipe.files import read_json
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import load_job
@@ -25,7 +25,7 @@ _RETRY_SECONDS = 5
 def _attempt(folder: Path) -> str | None:
     try:
         return str(read_json(folder / ATTEMPT_FILE)["attempt"])
-    except OSError:
+    except (OSError, Damaged):
         return None
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.children import released
-from eagle3pipe.errors import Explained, Refusal, StageFailure
+from eagle3pipe.errors import Damaged, Explained, Refusal, StageFailure
 from eagle3pipe.processes import Process
 from eagle3pipe.store.job import load_job
 
@@ -61,7 +61,11 @@ def _run(folder: Path, first: bool) -> str:
         if first:
             _send("progress", done=done, total=total, note=note)
 
-    return train(folder, load_job(folder), ranks, stop, on_step)
+    def on_phase(doing: str, pace: str) -> None:
+        if first:
+            _send("phase", doing=doing, pace=pace)
+
+    return train(folder, load_job(folder), ranks, stop, on_step, on_phase)
 
 
 def explain(error: Exception) -> Explained:
@@ -91,8 +95,8 @@ def main(folder: Path) -> int:
     try:
         ending = _run(folder, first)
     except Exception as error:
-        kind, told = "refusal" if isinstance(error, Refusal) else "failure", explain(error)
-        _send(kind, text=told.cause, fix=told.fix, named=told is error)
+        lasting, told = isinstance(error, Refusal) and not isinstance(error, Damaged), explain(error)
+        _send("refusal" if lasting else "failure", text=told.cause, fix=told.fix, named=told is error)
         logging.getLogger().error("%s", told, exc_info=told is not error)
         return 1
     _send("ending", ending=ending)

@@ -11,6 +11,7 @@ from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights, first_wei
 from eagle3pipe.drafts.kinds import shape_of
 from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.drafts.warm_start import find_warm_start
+from eagle3pipe.errors import Refusal
 from eagle3pipe.store.job import Job
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
@@ -44,6 +45,11 @@ def first_trainee(
             warm = find_warm_start(job.train.init_from, folder.parents[1])
             warm.check_layers(layer_ids, target)
             found, token_ids = warm.weights(target)
+            if job.start_digest not in (None, find_warm_start(warm.source, folder.parents[1]).digest):
+                raise Refusal(
+                    f"train.init_from={warm.source} has changed since the run began.",
+                    "Repeat the command to start from it as it is now.",
+                )
             weights.update(found)
             log.info("Starting from %s, whose shape and vocabulary replace draft.*.", warm.source)
             return Blueprint(warm.shape(target), layer_ids, token_ids)

@@ -18,7 +18,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from eagle3pipe.children import Child, Mark, released
-from eagle3pipe.files import read_json, write_json
+from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.settings.train import WandbSettings
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import Job, load_job
@@ -122,9 +122,8 @@ def _open_run(folder: Path, run_id: str, online: bool) -> Any:
 
 def _follow(folder: Path, closed: threading.Event) -> None:
     record_path, online = folder / "wandb.json", os.environ["WANDB_MODE"] == "online"
-    if not record_path.exists():
-        write_json(record_path, {"id": secrets.token_hex(8), "offline_lines": 0})
-    record = read_json(record_path)
+    if (record := read_if_whole(record_path)) is None:
+        write_json(record_path, record := {"id": secrets.token_hex(8), "offline_lines": 0})
     while True:
         try:
             run = _open_run(folder, record["id"], online)

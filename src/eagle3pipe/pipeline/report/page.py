@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from eagle3pipe.files import atomic, read_json
+from eagle3pipe.files import atomic, read_if_whole, read_json
 from eagle3pipe.pipeline.report.charts import Chart, line_chart
 from eagle3pipe.pipeline.report.summary import describe_extraction
 from eagle3pipe.pipeline.run import Run
@@ -32,7 +32,7 @@ def write_report(run: Run) -> None:
         "stages": _stages(run, metrics),
         "data": SampleSet(at.samples_folder).summary,
         "extraction": describe_extraction(run),
-        "checks": read_json(preflight)["checks"] if preflight.exists() else [],
+        "checks": (read_if_whole(preflight) or {}).get("checks", []),
         "provenance": _provenance(run),
     }
     page = templates.get_template("page.html").render(hide_in(content), charts=_charts(metrics))

@@ -1,0 +1,75 @@
+"""An engine that is up but does no work must be ended, or every retry would attach to it again."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from eagle3pipe.engine.client import healthy
+from eagle3pipe.engine.log_tail import has_crashed, why_it_died
+from eagle3pipe.engine.registry import Resident
+from eagle3pipe.errors import StageFailure, Stalled
+from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.watchdog import USUAL_SECONDS, Pace, Watch, describe_suspended, raising
+
+log = logging.getLogger(__name__)
+
+_SILENT_SECONDS = 180  # for /health, of an engine that once answered
+
+
+def answer_seconds(engine: EngineSettings) -> float:
+    """The default limit between two answers. It lets one hung request time out, and be tried again."""
+    return max(1.5 * engine.request_timeout, USUAL_SECONDS)
+
+
+@contextmanager
+def watching_engine(resident: Resident | None, doing: str, pace: Pace, seconds: float) -> Iterator[Watch]:
+    """Without a resident, the servers are those of engine.urls, which are not ours to end."""
+
+    def end() -> None:
+        if resident:
+            give_up(resident, watch.seconds)
+
+    processes, log_path = (resident.mark.processes, resident.log) if resident else (list, None)
+    with raising(watch := Watch("The engine", doing, pace, seconds, processes, end, log_path)):
+        yield watch
+
+
+def give_up(resident: Resident, silent_for: float) -> None:
+    """End it, unless it has worked for another run while it was silent to this one."""
+    if resident.answered_another_within(silent_for / 2) and not describe_suspended(resident.mark.processes()):
+        log.info("The engine (pid %d) stays up: it answers another run.", resident.pid)
+        return
+    resident.stop()
+    log.info("Ended the engine (pid %d).", resident.pid)
+
+
+def stuck(resident: Resident | None, how: str, engine: EngineSettings) -> Stalled:
+    if resident is None:
+        return Stalled(f"The engine in engine.urls is stuck: {how}.", "Restart it.")
+    give_up(resident, 2 * engine.request_timeout)
+    return Stalled(f"The engine is stuck: {how}.", log=resident.log)
+
+
+def await_answer(resident: Resident, what: str) -> None:
+    """For an engine that once answered /health and now does not. `what` begins the message if it is dead."""
+    with watching_engine(resident, "asked for its health", "steady", _SILENT_SECONDS):
+        while resident.server.alive and not has_crashed(resident.log):
+            if healthy(resident.url):
+                return
+            time.sleep(0.5)
+    resident.await_last_words()
+    resident.stop()
+    raise why_it_died(resident.log, what)
+
+
+def why_it_was_lost(resident: Resident, when: str) -> StageFailure:
+    """After a request and /health have both failed. The engine is left up only if it has come back."""
+    if suspended := describe_suspended(resident.mark.processes()):
+        resident.stop()
+        return Stalled(f"The engine stalled {when}: {suspended}.", log=resident.log)
+    try:
+        await_answer(resident, f"The engine was lost {when}")
+    except StageFailure as failure:
+        return failure
+    return StageFailure(f"The engine fell silent {when}, and answers again.", log=resident.log)

@@ -1,0 +1,49 @@
+"""Leaving a block of the main thread early, whatever it is waiting for."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_LOOK_SECONDS = 0.1
+
+
+class _Interrupt(KeyboardInterrupt):
+    """It unwinds as Ctrl-C does, which asyncio and every `finally` here expect."""
+
+
+_due: list[threading.Event] = []  # blocks that are to be left, each known by the event that closes it
+
+
+def _leave(_number: int, _frame: FrameType | None) -> None:
+    while _due:
+        if not (closed := _due.pop()).is_set():
+            raise _Interrupt(closed)
+
+
+@contextmanager
+def left_when(condition: Callable[[], object], again: float = 30) -> Iterator[None]:
+    """Once the condition holds, the block is unwound and what follows it runs. It is asked from a thread.
+
+    The interrupt is repeated after `again` seconds, in case a library swallows it or the clean-up hangs.
+    """
+    closed, main = threading.Event(), threading.get_ident()
+
+    def look() -> None:
+        while not closed.wait(_LOOK_SECONDS):
+            if condition():
+                _due.append(closed)
+                signal.pthread_kill(main, signal.SIGUSR2)
+                closed.wait(again)
+
+    signal.signal(signal.SIGUSR2, _leave)
+    try:
+        try:
+            threading.Thread(target=look, daemon=True).start()
+            yield
+        finally:
+            closed.set()
+    except _Interrupt as interrupt:
+        if interrupt.args != (closed,):
+            raise

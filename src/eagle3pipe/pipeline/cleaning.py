@@ -1,0 +1,156 @@
+"""What `clean` may remove. It goes by what depends on what, since the last command may have been a slip."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import PARTIAL, discard, has_content, read_if_whole, remove
+from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTraining, count_answers
+from eagle3pipe.store.lost_answers import loss_mark
+from eagle3pipe.store.record import RunRecord
+from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.units import show_duration
+
+# The kinds that say too little of themselves, and the role of the one in use.
+_PLAIN = {
+    "samples": ("samples", "prepare", "prepared samples"),
+    "target": ("target", "fetch", "a model's tokenizer, embedding and head"),
+    "evaluations": ("evaluation", "evaluate", "an evaluation"),
+}
+
+
+@dataclass
+class Holding:
+    path: Path
+    what: str
+    cost: str  # of making it again
+    kept: str = ""  # why it goes only when named
+    in_use: bool = False  # by the latest settings
+    needs: list[Path] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"{self.path.parent.name}/{self.path.name}"
+
+    def remove(self) -> None:
+        (remove if self.path.suffix == PARTIAL else discard)(self.path)
+        if self.path.parent.name == "shards":
+            discard(self.path.parents[1] / "index" / f"{self.path.name}.npz")
+        if self.path.parent.name == "answers":
+            loss_mark(self.path).unlink(missing_ok=True)
+
+
+def holdings(record: RunRecord) -> list[Holding]:
+    """Every artifact. Those that are neither in use nor kept are superseded."""
+    stock = Inventory(record)
+    found = {each.path: each for each in _survey(stock)}
+    current = [record.folder / path for stage in record.stages.values() for path in stage.artifacts.values()]
+    for each in filter(None, map(found.get, current)):
+        each.in_use = True
+    roots = [each for each in found.values() if each.in_use or each.kept]
+    while roots:
+        holder = roots.pop()
+        for each in filter(None, map(found.get, holder.needs)):
+            if not (each.in_use or each.kept):
+                each.kept = f"{holder.name} needs it"
+                roots.append(each)
+    return list(found.values())
+
+
+def superseded(record: RunRecord) -> list[Holding]:
+    return [each for each in holdings(record) if not (each.in_use or each.kept)]
+
+
+def named(found: list[Holding], names: list[str], run_dir: Path) -> list[Holding]:
+    """By their paths, from the run folder or from here."""
+    by_path, chosen = {each.path.resolve(): each for each in found}, {}
+    for name in names:
+        each = by_path.get((run_dir / name).resolve()) or by_path.get(Path(name).resolve())
+        if each is None:
+            raise Refusal(
+                f"{name} is no artifact of {run_dir}, so nothing was removed.",
+                f"Name it as `eagle3pipe clean {run_dir}` lists it, such as shards/0123456789abcdef.",
+            )
+        chosen[each.path] = each
+    return list(chosen.values())
+
+
+def _survey(stock: Inventory) -> Iterator[Holding]:
+    for path in stock.of("answers"):
+        count, store = (
+            count_answers(path),
+            next((each for each in stock.stores if each.answers == path), None),
+        )
+        other = _other(store.inputs, stock, "extract") if store else ""
+        cost = _time(count * stock.seconds_per_sample)
+        yield Holding(path, f"{count:,} answers{other}", cost, "generating them again gives other answers")
+    yield from (_states(each, stock) for each in stock.stores)
+    yield from (_training(each, stock) for each in stock.trainings)
+    yield from (_draft(path, stock) for path in stock.of("drafts"))
+    for kind, (role, stage, what) in _PLAIN.items():
+        kept = "" if stock.record.artifact(role) else "nothing has replaced it yet"
+        yield from (
+            Holding(path, what, _time(stock.record.stages[stage].seconds), kept) for path in stock.of(kind)
+        )
+    for path in stock.of("index"):
+        if not (stock.root / "shards" / path.stem).exists():
+            yield Holding(path, "an index of shards that are gone", _time(1))
+    for path in sorted(stock.root.glob(f"*/*.old{PARTIAL}")):
+        yield Holding(path, "what is left of a removal that was cut short", "nothing")
+
+
+def _states(store: StoredStates, stock: Inventory) -> Holding:
+    kept = "" if stock.was_trained_on(store) else "no training on it has finished"
+    if store.answers and (not has_content(store.answers) or loss_mark(store.answers).exists()):
+        kept = "it holds the only copy of its answers"
+    probes = [each for shard in store.some_shards for each in shard.sample_ids[:1]]
+    sets = [SampleSet(path) for path in stock.of("samples") if SampleSet.exists(path)]
+    needs = [each.folder for each in sets if any(probe in each for probe in probes)]
+    for path in stock.of("target"):
+        if (read_if_whole(path / "target.json") or {}).get("revision") == store.about.get("revision"):
+            needs.append(path)
+    what = f"the states of about {store.samples:,} samples{_other(store.inputs, stock, 'extract')}"
+    cost = _time(store.samples * stock.seconds_per_sample, "up to")  # a prefill is faster than generating
+    return Holding(store.folder, what, cost, kept, needs=needs)
+
+
+def _training(training: StoredTraining, stock: Inventory) -> Holding:
+    cursor = training.cursor
+    kept = (
+        "it is unfinished" if not cursor.finished else "" if training.draft.exists() else "it is not exported"
+    )
+    needs = [
+        each.folder for each in stock.stores if each.folder.name in training.stores or not training.stores
+    ]
+    what = f"a training{_other(training.inputs, stock, 'train')}, at step {cursor.step:,}"
+    return Holding(training.folder, what, _time(training.seconds), kept, needs=needs)
+
+
+def _draft(path: Path, stock: Inventory) -> Holding:
+    """The latest draft keeps all that it was made from, until another one has been exported."""
+    sources = [each for each in stock.trainings if each.draft == path]
+    latest = (stock.root / "draft").resolve() == path.resolve()
+    what = "a draft" + "".join(_other(each.inputs, stock, "train") for each in sources)
+    cost = f"{_time(sources[0].seconds)} of training" if sources else "a whole training"
+    return Holding(
+        path, what, cost, "it is an exported draft", needs=[each.folder for each in sources if latest]
+    )
+
+
+def _other(inputs: dict[str, Any], stock: Inventory, stage: str) -> str:
+    """Those of its settings that are not the latest."""
+    if inputs.get("for") == "evaluation":
+        return " for evaluation"
+    latest = stock.record.stages[stage].inputs
+    other = [
+        f"{name}={value}"
+        for name, value in inputs.items()
+        if "." in name and value != latest.get(name, value)
+    ]
+    return f" with {' '.join(other)}" if other else ""
+
+
+def _time(seconds: float, how: str = "about") -> str:
+    return f"{how} {show_duration(max(seconds, 1))}" if seconds else "an unknown time"
