@@ -39,6 +39,7 @@ def pytest_collection_modifyitems(items):
     longest = (
         "vllm/test_kimi_flow",
         "flows/test_train",
+        "flows/test_unattended",
         "pipeline/",
         "preflight/test_rehearsal",
         "training/test_launch",

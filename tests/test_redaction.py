@@ -12,6 +12,9 @@ from eagle3pipe.redaction import hide, hide_in, printable
         "engine.args=[--hf-token=hunter2hunter2]",
         "engine.args=[--hf-token,hunter2hunter2]",
         "vllm serve --api-key hunter2hunter2 --port 1",
+        "notify.urls=[json://example.org/a, tgram://hunter2hunter2/1]",
+        "+notify.url=tgram://hunter2hunter2/1",
+        "notify:\n  urls: [tgram://hunter2hunter2/1]",
     ],
 )
 def test_a_secret_is_hidden_however_it_is_spelled(text):

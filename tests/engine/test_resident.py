@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -11,9 +13,11 @@ from eagle3pipe.children import Mark
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.registry import list_engines, registered
 from eagle3pipe.engine.resident import release, use_engine
-from eagle3pipe.errors import Refusal
+from eagle3pipe.engine.stalls import give_up, why_it_was_lost
+from eagle3pipe.errors import Refusal, Stalled
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.record import loads_of
+from eagle3pipe.watchdog import watching_stage
 from tests.pipeline.runs import wait_for
 
 SERVER = """
@@ -76,3 +80,46 @@ def test_files_of_a_killed_runs_requests_are_swept_on_attaching(target, tmp_path
     (launch.handover / "cmpl-stray.safetensors").touch()
     started(target, launch)
     assert not list(launch.handover.iterdir())
+
+
+def test_the_longest_idle_timeout_holds_until_the_engine_ends(target):
+    first = started(target, settings=EngineSettings(idle_timeout=500))
+    assert started(target, settings=EngineSettings(idle_timeout=0)) == first
+    time.sleep(2)  # its keeper looks twice a second
+    assert first.server.alive and first.idle_timeout == 500
+    first.stop()
+    assert started(target, settings=EngineSettings(idle_timeout=100)).idle_timeout == 100
+
+
+def test_an_engine_that_is_suspended_when_a_run_attaches_is_ended(target):
+    engine = started(target)
+    engine.server.signal(signal.SIGSTOP)
+    with pytest.raises(Stalled, match=f"{engine.pid} is suspended"), watching_stage("extract", 3, 120, print):
+        started(target)
+    assert not registered() and started(target) != engine
+
+
+def test_one_that_is_found_suspended_after_a_request_is_not_said_to_lack_memory(target):
+    engine = started(target)
+    assert "answers again" in str(why_it_was_lost(engine, "now")) and engine.server.alive
+    engine.server.signal(signal.SIGSTOP)
+    wait_for(lambda: engine.server.suspended)
+    assert "suspended by a signal" in str(why_it_was_lost(engine, "now")) and not registered()
+
+
+def test_a_load_that_does_nothing_is_ended(target):
+    asleep = Launch([sys.executable, "-c", "import time; time.sleep(600)"])
+    with pytest.raises(Stalled, match="while loading the model"), watching_stage("extract", 3, 120, print):
+        started(target, asleep)
+    assert not registered()
+
+
+def test_an_engine_that_answers_another_run_is_not_given_up(target):
+    engine = started(target)
+    other = "from eagle3pipe.engine.registry import list_engines; list_engines()[0].note_answer()"
+    subprocess.run([sys.executable, "-c", other], check=True)
+    give_up(engine, silent_for=600)
+    assert engine.server.alive
+    engine.note_answer()
+    give_up(engine, silent_for=600)
+    assert not engine.server.alive

@@ -3,6 +3,7 @@
 import itertools
 import re
 import select
+import signal
 import socket
 import socketserver
 import subprocess
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
+from eagle3pipe.engine.registry import list_engines
 from tests.pipeline.runs import wait_for
 
 _numbers = itertools.count()
@@ -102,3 +104,12 @@ def cable_to(api):
         yield f"http://127.0.0.1:{relay.server_address[1]}/api", pull
     finally:
         pull()
+
+
+def hold_extraction(job, command, more_shards=2):
+    """Freeze the engine in the midst of extraction, so that what follows does not race with its end."""
+    before = len(job.shard_files())
+    command.until(lambda: len(job.shard_files()) >= before + more_shards)
+    [engine] = list_engines()
+    engine.server.signal(signal.SIGSTOP)
+    return engine

@@ -21,7 +21,7 @@ from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.record import is_held
 from flows.server import stop_local
 from tests import tiny
-from tests.flows.commands import Command, cable_to, cancel, flow_run_of, seen
+from tests.flows.commands import Command, cable_to, cancel, flow_run_of, hold_extraction, seen
 from tests.pipeline.runs import Job, wait_for
 
 pytestmark = pytest.mark.usefixtures("prefect")
@@ -33,15 +33,6 @@ SECRET = "hunter2hunter2"
 def job(llama, tmp_path):
     data = tiny.save_conversations(tmp_path / "chats.jsonl", 120)
     return Job(tmp_path / "run", f"model.path={llama}", f"data.path={data}", "engine.concurrency=1")
-
-
-def hold_extraction(job, command, more_shards=2):
-    """Freeze the engine in the midst of extraction, so that what follows does not race with its end."""
-    before = len(job.shard_files())
-    command.until(lambda: len(job.shard_files()) >= before + more_shards)
-    [engine] = list_engines()
-    engine.server.signal(signal.SIGSTOP)
-    return engine
 
 
 def finished_shards(job):

@@ -1,0 +1,234 @@
+"""Files that a power cut has emptied, or that were deleted. Work is made up for, or the run is refused."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.pipeline.report.page import write_report
+from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.progress import watchers
+from eagle3pipe.store.rounds import read_round, round_path
+from eagle3pipe.store.samples import SampleSet
+from tests import tiny
+from tests.pipeline.proxy import proxied
+from tests.pipeline.runs import RELEASED, Job, unpack
+
+
+def empty(path):
+    path.write_bytes(b"")
+
+
+def scramble(path):
+    path.write_bytes(b"\x07" * path.stat().st_size)
+
+
+def answers_of(job):
+    at = job.artifacts()
+    return {each: split.answers.get(each) for split in (at.training, at.evaluation) for each in split.ids}
+
+
+@pytest.mark.parametrize("harm", [empty, scramble, os.unlink])
+def test_lost_answers_are_recovered_from_the_shards(copy, harm, caplog):
+    before, shards = answers_of(copy), copy.shard_files()
+    for path in copy.folder.glob("answers/*"):
+        harm(path)
+    assert copy.run() == []
+    assert answers_of(copy) == before and copy.shard_files() == shards
+    assert "were recovered from the shards" in caplog.text and len(list(copy.folder.glob("answers/*"))) == 2
+
+
+def test_they_are_recovered_from_the_shards_of_other_layers_too(copy):
+    before = answers_of(copy)
+    empty(copy.artifacts().training.answers.path)
+    other = copy.but("model.layer_ids=[1,4,5]")
+    other.artifacts().mend()
+    assert answers_of(other) == before
+
+
+@pytest.mark.parametrize("gone", ["a shard", "the store"])
+def test_answers_that_no_shard_holds_are_generated_again_only_when_asked(copy, gone):
+    job, generated = copy.but("train.epochs=3", "until=extract"), []
+    split, before = job.artifacts().training, answers_of(job)
+    lost = split.store.shards()[1].sample_ids if gone == "a shard" else list(split.ids)
+    split.store.path("shard-000001").unlink() if gone == "a shard" else shutil.rmtree(split.store.folder)
+    empty(split.answers.path)
+    for _ in range(2):
+        with pytest.raises(Refusal, match=r"has lost its answers.*Restore that file, or add redo=extract"):
+            job.run()
+    with proxied(job, lambda request, _: generated.extend(request.get("stop_token_ids", [])[:1])) as watched:
+        watched.run("redo=extract")
+    assert len(generated) == len(lost) and answers_of(job).keys() == before.keys()
+    job.assert_each_sample_is_stored_once()
+
+
+def test_restoring_the_file_ends_the_refusal_and_a_finished_run_does_without(copy, caplog):
+    split = copy.artifacts().training
+    saved = split.answers.path.read_bytes()
+    shutil.rmtree(split.store.folder)
+    empty(split.answers.path)
+    assert copy.run() == [] and "This run does not need them" in caplog.text
+    with pytest.raises(Refusal, match="has lost its answers"):
+        copy.but("train.epochs=3").artifacts().mend()
+    split.answers.path.write_bytes(saved)
+    copy.but("train.epochs=3").artifacts().mend()
+    assert not list(copy.folder.glob("answers/*.damaged"))
+
+
+@pytest.mark.parametrize("harm", [empty, os.unlink])
+def test_a_lost_shard_record_is_rebuilt_from_its_shard(copy, harm):
+    assert copy.run() == []
+    records = {path: json.loads(path.read_text()) for path in copy.folder.glob("shards/*/shard-*.json")}
+    shards = copy.shard_files()
+    for path in records:
+        harm(path)
+    assert copy.run() == [] and copy.shard_files() == shards
+    assert {path: json.loads(path.read_text()) for path in records} == records
+
+
+@pytest.mark.parametrize("fault", ["states", "tokens", "doubled"])
+def test_a_shard_without_a_record_is_not_taken_on_trust(copy, fault):
+    job = copy.but("train.epochs=3", "until=extract")
+    store = job.artifacts().training.store
+    path, content = store.path("shard-000001"), bytearray(store.path("shard-000001").read_bytes())
+    if fault == "doubled":
+        path = store.path("shard-000099")
+    else:
+        path.with_suffix(".json").unlink()
+        tokens = json.loads(content[8:4096])["input_ids"]["data_offsets"][0]
+        content[4096 + (tokens if fault == "tokens" else 100)] ^= 1
+    path.write_bytes(content)
+    assert job.run() == ["extract"] * (fault != "doubled")
+    assert not path.exists() or path.read_bytes() != content
+    job.assert_each_sample_is_stored_once()
+
+
+@pytest.fixture
+def in_rounds(tmp_path, monkeypatch):
+    """The first release's run that was killed in its second round."""
+    unpack("format1_killed.tar.xz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    more = ["evaluate.max_samples=3", "engine.keep=true", "shards.disk_budget=130kB", "until=train"]
+    return Job(tmp_path / "rounds", *RELEASED, *more, "train.epochs=1", "train.batch_tokens=128")
+
+
+def rounds_of(folder):
+    found = (read_round(folder, index) for index in range(9))
+    return [each.of(list(each.samples)) for each in found if each]
+
+
+@pytest.mark.parametrize("harm", [empty, os.unlink])
+@pytest.mark.parametrize("lost", [[0], [1], [0, 1]])
+def test_a_lost_round_record_is_made_again_as_it_was(in_rounds, harm, lost):
+    folder = in_rounds.artifacts().training_folder
+    before = rounds_of(folder)
+    for index in lost:
+        harm(round_path(folder, index))
+    in_rounds.run("until=extract")
+    assert rounds_of(folder) == before and len(before) == 2
+
+
+def test_each_sample_is_then_trained_on_once(in_rounds):
+    shutil.rmtree(in_rounds.artifacts().training_folder / "rounds")
+    assert in_rounds.run()[-1] == "train"
+    in_rounds.assert_each_sample_was_trained_on_once_an_epoch()
+
+
+def test_without_the_metrics_a_lost_round_is_refused_and_redo_starts_anew(in_rounds):
+    folder = in_rounds.artifacts().training_folder
+    round_path(folder, 0).unlink()
+    empty(folder / "metrics.jsonl")
+    with pytest.raises(Refusal, match=r"round-000000.json is lost.*redo=train"):
+        in_rounds.run()
+    with in_rounds.but("redo=train").opened() as run:
+        run.run_stage("extract")
+    assert [each.start for each in rounds_of(folder)] == [0]
+
+
+def test_a_lone_round_needs_no_metrics(stored):
+    folder = stored.artifacts().training_folder
+    before = rounds_of(folder)
+    shutil.rmtree(max(folder.glob("step-*")))
+    round_path(folder, 0).unlink()
+    empty(folder / "metrics.jsonl")
+    stored.run("until=extract")
+    assert rounds_of(folder) == before
+
+
+SMALL_FILES = {
+    "*.json": [],
+    "samples/sources.json": [],
+    "samples/*/summary.json": ["prepare"],
+    "samples/*/samples.sqlite": ["prepare"],
+    "target/pins.json": [],
+    "target/*/*.json": [],
+    "target/*/tensors.safetensors": ["fetch"],
+    "shards/*/store.json": [],
+    "index/*": [],
+    "checkpoints/*/job.json": [],
+    "checkpoints/*/metrics.jsonl": [],
+    "checkpoints/*/rounds/*": [],
+    "checkpoints/*/started.json": ["export", "evaluate"],
+    "drafts/*/config.json": ["export"],
+    "drafts/*/README.md": ["export"],
+    "evaluations/*/*": ["evaluate"],
+}
+
+
+@pytest.mark.parametrize(("pattern", "again"), SMALL_FILES.items())
+def test_any_other_emptied_file_costs_only_itself(copy, pattern, again):
+    paths, shards = list(copy.folder.glob(pattern)), copy.shard_files()
+    draft = (copy.folder / "draft/model.safetensors").read_bytes()
+    for path in paths:
+        empty(path)
+    assert paths and copy.run() == again
+    with copy.opened() as run:
+        write_report(run)
+    assert copy.shard_files() == shards and (copy.folder / "draft/model.safetensors").read_bytes() == draft
+    assert run_status(copy.folder)["samples"] == 40
+
+
+@pytest.fixture
+def rows(job, tmp_path):
+    data = tiny.save_conversations(tmp_path / "rows.jsonl", 300)
+    return job.but(f"data.path={data}", "data.max_samples=null", "until=prepare"), data
+
+
+def assert_each_size_has_its_own_samples(job, data):
+    for count in (30, 300):
+        tiny.save_conversations(data, count)
+        job.run()
+        assert len(SampleSet(job.artifacts().samples_folder)) == count
+
+
+def test_data_that_changes_after_its_hashing_is_stored_under_its_new_hash(rows):
+    job, data = rows
+    with job.opened() as run:
+        assert not run.artifacts.is_prepared  # it hashes the file, as preflight does
+        tiny.save_conversations(data, 30)
+        assert run.run_stage("prepare")
+    assert job.run() == []
+    assert_each_size_has_its_own_samples(job, data)
+
+
+@pytest.mark.parametrize("to", [30, 0])
+def test_data_that_changes_while_it_is_read_is_not_kept(rows, to):
+    job, data = rows
+    watchers.append(lambda work: work.label == "prepare" and tiny.save_conversations(data, to))
+    try:
+        with pytest.raises(StageFailure, match=r"rows.jsonl changed while it was read"):
+            job.run()
+    finally:
+        watchers.pop()
+    assert_each_size_has_its_own_samples(job, data)
+
+
+def test_a_model_that_changes_after_its_hashing_is_refused(job, llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    with job.but(f"model.path={model}").opened() as run:
+        run.run_stage("prepare")
+        tiny.save_llama(model, seed=1)
+        with pytest.raises(Refusal, match="has changed since the run began"):
+            run.run_stage("fetch")
