@@ -8,7 +8,6 @@ import logging
 import math
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ import psutil
 from eagle3pipe import progress
 from eagle3pipe.errors import Stalled
 from eagle3pipe.interrupts import left_when
-from eagle3pipe.processes import Process
+from eagle3pipe.processes import Process, end
 from eagle3pipe.units import show_duration
 
 log = logging.getLogger(__name__)
@@ -163,10 +162,6 @@ def watching_stage(
     def workers() -> list[Process]:
         return [Process.of(each.pid) for each in multiprocessing.active_children() if each.pid]
 
-    def end_workers() -> None:
-        for worker in workers():
-            worker.signal(signal.SIGKILL)
-
     def note(work: progress.Progress) -> None:
         watch.moved(f"working on its {work.unit}" if not work.ended else "working")
 
@@ -179,7 +174,7 @@ def watching_stage(
     _stages.append(_Stage(seconds, tell))
     me = Process.of(os.getpid())
     watch = _StageWatch(
-        f"Stage {name}", "working", "slow", USUAL_SECONDS, lambda: [me, *workers()], end_workers
+        f"Stage {name}", "working", "slow", USUAL_SECONDS, lambda: [me, *workers()], lambda: end(workers(), 0)
     )
     watch.seconds = max(watch.seconds, at_least)
     progress.watchers.append(note)

@@ -3,15 +3,22 @@
 import json
 import os
 import shutil
+import threading
 
 import pytest
+import torch
 
 from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.files import size_of
 from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.pipeline.training import job_of
 from eagle3pipe.progress import watchers
+from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.rounds import read_round, round_path
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.training.group import Group
+from eagle3pipe.training.loop import train
 from tests import tiny
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import RELEASED, Job, unpack
@@ -127,7 +134,32 @@ def test_a_lost_round_record_is_made_again_as_it_was(in_rounds, harm, lost):
     for index in lost:
         harm(round_path(folder, index))
     in_rounds.run("until=extract")
+    at = in_rounds.artifacts()
+    with at.engines() as engines:
+        at.rounds.advance(engines)  # the second was not begun, so the scheduler plans it
     assert rounds_of(folder) == before and len(before) == 2
+
+
+@pytest.mark.parametrize("lost", [[0], [0, 1]])
+def test_so_is_the_one_that_the_trainer_is_in_the_midst_of(job, finished, lost):
+    budget = size_of(finished.folder / "shards") * 3 // 4
+    job = job.but(f"shards.disk_budget={budget}", "shards.placement=together", "train.batch_tokens=64")
+    job.run("until=extract")
+    at, stop = job.artifacts(), threading.Event()
+    with at.engines() as engines:
+        assert at.rounds.advance(engines)
+    folder = at.training_folder
+    train(folder, job_of(at), Group(torch.device("cpu")), stop, lambda done, *_: done == 3 and stop.set())
+    before = rounds_of(folder)
+    assert read_position(folder).round_step == 3 and len(before) == 2
+    for index in lost:
+        empty(round_path(folder, index))
+    if lost == [0]:
+        job.run("until=extract")
+        assert rounds_of(folder) == before
+    else:  # the first may gain samples of the second, if its first steps stay the same
+        job.run("until=train")
+        job.assert_each_sample_was_trained_on_once_an_epoch()
 
 
 def test_each_sample_is_then_trained_on_once(in_rounds):
@@ -144,7 +176,7 @@ def test_without_the_metrics_a_lost_round_is_refused_and_redo_starts_anew(in_rou
         in_rounds.run()
     with in_rounds.but("redo=train").opened() as run:
         run.run_stage("extract")
-    assert [each.start for each in rounds_of(folder)] == [0]
+    assert read_position(folder).step == 0 and len(list(folder.parent.glob("*/step-*"))) > 0
 
 
 def test_a_lone_round_needs_no_metrics(stored):

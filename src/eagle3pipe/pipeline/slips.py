@@ -10,6 +10,7 @@ from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTrainin
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings.inputs import NEUTRAL, READING, SAMPLES, TOKENIZING
 from eagle3pipe.store.record import RunRecord
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.units import show_duration
 
 Changes = dict[str, tuple[Any, Any]]  # by setting, then and now
@@ -31,7 +32,7 @@ class _Comparison:
         self._at, self._stock = at, stock
         self._store_inputs = at.store_inputs("training")
         self._store = fingerprint(self._store_inputs)
-        self._training = at.training_folder if at.is_prepared else None
+        self._training = at.training_folder if SampleSet.exists(at.samples_folder) else None
         self._settings = hide_in(at.settings.model_dump(mode="json"))
 
     def warnings(self) -> Iterator[str]:

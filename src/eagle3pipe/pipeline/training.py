@@ -22,8 +22,10 @@ def train_in_rounds(at: Artifacts) -> None:
         while not (before := read_position(folder)).finished:
             # Where one shard has rotted others may have, and each would cost a model load of its own.
             at.mend(thorough=ending == "damaged" and not engines.warm)
-            while rounds.advance(engines) and not rounds.has_live_round:
-                pass
+            # Beside the trainer, the round after its own is made while it works.
+            ready = rounds.rules.together and rounds.has_live_round and not at.schedule().waits_for_engine
+            while not ready and rounds.advance(engines):
+                ready = rounds.has_live_round
             rounds.free(engines)
             count_later_tokens(at)
             with running_trainer(folder, job_of(at)) as trainer:
