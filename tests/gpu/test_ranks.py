@@ -1,16 +1,21 @@
 """Training over NCCL: on two cards if there are two, else with both ranks on one."""
 
 import os
+import signal
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
+from eagle3pipe.errors import Stalled
 from eagle3pipe.settings import Settings
-from eagle3pipe.training.launch import running_trainer
+from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.training.launch import running_trainer, training_mark
 from eagle3pipe.training.rehearsal import rehearse
+from eagle3pipe.watchdog import watching_stage
 from tests.gpu.cards import needs_gpu
-from tests.training.runs import TRAIN_IDS, Run
+from tests.training.runs import TRAIN_IDS, Run, wait_until
 
 pytestmark = needs_gpu
 
@@ -56,3 +61,22 @@ def test_two_nccl_ranks_are_rehearsed(target, tmp_path, env):
     )
     last = rehearse(settings, target, tmp_path / "rehearsal", lambda ranks: ranks.wait(None))
     assert (last["device"], last["step"], last["longest_step"]) == ("cuda", 2, 512)
+
+
+def test_a_suspended_nccl_rank_is_named_and_ended_and_the_training_resumes(target, tmp_path, env):
+    run = Run(tmp_path, target, nproc=2, epochs=10_000, checkpoint_every=5)
+    job, mark = replace(run.job, env=env), training_mark(run.folder, 0)
+    with watching_stage("train", 15, 120, print):
+        with running_trainer(run.folder, job) as trainer:
+            wait_until(lambda: trainer.wait(0) or read_position(run.folder).step)
+            [rank] = [
+                each for each in mark.processes() if psutil.Process(each.pid).environ().get("RANK") == "1"
+            ]
+            rank.signal(signal.SIGSTOP)
+            with pytest.raises(Stalled, match=rf"rank 1 \(pid {rank.pid}\) is suspended"):
+                trainer.wait(None)
+        saved = read_position(run.folder).step
+        assert not mark.processes()
+        with running_trainer(run.folder, job) as trainer:
+            wait_until(lambda: trainer.wait(0) or read_position(run.folder).step > saved)
+    assert f"Resuming from step {saved}." in (run.folder / "train.log").read_text()
