@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ from flows.defaults import Defaults
 from flows.presets import describe_presets, presets
 
 _GROUPS = ("model", "hardware")
+_NOTIFY_FIX = """Write 'notify.urls=["ADDRESS","ADDRESS"]', with both kinds of quotes."""
 
 
 def load_settings(overrides: list[str], config_dir: Path | None = None) -> Settings:
@@ -79,6 +81,10 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
             with initialize_config_dir(conf, version_base="1.3"):
                 content: Any = OmegaConf.to_container(compose("config", arguments), resolve=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        if any(key.startswith("notify") for key, _ in pairs) and re.search("notify|://", str(error)):
+            raise Refusal(
+                "notify.urls cannot be read, or names a variable that is not set.", _NOTIFY_FIX
+            ) from None
         cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise Refusal(f"The settings cannot be composed: {str(error).strip()}{cause}") from error
     if isinstance(content.get("model"), dict):
@@ -94,6 +100,8 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
 
 def _split(override: str) -> tuple[str, str]:
     key, equals, value = override.partition("=")
+    if "://" in key:
+        raise Refusal("An address stands alone in the command.", "Put a list that has spaces in quotes.")
     if not equals or not key.lstrip("+") or key.startswith(("-", "~")):
         raise Refusal(
             f"{override!r} is not a setting.", "Write NAME=VALUE, such as train.lr=1e-4; see --help."
@@ -106,6 +114,8 @@ def _as_hydra(key: str, value: str) -> str:
     try:
         plain = not OverridesParser.create().parse_override(f"++{key}={value}").is_sweep_override()
     except HydraException:
+        if key == "notify.urls":  # Hydra takes no `?a=b` in a list, and Apprise splits addresses itself
+            return f"++{key}={_quoted(value.strip('[]'))}"
         plain = value.startswith(("[", "{"))  # a broken list is an error, not a path
     return f"++{key}={value if plain else _quoted(value)}"
 
@@ -150,7 +160,7 @@ def _explain(error: ErrorDetails) -> str:
     if "[key]" in error["loc"]:
         return f"There is no setting {name}.{_suggest(str(value), [*STAGES, 'stall'])}"
     if name.startswith("notify"):  # its value is a secret
-        return f"{name}: {problem[0].lower()}{problem[1:]}. Write 'notify.urls=[\"ADDRESS\"]'."
+        return f"{name}: {problem[0].lower()}{problem[1:]}. {_NOTIFY_FIX}"
     if error["type"] == "list_type":
         return f"{name}={value} must be a list. Write '{name}=[{value}]'."
     if isinstance(value, dict):

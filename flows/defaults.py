@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import BaseModel
 
 from eagle3pipe.files import read_if_whole, read_json, write_json
@@ -63,10 +64,13 @@ class Defaults:
 def keep_defaults(run_dir: Path) -> None:
     """Before the folder's first settings.json is written."""
     path, defaults = run_dir / "defaults.json", asdict(Defaults.of_folder(run_dir))
-    # A preset that holds a secret is not stored.
-    defaults["conf"] = {name: text for name, text in defaults["conf"].items() if hide(text) == text}
+    defaults["conf"] = {name: text for name, text in defaults["conf"].items() if not _holds_a_secret(text)}
     if read_if_whole(path) != defaults:
         write_json(path, defaults)
+
+
+def _holds_a_secret(preset: str) -> bool:
+    return hide(preset) != preset or "://" in str((yaml.safe_load(preset) or {}).get("notify"))
 
 
 def _schema_defaults(section: type[BaseModel], prefix: str) -> dict[str, Any]:

@@ -134,7 +134,6 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
             if name == "preflight" and run.checks and task_run.run_count == 1:
                 monitor.show_checks(run.checks)
             try:
-                retries.note(run.saved(name))
                 worked = run.run_stage(name)
                 if name == "evaluate":
                     write_report(run)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from eagle3pipe.errors import Damaged, Refusal
+from eagle3pipe.errors import is_lasting
 from eagle3pipe.hub import retry_delay
 
 
@@ -19,7 +19,7 @@ class Retries:
             self._most_saved, self.used = saved, 0
 
     def grant(self, error: BaseException) -> bool:
-        if self.used == self.allowed or (isinstance(error, Refusal) and not isinstance(error, Damaged)):
+        if self.used == self.allowed or is_lasting(error):
             return False
         self.used += 1
         return True

@@ -45,7 +45,7 @@ WEIGHTS = {
     "kill the engine": 2,
     "stop the engine": 2,
 }
-LAYOUTS = {  # the shards of all samples take 13 MB
+LAYOUTS = {  # the shards of all samples take 8 MB
     "beside the trainer": ["shards.disk_budget=4MB", "shards.placement=together"],
     "no budget, two ranks": ["train.nproc=2"],
     "taking turns": ["shards.disk_budget=6MB", "shards.placement=alternate"],
@@ -67,7 +67,8 @@ class Trial:
     def __init__(self, job: Job, rng: random.Random, counts: Counter[str]) -> None:
         self.job, self.rng, self.counts = job, rng, counts
         self.mark = Mark("chaos", str(job.folder))
-        self.emptied: dict[Path, bytes] = {}  # since the command was last started
+        self.emptied: dict[Path, bytes] = {}
+        self.short_stages = {"prepare", "fetch", "export", "evaluate"}  # that no fault has met yet
         self.lost_a_record = False
         self.answers: dict[tuple[Path, str], object] = {}
         self.step = 0
@@ -99,7 +100,7 @@ class Trial:
             if (saved := self.saved()) != seen:
                 seen, since = saved, time.monotonic()
             assert time.monotonic() - since < HANG_SECONDS, f"It hangs:\n{self.command.output}"
-            time.sleep(0.1)
+            time.sleep(0.05)
         return None
 
     def saved(self) -> tuple[int, set[Path]]:
@@ -129,13 +130,19 @@ class Trial:
         retries = re.findall(r"Retry (\d) of", self.command.output)
         # Faults in a row that leave no time to save anything rightly end a run.
         at_work = rng.random() < 0.6 or retries[-1:] in (["2"], ["3"])
-        if not self.until(self.stage) or (at_work and not self.until(lambda: self.saved() != before)):
+        if not self.until(self.stage):
             return False
-        time.sleep(rng.uniform(0, 1 if at_work else 4))
+        wait = rng.uniform(0, 1 if at_work else 4)
+        if at_work:
+            self.until(lambda: self.saved() != before or self.stage() in self.short_stages)
+        due = time.monotonic() + wait
+        if not self.until(lambda: time.monotonic() > due or self.stage() in self.short_stages):
+            return False
         stage = self.stage()
         if fault.endswith(("rank", "engine")):
             victims = self.ranks() if "rank" in fault else [each.server for each in list_engines()]
             if not victims:
+                time.sleep(0.05)
                 return False
             victim = rng.choice(victims)
             victim.signal(signal.SIGSTOP if fault.startswith("stop") else signal.SIGKILL)
@@ -145,6 +152,7 @@ class Trial:
             return False
         self.counts[f"fault: {fault}"] += 1
         self.counts[f"stage: {stage}"] += 1
+        self.short_stages.discard(stage)
         return True
 
     def end_the_run(self, fault: str) -> bool:
@@ -231,6 +239,11 @@ class Trial:
         assert weights.read_bytes() == disturbed, "The faults have changed the draft."
 
 
+def is_shard(path: Path) -> bool:
+    """One that is prefilled again has states that round differently."""
+    return path.match("shard-*.safetensors")
+
+
 def kind_of(path: Path, root: Path) -> str:
     return re.sub(r"\d{6,}", "N", re.sub(r"[0-9a-f]{16}", "ID", str(path.relative_to(root))))
 
@@ -251,7 +264,7 @@ def work(root: Path, worker: int, faults: int, seed: int, overrides: list[str]) 
                 if not trial.strike(fault):  # its turn comes again
                     due.insert(3, fault)
             trial.finish()
-            if job.settings().shards.disk_budget is None and not trial.emptied:
+            if job.settings().shards.disk_budget is None and not any(map(is_shard, trial.emptied)):
                 trial.check_the_draft()
             verdict = "passed"
         except Exception:

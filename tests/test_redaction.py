@@ -14,7 +14,7 @@ from eagle3pipe.redaction import hide, hide_in, printable
         "vllm serve --api-key hunter2hunter2 --port 1",
         "notify.urls=[json://example.org/a, tgram://hunter2hunter2/1]",
         "+notify.url=tgram://hunter2hunter2/1",
-        "notify:\n  urls: [tgram://hunter2hunter2/1]",
+        "notify.urls=[json://example.org/a,\n tgram://hunter2hunter2/1]",
     ],
 )
 def test_a_secret_is_hidden_however_it_is_spelled(text):

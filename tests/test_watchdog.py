@@ -25,7 +25,7 @@ SPIN, SLEEP = "while True: pass", "import time; time.sleep(600)"
 def watched(code, pace, seconds=3):
     child = Child([sys.executable, "-c", code], Mark("test"), os.environ | {"RANK": "3"}, None, "dies")
     try:
-        with raising(Watch("It", "testing", pace, seconds, child.mark.processes, child.end)):
+        with raising(Watch("It", "testing", pace, seconds, child.mark.processes, child.end, longest=7)):
             yield child
     finally:
         child.end()
@@ -39,8 +39,7 @@ def test_a_stall_ends_the_processes_and_the_wait_for_them(code, pace):
     assert child.poll() is not None
 
 
-def test_a_slow_phase_may_work_for_longer_than_the_limit_but_not_for_ever(monkeypatch):
-    monkeypatch.setattr(watchdog, "_SLOW_SECONDS", 7)
+def test_a_slow_phase_may_work_for_longer_than_the_limit_but_not_for_ever():
     with pytest.raises(Stalled, match=r"no progress for [789] s"), watched(SPIN, "slow"):
         time.sleep(600)
 
@@ -117,3 +116,21 @@ def test_a_suspended_process_gets_to_act_on_the_request_to_end():
     wait_for(lambda: Process.of(child.pid).suspended)
     end([Process.of(child.pid)], grace=30)
     assert child.wait() == -signal.SIGTERM
+
+
+def test_a_ctrl_c_whose_clean_up_is_interrupted_is_not_lost():
+    pressed = []
+    with pytest.raises(KeyboardInterrupt, match="SIGINT"), left_when(lambda: pressed):
+        try:
+            raise KeyboardInterrupt("SIGINT")
+        finally:
+            pressed.append(True)
+            time.sleep(600)
+
+
+def test_a_start_may_be_given_longer_than_the_limit():
+    with Watch("It", "starting", "slow", 0.5, list, list, first=600) as watch:
+        time.sleep(2)
+        assert watch.failure is None
+        watch.moved()
+        wait_for(lambda: watch.failure)

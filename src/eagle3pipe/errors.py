@@ -44,6 +44,11 @@ class Lacking(StageFailure):
         self.stage = stage
 
 
+def is_lasting(error: BaseException) -> bool:
+    """Whether trying again cannot help."""
+    return isinstance(error, Refusal) and not isinstance(error, Damaged)
+
+
 def one_line(text: object, most: int = 400) -> str:
     """A library's or a child's words, made to fit into a sentence of ours."""
     return " ".join(str(text).split())[:most].rstrip(".")

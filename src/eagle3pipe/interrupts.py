@@ -45,5 +45,8 @@ def left_when(condition: Callable[[], object], again: float = 30) -> Iterator[No
         finally:
             closed.set()
     except _Interrupt as interrupt:
-        if interrupt.args != (closed,):
-            raise
+        earlier: BaseException | None = interrupt
+        while earlier is not None:  # it may have cut into the unwinding for a Ctrl-C, or for an outer block
+            if isinstance(earlier, KeyboardInterrupt) and earlier.args != (closed,):
+                raise earlier from None
+            earlier = earlier.__context__

@@ -14,7 +14,7 @@ _NAMED_SECRET = re.compile(
 )
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 # Any part of such an address may be its secret. One that `${oc.env:NAME}` stands for has no `://`.
-_NOTIFY_ADDRESSES = re.compile(r"(\bnotify(?:[.\w]*=(?!\*\*\*)(?=.*://)|:\s+urls:(?=[\s\S]*://))).*")
+_NOTIFY_ADDRESSES = re.compile(r"(\bnotify[.\w]*=)(?!\*\*\*)(?=.*://).*", re.DOTALL)
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

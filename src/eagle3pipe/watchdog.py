@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Pace = Literal["steady", "slow", "waiting"]
 
 USUAL_SECONDS = 600.0
-_SLOW_SECONDS = 3600.0  # the end of a slow phase whatever its processes do: one that hangs in NCCL spins
+SLOW_SECONDS = 3600.0  # the end of a slow phase whatever its processes do: one that hangs in NCCL spins
 _SUSPENDED_SECONDS = 180.0  # long enough to look at it in a debugger
 _TICK_SECONDS = 0.5
 
@@ -50,7 +50,8 @@ _stages: list[_Stage] = []  # the one that is running, if any
 class Watch:
     """From entering the block until leaving it. On a stall it sets `failure`, and calls `end` from a thread.
 
-    `seconds` is the limit unless timeouts.stall gives one.
+    `seconds` is the limit unless timeouts.stall gives one. Until the first progress it is at least `first`.
+    A slow phase may work for `longest`.
     """
 
     def __init__(
@@ -62,13 +63,15 @@ class Watch:
         processes: Callable[[], list[Process]],
         end: Callable[[], object],
         log_path: Path | None = None,
+        longest: float = SLOW_SECONDS,
+        first: float = 0,
     ) -> None:
         self._stage = stage = _stages[-1] if _stages else _Stage(None, lambda _: None)
         self.seconds = seconds if stage.seconds is None else stage.seconds or math.inf
         self.failure: Stalled | None = None
         self._who, self._doing, self._pace = who, doing, pace
         self._processes, self._end, self._log_path = processes, end, log_path
-        self._moves = 0
+        self._longest, self._first, self._moves = longest, first, 0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -105,7 +108,8 @@ class Watch:
             frozen = frozen + passed if suspended else 0
             if suspended or self._pace != "slow" or not any(each.working for each in processes):
                 idle += passed
-            if idle > self.seconds or frozen > _SUSPENDED_SECONDS or quiet > max(self.seconds, _SLOW_SECONDS):
+            limit = self.seconds if moves or suspended else max(self.seconds, self._first)
+            if idle > limit or frozen > _SUSPENDED_SECONDS or quiet > max(limit, self._longest):
                 return self._fire(quiet, suspended)
 
     def _fire(self, quiet: float, suspended: str) -> None:

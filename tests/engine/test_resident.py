@@ -101,6 +101,7 @@ def test_an_engine_that_is_suspended_when_a_run_attaches_is_ended(target):
 
 def test_one_that_is_found_suspended_after_a_request_is_not_said_to_lack_memory(target):
     engine = started(target)
+    engine.log.write_text("terminate called in a helper, which the server got past")
     assert "answers again" in str(why_it_was_lost(engine, "now")) and engine.server.alive
     engine.server.signal(signal.SIGSTOP)
     wait_for(lambda: engine.server.suspended)

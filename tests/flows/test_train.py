@@ -22,6 +22,7 @@ from eagle3pipe.store.record import is_held
 from flows.server import stop_local
 from tests import tiny
 from tests.flows.commands import Command, cable_to, cancel, flow_run_of, hold_extraction, seen
+from tests.flows.receiver import receiving
 from tests.pipeline.runs import Job, wait_for
 
 pytestmark = pytest.mark.usefixtures("prefect")
@@ -136,10 +137,11 @@ def test_an_engine_that_keeps_dying_ends_the_run_with_its_root_cause(job, tmp_pa
     (tmp_path / "broken/torch.py").write_text(
         "raise ImportError('libcudart.so.13: cannot open shared object file')"
     )
-    with Command(
-        job, f"engine.env.PYTHONPATH={tmp_path / 'broken'}", "retries.extract=1", "until=extract"
-    ) as command:
+    job = job.but(f"engine.env.PYTHONPATH={tmp_path / 'broken'}", "retries.extract=1", "until=extract")
+    with receiving() as (address, received), Command(job, f"notify.urls=[{address}]") as command:
         output = command.ends_with(1)
+        [told] = wait_for(lambda: received)
+    assert told["type"] == "failure" and re.match("It failed during extract: .*libcudart", told["message"])
     assert re.search(r"Stage extract failed: .*libcudart.*\nLog: .*engine.log\nTo resume, repeat", output)
     assert run_status(job.folder)["engine_loads"] == 2 and not list_engines()
 

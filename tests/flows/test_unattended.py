@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 
 import psutil
@@ -15,7 +16,9 @@ from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.training.launch import training_mark
 from flows.config import load_settings
 from flows.console import plain
+from flows.defaults import keep_defaults
 from flows.notify import Owner, telling_the_owner
+from flows.presets import CONF
 from flows.retries import Retries
 from tests import tiny
 from tests.flows.commands import Command, cable_to, flow_run_of, hold_extraction, seen
@@ -151,9 +154,33 @@ def test_a_run_that_was_cut_off_with_its_messenger_is_told_by_the_next(job, rece
 
 
 @pytest.mark.parametrize(
-    "value", [f"[json://h/{TOKEN}?a=b&c]", f"{{a:json://h/{TOKEN}}}", f"[[json://h/{TOKEN}]]"]
+    "typed",
+    [
+        [f"notify.urls=[json://h/{TOKEN}${{]"],
+        [f"notify.urls={{a:json://h/{TOKEN}}}"],
+        [f"notify.urls=[[json://h/{TOKEN}]]"],
+        [f"notify.url=[json://h/{TOKEN}?a=b]"],
+        ["notify.urls=[json://h/a,", f"json://h/{TOKEN}?a=b]"],
+    ],
 )
-def test_a_mistyped_address_is_not_shown(value):
+def test_a_mistyped_address_is_not_shown(typed):
     with pytest.raises(Refusal) as refusal:
-        load_settings(["+model=smollm2_135m", f"notify.urls={value}"])
+        load_settings(["+model=smollm2_135m", *typed])
     assert TOKEN not in plain(str(refusal.value))
+
+
+def test_addresses_with_options_need_no_quotes(job, receiver):
+    address, received = receiver
+    job.folder.mkdir()
+    with telling_the_owner(job.but(f"notify.urls=[{address}?rto=9&cto=9, {address}/2]").settings()):
+        pass
+    wait_for(lambda: len(received) == 2, seconds=60)
+
+
+def test_an_address_in_a_bundled_preset_is_not_stored(tmp_path, monkeypatch):
+    conf = shutil.copytree(CONF, tmp_path / "conf")
+    (conf / "model/mine.yaml").write_text(f"notify: {{urls: ['json://h/{TOKEN}']}}")
+    monkeypatch.setattr("flows.defaults.CONF", conf)
+    keep_defaults(tmp_path)
+    stored = (tmp_path / "defaults.json").read_text()
+    assert "kimi_k25.yaml" in stored and TOKEN not in stored

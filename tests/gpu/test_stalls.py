@@ -17,7 +17,9 @@ from tests.vllm.tiny_kimi import build_kimi, save_kimi
 pytestmark = needs_gpu_and_vllm
 
 
-@pytest.mark.parametrize("limit", ["timeouts.stall=30", "engine.request_timeout=60"])
+@pytest.mark.parametrize(
+    "limit", ["timeouts.stall=30", "engine.request_timeout=60"], ids=["stall", "timeout"]
+)
 def test_a_vllm_whose_core_hangs_behind_a_healthy_server_is_ended_and_loaded_again(tmp_path, limit):
     save_kimi(tmp_path / "model", build_kimi().bfloat16())
     job = Job(

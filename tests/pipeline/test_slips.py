@@ -156,3 +156,18 @@ def test_without_run_json_clean_offers_nothing_and_status_is_true(copy, command,
         assert after["stages"]["extract"] == after["stages"]["train"] == "pending"
     else:
         assert after == before | {"stages": before["stages"] | {"preflight": "done"}}
+
+
+def test_another_model_is_named(job, llama, tmp_path):
+    other = tiny.save_llama(tmp_path / "other", seed=1)
+    assert slips(job, f"model.path={other}")[0].endswith(f"repeat the command with model.path={llama}.")
+
+
+def test_an_extraction_that_goes_on_after_a_finished_pilot_is_unfinished_work(copy, command):
+    job = copy.but("data.max_samples=60")
+    job.run("until=extract")
+    assert "extracted samples" in slips(job, "data.temperature=6")[0]
+    (job.folder / "draft").unlink()  # as if a later experiment had taken the link
+    preflight(job, "data.temperature=6")
+    command("clean", job.folder, "--yes")
+    assert job.run("until=extract") == []

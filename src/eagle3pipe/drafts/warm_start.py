@@ -97,7 +97,7 @@ class WarmStart:
             weights[name] = stored.pop(name)
         if unused := stored.keys() - {EMBEDDING, OFFSETS, CHOSEN}:
             raise self._refusal(f"its config.json has no place for {', '.join(sorted(unused))}")
-        if EMBEDDING in stored and target.tensors.exists():  # preflight comes before the fetch stage
+        if EMBEDDING in stored and target.has_tensors:  # preflight comes before the fetch stage
             theirs = TargetTensors.load(target).embedding
             if not torch.equal(stored[EMBEDDING].bfloat16(), theirs.bfloat16()):
                 log.warning("%s has an embedding of its own; training uses the target's.", self.source)

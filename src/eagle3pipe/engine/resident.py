@@ -28,7 +28,7 @@ from eagle3pipe.progress import track
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.target.facts import Target
 from eagle3pipe.units import show_duration
-from eagle3pipe.watchdog import USUAL_SECONDS, Watch
+from eagle3pipe.watchdog import SLOW_SECONDS, USUAL_SECONDS, Watch
 
 log = logging.getLogger(__name__)
 
@@ -145,7 +145,9 @@ def _wait_until_healthy(resident: Resident, engine: EngineSettings) -> None:
     if answered.exists():
         await_answer(resident, "The engine died")
         return
-    with watching_engine(resident, "loading the model", "slow", USUAL_SECONDS) as watch:
+    # A load that spins for a whole engine.load_timeout without reading a file is ended, not left running.
+    longest = max(engine.load_timeout, SLOW_SECONDS) - 30
+    with watching_engine(resident, "loading the model", "slow", USUAL_SECONDS, longest) as watch:
         if not healthy(resident.url):
             _await_load(resident, engine.load_timeout, watch)
     answered.touch()

@@ -20,6 +20,7 @@ _CONSEQUENCE = re.compile(
     r"|BrokenPipeError|CancelledError|Connection (?:closed|reset) by peer|RuntimeError: cancelled"
 )
 _LOADED = re.compile(r"Loading [^|\n]*\d+% Completed \| (\d+)/(\d+)")
+_STARTED = "Application startup complete"
 _MOST_LINES, _MOST_CHARACTERS = 4, 1200
 
 
@@ -30,7 +31,8 @@ def load_progress(log: str) -> tuple[int, int] | None:
 
 
 def tells_of_a_crash(log: str) -> bool:
-    return bool(_FATAL.search(log) or _CRASH.search(log))
+    since_start = log.rpartition(_STARTED)[2]
+    return bool(_FATAL.search(since_start) or _CRASH.search(since_start))
 
 
 def root_cause(log: str) -> str:
@@ -39,7 +41,7 @@ def root_cause(log: str) -> str:
     vLLM's last line only says that some process has failed, and its first traceback is often of an
     optional import that it has got past.
     """
-    lines = _lines(log.rpartition("Application startup complete")[2])
+    lines = _lines(log.rpartition(_STARTED)[2])
     for number, (process, text) in enumerate(lines):
         if _FATAL.match(text) or _CRASH.search(text):
             own = [text for other, text in lines[number:] if other == process]

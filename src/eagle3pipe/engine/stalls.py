@@ -10,7 +10,7 @@ from eagle3pipe.engine.log_tail import has_crashed, why_it_died
 from eagle3pipe.engine.registry import Resident
 from eagle3pipe.errors import StageFailure, Stalled
 from eagle3pipe.settings.engine import EngineSettings
-from eagle3pipe.watchdog import USUAL_SECONDS, Pace, Watch, describe_suspended, raising
+from eagle3pipe.watchdog import SLOW_SECONDS, USUAL_SECONDS, Pace, Watch, describe_suspended, raising
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,9 @@ def answer_seconds(engine: EngineSettings) -> float:
 
 
 @contextmanager
-def watching_engine(resident: Resident | None, doing: str, pace: Pace, seconds: float) -> Iterator[Watch]:
+def watching_engine(
+    resident: Resident | None, doing: str, pace: Pace, seconds: float, longest: float = SLOW_SECONDS
+) -> Iterator[Watch]:
     """Without a resident, the servers are those of engine.urls, which are not ours to end."""
 
     def end() -> None:
@@ -31,7 +33,7 @@ def watching_engine(resident: Resident | None, doing: str, pace: Pace, seconds: 
             give_up(resident, watch.seconds)
 
     processes, log_path = (resident.mark.processes, resident.log) if resident else (list, None)
-    with raising(watch := Watch("The engine", doing, pace, seconds, processes, end, log_path)):
+    with raising(watch := Watch("The engine", doing, pace, seconds, processes, end, log_path, longest)):
         yield watch
 
 
@@ -54,10 +56,12 @@ def stuck(resident: Resident | None, how: str, engine: EngineSettings) -> Stalle
 def await_answer(resident: Resident, what: str) -> None:
     """For an engine that once answered /health and now does not. `what` begins the message if it is dead."""
     with watching_engine(resident, "asked for its health", "steady", _SILENT_SECONDS):
-        while resident.server.alive and not has_crashed(resident.log):
-            if healthy(resident.url):
-                return
+        while (
+            not (answers := healthy(resident.url)) and resident.server.alive and not has_crashed(resident.log)
+        ):
             time.sleep(0.5)
+    if answers:
+        return
     resident.await_last_words()
     resident.stop()
     raise why_it_died(resident.log, what)

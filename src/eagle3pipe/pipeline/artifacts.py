@@ -48,6 +48,15 @@ def training_inputs(train: TrainSettings, draft: DraftSettings, run_dir: Path) -
     return inputs | named_inputs(draft, "draft", SHAPE)
 
 
+def draft_inputs(training: Path) -> Inputs:
+    """A training that is done again gives other weights on GPUs, so each has an id of its own."""
+    return {"the training": (read_if_whole(training / "started.json") or {}).get("id")}
+
+
+def draft_folder_of(training: Path) -> Path:
+    return training.parents[1] / "drafts" / fingerprint(draft_inputs(training))
+
+
 class Artifacts:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -171,13 +180,8 @@ class Artifacts:
         return serve_command(self.settings, self.target, speculation_of(draft, self.target))
 
     @property
-    def draft_inputs(self) -> Inputs:
-        """A training that is done again gives other weights on GPUs, so each has an id of its own."""
-        return {"the training": (read_if_whole(self.training_folder / "started.json") or {}).get("id")}
-
-    @property
     def draft_folder(self) -> Path:
-        return self.root / "drafts" / fingerprint(self.draft_inputs)
+        return draft_folder_of(self.training_folder)
 
     @property
     def evaluation_inputs(self) -> Inputs:

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.errors import Damaged, Refusal
-from eagle3pipe.files import fingerprint, read_if_whole
+from eagle3pipe.files import read_if_whole
+from eagle3pipe.pipeline.artifacts import draft_folder_of
 from eagle3pipe.pipeline.status import extracted
-from eagle3pipe.store.answers import Answers, answers_path
+from eagle3pipe.store.answers import Answers, answers_path, are_generated
 from eagle3pipe.store.checkpoints import Cursor, newest_checkpoint
 from eagle3pipe.store.metrics import latest_rate
 from eagle3pipe.store.rates import seconds_per_sample
 from eagle3pipe.store.record import RunRecord
+from eagle3pipe.store.rounds import count_published, read_round
 from eagle3pipe.store.shards import Shard, ShardStore
 
 
@@ -30,13 +32,22 @@ class StoredTraining:
 
     @property
     def draft(self) -> Path:
-        return self.folder.parents[1] / "drafts" / fingerprint({"the training": self.started.get("id")})
+        return draft_folder_of(self.folder)
 
     @property
     def stores(self) -> set[str]:
         """By name. Empty if that is not known."""
         named = [self.inputs.get("the shards"), self.job.get("shards"), self.job.get("validation_shards")]
         return {Path(each).name for each in named if each}
+
+    def has_used_any(self, sample_ids: list[str]) -> bool:
+        if set(sample_ids) & set(self.job.get("validation_ids", [])):
+            return True
+        for index in reversed(range(count_published(self.folder))):
+            with suppress(Damaged):
+                if (round_ := read_round(self.folder, index)) and round_.samples.among(sample_ids).any():
+                    return True
+        return False
 
     @property
     def seconds(self) -> float:
@@ -56,9 +67,7 @@ class StoredStates:
     @property
     def answers(self) -> Path | None:
         """None where they are the data's own."""
-        return (
-            answers_path(self.folder.parents[1], self.inputs) if "data.temperature" in self.inputs else None
-        )
+        return answers_path(self.folder.parents[1], self.inputs) if are_generated(self.inputs) else None
 
     @cached_property
     def some_shards(self) -> list[Shard]:
@@ -95,7 +104,10 @@ class Inventory:
         return [path for path in found if path.suffix in ("", ".sqlite", ".npz")]
 
     def was_trained_on(self, store: StoredStates) -> bool:
-        return any(each.cursor.finished and store.folder.name in each.stores for each in self.trainings)
+        """To its newest shard: a store goes on growing after a pilot run has finished on its first ones."""
+        newest = [each for shard in store.some_shards[-1:] for each in shard.sample_ids]
+        users = (each for each in self.trainings if each.cursor.finished and store.folder.name in each.stores)
+        return any(not newest or each.has_used_any(newest) for each in users)
 
     @cached_property
     def seconds_per_sample(self) -> float:

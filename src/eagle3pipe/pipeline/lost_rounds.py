@@ -16,6 +16,7 @@ import numpy as np
 from eagle3pipe.errors import Damaged, Refusal
 from eagle3pipe.pipeline.rounds import Rounds
 from eagle3pipe.pipeline.schedule import round_after
+from eagle3pipe.progress import track
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.checkpoints import Position, read_position
 from eagle3pipe.store.ids import Mask, Places
@@ -84,11 +85,12 @@ def _made_again(
         ledger = split.index.ledger()
         lone = rounds.rules.budget is None and not known and position.round == 0
         return of(usable) if lone and ledger.held_by(ledger.where(READY))[usable].all() else None
+    used = split.ids.among(each for line in lines for each in line["sample_ids"])
     if index < position.round:
-        return of(split.ids.among(each for line in lines for each in line["sample_ids"]))
+        return of(used)
     # The trainer is in the midst of it. Its order is a function of its samples, so it can be tried out.
     trained, located = [set(line["sample_ids"]) for line in lines], None
-    for round_ in map(of, _candidates(rounds, free)):
+    for round_ in map(of, _candidates(rounds, free, used)):
         ids = split.ids[round_.samples]
         located = located or split.store.locate(ids)
         plan = islice(plan_steps(round_, {each: located[each] for each in ids}, train), len(trained))
@@ -98,10 +100,15 @@ def _made_again(
     return None
 
 
-def _candidates(rounds: Rounds, free: Mask) -> Iterator[Mask]:
+def _candidates(rounds: Rounds, free: Mask, used: Mask) -> Iterator[Mask]:
     """All that is on disk; then without the newest shards, which may be the next round's."""
     ledger = rounds.training.index.ledger()
     shards = ledger.where(READY, PENDING) & ledger.holding(free)
-    for newest in sorted(np.flatnonzero(shards), key=lambda each: -ledger.shards["checked_mtime"][each]):
-        yield ledger.held_by(shards) & free
-        shards[newest] = False
+    order = sorted(np.flatnonzero(shards), key=lambda each: -ledger.shards["checked_mtime"][each])
+    with track("recover", None, "tries") as progress:
+        for newest in order:
+            if not (samples := ledger.held_by(shards) & free)[used].all():
+                return
+            yield samples
+            shards[newest] = False
+            progress.advance()

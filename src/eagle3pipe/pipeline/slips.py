@@ -9,6 +9,7 @@ from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, training_inputs
 from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTraining, count_answers
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings.inputs import NEUTRAL, READING, SAMPLES, TOKENIZING
+from eagle3pipe.store.answers import are_generated
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.units import show_duration
@@ -97,10 +98,14 @@ class _Comparison:
 
     def _of_store(self, store: StoredStates) -> Changes:
         then, now = store.inputs, self._store_inputs
-        changes: Changes = {"model.path contents": (None, None)} if then["model"] != now["model"] else {}
-        if ("data.temperature" in then) != ("data.temperature" in now):
-            kept = "data.temperature" not in then
-            changes["data.responses"] = ("keep", "generate") if kept else ("generate", "keep")
+        changes, target = Changes(), self._at.target
+        if then["model"] != now["model"] and store.about["target"] != target.path:
+            changes["model.path"] = store.about["target"], self._at.settings.model.path
+        elif then["model"] != now["model"]:
+            name = "model.path contents" if target.local else "model.revision"
+            changes[name] = store.about["revision"], target.revision
+        if are_generated(then) != are_generated(now):
+            changes["data.responses"] = ("generate", "keep") if are_generated(then) else ("keep", "generate")
         unused = (
             ("data.top_p", "data.seed")
             if 0 in (then.get("data.temperature"), now.get("data.temperature"))

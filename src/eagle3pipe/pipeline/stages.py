@@ -15,7 +15,7 @@ from eagle3pipe.evaluation.examples import readable_example
 from eagle3pipe.evaluation.replay import evaluate_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.files import discard, has_content, link, read_if_whole, read_json, write_json
-from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
+from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, draft_inputs
 from eagle3pipe.pipeline.training import job_of, train_in_rounds
 from eagle3pipe.settings.data import Source
 from eagle3pipe.stage_names import StageName
@@ -137,13 +137,11 @@ class Fetch(Stage):
 
     def done(self) -> bool:
         target = self.at.target
-        return has_content(target.tensors) and (
-            target.local or not missing_weights(target) or not self._loads()
-        )
+        return target.has_tensors and (target.local or not missing_weights(target) or not self._loads())
 
     def work(self) -> None:
         download_weights(self.at.target, whole=not self.settings.engine.urls)
-        if not has_content(self.at.target.tensors):
+        if not self.at.target.has_tensors:
             require_unchanged(self.at.target)
             copy_tensors(self.at.target, self.settings.model.trust_remote_code)
 
@@ -245,7 +243,7 @@ class Train(Stage):
 
 class Export(Stage):
     def inputs(self) -> Inputs:
-        return self.at.draft_inputs
+        return draft_inputs(self.at.training_folder)
 
     def outputs(self) -> dict[str, Path]:
         return {"draft": self.at.draft_folder}

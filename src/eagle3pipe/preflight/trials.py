@@ -18,7 +18,7 @@ def _inputs(case: Case) -> list[object]:
 
 def check_head(case: Case) -> Finding:
     target = case.target
-    stored = target.tensors.exists() and case.settings.redo != "fetch"
+    stored = target.has_tensors and case.settings.redo != "fetch"
 
     def measure() -> Finding:
         rule = find_head_rule(target, case.settings.model.trust_remote_code)

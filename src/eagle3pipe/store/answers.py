@@ -24,6 +24,11 @@ PRAGMA user_version = {FORMAT};
 """
 
 
+def are_generated(store_inputs: dict[str, object]) -> bool:
+    """Otherwise a store's answers are the data's own, and no setting of the sampling decides it."""
+    return "data.temperature" in store_inputs
+
+
 def answers_path(run_dir: Path, store_inputs: dict[str, object]) -> Path:
     """Stores of different layers share their answers."""
     inputs = {name: value for name, value in store_inputs.items() if name != "model.layer_ids"}

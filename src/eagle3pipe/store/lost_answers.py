@@ -10,7 +10,7 @@ from pathlib import Path
 from eagle3pipe.errors import Damaged, Refusal
 from eagle3pipe.files import read_if_whole
 from eagle3pipe.progress import track
-from eagle3pipe.store.answers import Answer, answers_path
+from eagle3pipe.store.answers import Answer, answers_path, are_generated
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import DISTRUSTED, Shard, ShardStore
 from eagle3pipe.store.split import Split
@@ -25,7 +25,7 @@ def loss_mark(answers: Path) -> Path:
 
 def recover_answers(split: Split, give_up: bool = False) -> Refusal | None:
     """Returns what to say if some are lost for good. With `give_up`, those will be generated again."""
-    if "data.temperature" not in split.store.about.get("inputs", {}):  # the answers are the data's
+    if not are_generated(split.store.about.get("inputs", {})):
         return None
     answers, mark, stores = split.answers, loss_mark(split.answers.path), _stores_of(split)
     _notice_loss(split, stores)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.files import has_content
 from eagle3pipe.states import DRAFT_LAYERS, Layout
 
 TENSORS_FILE = "tensors.safetensors"
@@ -38,6 +39,10 @@ class Target:
         `norm` is the plain multiplier of an RMS norm, and includes any factor on the logits.
         """
         return self.folder / TENSORS_FILE
+
+    @property
+    def has_tensors(self) -> bool:
+        return has_content(self.tensors)
 
     @property
     def small_files(self) -> list[Path]:

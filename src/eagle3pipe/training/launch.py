@@ -36,6 +36,7 @@ from eagle3pipe.watchdog import USUAL_SECONDS, Watch
 log = logging.getLogger(__name__)
 
 ATTEMPT_FILE = "attempt.json"  # there while the first node wants the others to run
+_MEETING_SECONDS = 3600  # for the user to start the other nodes
 _LOST = re.compile(r"gloo|NCCL|by peer")  # an error in talking to another rank
 _KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 
@@ -158,13 +159,18 @@ def running_node(folder: Path, job: Job, node: int, rehearsal: bool = False) -> 
     step = read_position(folder).step
     # A rehearsal has a time limit of its own, and the first node watches for all.
     patience = math.inf if rehearsal or node else USUAL_SECONDS
-    with (
-        tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch,
-        log_path.open("ab") as log_file,
-        Watch(
-            "The trainer", "starting", "slow", patience, mark.processes, partial(mark.end, 0), log_path
-        ) as watch,
-    ):
+    first = _MEETING_SECONDS if job.train.nnodes > 1 else 0
+    watch = Watch(
+        "The trainer",
+        "starting",
+        "slow",
+        patience,
+        mark.processes,
+        partial(mark.end, 0),
+        log_path,
+        first=first,
+    )
+    with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch, log_path.open("ab") as log_file, watch:
         launcher, env = _launcher(job, node, Path(scratch))
         command = [sys.executable, *launcher, "-m", rank.__name__, str(folder)]
         process = Child(command, mark, env, log_file, "is told", stdout=subprocess.PIPE)
@@ -201,7 +207,7 @@ def _launcher(job: Job, node: int, scratch: Path) -> tuple[list[str], dict[str, 
     torchrun.append(f"--log-dir={scratch}")
     if train.nnodes > 1:
         meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
-        return [*torchrun, *meeting, "--rdzv-conf=timeout=3600"], env
+        return [*torchrun, *meeting, f"--rdzv-conf=timeout={_MEETING_SECONDS}"], env
     meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch / 'agent'}"]
     return [*torchrun, *meeting, "--local-addr=127.0.0.1"], env | {rank.MEETING_FILE: str(scratch / "ranks")}
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.children import released
-from eagle3pipe.errors import Damaged, Explained, Refusal, StageFailure
+from eagle3pipe.errors import Explained, StageFailure, is_lasting
 from eagle3pipe.processes import Process
 from eagle3pipe.store.job import load_job
 
@@ -95,8 +95,10 @@ def main(folder: Path) -> int:
     try:
         ending = _run(folder, first)
     except Exception as error:
-        lasting, told = isinstance(error, Refusal) and not isinstance(error, Damaged), explain(error)
-        _send("refusal" if lasting else "failure", text=told.cause, fix=told.fix, named=told is error)
+        told = explain(error)
+        _send(
+            "refusal" if is_lasting(error) else "failure", text=told.cause, fix=told.fix, named=told is error
+        )
         logging.getLogger().error("%s", told, exc_info=told is not error)
         return 1
     _send("ending", ending=ending)
