@@ -103,7 +103,11 @@ def _survey(stock: Inventory) -> Iterator[Holding]:
 
 def _states(store: StoredStates, stock: Inventory) -> Holding:
     kept = "" if stock.was_trained_on(store) else "no training on all of it has finished"
-    if store.answers and (not has_content(store.answers) or loss_mark(store.answers).exists()):
+    if (
+        store.samples
+        and store.answers
+        and (not has_content(store.answers) or loss_mark(store.answers).exists())
+    ):
         kept = "it holds the only copy of its answers"
     probes = [each for shard in store.some_shards for each in shard.sample_ids[:1]]
     sets = [SampleSet(path) for path in stock.of("samples") if SampleSet.exists(path)]

@@ -131,7 +131,7 @@ class ShardStore:
     def some_shards(self) -> list[Shard]:
         """A few whose records are whole, spread from the first to the last."""
         numbers = sorted(self.listing())
-        spread = [*numbers[:: len(numbers) // 16 + 1], *numbers[-1:]]
+        spread = [*numbers[:: len(numbers) // 64 + 1], *numbers[-1:]]
         records = (read_if_whole(self._record_path(shard_name(number))) for number in dict.fromkeys(spread))
         return [Shard(**record) for record in records if record]
 
