@@ -76,13 +76,18 @@ class Server:
     def exit_even_if_gone(self, status: int) -> None:
         """At exit Prefect's client sends what it has left, and tries that for minutes."""
 
-        def leave(since: float) -> None:
+        def leave() -> None:
+            exiting.wait()
+            since = time.monotonic()
             time.sleep(0.5)
             while not self.is_given_up(since):
                 time.sleep(0.1)
             os._exit(status)
 
-        threading.Thread(target=leave, args=[time.monotonic()], daemon=True).start()
+        exiting = threading.Event()
+        threading.Thread(target=leave, daemon=True).start()
+        # Prefect's client uses this hook, which runs before atexit's. The last to register is called first.
+        threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
 
     def wait(self) -> None:
         deadline = time.monotonic() + _START_SECONDS

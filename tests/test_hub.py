@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.errors import Refusal, Stalled
 from eagle3pipe.hub import HubTrouble, download, hub_errors
 from eagle3pipe.processes import free_port
 from eagle3pipe.settings.model import ModelSettings
@@ -161,6 +161,24 @@ def test_what_a_kill_left_in_the_run_folder_is_not_asked_of_the_hub(hub, job, le
     (folder / left).write_bytes(b"half")
     assert job.run() == ["fetch"]
     assert (folder / left).exists() == left.startswith("target")  # the large ones are deleted
+
+
+@pytest.mark.parametrize("name", ["config.json", "target.json"])
+def test_an_emptied_copy_of_a_hub_file_is_fetched_again(hub, job, name):
+    job.run()
+    path = job.artifacts().target.folder / name
+    whole = path.read_bytes()
+    path.write_bytes(b"")
+    assert job.run() == [] and path.read_bytes() == whole
+
+
+def test_a_download_that_hangs_is_a_stall(hub, job):
+    job.run("until=prepare")
+    hub.flowing.clear()
+    with pytest.raises(Stalled, match="Stage fetch stalled"):
+        job.run("timeouts.stall=3")
+    hub.flowing.set()
+    assert job.run() == ["fetch"]
 
 
 def test_a_run_that_only_has_to_train_needs_neither_the_weights_nor_the_hub(hub, job, tmp_path):

@@ -57,7 +57,7 @@ def test_a_suspended_process_is_named_long_before_a_long_limit(monkeypatch):
 
 def test_a_stage_stalls_only_once_its_progress_ends_and_its_workers_end_with_it():
     told, worker = [], multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
-    stalled = pytest.raises(Stalled, match="Stage prepare stalled while working on its rows")
+    stalled = pytest.raises(Stalled, match="Stage prepare stalled while at 30 rows of `read`")
     with (
         stalled as stall,
         watching_stage("prepare", 1, 0, told.append),

@@ -167,7 +167,7 @@ def watching_stage(
         return [Process.of(each.pid) for each in multiprocessing.active_children() if each.pid]
 
     def note(work: progress.Progress) -> None:
-        watch.moved(f"working on its {work.unit}" if not work.ended else "working")
+        watch.moved("working" if work.ended else f"at {work.done:,.0f} {work.unit} of `{work.label}`")
 
     def tell(stall: Stalled) -> None:
         if stall not in told:

@@ -1,12 +1,13 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from eagle3pipe.drafts.warm_start import layer_ids_of
+from eagle3pipe.drafts.warm_start import find_warm_start, layer_ids_of
 from eagle3pipe.errors import Refusal
 from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.settings import Settings
@@ -88,6 +89,14 @@ def test_a_hub_draft_is_read_at_its_commit(public, ours, target, tmp_path, monke
     assert_same_draft(run.export(), ours)
     with pytest.raises(Refusal, match="the hub did not give it"):
         layer_ids_of("someone/else", target, run.dir)
+
+
+def test_a_draft_that_changes_between_its_hashing_and_the_first_step_is_refused(public, target, tmp_path):
+    run = Run(tmp_path / "run", target, init_from=str(public))
+    run.job = replace(run.job, start_digest=find_warm_start(str(public), run.dir).digest)
+    change_tensors(public, lambda tensors: tensors["fc.weight"].mul_(2))
+    with pytest.raises(Refusal, match="has changed since the run began"):
+        run.train()
 
 
 def test_it_counts_by_content_and_resumes_without_its_source(public, target, tmp_path):

@@ -8,7 +8,15 @@ from transformers import DynamicCache
 from eagle3pipe.drafts.llama import reference
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.errors import Refusal
-from eagle3pipe.evaluation.replay import Replayed, accepted_runs, evaluate_draft, replay_sequence, summarise
+from eagle3pipe.evaluation.replay import (
+    Replayed,
+    accepted_runs,
+    evaluate_draft,
+    evaluate_in_child,
+    replay_sequence,
+    summarise,
+)
+from eagle3pipe.progress import track
 from eagle3pipe.states import Layout
 from eagle3pipe.store.shard_file import HEADER_BYTES, DamagedShard
 from tests.training.runs import TRAIN_IDS, Run, flip_bit, sequences, states_of, target_model
@@ -121,6 +129,13 @@ def trained(target, tmp_path):
     run = Run(tmp_path, target, max_steps=1)
     run.train()
     return run
+
+
+def test_a_child_gives_the_same_figures_and_reports_its_progress(trained, target):
+    arguments = trained.export(), target, trained.store, TRAIN_IDS, 3
+    with track("evaluate", len(TRAIN_IDS), "samples") as progress:
+        assert evaluate_in_child(progress, *arguments) == evaluate_draft(*arguments)
+    assert progress.done == len(TRAIN_IDS)
 
 
 def test_each_turn_is_a_request_of_its_own(trained, target):

@@ -128,6 +128,7 @@ def test_leaving_the_block_saves_the_step_that_was_reached(target, tmp_path, mon
     monkeypatch.setattr(progress, "watchers", [lambda update: shown.append((update.label, update.done))])
     with pytest.raises(KeyboardInterrupt), running_trainer(run.folder, run.job) as trainer:
         await_step(run, trainer, 2)
+        trainer.process.send_signal(signal.SIGSTOP)  # even so
         os.kill(os.getpid(), signal.SIGINT)
     assert not processes(run)
     assert shown[-1] == ("train", len(run.metrics())) == ("train", read_position(run.folder).step)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import numpy.typing as npt
 
 from eagle3pipe.drafts.stored import Draft, read_layer_ids
 from eagle3pipe.errors import Refusal
-from eagle3pipe.progress import track
+from eagle3pipe.progress import Progress, track
 from eagle3pipe.samples import supervised_spans
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import ShardStore
@@ -127,10 +127,32 @@ def evaluate_draft(
     with track("evaluate", len(sample_ids), "samples") as progress:
         if not torch.cuda.is_available():
             return _evaluate(folder, target, store, sample_ids, draft_tokens, progress.update)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            evaluation = child.submit(_evaluate, folder, target, store, sample_ids, draft_tokens).result()
-        progress.update(len(sample_ids))
-        return evaluation
+        return evaluate_in_child(progress, folder, target, store, sample_ids, draft_tokens)
+
+
+def evaluate_in_child(progress: Progress, *arguments: Any) -> dict[str, Any]:
+    """Its progress comes back as it works, or a long evaluation would be taken for a stall."""
+    context = multiprocessing.get_context("spawn")
+    done = context.RawValue("q")
+    with ProcessPoolExecutor(1, context, _share, (done,)) as child:
+        evaluation = child.submit(_evaluate, *arguments, _count)  # type: ignore[call-arg]
+        while wait([evaluation], 0.5).not_done:
+            if done.value > progress.done:
+                progress.update(done.value)
+    progress.update(done.value)
+    return evaluation.result()
+
+
+_done: Any  # in the child: the count that its parent sees
+
+
+def _share(done: Any) -> None:
+    global _done
+    _done = done
+
+
+def _count(samples: int) -> None:
+    _done.value = samples
 
 
 def _evaluate(
@@ -139,7 +161,7 @@ def _evaluate(
     store: ShardStore,
     sample_ids: list[str],
     draft_tokens: int,
-    on_progress: Callable[[int], None] = lambda _: None,
+    on_progress: Callable[[int], None],
 ) -> dict[str, Any]:
     draft, layout = Draft.load(folder), store.layout
     _place(draft.model)

@@ -18,6 +18,7 @@ from eagle3pipe.target.facts import SMALL_SUFFIXES, Target
 log = logging.getLogger(__name__)
 
 _DECIDES_STATES = re.compile(r"(generation_|hf_quant_)?config\.json|modeling_.*\.py|.*\.safetensors")
+_MAY_BE_EMPTY = (".py", ".txt")
 _PROBES, _PROBE_BYTES = 16, 4096
 
 
@@ -30,7 +31,7 @@ def resolve_target(model: ModelSettings, run_dir: Path) -> Target:
     if known is not None:
         if known.local:
             log.warning("%s is not on this machine; using what the run folder keeps of it.", model.path)
-        elif not all(size_of(path) or path.suffix == ".py" for path in known.small_files):
+        elif any(not size_of(path) for path in known.small_files if path.suffix not in _MAY_BE_EMPTY):
             return _from_hub(model.model_copy(update={"revision": known.revision}), run_dir)
         return known
     if folder.exists() or model.path.startswith((".", "/", "~")) or model.path.count("/") > 1:
