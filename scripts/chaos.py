@@ -8,6 +8,7 @@ machine's timing decides what each of them meets.
 """
 
 import argparse
+import logging
 import os
 import random
 import re
@@ -227,15 +228,14 @@ class Trial:
             assert len(stored) == len(split.ids) or (self.lost_a_record and at.rules.budget)
         self.job.assert_each_sample_was_trained_on_once_an_epoch()
         wait_for(lambda: not self.mark.processes(), seconds=20)
-        assert not registered() and not list(self.job.folder.rglob("*.partial"))
+        assert not list_engines() and not list(self.job.folder.rglob("*.partial"))
         assert (self.job.folder / "evaluation.json").exists()
 
     def check_the_draft(self) -> None:
         """Without a budget, it must be what an undisturbed training on the same shards gives."""
         weights = self.job.folder / "draft/model.safetensors"
         disturbed = weights.read_bytes()
-        with Command(self.job, "redo=train") as command:
-            assert command.process.wait(900) == 0
+        Command(self.job, "redo=train", env=os.environ | self.mark.env).ends_with(0)
         assert weights.read_bytes() == disturbed, "The faults have changed the draft."
 
 
@@ -286,6 +286,7 @@ def main() -> int:
     parser.add_argument("--workers", type=int, default=2, help="runs side by side")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
+    logging.disable()  # this process reads the emptied files too
     root = Path(tempfile.mkdtemp(prefix="eagle3pipe-chaos-"))
     print(f"The runs and their output are in {root}.", flush=True)
     model, data = tiny.save_llama(root / "model"), tiny.save_conversations(root / "chats.jsonl", SAMPLES)

@@ -1,5 +1,6 @@
 """Watches on real processes that sleep, spin or are suspended."""
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -134,3 +135,12 @@ def test_a_start_may_be_given_longer_than_the_limit():
         assert watch.failure is None
         watch.moved()
         wait_for(lambda: watch.failure)
+
+
+def test_an_import_is_finished_before_its_block_is_left(tmp_path, monkeypatch):
+    (tmp_path / "slow_to_import.py").write_text("import time; time.sleep(1); WHOLE = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    with left_when(lambda: "slow_to_import" in sys.modules):
+        importlib.import_module("slow_to_import")
+        time.sleep(600)
+    assert sys.modules.pop("slow_to_import").WHOLE

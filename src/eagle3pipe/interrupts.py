@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -16,7 +17,10 @@ class _Interrupt(KeyboardInterrupt):
 _due: list[threading.Event] = []  # blocks that are to be left, each known by the event that closes it
 
 
-def _leave(_number: int, _frame: FrameType | None) -> None:
+def _leave(_number: int, frame: FrameType | None) -> None:
+    # An import that is cut short leaves a broken module behind, on which every retry would fail.
+    if any("importlib._bootstrap" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
+        return
     while _due:
         if not (closed := _due.pop()).is_set():
             raise _Interrupt(closed)
@@ -34,7 +38,9 @@ def left_when(condition: Callable[[], object], again: float = 30) -> Iterator[No
         while not closed.wait(_LOOK_SECONDS):
             if condition():
                 _due.append(closed)
-                signal.pthread_kill(main, signal.SIGUSR2)
+                while closed in _due and not closed.is_set():
+                    signal.pthread_kill(main, signal.SIGUSR2)
+                    closed.wait(_LOOK_SECONDS)
                 closed.wait(again)
 
     signal.signal(signal.SIGUSR2, _leave)

@@ -17,7 +17,7 @@ from eagle3pipe.engine.handover import keep_swept
 from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import EngineLost, EngineStuck, Pool
-from eagle3pipe.engine.registry import Resident, list_engines
+from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine, release, use_engine
 from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why_it_was_lost
 from eagle3pipe.errors import StageFailure
@@ -106,7 +106,7 @@ class Engines:
         self._attachment.close()
         if not self._settings.engine.keep:
             ours = loads_of(self._settings.run_dir)
-            for resident in list_engines():
+            for resident in registered():  # a dead one's workers may still hold GPU memory
                 if resident == self._resident or resident.id in ours:
                     release(resident)
         self._resident = None
