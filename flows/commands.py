@@ -78,7 +78,7 @@ def verify(options: Namespace) -> int:
 
 def clean(options: Namespace) -> int:
     from eagle3pipe.files import size_of
-    from eagle3pipe.pipeline.cleaning import Holding, holdings, named
+    from eagle3pipe.pipeline.cleaning import Holding, holdings, named, note_removal
     from eagle3pipe.store.record import RunRecord, hold
 
     def show(title: str, listed: list[Holding]) -> int:
@@ -86,7 +86,7 @@ def clean(options: Namespace) -> int:
         say(title, "bold")
         for each, size in zip(listed, sizes, strict=True):
             age = show_duration(max(time.time() - each.path.lstat().st_mtime, 0))
-            why = "the latest settings use it" if each.in_use else each.kept
+            why = "; ".join(filter(None, ["in use" * each.in_use, each.kept]))
             say(f"{show_bytes(size):>10}  {each.name}  {each.what}")
             say(f"{'':12}{age} old; to make again: {each.cost}" + f"; {why}" * bool(why))
         return sum(sizes)
@@ -110,6 +110,7 @@ def clean(options: Namespace) -> int:
             return 0
         for each in chosen:
             each.remove()
+        note_removal(record, chosen)
     say(f"Removed {total}.")
     return 0
 

@@ -14,7 +14,7 @@ from eagle3pipe.engine.registry import in_use, list_engines
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explaining
-from eagle3pipe.redaction import hide
+from eagle3pipe.redaction import HIDDEN, hide
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.record import hold
@@ -110,7 +110,10 @@ def _train(settings: Settings, overrides: list[str], connected: list[Server]) ->
 def _say_how_to_resume(settings: Settings) -> None:
     _say_what_is_running(settings)
     program = "python -m flows.train" if sys.argv[0].endswith("train.py") else "eagle3pipe"
-    say(f"To resume, repeat the command: {program} {shlex.join(map(hide, sys.argv[1:]))}", to=errors)
+    shown = list(map(hide, sys.argv[1:]))
+    say(f"To resume, repeat the command: {program} {shlex.join(shown)}", to=errors)
+    if shown != sys.argv[1:]:
+        say(f"Put your own values back in place of {HIDDEN}.", to=errors)
 
 
 def _say_what_is_running(settings: Settings) -> None:

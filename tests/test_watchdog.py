@@ -20,6 +20,7 @@ from eagle3pipe.watchdog import Watch, raising, watching_stage
 from tests.pipeline.runs import wait_for
 
 SPIN, SLEEP = "while True: pass", "import time; time.sleep(600)"
+SPIN_IN_A_THREAD = f"import threading; threading.Thread(target=exec, args=[{SPIN!r}]).start()"
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def test_a_stall_ends_the_processes_and_the_wait_for_them(code, pace):
 
 
 def test_a_slow_phase_may_work_for_longer_than_the_limit_but_not_for_ever():
-    with pytest.raises(Stalled, match=r"no progress for [789] s"), watched(SPIN, "slow"):
+    with pytest.raises(Stalled, match=r"no progress for [789] s"), watched(SPIN_IN_A_THREAD, "slow"):
         time.sleep(600)
 
 

@@ -131,7 +131,9 @@ def _warn_once(path: Path) -> None:
 
 def has_content(path: Path) -> bool:
     """A power cut can leave a file empty."""
-    return size_of(path) > 0
+    if not (size := size_of(path)) and path.exists():
+        _warn_once(path)
+    return size > 0
 
 
 def parse_json(text: bytes, path: Path) -> dict[str, Any]:
@@ -139,7 +141,7 @@ def parse_json(text: bytes, path: Path) -> dict[str, Any]:
         content: dict[str, Any] = json.loads(text)
         version = int(content.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged_file(path, repr(error)) from error
+        raise damaged_file(path, repr(error) if text else "it is empty") from error
     check_format(version, path)
     return content
 

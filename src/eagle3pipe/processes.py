@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,8 +36,15 @@ class Process:
 
     @property
     def working(self) -> bool:
-        """At this instant: it runs, or waits for a core or a disk."""
-        return _status(self.pid)[0] in ("R", "D")
+        """At this instant: a thread besides the one that asks runs, or waits for a core or a disk."""
+        with suppress(OSError):
+            threads = (int(each.name) for each in Path(f"/proc/{self.pid}/task").iterdir())
+            return any(
+                _status(f"{self.pid}/task/{each}")[0] in ("R", "D")
+                for each in threads
+                if each != threading.get_native_id()
+            )
+        return False
 
     def listens_on(self, port: int) -> bool:
         with suppress(psutil.Error):
@@ -50,7 +58,7 @@ class Process:
                 os.kill(self.pid, number)
 
 
-def _status(pid: int) -> list[str]:
+def _status(pid: int | str) -> list[str]:
     """The fields of /proc/PID/stat from the state on. A process that is gone counts as a zombie."""
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() or ["Z"]

@@ -171,3 +171,19 @@ def test_an_extraction_that_goes_on_after_a_finished_pilot_is_unfinished_work(co
     preflight(job, "data.temperature=6")
     command("clean", job.folder, "--yes")
     assert job.run("until=extract") == []
+
+
+def test_a_slip_that_was_taken_back_is_not_warned_of_by_later_experiments(copy):
+    copy.run("data.temperature=6", "data.max_samples=10", "until=extract")
+    assert slips(copy) == []
+    copy.artifacts().training_folder.touch()  # as its next checkpoint would
+    assert slips(copy, "data.temperature=0.7") == []
+
+
+def test_naming_what_is_in_use_says_what_it_costs_and_leaves_status_true(copy, command):
+    output = command("clean", copy.folder, "draft", copy.artifacts().training.answers.path, "--yes")[1]
+    assert "in use; it is an exported draft" in output and "in use; generating them again" in output
+    assert (
+        not (copy.folder / "draft").is_symlink() and run_status(copy.folder)["stages"]["export"] == "pending"
+    )
+    assert copy.run() == ["export"]

@@ -1,6 +1,7 @@
 """An engine that is up but does no work must be ended, or every retry would attach to it again."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.log_tail import has_crashed, why_it_died
 from eagle3pipe.engine.registry import Resident
 from eagle3pipe.errors import StageFailure, Stalled
+from eagle3pipe.processes import Process
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.watchdog import SLOW_SECONDS, USUAL_SECONDS, Pace, Watch, describe_suspended, raising
 
@@ -32,7 +34,10 @@ def watching_engine(
         if resident:
             give_up(resident, watch.seconds)
 
-    processes, log_path = (resident.mark.processes, resident.log) if resident else (list, None)
+    def processes() -> list[Process]:  # this one too, which computes the canary's side
+        return [*(resident.mark.processes() if resident else []), Process.of(os.getpid())]
+
+    log_path = resident.log if resident else None
     with raising(watch := Watch("The engine", doing, pace, seconds, processes, end, log_path, longest)):
         yield watch
 

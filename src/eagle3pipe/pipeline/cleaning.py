@@ -1,6 +1,7 @@
 """What `clean` may remove. It goes by what depends on what, since the last command may have been a slip."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def holdings(record: RunRecord) -> list[Holding]:
     while roots:
         holder = roots.pop()
         for each in filter(None, map(found.get, holder.needs)):
-            if not (each.in_use or each.kept):
+            if not each.kept:
                 each.kept = f"{holder.name} needs it"
                 roots.append(each)
     return list(found.values())
@@ -61,6 +62,18 @@ def holdings(record: RunRecord) -> list[Holding]:
 
 def superseded(record: RunRecord) -> list[Holding]:
     return [each for each in holdings(record) if not (each.in_use or each.kept)]
+
+
+def note_removal(record: RunRecord, removed: list[Holding]) -> None:
+    """So that `status` and the `draft` link tell of nothing that is gone."""
+    names, stages = {each.name for each in removed}, record.stages
+    for name, stage in stages.items():
+        if names & set(stage.artifacts.values()) and (name != "extract" or stages["train"].status != "done"):
+            stage.status = "pending"
+    if not (record.folder / "draft").exists():
+        (record.folder / "draft").unlink(missing_ok=True)
+    with suppress(OSError):  # the disk may still be full
+        record.save()
 
 
 def named(found: list[Holding], names: list[str], run_dir: Path) -> list[Holding]:
@@ -83,7 +96,7 @@ def _survey(stock: Inventory) -> Iterator[Holding]:
             count_answers(path),
             next((each for each in stock.stores if each.answers == path), None),
         )
-        other = _other(store.inputs, stock, "extract") if store else ""
+        other = _other(store.inputs, stock) if store else ""
         cost = _time(count * stock.seconds_per_sample)
         yield Holding(path, f"{count:,} answers{other}", cost, "generating them again gives other answers")
     yield from (_states(each, stock) for each in stock.stores)
@@ -115,7 +128,7 @@ def _states(store: StoredStates, stock: Inventory) -> Holding:
     for path in stock.of("target"):
         if (read_if_whole(path / "target.json") or {}).get("revision") == store.about.get("revision"):
             needs.append(path)
-    what = f"the states of about {store.samples:,} samples{_other(store.inputs, stock, 'extract')}"
+    what = f"the states of about {store.samples:,} samples{_other(store.inputs, stock)}"
     cost = _time(store.samples * stock.seconds_per_sample, "up to")  # a prefill is faster than generating
     return Holding(store.folder, what, cost, kept, needs=needs)
 
@@ -128,7 +141,7 @@ def _training(training: StoredTraining, stock: Inventory) -> Holding:
     needs = [
         each.folder for each in stock.stores if each.folder.name in training.stores or not training.stores
     ]
-    what = f"a training{_other(training.inputs, stock, 'train')}, at step {cursor.step:,}"
+    what = f"a training{_of_training(training, stock)}, at step {cursor.step:,}"
     return Holding(training.folder, what, _time(training.seconds), kept, needs=needs)
 
 
@@ -136,18 +149,23 @@ def _draft(path: Path, stock: Inventory) -> Holding:
     """The latest draft keeps all that it was made from, until another one has been exported."""
     sources = [each for each in stock.trainings if each.draft == path]
     latest = (stock.root / "draft").resolve() == path.resolve()
-    what = "a draft" + "".join(_other(each.inputs, stock, "train") for each in sources)
+    what = "a draft" + (_of_training(sources[0], stock) if sources else ", which its README.md describes")
     cost = f"{_time(sources[0].seconds)} of training" if sources else "a whole training"
     return Holding(
         path, what, cost, "it is an exported draft", needs=[each.folder for each in sources if latest]
     )
 
 
-def _other(inputs: dict[str, Any], stock: Inventory, stage: str) -> str:
+def _of_training(training: StoredTraining, stock: Inventory) -> str:
+    stores = [each.inputs for each in stock.stores if each.folder.name == training.inputs.get("the shards")]
+    return _other({**stores[0], **training.inputs} if stores else training.inputs, stock)
+
+
+def _other(inputs: dict[str, Any], stock: Inventory) -> str:
     """Those of its settings that are not the latest."""
     if inputs.get("for") == "evaluation":
         return " for evaluation"
-    latest = stock.record.stages[stage].inputs
+    latest = stock.record.stages["extract"].inputs | stock.record.stages["train"].inputs
     other = [
         f"{name}={value}"
         for name, value in inputs.items()

@@ -21,7 +21,7 @@ _DECIDE_SAMPLES += [f"model.{name}" for name in TOKENIZING]
 
 
 def slips(at: Artifacts, record: RunRecord) -> list[str]:
-    """A warning for each such piece, until the work that the command goes on with has outgrown it."""
+    """A warning for each such piece, until other work has outgrown it."""
     stock = Inventory(record)
     if not stock.stores:
         return []
@@ -34,13 +34,13 @@ class _Comparison:
         self._store_inputs = at.store_inputs("training")
         self._store = fingerprint(self._store_inputs)
         self._training = at.training_folder if SampleSet.exists(at.samples_folder) else None
+        self._stores = {
+            each.folder.name: each for each in stock.stores if each.inputs.get("for") == "training"
+        }
         self._settings = hide_in(at.settings.model_dump(mode="json"))
 
     def warnings(self) -> Iterator[str]:
-        stock = self._stock
-        stores = {each.folder.name: each for each in stock.stores if each.inputs.get("for") == "training"}
-        own_store = self._engine_seconds(stores.get(self._store))
-        own_steps = sum(each.seconds for each in stock.trainings if each.folder == self._training)
+        stock, stores = self._stock, self._stores
         # A training that `redo` has set aside has a longer name.
         unfinished = [
             each
@@ -56,15 +56,28 @@ class _Comparison:
             (None, each)
             for name, each in stores.items()
             if name != self._store
-            and not stock.was_trained_on(each)
             and all(each != other for _, other in left)
+            and self._samples(each)
+            and not stock.was_trained_on(each)
         ]
         for training, store in left:
             store = None if store is None or store.folder.name == self._store else store
             seconds = (training.seconds if training else 0) + self._engine_seconds(store)
-            worth_less = seconds < own_steps + (own_store if store else 0)
-            if not worth_less and (training or self._samples(store)):
+            worked_at = max(each.folder.stat().st_mtime for each in (training, store) if each)
+            if seconds >= self._since(worked_at, training, store):
                 yield from self._warning(training, store, seconds)
+
+    def _since(self, moment: float, training: StoredTraining | None, store: StoredStates | None) -> float:
+        """The seconds of the longest work that was preferred to it: this command's, or any newer one."""
+        others = [
+            (each.seconds, self._stores.get(each.inputs.get("the shards", "")))
+            for each in self._stock.trainings
+            if each != training and (each.folder == self._training or each.folder.stat().st_mtime > moment)
+        ]
+        others.append((0, self._stores.get(self._store)))
+        return max(
+            steps + (self._engine_seconds(its) if store and its != store else 0) for steps, its in others
+        )
 
     def _samples(self, store: StoredStates | None) -> int:
         return max(store.samples, count_answers(store.answers)) if store else 0

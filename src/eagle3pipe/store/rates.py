@@ -28,6 +28,8 @@ def seconds_per_sample(run_dir: Path) -> float | None:
 def timing_extraction(run_dir: Path) -> Iterator[None]:
     samples, seconds = _totals(run_dir)
     due = 0.0
+    if not samples:  # it may be damaged
+        (run_dir / "rates.json").unlink(missing_ok=True)
 
     def note(work: progress.Progress) -> None:
         nonlocal samples, seconds, due

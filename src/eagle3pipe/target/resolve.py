@@ -82,7 +82,8 @@ def _keep(
                 shutil.copyfile(file, temporary / file.name)
             write_json(temporary / "target.json", record)
     for file in small:
-        if size_of(folder / file.name) != file.stat().st_size:  # the copy is damaged
+        if size_of(folder / file.name) != file.stat().st_size:
+            log.warning("%s is damaged, and is copied again.", folder / file.name)
             with atomic(folder / file.name) as temporary:
                 shutil.copyfile(file, temporary)
     if read_if_whole(folder / "target.json") != record:  # also if the same model has moved
