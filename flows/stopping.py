@@ -5,6 +5,8 @@ import signal
 from contextlib import suppress
 from types import FrameType
 
+from eagle3pipe.interrupts import raise_from_handler
+
 
 class Stopped(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
@@ -16,7 +18,7 @@ def stop_on_signals() -> None:
     def stop(number: int, _frame: FrameType | None) -> None:
         with suppress(OSError):  # a plain write, since the signal may have interrupted one
             os.write(2, b"\nStopping. A training first saves a checkpoint, which a second signal gives up.\n")
-        raise Stopped(number)
+        raise_from_handler(Stopped(number))
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)

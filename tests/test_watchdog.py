@@ -1,5 +1,6 @@
 """Watches on real processes that sleep, spin or are suspended."""
 
+import asyncio
 import importlib
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
+import anyio
 import pytest
 
 from eagle3pipe import watchdog
@@ -145,3 +147,18 @@ def test_an_import_is_finished_before_its_block_is_left(tmp_path, monkeypatch):
         importlib.import_module("slow_to_import")
         time.sleep(600)
     assert sys.modules.pop("slow_to_import").WHOLE
+
+
+def test_a_task_group_does_not_get_to_wrap_the_interrupt():
+    busy = []
+
+    async def request():
+        async with anyio.create_task_group():  # as httpx connects
+            busy.append(True)
+            time.sleep(1)
+            await asyncio.sleep(600)
+
+    with left_when(lambda: busy):
+        asyncio.run(request())
+        busy.append("to the end")
+    assert busy == [True]

@@ -1,5 +1,6 @@
 """Leaving a block of the main thread early, whatever it is waiting for."""
 
+import asyncio
 import signal
 import threading
 import traceback
@@ -17,13 +18,28 @@ class _Interrupt(KeyboardInterrupt):
 _due: list[threading.Event] = []  # blocks that are to be left, each known by the event that closes it
 
 
+def raise_from_handler(interrupt: KeyboardInterrupt) -> None:
+    """For a signal's handler. An event loop raises it between its tasks, which would wrap it in a group."""
+
+    def throw() -> None:
+        raise interrupt
+
+    try:
+        later = asyncio.get_running_loop().call_soon_threadsafe
+    except RuntimeError:
+        later = None
+    if later is None:
+        raise interrupt
+    later(throw)
+
+
 def _leave(_number: int, frame: FrameType | None) -> None:
     # An import that is cut short leaves a broken module behind, on which every retry would fail.
     if any("importlib._bootstrap" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
         return
     while _due:
         if not (closed := _due.pop()).is_set():
-            raise _Interrupt(closed)
+            return raise_from_handler(_Interrupt(closed))
 
 
 @contextmanager

@@ -56,7 +56,8 @@ class Run:
     def slips(self) -> list[str]:
         """Warnings of unfinished work that these settings leave behind. Ask before anything runs."""
         with suppress(Refusal, HubTrouble):  # preflight or the stage will say why
-            return slips(Artifacts(self.settings), self.record)
+            # Samples that are to be prepared anew must not stay open in the run's own artifacts.
+            return slips(Artifacts(self.settings) if self.settings.redo else self.artifacts, self.record)
         return []
 
     @cached_property
