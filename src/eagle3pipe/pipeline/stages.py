@@ -69,7 +69,7 @@ class Stage(ABC):
 
 
 class Prepare(Stage):
-    _stamps: dict[str, list[int]]  # of the user's files, from just before they were hashed
+    _stamps: dict[str, list[int]] | None = None  # of the user's files, from just before they were hashed
 
     def inputs(self) -> Inputs:
         return self.at.prompt_inputs
@@ -93,6 +93,8 @@ class Prepare(Stage):
         from eagle3pipe.data.prepare import prepare_evaluation, prepare_samples
 
         at, data, model = self.at, self.settings.data, self.settings.model
+        if self._stamps is None:
+            self.tidy()
         try:
             if not SampleSet.exists(at.samples_folder):
                 prepare_samples(data, model, at.target, at.samples_folder, self._confirm)
@@ -111,7 +113,7 @@ class Prepare(Stage):
 
     def _confirm(self) -> None:
         """That what was read is what was hashed."""
-        before, now = self._stamps, self._stamps_now()
+        before, now = self._stamps or {}, self._stamps_now()
         if changed := [name for name in before | now if before.get(name) != now.get(name)]:
             raise StageFailure(
                 f"{changed[0]} changed while it was read, so nothing of it was kept.",
