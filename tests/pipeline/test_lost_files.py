@@ -222,6 +222,15 @@ def test_any_other_emptied_file_costs_only_itself(copy, pattern, again):
     assert run_status(copy.folder)["samples"] == 40
 
 
+@pytest.mark.parametrize("samples", ["samples_folder", "prompts_folder"])
+def test_preflight_gets_past_lost_records_when_the_samples_are_lost_too(copy, samples):
+    empty(getattr(copy.artifacts(), samples) / "samples.sqlite")
+    for path in [*copy.folder.glob("shards/*/shard-000000.json"), *copy.folder.glob("answers/*")]:
+        empty(path)
+    with copy.but("until=extract").opened() as run:
+        assert [name for name in run.stage_names if run.run_stage(name)] == ["preflight", "prepare"]
+
+
 @pytest.fixture
 def rows(job, tmp_path):
     data = tiny.save_conversations(tmp_path / "rows.jsonl", 300)

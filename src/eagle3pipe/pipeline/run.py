@@ -24,6 +24,7 @@ from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_prefli
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
+from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.rates import timing_extraction
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
 from eagle3pipe.store.samples import SampleSet
@@ -67,6 +68,8 @@ class Run:
             if not self._is_new and not self._redo_is_due("prepare") and self.artifacts.is_prepared:
                 self._stages["extract"].tidy()  # a damaged shard means that the engine is needed
                 self._tidied = {"extract"}
+            elif (self.record.folder / "shards").exists():
+                _mend_for_the_plan(self.settings)
         foreseen = self.foresee()
         remaining = self.remaining_stages(foreseen)
         for name, done in foreseen.items():
@@ -117,6 +120,8 @@ class Run:
 
     def _check_prepared(self) -> None:
         """Preflight saw only the first rows. Now all are known, and nothing is downloaded or loaded yet."""
+        with suppress(Refusal):  # the extract stage will say why
+            _mend_for_the_plan(self.settings)
         self.checks = check_prepared(self._case(self._unprepared), self.checks)
         for check in self.checks:
             if check.id in FROM_SAMPLES:
@@ -228,6 +233,15 @@ class Run:
     def _case(self, remaining: list[StageName]) -> Case:
         # Samples that are yet to be prepared anew must not stay open in the run's own artifacts.
         return case_of(Artifacts(self.settings) if "prepare" in remaining else self.artifacts, remaining)
+
+
+def _mend_for_the_plan(settings: Settings) -> None:
+    """It reads the stores of whatever samples there are, also before the extract stage has tidied them."""
+    at = Artifacts(settings)
+    if SampleSet.exists(at.samples_folder):
+        for split in [at.training, at.evaluation] if at.is_prepared else [at.training]:
+            split.check_shards()
+            recover_answers(split)
 
 
 def case_of(at: Artifacts, remaining: Collection[StageName]) -> Case:
