@@ -97,7 +97,7 @@ def clean(options: Namespace) -> int:
         if options.names:
             chosen = named(found, options.names, options.run_dir)
         else:
-            chosen = [each for each in found if not (each.in_use or each.kept)]
+            chosen = [each for each in found if each.is_superseded]
             if kept := [each for each in found if each.kept and not each.in_use]:
                 folder = shlex.quote(str(options.run_dir))
                 show(f"Kept. These go only when named, as in: eagle3pipe clean {folder} NAME", kept)

@@ -35,6 +35,10 @@ class Holding:
     def name(self) -> str:
         return f"{self.path.parent.name}/{self.path.name}"
 
+    @property
+    def is_superseded(self) -> bool:
+        return not (self.in_use or self.kept)
+
     def remove(self) -> None:
         (remove if self.path.suffix == PARTIAL else discard)(self.path)
         if self.path.parent.name == "shards":
@@ -44,13 +48,13 @@ class Holding:
 
 
 def holdings(record: RunRecord) -> list[Holding]:
-    """Every artifact. Those that are neither in use nor kept are superseded."""
+    """Every artifact, with what keeps it."""
     stock = Inventory(record)
     found = {each.path: each for each in _survey(stock)}
     current = [record.folder / path for stage in record.stages.values() for path in stage.artifacts.values()]
     for each in filter(None, map(found.get, current)):
         each.in_use = True
-    roots = [each for each in found.values() if each.in_use or each.kept]
+    roots = [each for each in found.values() if not each.is_superseded]
     while roots:
         holder = roots.pop()
         for each in filter(None, map(found.get, holder.needs)):
@@ -61,7 +65,7 @@ def holdings(record: RunRecord) -> list[Holding]:
 
 
 def superseded(record: RunRecord) -> list[Holding]:
-    return [each for each in holdings(record) if not (each.in_use or each.kept)]
+    return [each for each in holdings(record) if each.is_superseded]
 
 
 def note_removal(record: RunRecord, removed: list[Holding]) -> None:
