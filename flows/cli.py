@@ -14,6 +14,8 @@ _EXAMPLES = """examples:
   eagle3pipe train +model=kimi_k25 --detach
   eagle3pipe train +model=custom model.path=/models/mine data.path=chats.jsonl
   eagle3pipe train +model=kimi_k25 hardware=sm120x8 until=preflight
+  eagle3pipe train --multirun +model=kimi_k25 train.lr=3e-4,1e-3,3e-3
+  eagle3pipe evaluate ORG/PUBLIC_DRAFT +model=kimi_k25 evaluate.path=prompts.jsonl
   eagle3pipe status runs/kimi_k25
 
 After any failure, repeat the command. docs/settings.md lists every setting."""
@@ -46,8 +48,19 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     train = takes_settings(command("train", "run or resume the pipeline"))
-    train.add_argument("--detach", action="store_true", help="run in the background, surviving the terminal")
+    train.add_argument("-m", "--multirun", action="store_true", help="one run for each of NAME=A,B,C")
     train.epilog = epilog
+    evaluate = command("evaluate", "measure drafts on the evaluation prompts, without training")
+    evaluate.add_argument("first", metavar="DRAFT", help="one or more folders or hub ids")
+    for sub in (train, takes_settings(evaluate)):
+        sub.add_argument(
+            "--detach", action="store_true", help="run in the background, surviving the terminal"
+        )
+    drafts = takes_run(command("drafts", "list the drafts of a run, and say which to serve"))
+    export = takes_run(command("export", "copy a draft to a folder of its own, with a model card"))
+    export.add_argument("destination", type=Path, metavar="DEST")
+    export.add_argument("--draft", metavar="NAME", help="as `drafts` lists it; default: the best")
+    export.add_argument("--format", choices=["vllm"], default="vllm", help="the server that is to read it")
     status = takes_run(command("status", "show how far a run is"))
     inspect = takes_run(command("inspect", "show the samples, with the supervised text highlighted"))
     takes_run(command("verify", "check every shard"))
@@ -73,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     ui = command("ui", "start the Prefect UI with past runs, and print its address")
     ui.add_argument("--stop", action="store_true", help="stop the local Prefect server instead")
     takes_settings(command("deploy", "let runs be started from the Prefect UI, with these defaults"))
-    for sub in (status, inspect, engines):
+    for sub in (status, inspect, engines, drafts):
         sub.add_argument("--json", action="store_true", help="print JSON")
     return parser
 

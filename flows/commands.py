@@ -4,25 +4,65 @@ import json
 import shlex
 import time
 from argparse import Namespace
+from pathlib import Path
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.redaction import hide
 from eagle3pipe.units import show_bytes, show_duration
-from flows.console import console, say, showing
+from flows.console import console, say, show_drafts, showing
 
 
 def train(options: Namespace) -> int:
+    from flows.config import sweep
+
+    flags = ["--multirun"] * options.multirun
+    variants = sweep(options.overrides) if options.multirun else [options.overrides]
+    return _start(options, ["train", *flags, *options.overrides], variants, [])
+
+
+def evaluate(options: Namespace) -> int:
+    words = [options.first, *options.overrides]
+    named = [word for word in words if not word.startswith("-") and ("=" not in word or Path(word).is_dir())]
+    if not named:
+        raise Refusal(
+            "No draft is named.", "Write: eagle3pipe evaluate DRAFT… +model=NAME, with folders or hub ids."
+        )
+    return _start(options, ["evaluate", *words], [[word for word in words if word not in named]], named)
+
+
+def _start(options: Namespace, arguments: list[str], variants: list[list[str]], named: list[str]) -> int:
+    """All variants are checked before the first runs."""
     from flows.config import load_settings, newer_defaults
 
-    settings = load_settings(options.overrides, options.config_dir)
-    if newer := newer_defaults(options.overrides, options.config_dir, settings):
+    every = [load_settings(overrides, options.config_dir) for overrides in variants]
+    if newer := newer_defaults(variants[0], options.config_dir, every[0]):
         say(f"The run folder keeps the defaults that it began with. A new one would get: {' '.join(newer)}")
     from flows import invocation
 
     if options.detach:
         own_presets = ["--config-dir", str(options.config_dir)] if options.config_dir else []
-        return invocation.detach(settings, [*options.overrides, *own_presets])
-    return invocation.train(settings, options.overrides)
+        return invocation.detach(every[0], [*arguments, *own_presets])
+    return invocation.run_all(list(zip(every, variants, strict=True)), named)
+
+
+def drafts(options: Namespace) -> int:
+    from eagle3pipe.pipeline.ranking import Ranking
+    from eagle3pipe.store.record import RunRecord
+
+    ranking = Ranking(RunRecord.load(options.run_dir))
+    if options.json:
+        print(json.dumps(ranking.as_json()))
+    else:
+        show_drafts(ranking)
+    return 0
+
+
+def export(options: Namespace) -> int:
+    from eagle3pipe.pipeline.handing_on import hand_on
+
+    for line in hand_on(options.run_dir, options.destination, options.draft):
+        say(line)
+    return 0
 
 
 def status(options: Namespace) -> int:
@@ -177,11 +217,11 @@ def engine_stop(options: Namespace) -> int:
 
 def engine_command(options: Namespace) -> int:
     from eagle3pipe.engine.backends import replica_command
-    from eagle3pipe.pipeline.run import with_layers_of_warm_start
+    from eagle3pipe.pipeline.naming import with_drafts
     from eagle3pipe.target.resolve import resolve_target
     from flows.config import load_settings
 
-    settings = with_layers_of_warm_start(load_settings(options.overrides, options.config_dir))
+    settings = with_drafts(load_settings(options.overrides, options.config_dir))
     say(replica_command(settings, resolve_target(settings.model, settings.run_dir)))
     return 0
 

@@ -1,6 +1,7 @@
 """From command-line overrides to typed settings. Hydra composes, and the schema validates."""
 
 import difflib
+import itertools
 import json
 import re
 import tempfile
@@ -34,6 +35,26 @@ def load_settings(overrides: list[str], config_dir: Path | None = None) -> Setti
     settings = _compose(overrides, config_dir, present)
     kept = Defaults.of_folder(settings.run_dir)
     return settings if kept == present else _compose(overrides, config_dir, kept)
+
+
+def sweep(overrides: list[str]) -> list[list[str]]:
+    """Every combination of overrides such as `a=1,2` and `b=range(1,4)`, in Hydra's order."""
+    return [list(each) for each in itertools.product(*map(_choices, overrides))]
+
+
+def _choices(override: str) -> list[str]:
+    key, value = _split(override)
+    try:
+        parsed = OverridesParser.create().parse_override(f"++{key}={value}")
+    except HydraException:
+        return [override]
+    if not parsed.is_sweep_override():
+        return [override]
+    if not (parsed.is_choice_sweep() or parsed.is_range_sweep()) or not (
+        values := list(parsed.sweep_string_iterator())
+    ):
+        raise Refusal(f"{override} lists no values.", f"List them, as in {key}=1,2,3.")
+    return [f"{override.partition('=')[0]}={each}" for each in dict.fromkeys(values)]
 
 
 def newer_defaults(overrides: list[str], config_dir: Path | None, settings: Settings) -> list[str]:
@@ -165,4 +186,6 @@ def _explain(error: ErrorDetails) -> str:
         return f"{name}={value} must be a list. Write '{name}=[{value}]'."
     if isinstance(value, dict):
         return f"{name}: {problem}."
+    if "," in str(value) and error["type"].endswith(("_parsing", "literal_error")):
+        return f"{name}={value} is several values. To train with each of them, add --multirun."
     return f"{name}={value}: {problem[0].lower()}{problem[1:]}."

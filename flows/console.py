@@ -18,6 +18,7 @@ from eagle3pipe.redaction import hide, printable
 from eagle3pipe.units import show_duration
 
 if TYPE_CHECKING:
+    from eagle3pipe.pipeline.ranking import Ranking
     from eagle3pipe.preflight.check import Check
 
 console = Console(markup=False, highlight=False, emoji=False)
@@ -151,3 +152,31 @@ def show_checks(checks: "list[Check]") -> None:
         table.add_row(check.id, Text(check.status, _STYLES[check.status]), found)
     with suppress(OSError, SystemExit):
         (console if console.is_terminal else Console(width=160, highlight=False)).print(table)
+
+
+def show_drafts(ranking: "Ranking") -> None:
+    from eagle3pipe.pipeline.report.verdict import caveats, describe_measurement, verdict
+
+    if ranking.contenders:
+        say(f"{'name':<18}{'length':<8}{'95% interval':<15}what differs", "bold")
+    for each in ranking.contenders:
+        length = interval = ""
+        if each.score:
+            length = f"{each.score.length:.3f}"
+            interval = "{:.2f} to {:.2f}".format(*each.score.figures["confidence_interval"])
+        marks = ranking.marks(each)
+        what = [each.origin.source or ranking.overrides(each), *(f"[{mark}]" for mark in marks)]
+        say(
+            f"{each.name:<18}{length:<8}{interval:<15}{' '.join(filter(None, what))}",
+            "green" if "best" in marks else None,
+        )
+    if ranking.latest:
+        say(
+            " ".join(
+                [
+                    f"\nAcceptance lengths on {describe_measurement(ranking.latest.figures)}.",
+                    *caveats(ranking.ranked[0]),
+                ]
+            )
+        )
+    say(verdict(ranking))

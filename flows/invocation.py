@@ -1,25 +1,26 @@
-"""One `train` command from start to exit status: the lock, preflight, the flow, and the closing words."""
+"""A `train` or `evaluate` command from start to exit status: lock, preflight, flow and closing words."""
 
 import logging
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from eagle3pipe.children import Child, Mark
 from eagle3pipe.engine.registry import in_use, list_engines
 from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explaining
 from eagle3pipe.redaction import HIDDEN, hide
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import StageName
-from eagle3pipe.store.record import hold
+from eagle3pipe.store.record import RunRecord, hold
 from eagle3pipe.units import show_duration
-from flows.console import errors, logging_to_file, say, show_checks, showing
+from flows.console import errors, logging_to_file, say, show_checks, show_drafts, showing
 from flows.defaults import keep_defaults
 from flows.notify import Owner, telling_the_owner
 from flows.server import Server, find_or_start
@@ -33,7 +34,7 @@ def log_path(settings: Settings) -> Path:
 
 
 @contextmanager
-def open_run(settings: Settings) -> Iterator[tuple[Run, Owner]]:
+def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Run, Owner]]:
     with (
         explaining(settings),
         hold(settings.run_dir) as record,
@@ -44,7 +45,7 @@ def open_run(settings: Settings) -> Iterator[tuple[Run, Owner]]:
     ):
         log.info("Run folder: %s", settings.run_dir)
         keep_defaults(settings.run_dir)
-        run = Run(settings, record)
+        run = Run(settings, record, named)
         run.on_stall = owner.stalled
         for slip in run.slips:
             log.warning("%s", slip)
@@ -63,19 +64,45 @@ def conclude(run: Run, owner: Owner, stage: StageName, error: BaseException | No
     owner.result = "\n".join(f"{label + ':':<20}{value}" for label, value in summary_lines(run))
 
 
-def train(settings: Settings, overrides: list[str]) -> int:
+def run_all(variants: list[tuple[Settings, list[str]]], named: list[str]) -> int:
+    """One after the other. A variant that fails, as by too high a learning rate, does not end a sweep."""
     servers: list[Server] = []
-    status = _train(settings, overrides, servers)
-    for server in servers:
-        server.exit_even_if_gone(status)
-    return status
+    statuses, failed = [], []
+    for number, (settings, overrides) in enumerate(variants, 1):
+        varied = " ".join(hide(each) for each in overrides if any(each not in other for _, other in variants))
+        if varied:
+            say(f"\nRun {number} of {len(variants)}: {varied}", "bold")
+        statuses.append(_run_one(settings, overrides, named, varied, servers))
+        failed += [varied] if statuses[-1] else []
+        if statuses[-1] > 128:  # stopped
+            break
+    else:
+        if len(variants) > 1 or len(named) > 1:
+            _compare(
+                dict.fromkeys(
+                    each.run_dir for (each, _), status in zip(variants, statuses, strict=True) if not status
+                )
+            )
+        if failed and len(variants) > 1:
+            say(f"{len(failed)} of {len(variants)} runs failed: {'; '.join(failed)}.", "bold red", errors)
+    for server in servers[-1:]:
+        server.exit_even_if_gone(max(statuses))
+    return max(statuses)
 
 
-def _train(settings: Settings, overrides: list[str], connected: list[Server]) -> int:
+def _compare(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        say(f"\nThe drafts of {folder}:")
+        show_drafts(Ranking(RunRecord.load(folder)))
+
+
+def _run_one(
+    settings: Settings, overrides: list[str], named: list[str], varied: str, connected: list[Server]
+) -> int:
     stop_on_signals()
     stage = "The run"
     try:
-        with open_run(settings) as (run, owner):
+        with open_run(settings, named) as (run, owner):
             server = find_or_start()  # it starts while preflight works
             owner.stage = "preflight"
             if run.checks:
@@ -87,7 +114,7 @@ def _train(settings: Settings, overrides: list[str], connected: list[Server]) ->
             connected.append(server)
             from flows.pipeline import run_as_flow
 
-            outcome = run_as_flow(run, overrides, server)
+            outcome = run_as_flow(run, overrides, varied, server)
             stage = f"Stage {outcome.stage}"
             conclude(run, owner, outcome.stage, outcome.error)
             say(f"\n{owner.result}")
@@ -134,7 +161,7 @@ def detach(settings: Settings, arguments: list[str]) -> int:
     with explaining(settings), hold(settings.run_dir):
         output.parent.mkdir(exist_ok=True)
     with output.open("ab") as file:
-        command = [sys.executable, "-m", "flows.train", *arguments]
+        command = [sys.executable, "-m", "flows.cli", *arguments]
         child = Child(command, Mark("run"), os.environ, file, "stays")
     folder = shlex.quote(str(settings.run_dir))
     say(f"Running detached, as pid {child.pid}.")

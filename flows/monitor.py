@@ -71,6 +71,9 @@ class Monitor(logging.Handler):
         """The flow run alone: a tagged task asks the server for a slot, and fails if that is busy."""
         self._calls.put(lambda client: client.update_flow_run(self._flow_run, tags=[name]))
 
+    def rename(self, name: str) -> None:
+        self._calls.put(lambda client: client.update_flow_run(self._flow_run, name=name))
+
     def mark_crashed(self, flow_run: str) -> None:
         """A run that was killed could not say so itself."""
 

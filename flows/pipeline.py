@@ -14,6 +14,7 @@ from prefect.states import Cancelled, Completed, Failed, State
 
 from eagle3pipe.errors import Explained, StageFailure
 from eagle3pipe.interrupts import left_when
+from eagle3pipe.pipeline.report.findings import Findings
 from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explained
@@ -42,18 +43,22 @@ class Outcome:
     error: BaseException | None = None
 
 
-def run_as_flow(run: Run, overrides: list[str], server: Server) -> Outcome:
-    outcome, name = Outcome(), run.settings.model_name
+def run_as_flow(run: Run, overrides: list[str], varied: str, server: Server) -> Outcome:
+    """`varied` is what sets this run apart in a sweep."""
+    outcome, named = Outcome(), run.artifacts.named
+    name = " ".join(
+        filter(None, [run.settings.model_name, varied, *["evaluate"] * bool(named), *map(hide, named[:1])])
+    )
 
     @flow(name=FLOW_NAME, flow_run_name=run_name(name), persist_result=False)
     def train(overrides: list[str]) -> State:
         log.info("Watch it at %s", server.address(f"/runs/flow-run/{flow_run.id}"))
-        return run_stages(run, outcome)
+        return run_stages(run, outcome, varied)
 
     state, ending = None, "it does not answer"
     with left_when(lambda: outcome.ended and server.is_given_up(outcome.ended), again=0.2):
         try:
-            state = train([hide(override) for override in overrides], return_state=True)
+            state = train([hide(override) for override in [*named, *overrides]], return_state=True)
             ending = f"{state.name}: {state.message}"
         except Exception as error:
             ending = repr(error)
@@ -72,7 +77,18 @@ def run_name(model: str) -> str:
     return f"{model} {time.strftime('%b %d %H:%M:%S')}".replace("{", "(").replace("}", ")")
 
 
-def run_stages(run: Run, outcome: Outcome) -> State:
+def _scored_name(run: Run, varied: str) -> str:
+    """So that the list of runs is a table of results."""
+    found = Findings(run)
+    draft = found.measured
+    what = draft.origin.source or varied or found.ranking.overrides(draft)
+    score = f"acceptance {draft.score.length:.3f}" if draft.score else ""
+    return " ".join(
+        filter(None, [run.settings.model_name, "evaluate" * (not run.artifacts.trains), what, score])
+    )
+
+
+def run_stages(run: Run, outcome: Outcome, varied: str = "") -> State:
     """The body of the flow."""
     outcome.started = True
     stop_on_signals()  # Prefect has put its own handler in by now
@@ -94,6 +110,8 @@ def run_stages(run: Run, outcome: Outcome) -> State:
                     return Failed(message=plain(f"{name}: {outcome.error}"))
                 previous = [state]
             monitor.show_summary(summary_lines(run))
+            if "evaluate" in run.stage_names:
+                monitor.rename(plain(_scored_name(run, varied)))
             outcome.finished = True
         except KeyboardInterrupt as stopped:
             log.info("Stopped by %s during %s.", stopped, outcome.stage)
@@ -143,7 +161,7 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
             except asyncio.CancelledError:  # how Prefect's timeout unwinds a task
                 failed(StageFailure(f"It took longer than timeouts.{name} ({show_duration(timeout or 0)})."))
                 raise
-            took = show_duration(run.record.stages[name].seconds)
+            took = show_duration(run.entries[name].seconds)
             log.info("%s: %s", name, f"done, after {took} of work" if worked else "reused")
         return Completed() if worked else Completed(name="Reused")
 

@@ -32,7 +32,8 @@ from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.drafts.llama.model import config_of
 from eagle3pipe.drafts.step.batch import Batch
 from eagle3pipe.drafts.stored import Draft
-from eagle3pipe.evaluation.replay import replay_sequence, summarise
+from eagle3pipe.evaluation.figures import MOST_DRAFT_TOKENS, summarise
+from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.rounds import Round
@@ -162,8 +163,9 @@ def train_for(side: Side, data: Data, train: TrainSettings, seconds: float) -> t
 def measure(side: Side, data: Data) -> dict[str, Any]:
     model = side.trained().to(DEVICE, torch.float32).eval()
     sequences = data.held_out.sequences(data.held_out_ids)
+    draft = Draft(LLAMA, {}, model)
     return summarise(
-        (answer for each in sequences for answer in replay_sequence(Draft(LLAMA, {}, model), each, 3)), 3
+        [answer for each in sequences for answer in replay_sequence(draft, each, MOST_DRAFT_TOKENS)], 3
     )
 
 

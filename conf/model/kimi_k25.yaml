@@ -1,5 +1,9 @@
 # @package _global_
 # Kimi-K2.5 with its own INT4 weights, on eight 96 GB SM120 cards. See docs/kimi.md.
+defaults:
+  - /step_costs/kimi_on_sm120x8
+  - _self_
+
 model:
   name: kimi_k25
   path: moonshotai/Kimi-K2.5
@@ -48,3 +52,8 @@ train:
   nproc: 8
   batch_tokens: 65536  # 8,192 for each rank
   checkpoint_every: 250
+
+# As Kimi is meant to be served when it thinks. With model.thinking=false, that is 0.6.
+evaluate:
+  temperature: 1.0
+  top_p: 0.95

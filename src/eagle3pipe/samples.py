@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+Turn = tuple[list[int], list[int]]  # a prompt, which holds all earlier turns, and its answer
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -32,3 +34,8 @@ def supervised_spans(loss_mask: npt.ArrayLike) -> list[list[int]]:
     """The start and stop of each answer. The first token is never one's: it would have no prompt."""
     mask = np.concatenate([[False, False], np.asarray(loss_mask, bool)[1:], [False]])
     return list(np.flatnonzero(mask[1:] != mask[:-1]).reshape(-1, 2).tolist())
+
+
+def turns_of(tokens: Tokens) -> list[Turn]:
+    ids = tokens.input_ids
+    return [(ids[:start], ids[start:stop]) for start, stop in supervised_spans(tokens.loss_mask)]

@@ -37,6 +37,10 @@ class Layout:
     def bytes_per_token(self) -> int:
         return len(self.layer_ids) * self.hidden_size * {"bfloat16": 2}[self.dtype]
 
+    def places_of(self, part: "Layout") -> list[int]:
+        """Where the layers of another layout lie among these."""
+        return [self.layer_ids.index(layer) for layer in part.layer_ids]
+
 
 def to_float(states: States) -> npt.NDArray[np.float32]:
     return (states.astype(np.uint32) << 16).view(np.float32)

@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from eagle3pipe.drafts.warm_start import find_warm_start, layer_ids_of
+from eagle3pipe.drafts.given import find_warm_start, layer_ids_of
 from eagle3pipe.errors import Refusal
 from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.settings import Settings

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat
@@ -42,8 +42,9 @@ class Converter:
 
     def convert(self, source: int, row: Row) -> Converted:
         try:
-            content = read_row(row, self.readings[source])
-            return self._from_tokens(content) if isinstance(content, Tokens) else self._from_text(content)
+            content, label = read_row(row, self.readings[source])
+            packed = self._from_tokens(content) if isinstance(content, Tokens) else self._from_text(content)
+            return [replace(each, label=label) for each in packed] if label else packed
         except BadRow as error:
             return BadRow(error.reason, error.detail)  # a new one, which holds no frames alive
 

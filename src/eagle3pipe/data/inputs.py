@@ -34,6 +34,21 @@ def evaluation_inputs(evaluate: EvaluateSettings, run_dir: Path) -> dict[str, An
     return {"evaluate.path contents": contents, "evaluate.max_samples": evaluate.max_samples}
 
 
+def prompt_source(evaluate: EvaluateSettings, data: DataSettings) -> Source:
+    """`evaluate.path`, which is read as the data is."""
+    config = data.config if evaluate.path == data.path else None
+    return Source(path=evaluate.path, config=config, columns=data.columns, roles=data.roles)
+
+
+def prompt_reading_inputs(
+    evaluate: EvaluateSettings, data: DataSettings, model: ModelSettings, target: Target
+) -> dict[str, Any]:
+    """In place of `sample_inputs`, where only `evaluate.path` is read."""
+    inputs = {"model.path contents": target.fingerprint} | named_inputs(model, "model", TOKENIZING)
+    inputs |= named_inputs(prompt_source(evaluate, data), "data", READING)
+    return inputs | {"data.max_length": data.max_length}
+
+
 def pinned_commit(source: Source, run_dir: Path, setting: str = "data.path") -> str | None:
     """The commit of a hub dataset that this run folder reads; None for local files."""
     if locate(source, setting).files:

@@ -7,13 +7,13 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
 from eagle3pipe.data.convert import Converted, Converter, convert_rows, first_prompt
-from eagle3pipe.data.inputs import pinned_commit
+from eagle3pipe.data.inputs import pinned_commit, prompt_source
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
@@ -83,24 +83,23 @@ def prepare_evaluation(
     data: DataSettings,
     model: ModelSettings,
     target: Target,
-    samples: SampleSet,
+    samples: SampleSet | None,
     folder: Path,
     confirm: Callable[[], None] = lambda: None,
 ) -> SampleSet:
-    """Prompts that the target is to answer greedily: those of `evaluate.path`, else the held-out ones."""
+    """Prompts that the target is to answer: those of `evaluate.path`, else the held-out `samples`."""
     chat = load_chat(model, target)
     if evaluate.path is None:
+        assert samples is not None
         return _store(_held_out_prompts(samples), _always, evaluate.max_samples, chat, folder, None, confirm)
-    config = data.config if evaluate.path == data.path else None
-    source = Source(path=evaluate.path, config=config, columns=data.columns, roles=data.roles)
-    reading = Reading(source, answers=False, joint=chat.template.joint, borrowed=True)
+    source = prompt_source(evaluate, data)
     stream = read_source(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
-    converter, name = Converter(chat, [reading], True, data.max_length), f"evaluate.path={evaluate.path}"
+    converter, name = _prompt_converter(source, data, chat), f"evaluate.path={evaluate.path}"
     with closing(convert_rows(converter, interleave([stream], [1]))) as outcomes:
         prompts = _store(outcomes, _always, evaluate.max_samples, chat, folder, name, confirm)
     if prompts.summary["rejected"]:
         log.warning("%s gave %s; see %s.", name, describe(prompts), prompts.rejected_path)
-    if trained := sum(samples.trains_on(prompt.input_ids) for prompt in prompts):
+    if samples and (trained := sum(samples.trains_on(prompt.input_ids) for prompt in prompts)):
         log.warning(
             "%d of the %d prompts of %s are also in the training samples, so the acceptance length will "
             "be too high. Evaluate on other prompts.",
@@ -146,13 +145,19 @@ class Preview:
     estimated_rows: int | None  # in the whole source, whatever data.max_samples says
 
 
-def preview(data: DataSettings, model: ModelSettings, target: Target, rows: int) -> Preview:
-    """What the first rows give. Nothing is written."""
-    converter = _converter(data, load_chat(model, target))
-    streams = [read_source(source, None) for source in data.sources]
+def preview(
+    data: DataSettings, model: ModelSettings, target: Target, rows: int, prompts: Source | None = None
+) -> Preview:
+    """What the first rows give: of the data, or else of these evaluation `prompts`. Nothing is written."""
+    chat, sources, limit = load_chat(model, target), data.sources, data.max_samples
+    converter, weights, setting = _converter(data, chat), [entry.weight for entry in data.mix], "data.path"
+    if prompts:
+        sources, limit = [prompts], None
+        converter, weights, setting = _prompt_converter(prompts, data, chat), [], "evaluate.path"
+    streams = [read_source(source, None, setting) for source in sources]
     samples: dict[str, Sample] = {}
     rejections, split, read, held = _Rejections(), HoldOut(data), 0, 0
-    for source, row in islice(interleave(streams, [entry.weight for entry in data.mix] or [1]), rows):
+    for source, row in islice(interleave(streams, weights or [1]), rows):
         read += 1
         outcome = converter.convert(source, row)
         if isinstance(outcome, BadRow):
@@ -164,12 +169,12 @@ def preview(data: DataSettings, model: ModelSettings, target: Target, rows: int)
                     packed, row.file, row.number, split.holds_out(packed.prompt, held)
                 )
                 held += samples[packed.id].held_out
-        if data.max_samples is not None and len(samples) >= data.max_samples:
+        if limit is not None and len(samples) >= limit:
             break
-    kept = list(samples.values())[: data.max_samples]
+    kept = list(samples.values())[:limit]
     supervised = sum(sum(sample.loss_mask) for sample in kept)
     unsupervised = sum(len(sample.input_ids) for sample in kept) - supervised
-    estimates = [estimate_rows(source) for source in data.sources]
+    estimates = [estimate_rows(source) for source in sources]
     total = None if None in estimates else sum(filter(None, estimates))
     count = max(len(kept), 1)
     return Preview(
@@ -193,6 +198,11 @@ def _converter(data: DataSettings, chat: Chat) -> Converter:
     return Converter(chat, readings, generate, data.max_length)
 
 
+def _prompt_converter(source: Source, data: DataSettings, chat: Chat) -> Converter:
+    reading = Reading(source, answers=False, joint=chat.template.joint, borrowed=True)
+    return Converter(chat, [reading], True, data.max_length)
+
+
 def _name(data: DataSettings) -> str:
     return "data.mix" if data.mix else f"data.path={data.path}" if data.path else "the bundled prompts"
 
@@ -202,11 +212,13 @@ def _always(prompt: str, held_so_far: int) -> bool:
 
 
 def _held_out_prompts(samples: SampleSet) -> Iterator[tuple[Row, Converted]]:
+    labels = samples.labels()
     for sample in map(samples.get, samples.ids(held_out=True)):
         ids = (
             sample.input_ids if sample.generate else first_prompt(Tokens(sample.input_ids, sample.loss_mask))
         )
-        yield Row(sample.source, sample.row, {}), [pack(ids, None, prompt_digest(ids), sample.conversation)]
+        packed = pack(ids, None, prompt_digest(ids), sample.conversation)
+        yield Row(sample.source, sample.row, {}), [replace(packed, label=labels.get(sample.id))]
 
 
 def _store(

@@ -16,12 +16,14 @@ from eagle3pipe.data.messages import (
     read_tools,
 )
 from eagle3pipe.data.rows import BadRow, Row, check_limits, parse_json, quoted
+from eagle3pipe.redaction import printable
 from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import RowPart, Source
 
 MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 # In some datasets a column named `reasoning` or `thinking` holds only the mode that wrote the answer.
 _SWITCHES = ("true", "false", "on", "off", "none", "low", "medium", "high")
+_LONGEST_LABEL = 100
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,15 @@ class Reading:
     borrowed: bool = False  # the column names were given for another dataset, so rows may lack them
 
 
-def read_row(row: Row, reading: Reading) -> Conversation | Tokens:
+def read_row(row: Row, reading: Reading) -> tuple[Conversation | Tokens, str | None]:
+    """With the row's own name for where it comes from, if it has one."""
     columns = _columns(row, reading)
+    names = (columns.fields.get(name) for name in ("source", "category"))
+    label = next((str(each) for each in names if isinstance(each, str | int) and not is_blank(each)), None)
+    return _content(columns, reading), label and printable(" ".join(label.split()))[:_LONGEST_LABEL]
+
+
+def _content(columns: Columns, reading: Reading) -> Conversation | Tokens:
     if not is_blank(columns.fields.get("input_ids")) and not columns.named:
         has_text = any(columns.names(part) for part in ("messages", "prompt", "context"))
         if "loss_mask" in columns.fields or not has_text:

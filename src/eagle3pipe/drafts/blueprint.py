@@ -64,6 +64,20 @@ class Blueprint:
             parameter.requires_grad_(name in trained)
         return model
 
+    def as_served(self, weights: Mapping[str, Tensor], frozen: TargetTensors) -> dict[str, Tensor]:
+        """All of its tensors, in the type in which a server runs them: the target's."""
+        return {
+            name: tensor.to(frozen.embedding.dtype) if tensor.is_floating_point() else tensor
+            for name, tensor in self.tensors(weights, frozen).items()
+        }
+
+    def build_as_served(
+        self, target: Target, frozen: TargetTensors, weights: Mapping[str, Tensor]
+    ) -> nn.Module:
+        tensors = self.as_served(weights, frozen)
+        model = self.kind.build(self.shape, target, self.layer_ids, tensors, frozen.norm, tensors[HEAD])
+        return model.requires_grad_(False).eval()
+
 
 def checkpoint_weights(checkpoint: Path) -> dict[str, Tensor]:
     from safetensors.torch import load_file

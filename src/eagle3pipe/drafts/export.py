@@ -1,21 +1,22 @@
 """From a finished training to a folder that vLLM and speculators load, read back before it counts."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights
+from eagle3pipe.drafts.card import model_card, shape_facts, training_facts
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft, read_layer_ids
 from eagle3pipe.drafts.tensor_names import EMBEDDING
 from eagle3pipe.errors import Lacking, StageFailure
 from eagle3pipe.files import atomic
-from eagle3pipe.store.checkpoints import Cursor, verified_checkpoint
-from eagle3pipe.store.job import load_job
-from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.checkpoints import best_weights, discard_best_weights, verified_checkpoint
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
+
+log = logging.getLogger(__name__)
 
 
 def export_draft(
@@ -32,15 +33,16 @@ def export_draft(
             f"{training} has no whole checkpoint of a finished training.",
             "Repeat the command: it trains on from the last whole one.",
         )
-    blueprint, frozen = Blueprint.load(checkpoint.path), TargetTensors.load(target)
-    dtype = frozen.embedding.dtype  # in which vLLM will run the draft
-    tensors = {
-        name: tensor.to(dtype) if tensor.is_floating_point() else tensor
-        for name, tensor in blueprint.tensors(checkpoint_weights(checkpoint.path), frozen).items()
-    }
+    if (best := best_weights(training)) and not best.is_whole():
+        log.warning("%s is damaged, so the last weights are exported instead of the best.", best.path)
+        discard_best_weights(training)
+    chosen = best_weights(training) or checkpoint
+    log.info("Exporting the weights of step %d of %d.", chosen.cursor.step, checkpoint.cursor.step)
+    blueprint, frozen = Blueprint.load(chosen.path), TargetTensors.load(target)
+    tensors = blueprint.as_served(checkpoint_weights(chosen.path), frozen)
     with atomic(folder) as temporary:
         temporary.mkdir()
-        dtype_name = str(dtype).removeprefix("torch.")
+        dtype_name = str(frozen.embedding.dtype).removeprefix("torch.")
         blueprint.kind.write_config(
             blueprint.shape, target, blueprint.layer_ids, dtype_name, temporary / CONFIG_FILE
         )
@@ -50,13 +52,9 @@ def export_draft(
             raise StageFailure(
                 f"{folder} could not be written ({error}).", "Free some space there and repeat the command."
             ) from error
-        card = _model_card(
-            training,
-            target,
-            blueprint,
-            checkpoint.cursor,
-            serve_command(blueprint.kind.speculation(folder, target)),
-        )
+        facts = shape_facts(blueprint.shape, blueprint.layer_ids, target) | training_facts(training, target)
+        command = serve_command(blueprint.kind.speculation(folder, target))
+        card = model_card(target, blueprint.kind.library, command, facts)
         (temporary / "README.md").write_text(card, encoding="utf-8")
         check_export(temporary, target, blueprint)
         temporary.chmod(0o755)
@@ -96,35 +94,3 @@ def check_export(folder: Path, target: Target, blueprint: Blueprint) -> None:
 def _covers(written: Any, trained: Any) -> bool:
     """A library may spell out defaults, as transformers does for a scaled RoPE."""
     return bool(trained.items() <= written.items() if isinstance(trained, dict) else written == trained)
-
-
-def _model_card(
-    training: Path, target: Target, blueprint: Blueprint, cursor: Cursor, serve_command: str
-) -> str:
-    train, shape = load_job(training).train, blueprint.shape
-    name = Path(target.path).name if target.local else target.path
-    facts = {
-        "target": f"`{name}`, revision `{target.revision}`",
-        "layers": f"{blueprint.layer_ids}, where id i is the input of layer i, as vLLM counts",
-        "shape": shape.describe(),
-        "vocabulary": f"{shape.vocab_size:,} of the target's {target.vocab_size:,} tokens",
-        "started from": f"`{train.init_from}`" if train.init_from else "scratch",
-        "training": f"{cursor.step:,} steps over {cursor.tokens:,} tokens",
-        "recipe": f"{train.optimizer} at {train.peak_lr(target.hidden_size):.3g}, "
-        f"{train.loss} loss on {train.ttt_steps} positions, seed {train.seed}",
-        "fingerprint": f"`{training.name}`",
-        "made with": ", ".join(f"{package} {version(package)}" for package in ("speculators", "torch")),
-    }
-    validations = [
-        record for record in read_metrics(training, sample_ids=False) if record["kind"] == "validation"
-    ]
-    if validations:
-        facts["held-out loss"] = f"{validations[-1]['loss']:.3f}"
-    base_model = "" if target.local else f"base_model: {target.path}\n"
-    table = "".join(f"| {key} | {value} |\n" for key, value in facts.items())
-    return (
-        f"---\nlibrary_name: {blueprint.kind.library}\n"
-        f"{base_model}tags: [eagle3, speculative-decoding]\n---\n\n"
-        f"# EAGLE-3 draft for {name}\n\nTrained with eagle3pipe. Serve it with vLLM:\n\n"
-        f"```sh\n{serve_command}\n```\n\n| | |\n| --- | --- |\n{table}"
-    )

@@ -75,6 +75,10 @@ class Kind(ABC, Generic[OwnShape]):
         """What vLLM's --speculative-config needs to serve an export."""
 
     @abstractmethod
+    def oldest_vllm(self, shape: OwnShape) -> str:
+        """The first release whose source reads all of such a draft's options."""
+
+    @abstractmethod
     def max_positions(self, config: dict[str, Any]) -> int: ...
 
     @abstractmethod

@@ -44,7 +44,7 @@ def _launch(settings: Settings, target: Target, handover: Path) -> Launch:
 
 def _embedded_launch(settings: Settings, target: Target, handover: Path) -> Launch:
     command = [sys.executable, "-m", "eagle3pipe.engine.embedded.server", str(weights_folder(target))]
-    command += ["--layer-ids", *map(str, target.layout(settings.model.layer_ids).layer_ids)]
+    command += ["--layer-ids", *map(str, target.captured(settings.model).layer_ids)]
     command += ["--handover", str(handover)]
     if settings.model.trust_remote_code:
         command.append("--trust-remote-code")

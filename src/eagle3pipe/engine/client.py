@@ -49,6 +49,12 @@ class Completion:
     logprobs: list[dict[int, float]]  # for each token of the answer; empty unless asked for and given
 
 
+@dataclass(frozen=True)
+class Reply:
+    answer: list[int]
+    accepted: list[int]  # draft tokens at each step, if the server speculates and was started to tell
+
+
 def healthy(url: str) -> bool:
     try:
         return httpx.get(f"{url}/health", timeout=20, trust_env=False, verify=_tls(url)).status_code == 200
@@ -98,14 +104,12 @@ class Client:
                 return dict(model)
         raise RequestFailed("/v1/models names no model", 200)
 
-    async def metrics(self) -> str:
-        return (await self._send("/metrics")).text
-
-    async def answer(self, request: Request) -> list[int]:
+    async def answer(self, request: Request) -> Reply:
         """Without states, from any server."""
-        match await self._completions(request):
+        match reply := await self._completions(request):
             case {"choices": [{"token_ids": list(answer)}, *_]}:
-                return answer
+                drafts = (reply.get("metrics") or {}).get("speculative_decoding") or {}
+                return Reply(answer, drafts.get("per_step_accepted") or [])
         raise RequestFailed("the reply has no token ids")
 
     async def complete(self, request: Request) -> Completion:

@@ -20,6 +20,7 @@ Speculation = dict[str, Any]  # what a draft asks for in --speculative-config
 # vLLM skips its drafter, which is what records the states, for a batch that is about to reach the limit.
 _LENGTH_MARGIN = 16
 _CONNECTOR = "--kv-transfer-config"
+_EACH_STEP = {"--per-request-spec-decode-metrics": ["detailed"]}  # a reply tells what each draft yielded
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # the workers' sockets stay on loopback too
@@ -31,7 +32,7 @@ _ENVIRONMENT = {
 
 def extraction_launch(settings: Settings, target: Target, handover: Path) -> Launch:
     """The same settings give the same launch, which is how a later run finds the loaded engine."""
-    layers = {"eagle_aux_hidden_state_layer_ids": target.layout(settings.model.layer_ids).layer_ids}
+    layers = {"eagle_aux_hidden_state_layer_ids": target.captured(settings.model).layer_ids}
     extraction = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -68,10 +69,10 @@ def extraction_launch(settings: Settings, target: Target, handover: Path) -> Lau
 
 def serving_launch(settings: Settings, target: Target, draft: Speculation | None) -> Launch:
     """The target with its draft, or alone, for measuring."""
-    ours = _pipeline_options(settings) | (_speculating(settings, draft) if draft else {})
+    ours = _pipeline_options(settings) | (_speculating(settings, draft) | _EACH_STEP if draft else {})
     options = _options(settings, target, ours)
     options.pop(_CONNECTOR, None)
-    options.pop("--disable-log-stats", None)  # it would turn the counters off
+    options.pop("--disable-log-stats", None)  # it would turn the drafts' metrics off
     return Launch(_command(settings, target, options), _environment(settings, target))
 
 

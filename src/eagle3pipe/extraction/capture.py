@@ -37,7 +37,7 @@ async def generate(
     prompt: list[int] | None = sample.input_ids
     cut_off = False
     while prompt is not None and len(prompt) < sampling.max_length:
-        most = min(sampling.max_new_tokens, sampling.max_length - len(prompt))
+        most = sampling.room_after(prompt)
         seed = int(fingerprint([sampling.seed, sample.id, len(answers)]), 16) % 2**31
         completion = await complete(Request(prompt, most, sampling.temperature, sampling.top_p, seed, stop))
         mask = [0] * len(prompt) + [1] * len(completion.answer)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import RequestFailed
@@ -21,6 +21,7 @@ from eagle3pipe.extraction.work import Work, room_for
 from eagle3pipe.progress import Progress, track
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.states import Layout
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import DISTRUSTED, Shard
 from eagle3pipe.store.split import Split
@@ -56,7 +57,9 @@ class Feed:
         max_tokens: int,
         next_prompt: NextPrompt,
         canary: Canary,
+        captured: Layout,
     ) -> None:
+        self._captured = captured
         self._audit = Audit(pool, canary)
         self._pool = pool
         self._works = works
@@ -173,9 +176,14 @@ class Feed:
     async def _capture(self, item: _Item, audited: bool) -> list[Sequence]:
         complete = self._audit.complete if audited else self._pool.complete
         if item.known is not None:
-            return await prefill(complete, item.sample.id, item.known)
-        self._answered[item.split].append(item.sample.id)
-        return await generate(complete, item.split, item.sample, self._next_prompt)
+            sequences = await prefill(complete, item.sample.id, item.known)
+        else:
+            self._answered[item.split].append(item.sample.id)
+            sequences = await generate(complete, item.split, item.sample, self._next_prompt)
+        if (stored := item.split.store.layout) == self._captured:
+            return sequences
+        places = self._captured.places_of(stored)
+        return [replace(each, states=each.states.take(places, axis=1)) for each in sequences]
 
     async def _land(self, task: asyncio.Task[list[Sequence]], item: _Item) -> None:
         try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from eagle3pipe.engine import canary
 from eagle3pipe.engine.backends import launch_for
-from eagle3pipe.engine.client import Client, RequestFailed, healthy
+from eagle3pipe.engine.client import Client, Request, RequestFailed, healthy
 from eagle3pipe.engine.handover import keep_swept
 from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.logits import Head
@@ -55,7 +55,7 @@ class Engines:
         self._target = target
         self._splits = splits
         self._next_prompt = next_prompt
-        self._layout = splits[0].store.layout
+        self._layout = target.captured(settings.model)
         self._attachment = ExitStack()
         self._resident: Resident | None = None
         self._proven: set[str] = set()
@@ -147,7 +147,7 @@ class Engines:
                     Client(url, key, engine.request_timeout, self._layout)
                 )
                 if url not in self._proven:
-                    known = await self._prove(client, known or self._stored_states())
+                    known = await self._prove(client, known)
                     self._proven.add(url)
                 clients.append(client)
             handover = self._resident.handover if self._resident else engine.handover_dir
@@ -159,7 +159,7 @@ class Engines:
                 self._settings.shards.max_tokens,
             )
             watch.moved("extracting")  # the first batch may compile kernels too
-            await Feed(pool, works, engine, max_tokens, self._next_prompt, self._canary).run()
+            await Feed(pool, works, engine, max_tokens, self._next_prompt, self._canary, self._layout).run()
 
     @cached_property
     def _canary(self) -> canary.Canary:
@@ -179,6 +179,7 @@ class Engines:
         try:
             async with asyncio.timeout(_CANARY_SECONDS):
                 await canary.check_tokenizer(client, split.samples.tokenizer_probe)
+                known = known or await self._stored_states(client)
                 found = await self._canary.examine(client, prompts, known, *sampling)
         except TimeoutError:
             raise EngineStuck("it answers /health, but not the canary") from None
@@ -192,7 +193,7 @@ class Engines:
             _record_assumption(split.store.create(), client.url)
         return found.known
 
-    def _stored_states(self) -> canary.Known:
+    async def _stored_states(self, client: Client) -> canary.Known:
         """The beginnings of a few sequences of one shard."""
         for split in self._splits:
             for shard in map(split.store.shard, np.flatnonzero(split.index.ledger().where(READY)).tolist()):
@@ -200,7 +201,11 @@ class Engines:
                     reader, known = split.store.reader(shard), []
                     for sequence in map(reader.read, range(min(len(reader), canary.PROMPTS))):
                         states = sequence.states[: canary.KNOWN_TOKENS].copy()
-                        known.append((sequence.input_ids[: len(states)].tolist(), states))
+                        tokens = sequence.input_ids[: len(states)].tolist()
+                        if split.store.layout != self._layout:  # the engine's own fill the other layers
+                            stored, states = states, (await client.complete(Request(tokens))).states.copy()
+                            states[:, self._layout.places_of(split.store.layout)] = stored
+                        known.append((tokens, states))
                     return known
         return []
 

@@ -5,16 +5,16 @@ Only the target and the hashes of the user's files are stored on the way; asking
 """
 
 import logging
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.data.inputs import evaluation_inputs, sample_inputs
-from eagle3pipe.drafts.stored import speculation_of
-from eagle3pipe.drafts.warm_start import find_warm_start
-from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.data.inputs import evaluation_inputs, prompt_reading_inputs, sample_inputs
+from eagle3pipe.drafts.given import BASELINE, GivenDraft, find_draft, find_warm_start
 from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.session import Engines
+from eagle3pipe.extraction.work import Work
 from eagle3pipe.files import fingerprint, read_if_whole
 from eagle3pipe.pipeline.lost_rounds import recover_rounds
 from eagle3pipe.pipeline.rounds import Rounds
@@ -57,10 +57,29 @@ def draft_folder_of(training: Path) -> Path:
     return training.parents[1] / "drafts" / fingerprint(draft_inputs(training))
 
 
+def given_drafts(settings: Settings, named: Sequence[str]) -> list[GivenDraft]:
+    """Those to measure: the named ones, then the baseline."""
+    found = [find_draft(source, settings.run_dir) for source in named]
+    baseline = settings.evaluate.baseline
+    return found + ([find_draft(baseline, settings.run_dir, BASELINE)] if baseline else [])
+
+
+def answers_id(split: Split) -> str:
+    """Of its prompts and of how they are answered. Drafts that were measured on the same can be compared."""
+    return fingerprint([split.answers.path.name, list(split.ids)])
+
+
 class Artifacts:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    """Of a training; or, with `named` drafts, of their evaluation alone."""
+
+    def __init__(self, settings: Settings, named: Sequence[str] = ()) -> None:
+        self.settings, self.named = settings, named
         self.root = settings.run_dir
+        self.trains = not named
+        self.reads_data = self.trains or settings.evaluate.path is None
+
+    def afresh(self) -> "Artifacts":
+        return Artifacts(self.settings, self.named)
 
     @cached_property
     def target(self) -> Target:
@@ -72,9 +91,13 @@ class Artifacts:
 
     @cached_property
     def prompt_inputs(self) -> Inputs:
-        return (
-            self.sample_inputs | evaluation_inputs(self.settings.evaluate, self.root) | {"for": "evaluation"}
+        evaluate, data, model = self.settings.evaluate, self.settings.data, self.settings.model
+        read = (
+            self.sample_inputs
+            if self.reads_data
+            else prompt_reading_inputs(evaluate, data, model, self.target)
         )
+        return read | evaluation_inputs(evaluate, self.root) | {"for": "evaluation"}
 
     @property
     def samples_folder(self) -> Path:
@@ -85,48 +108,89 @@ class Artifacts:
         return self.root / "samples" / fingerprint(self.prompt_inputs)
 
     @property
+    def sample_sets(self) -> dict[str, Path]:
+        """By role."""
+        return ({"samples": self.samples_folder} if self.reads_data else {}) | {
+            "prompts": self.prompts_folder
+        }
+
+    @property
     def is_prepared(self) -> bool:
-        return SampleSet.exists(self.samples_folder) and SampleSet.exists(self.prompts_folder)
+        return all(map(SampleSet.exists, self.sample_sets.values()))
 
     def hash_again(self) -> None:
         """The user's files, for samples that are yet to be prepared."""
-        for name in ("sample_inputs", "prompt_inputs", "training", "evaluation", "training_inputs", "rounds"):
+        for name in (
+            "sample_inputs",
+            "prompt_inputs",
+            "training",
+            "evaluations",
+            "training_inputs",
+            "rounds",
+        ):
             vars(self).pop(name, None)
 
     @cached_property
     def training(self) -> Split:
-        return self._split("training", self.samples_folder)
+        return self._split("training", self.samples_folder, self.settings.model.layer_ids)
 
     @cached_property
-    def evaluation(self) -> Split:
-        return self._split("evaluation", self.prompts_folder)
+    def given(self) -> list[GivenDraft]:
+        return given_drafts(self.settings, self.named)
 
-    def store_inputs(self, purpose: str) -> Inputs:
+    @cached_property
+    def evaluations(self) -> list[Split]:
+        """The same prompts and answers once for each choice of layers, the run's own first."""
+        own = self.target.layout(self.settings.model.layer_ids).draft_layers
+        choices = dict.fromkeys(map(tuple, [own, *(each.layer_ids(self.target) for each in self.given)]))
+        return [self._split("evaluation", self.prompts_folder, list(layers)) for layers in choices]
+
+    @property
+    def evaluation(self) -> Split:
+        return self.evaluations[0]
+
+    @property
+    def splits(self) -> list[Split]:
+        return [self.training, *self.evaluations] if self.trains else self.evaluations
+
+    def unscheduled(self) -> list[Work]:
+        """What the evaluation prompts lack, except in the split that a training's scheduler looks after."""
+        works = []
+        for split in self.evaluations[self.trains :]:
+            ledger, usable = split.index.ledger(), split.usable()
+            works.append(Work.of(split, ledger.lost(usable), ledger.unrecorded(usable)))
+        return list(filter(None, works))
+
+    @property
+    def needs_engine(self) -> bool:
+        return bool(self.unscheduled()) or (self.trains and self.schedule().needs_engine)
+
+    def store_inputs(self, purpose: str, layer_ids: list[int] | None) -> Inputs:
         """Samples are kept by id, so the data itself is no input: more of it adds to the same shards."""
         data = self._answering(purpose)
         inputs: Inputs = {"for": purpose, "model": self.target.identity}
         if data.responses == "generate":
             inputs |= named_inputs(data, "data", ANSWERS)
-        return inputs | {"model.layer_ids": self.target.layout(self.settings.model.layer_ids).draft_layers}
+        return inputs | {"model.layer_ids": self.target.layout(layer_ids).draft_layers}
 
     def _answering(self, purpose: str) -> DataSettings:
-        data = self.settings.data
+        data, evaluate = self.settings.data, self.settings.evaluate
         if purpose == "evaluation":
-            return data.model_copy(update=_GREEDY | {"responses": "generate"})
+            sampling = {"temperature": evaluate.temperature, "top_p": evaluate.top_p, "seed": 0}
+            data = data.model_copy(update=sampling | {"responses": "generate"})
         return data if data.temperature else data.model_copy(update=_GREEDY)  # no nucleus, no seed
 
-    def _split(self, purpose: str, samples: Path) -> Split:
-        target, data, inputs = self.target, self._answering(purpose), self.store_inputs(purpose)
-        folder, layout = (
-            self.root / "shards" / fingerprint(inputs),
-            target.layout(self.settings.model.layer_ids),
-        )
+    def _split(self, purpose: str, samples: Path, layer_ids: list[int] | None) -> Split:
+        target, data, inputs = self.target, self._answering(purpose), self.store_inputs(purpose, layer_ids)
+        folder, layout = self.root / "shards" / fingerprint(inputs), target.layout(layer_ids)
         store = ShardStore.of(folder, layout, target.path, target.revision, inputs=inputs)
         sampling = Sampling(data.max_length, data.max_new_tokens, data.temperature, data.top_p, data.seed)
         answers = Answers(answers_path(self.root, inputs))
         return Split(SampleSet(samples), purpose == "evaluation", sampling, answers, store)
 
     def require_both_splits(self) -> None:
+        if not self.reads_data:
+            return
         summary = SampleSet(self.samples_folder).summary
         if not 0 < summary["held_out"] < summary["samples"]:
             raise Refusal(
@@ -136,12 +200,13 @@ class Artifacts:
 
     def mend(self, thorough: bool = False) -> None:
         """Check the shards, and make lost records and answers again from what remains. Or else refuse."""
-        self.training.check_shards(thorough)
-        self.evaluation.check_shards(thorough)
-        recover_rounds(self.rounds, self.settings.train)
-        for split in (self.training, self.evaluation):
+        for split in self.splits:
+            split.check_shards(thorough)
+        if self.trains:
+            recover_rounds(self.rounds, self.settings.train)
+        for split in self.splits:
             if loss := recover_answers(split):
-                if not read_position(self.training_folder).finished or self.schedule().needs_engine:
+                if (self.trains and not read_position(self.training_folder).finished) or self.needs_engine:
                     raise loss
                 log.warning("%s This run does not need them.", loss.cause)
 
@@ -169,30 +234,13 @@ class Artifacts:
         return self.rounds.schedule(self.engines())
 
     def engines(self) -> Engines:
-        return Engines(self.settings, self.target, [self.training, self.evaluation], self._next_prompt)
+        return Engines(self.settings, self.target, self.splits, self._next_prompt)
 
     def _next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
         from eagle3pipe.data.chat import load_chat
 
         return load_chat(self.settings.model, self.target).next_prompt(sample, answers)
 
-    def serve_command(self, draft: Path) -> str:
-        return serve_command(self.settings, self.target, speculation_of(draft, self.target))
-
     @property
     def draft_folder(self) -> Path:
         return draft_folder_of(self.training_folder)
-
-    @property
-    def evaluation_inputs(self) -> Inputs:
-        return {
-            "the draft": self.draft_folder.name,
-            "the evaluation prompts": fingerprint(
-                [self.evaluation.store.folder.name, list(self.evaluation.ids)]
-            ),
-            "evaluate.draft_tokens": self.settings.evaluate.draft_tokens,
-        }
-
-    @property
-    def evaluation_folder(self) -> Path:
-        return self.root / "evaluations" / fingerprint(self.evaluation_inputs)

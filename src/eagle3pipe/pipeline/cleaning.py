@@ -9,6 +9,7 @@ from typing import Any
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import PARTIAL, discard, has_content, read_if_whole, remove
 from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTraining, count_answers
+from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
@@ -18,7 +19,6 @@ from eagle3pipe.units import show_duration
 _PLAIN = {
     "samples": ("samples", "prepare", "prepared samples"),
     "target": ("target", "fetch", "a model's tokenizer, embedding and head"),
-    "evaluations": ("evaluation", "evaluate", "an evaluation"),
 }
 
 
@@ -105,12 +105,18 @@ def _survey(stock: Inventory) -> Iterator[Holding]:
         yield Holding(path, f"{count:,} answers{other}", cost, "generating them again gives other answers")
     yield from (_states(each, stock) for each in stock.stores)
     yield from (_training(each, stock) for each in stock.trainings)
-    yield from (_draft(path, stock) for path in stock.of("drafts"))
+    ranking = Ranking(stock.record)
+    yield from (_draft(path, stock, ranking) for path in stock.of("drafts"))
     for kind, (role, stage, what) in _PLAIN.items():
         kept = "" if stock.record.artifact(role) else "nothing has replaced it yet"
         yield from (
             Holding(path, what, _time(stock.record.stages[stage].seconds), kept) for path in stock.of(kind)
         )
+    scored = {each.evaluation.folder: each.about["draft"] for each in ranking.scores}
+    for path in stock.of("evaluations"):
+        kept = f"it is a score of the draft {scored[path]}" if path in scored else ""
+        kept = kept or "it takes a model load" * any(path.glob("trial-*.json"))
+        yield Holding(path, "an evaluation", _time(stock.record.stages["evaluate"].seconds), kept)
     for path in stock.of("index"):
         if not (stock.root / "shards" / path.stem).exists():
             yield Holding(path, "an index of shards that are gone", _time(1))
@@ -149,15 +155,17 @@ def _training(training: StoredTraining, stock: Inventory) -> Holding:
     return Holding(training.folder, what, _time(training.seconds), kept, needs=needs)
 
 
-def _draft(path: Path, stock: Inventory) -> Holding:
+def _draft(path: Path, stock: Inventory, ranking: Ranking) -> Holding:
     """The latest draft keeps all that it was made from, until another one has been exported."""
     sources = [each for each in stock.trainings if each.draft == path]
     latest = (stock.root / "draft").resolve() == path.resolve()
-    what = "a draft" + (_of_training(sources[0], stock) if sources else ", which its README.md describes")
+    own = "".join(ranking.overrides(each) for each in ranking.contenders if each.name == path.name)
+    what = "a draft" + (_of_training(sources[0], stock) if sources else f" with {own}" if own else "")
     cost = f"{_time(sources[0].seconds)} of training" if sources else "a whole training"
-    return Holding(
-        path, what, cost, "it is an exported draft", needs=[each.folder for each in sources if latest]
-    )
+    needs = [each.folder for each in sources if latest]
+    if (origin := ranking.origins.get(path.name)) and origin.target:  # `export` reads it
+        needs.append(stock.root / "target" / origin.target)
+    return Holding(path, what, cost, "it is an exported draft", needs=needs)
 
 
 def _of_training(training: StoredTraining, stock: Inventory) -> str:

@@ -94,7 +94,7 @@ class Inventory:
         self.stores = [
             StoredStates(path, read_if_whole(path / "store.json") or {}) for path in self.of("shards")
         ]
-        trainings = map(_stored_training, self.of("checkpoints"))
+        trainings = map(stored_training, self.of("checkpoints"))
         # Extraction publishes the first round of a training that may never begin.
         self.trainings = [each for each in trainings if each.started or each.job or each.cursor.step]
 
@@ -120,7 +120,7 @@ class Inventory:
         return 0
 
 
-def _stored_training(folder: Path) -> StoredTraining:
+def stored_training(folder: Path) -> StoredTraining:
     started, job = (read_if_whole(folder / name) or {} for name in ("started.json", "job.json"))
     checkpoint = newest_checkpoint(folder)
     return StoredTraining(folder, started, job, checkpoint.cursor if checkpoint else Cursor())

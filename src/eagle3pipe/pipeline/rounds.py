@@ -22,6 +22,14 @@ log = logging.getLogger(__name__)
 class OverBudget(Refusal):
     """shards.disk_budget is used up."""
 
+    @staticmethod
+    def of(budget: int, shards: Path, what: str) -> "OverBudget":
+        return OverBudget(
+            f"shards.disk_budget={show_bytes(budget)} leaves no room for {what}; "
+            f"{shards} already holds {show_bytes(size_of(shards))}.",
+            "Raise the budget, or lower evaluate.max_samples.",
+        )
+
 
 class Rounds:
     """Of one training. Only `advance` changes the run folder."""
@@ -67,11 +75,7 @@ class Rounds:
                 case _ if len(training.set_aside()) > set_aside:  # they have left their room to others
                     return True
                 case NoRoom(what):
-                    raise OverBudget(
-                        f"shards.disk_budget={show_bytes(self.rules.budget or 0)} leaves no room for {what}; "
-                        f"{self._root} already holds {show_bytes(size_of(self._root))}.",
-                        "Raise the budget, or lower evaluate.max_samples.",
-                    )
+                    raise OverBudget.of(self.rules.budget or 0, self._root, what)
                 case None:
                     return False
 

@@ -3,21 +3,23 @@
 import errno
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
-from eagle3pipe.drafts.warm_start import layer_ids_of
 from eagle3pipe.errors import Explained, Lacking, Refusal, StageFailure, Stalled
 from eagle3pipe.files import write_json
 from eagle3pipe.hub import HubTrouble, patiently
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
 from eagle3pipe.pipeline.cleaning import superseded
+from eagle3pipe.pipeline.evaluating import drafts_to_read
 from eagle3pipe.pipeline.forecast import forecast
+from eagle3pipe.pipeline.naming import with_drafts
 from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.slips import slips
-from eagle3pipe.pipeline.stages import STAGE_TYPES, Stage
+from eagle3pipe.pipeline.stage import Stage
+from eagle3pipe.pipeline.stages import STAGE_TYPES
 from eagle3pipe.preflight.case import Case, Demand, Forecast, Prepared
 from eagle3pipe.preflight.check import Check
 from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
@@ -26,9 +28,8 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
 from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.rates import timing_extraction
-from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
+from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord, StageRecord
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.watchdog import watching_stage
 
 log = logging.getLogger(__name__)
@@ -38,16 +39,27 @@ _OWN_WAITS = dict.fromkeys(("extract", "train", "evaluate"), 120)
 
 
 class Run:
-    def __init__(self, settings: Settings, record: RunRecord) -> None:
+    """With `named` drafts, it measures those and trains nothing."""
+
+    def __init__(self, settings: Settings, record: RunRecord, named: Sequence[str] = ()) -> None:
+        stages = [name for name in STAGES if not (named and name in ("train", "export"))]
+        for setting, stage in (("until", settings.until), ("redo", settings.redo)):
+            if stage and stage not in stages:
+                raise Refusal(
+                    f"{setting}={stage} names a stage that `evaluate` does not have.", "Leave it out."
+                )
         self._patience = settings.retries.get("preflight", 0), settings.retry_delay
-        self.settings = settings = patiently(partial(with_layers_of_warm_start, settings), *self._patience)
+        self.settings = settings = patiently(partial(with_drafts, settings, named), *self._patience)
         self._unprepared: list[StageName] = []  # what preflight planned for before the samples were there
         self._tidied: set[StageName] = set()  # just now, for preflight
         self.record = record
         self.on_stall: Callable[[Stalled], None] = lambda _: None
-        self.artifacts = Artifacts(settings)
-        self.stage_names = STAGES[: STAGES.index(settings.until) + 1]
-        self._stages = {name: kind(self.artifacts) for name, kind in STAGE_TYPES.items()}
+        self.artifacts = Artifacts(settings, named)
+        self.stage_names = stages[: stages.index(settings.until) + 1]
+        self._stages = {name: STAGE_TYPES[name](self.artifacts) for name in stages[1:]}
+        self.entries = dict(record.stages)
+        if named and record.artifact("shards"):  # `status` and `clean` go on telling of the folder's training
+            self.entries |= {name: StageRecord() for name in ("prepare", "fetch", "extract")}
         write_json(
             record.folder / "settings.json",
             hide_in(settings.model_dump(mode="json")) | {KEEPS_DEFAULTS: True},
@@ -58,7 +70,7 @@ class Run:
         """Warnings of unfinished work that these settings leave behind. Ask before anything runs."""
         with suppress(Refusal, HubTrouble):  # preflight or the stage will say why
             # Samples that are to be prepared anew must not stay open in the run's own artifacts.
-            return slips(Artifacts(self.settings) if self.settings.redo else self.artifacts, self.record)
+            return slips(self.artifacts.afresh() if self.settings.redo else self.artifacts, self.record)
         return []
 
     @cached_property
@@ -69,32 +81,32 @@ class Run:
                 self._stages["extract"].tidy()  # a damaged shard means that the engine is needed
                 self._tidied = {"extract"}
             elif (self.record.folder / "shards").exists():
-                _mend_for_the_plan(self.settings)
+                _mend_for_the_plan(self.artifacts.afresh())
         foreseen = self.foresee()
         remaining = self.remaining_stages(foreseen)
         for name, done in foreseen.items():
-            self.record.stages[name].status = "done" if done else "pending"
+            self.entries[name].status = "done" if done else "pending"
             if done or (name in ("extract", "train") and foreseen["prepare"]):
                 with suppress(Refusal):
                     self.note_artifacts(name)
-        self.record.stages["preflight"].status = "running"
+        self.entries["preflight"].status = "running"
         self.record.save()
         if self.settings.until != "preflight":
             remaining = [name for name in remaining if name in self.stage_names]
         if self.settings.redo == "preflight":
-            remaining = list(STAGES[1:])
+            remaining = list(self._stages)
         if remaining:
             log.info("preflight: checking what %s will need", ", ".join(remaining))
         started = time.monotonic()
         checks = patiently(lambda: run_preflight(self._case(remaining)), *self._patience)
         self._unprepared = remaining if "prepare" in remaining else []
         if checks:
-            self.record.stages["preflight"].seconds = time.monotonic() - started
+            self.entries["preflight"].seconds = time.monotonic() - started
         return checks
 
     def run_stage(self, name: StageName) -> bool:
         """Returns whether there was work to do."""
-        entry = self.record.stages[name]
+        entry = self.entries[name]
         try:
             with explaining(self.settings):
                 worked = self._preflight() if name == "preflight" else self._watched_work(name)
@@ -121,7 +133,7 @@ class Run:
     def _check_prepared(self) -> None:
         """Preflight saw only the first rows. Now all are known, and nothing is downloaded or loaded yet."""
         with suppress(Refusal):  # the extract stage will say why
-            _mend_for_the_plan(self.settings)
+            _mend_for_the_plan(self.artifacts.afresh())
         self.checks = check_prepared(self._case(self._unprepared), self.checks)
         for check in self.checks:
             if check.id in FROM_SAMPLES:
@@ -155,7 +167,7 @@ class Run:
                 raise
 
     def _work(self, name: StageName, stage: Stage) -> bool:
-        entry = self.record.stages[name]
+        entry = self.entries[name]
         if name == "fetch" and self._unprepared:
             self._check_prepared()
         self._reset_if_due(name)
@@ -200,7 +212,7 @@ class Run:
     def note_artifacts(self, name: StageName) -> None:
         """Make them the stage's current ones, for `status` and `clean`."""
         outputs = self._stages[name].outputs().items()
-        self.record.stages[name].artifacts = {
+        self.entries[name].artifacts = {
             role: str(path.relative_to(self.record.folder)) for role, path in outputs
         }
 
@@ -209,7 +221,7 @@ class Run:
 
     def remaining_stages(self, done: dict[StageName, bool]) -> list[StageName]:
         """The stages that will work, by what `foresee` gave; `extract` if the engine will."""
-        later = done["extract"] and self.artifacts.schedule().engine_later
+        later = done["extract"] and self.artifacts.trains and self.artifacts.schedule().engine_later
         return [name for name in done if not done[name] or (name == "extract" and later)]
 
     def foresee(self) -> dict[StageName, bool]:
@@ -217,7 +229,7 @@ class Run:
         done: dict[StageName, bool] = {}
         for name, stage in self._stages.items():
             unknown = self._is_new or not done.get("prepare", True)
-            unknown |= name in ("export", "evaluate") and not done["train"]
+            unknown |= name in ("export", "evaluate") and not done.get("train", True)
             try:
                 done[name] = not unknown and not self._redo_is_due(name) and stage.done()
             except (Refusal, HubTrouble) as refusal:
@@ -232,30 +244,42 @@ class Run:
 
     def _case(self, remaining: list[StageName]) -> Case:
         # Samples that are yet to be prepared anew must not stay open in the run's own artifacts.
-        return case_of(Artifacts(self.settings) if "prepare" in remaining else self.artifacts, remaining)
+        return case_of(self.artifacts.afresh() if "prepare" in remaining else self.artifacts, remaining)
 
 
-def _mend_for_the_plan(settings: Settings) -> None:
+def _mend_for_the_plan(at: Artifacts) -> None:
     """It reads the stores of whatever samples there are, also before the extract stage has tidied them."""
-    at = Artifacts(settings)
-    if SampleSet.exists(at.samples_folder):
-        for split in [at.training, at.evaluation] if at.is_prepared else [at.training]:
+    if prepared := _prepared(at):
+        for split in filter(None, [prepared.training, *prepared.evaluations]):
             split.check_shards()
             recover_answers(split)
+
+
+def _prepared(at: Artifacts) -> Prepared | None:
+    if not (at.root / "samples").exists():
+        return None
+    if not at.trains:
+        return Prepared(None, at.evaluations, None) if at.is_prepared else None
+    if not SampleSet.exists(at.samples_folder):
+        return None
+    return Prepared(at.training, at.evaluations if at.is_prepared else [], at.training_folder)
 
 
 def case_of(at: Artifacts, remaining: Collection[StageName]) -> Case:
     """For preflight, which knows neither where the artifacts lie nor how rounds are scheduled."""
 
-    def find_prepared() -> Prepared | None:
-        if not (at.root / "samples").exists() or not SampleSet.exists(at.samples_folder):
-            return None
-        return Prepared(at.training, at.evaluation if at.is_prepared else None, at.training_folder)
-
     def foresee_rounds(budget: int, demand: Demand) -> Forecast | None:
         return forecast(replace(at.rules, budget=budget), demand)
 
-    return Case(at.settings, frozenset(remaining) - {"preflight"}, find_prepared, foresee_rounds)
+    return Case(
+        at.settings,
+        frozenset(remaining) - {"preflight"},
+        partial(_prepared, at),
+        foresee_rounds,
+        at.trains,
+        lambda: at.given,
+        partial(drafts_to_read, at),
+    )
 
 
 def _changes(before: Inputs, now: Inputs) -> str:
@@ -291,12 +315,3 @@ def explaining(settings: Settings) -> Iterator[None]:
         raise
     except Exception as error:
         raise explained(error, settings) from error
-
-
-def with_layers_of_warm_start(settings: Settings) -> Settings:
-    """A draft can only go on learning from the layers that it was made for."""
-    source, folder = settings.train.init_from, settings.run_dir
-    if source is None:
-        return settings
-    layer_ids = layer_ids_of(source, resolve_target(settings.model, folder), folder, settings.model.layer_ids)
-    return settings.model_copy(update={"model": settings.model.model_copy(update={"layer_ids": layer_ids})})

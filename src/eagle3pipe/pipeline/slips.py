@@ -23,7 +23,7 @@ _DECIDE_SAMPLES += [f"model.{name}" for name in TOKENIZING]
 def slips(at: Artifacts, record: RunRecord) -> list[str]:
     """A warning for each such piece, until other work has outgrown it."""
     stock = Inventory(record)
-    if not stock.stores:
+    if not stock.stores or not at.trains:
         return []
     return list(_Comparison(at, stock).warnings())
 
@@ -31,7 +31,7 @@ def slips(at: Artifacts, record: RunRecord) -> list[str]:
 class _Comparison:
     def __init__(self, at: Artifacts, stock: Inventory) -> None:
         self._at, self._stock = at, stock
-        self._store_inputs = at.store_inputs("training")
+        self._store_inputs = at.store_inputs("training", at.settings.model.layer_ids)
         self._store = fingerprint(self._store_inputs)
         self._training = at.training_folder if SampleSet.exists(at.samples_folder) else None
         self._stores = {
@@ -97,10 +97,10 @@ class _Comparison:
         settings = {name: values for name, values in changes.items() if not name.endswith("contents")}
         files = [name.removesuffix(" contents") for name in changes if name not in settings]
         found = [
-            f"{name} was {_typed(then)} and is now {_typed(now)}" for name, (then, now) in settings.items()
+            f"{name} was {typed(then)} and is now {typed(now)}" for name, (then, now) in settings.items()
         ]
         found += [f"what {name} holds has changed" for name in files]
-        overrides = " ".join(f"{name}={_typed(then)}" for name, (then, _) in settings.items())
+        overrides = " ".join(f"{name}={typed(then)}" for name, (then, _) in settings.items())
         back = "".join(f"put back what {name} held, " for name in files) + "and repeat the command"
         back += f" with {overrides}" if overrides else ""
         yield (
@@ -162,10 +162,10 @@ class _Comparison:
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _typed(value: Any) -> str:
+def typed(value: Any) -> str:
     """As an override has it."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_typed(each)}" for name, each in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{typed(each)}" for name, each in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_typed, value)) + "]"
+        return "[" + ",".join(map(typed, value)) + "]"
     return value if isinstance(value, str) else json.dumps(value)

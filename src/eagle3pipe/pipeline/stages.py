@@ -1,21 +1,25 @@
 """What each stage after preflight takes, makes, and counts as done. No stage calls another."""
 
-import logging
+import json
 import secrets
-from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from eagle3pipe.data.inputs import file_stamps
 from eagle3pipe.drafts.export import export_draft
-from eagle3pipe.drafts.stored import DRAFT_FILES, speculation_of
+from eagle3pipe.drafts.stored import CONFIG_FILE, DRAFT_FILES
 from eagle3pipe.engine.vllm import serve_command
-from eagle3pipe.errors import Lacking, Refusal, StageFailure
-from eagle3pipe.evaluation.examples import readable_example
-from eagle3pipe.evaluation.replay import evaluate_draft
-from eagle3pipe.evaluation.served import measure_served
-from eagle3pipe.files import discard, has_content, link, read_if_whole, read_json, write_json
+from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.extraction.session import Engines
+from eagle3pipe.extraction.work import Work
+from eagle3pipe.files import discard, has_content, link, read_if_whole, size_of, write_json
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, draft_inputs
+from eagle3pipe.pipeline.evaluating import Evaluate
+from eagle3pipe.pipeline.inventory import stored_training
+from eagle3pipe.pipeline.origins import origin_of_trained, read_origin, write_origin
+from eagle3pipe.pipeline.rounds import OverBudget
+from eagle3pipe.pipeline.stage import Stage
 from eagle3pipe.pipeline.training import job_of, train_in_rounds
 from eagle3pipe.settings.data import Source
 from eagle3pipe.stage_names import StageName
@@ -25,47 +29,8 @@ from eagle3pipe.store.ledger import READY
 from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.rounds import count_published
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
-from eagle3pipe.training.tracking import log_evaluation
-
-log = logging.getLogger(__name__)
-
-
-class Stage(ABC):
-    def __init__(self, artifacts: Artifacts) -> None:
-        self.at = artifacts
-        self.settings = artifacts.settings
-
-    @abstractmethod
-    def inputs(self) -> Inputs:
-        """By name, so that the log can say which of them changed."""
-
-    @abstractmethod
-    def outputs(self) -> dict[str, Path]: ...
-
-    def tidy(self) -> None:  # noqa: B027
-        """Put in order what a kill, a copy or the user has left, so that `done` can go by the records."""
-
-    @abstractmethod
-    def done(self) -> bool:
-        """A question: it opens no shard or checkpoint, and makes and deletes no artifact."""
-
-    @abstractmethod
-    def work(self) -> None:
-        """Goes on from wherever an earlier attempt ended."""
-
-    def saved(self) -> tuple[int, ...]:
-        """How far it has come for good. It grows whenever an attempt leaves less to do for the next."""
-        return ()
-
-    @abstractmethod
-    def reset(self) -> None:
-        """For `redo`."""
-
-    def present(self) -> None:  # noqa: B027
-        """Make the fixed names in the run folder show this result, whether it is new or reused."""
 
 
 class Prepare(Stage):
@@ -75,11 +40,7 @@ class Prepare(Stage):
         return self.at.prompt_inputs
 
     def outputs(self) -> dict[str, Path]:
-        return {
-            "samples": self.at.samples_folder,
-            "prompts": self.at.prompts_folder,
-            "target": self.at.target.folder,
-        }
+        return self.at.sample_sets | {"target": self.at.target.folder}
 
     def tidy(self) -> None:
         self._stamps = self._stamps_now()
@@ -96,10 +57,13 @@ class Prepare(Stage):
         if self._stamps is None:
             self.tidy()
         try:
-            if not SampleSet.exists(at.samples_folder):
+            if at.reads_data and not SampleSet.exists(at.samples_folder):
                 prepare_samples(data, model, at.target, at.samples_folder, self._confirm)
             if not SampleSet.exists(at.prompts_folder):
-                samples, evaluate = SampleSet(at.samples_folder), self.settings.evaluate
+                samples, evaluate = (
+                    SampleSet(at.samples_folder) if at.reads_data else None,
+                    self.settings.evaluate,
+                )
                 prepare_evaluation(
                     evaluate, data, model, at.target, samples, at.prompts_folder, self._confirm
                 )
@@ -109,7 +73,8 @@ class Prepare(Stage):
 
     def _stamps_now(self) -> dict[str, list[int]]:
         prompts = [Source(path=path)] if (path := self.settings.evaluate.path) else []
-        return file_stamps(self.settings.data.sources, "data.path") | file_stamps(prompts, "evaluate.path")
+        data = self.settings.data.sources if self.at.reads_data else []
+        return file_stamps(data, "data.path") | file_stamps(prompts, "evaluate.path")
 
     def _confirm(self) -> None:
         """That what was read is what was hashed."""
@@ -123,11 +88,12 @@ class Prepare(Stage):
     def present(self) -> None:
         from eagle3pipe.data.prepare import check_rejections
 
-        check_rejections(SampleSet(self.at.samples_folder), self.settings.data)
+        if self.at.reads_data:
+            check_rejections(SampleSet(self.at.samples_folder), self.settings.data)
 
     def reset(self) -> None:
-        discard(self.at.samples_folder)
-        discard(self.at.prompts_folder)
+        for folder in self.at.sample_sets.values():
+            discard(folder)
 
 
 class Fetch(Stage):
@@ -156,7 +122,7 @@ class Fetch(Stage):
     def _loads(self) -> bool:
         if self.settings.engine.urls:
             return False
-        return not self.at.is_prepared or self.at.schedule().needs_engine
+        return not self.at.is_prepared or self.at.needs_engine
 
 
 class Extract(Stage):
@@ -164,7 +130,10 @@ class Extract(Stage):
 
     def inputs(self) -> Inputs:
         self.at.require_both_splits()
-        training, evaluation = self.at.training, self.at.evaluation
+        evaluation = self.at.evaluation
+        if not self.at.trains:
+            return {**evaluation.store.about["inputs"], "the evaluation prompts": evaluation.ids.fingerprint}
+        training = self.at.training
         return {
             **evaluation.store.about["inputs"],
             **training.store.about["inputs"],
@@ -174,30 +143,41 @@ class Extract(Stage):
         }
 
     def outputs(self) -> dict[str, Path]:
-        training, evaluation = self.at.training, self.at.evaluation
-        return {
-            "shards": training.store.folder,
-            "answers": training.answers.path,
-            "evaluation_shards": evaluation.store.folder,
-            "evaluation_answers": evaluation.answers.path,
+        at = self.at
+        found = {"shards": at.training.store.folder, "answers": at.training.answers.path} if at.trains else {}
+        return found | {
+            "evaluation_shards": at.evaluation.store.folder,
+            "evaluation_answers": at.evaluation.answers.path,
         }
 
     def tidy(self) -> None:
         self.at.mend()
 
     def done(self) -> bool:
-        return not self.at.schedule().waits_for_engine
+        return not (self.at.unscheduled() or (self.at.trains and self.at.schedule().waits_for_engine))
 
     def work(self) -> None:
         with self.at.engines() as engines:
-            self.at.rounds.advance(engines)
-            self.at.rounds.free(engines)
+            for work in self.at.unscheduled():  # one by one: the first answers, and the others only prefill
+                self._within_budget(work, engines)
+            if self.at.trains:
+                self.at.rounds.advance(engines)
+                self.at.rounds.free(engines)
+            else:
+                engines.finish()
+
+    def _within_budget(self, work: Work, engines: Engines) -> None:
+        budget, shards = self.settings.shards.disk_budget, self.at.root / "shards"
+        engines.extract([work if budget is None else replace(work, room=budget - size_of(shards))])
+        work.split.index.save()
+        if budget is not None and any(each.split is work.split for each in self.at.unscheduled()):
+            raise OverBudget.of(budget, shards, "the evaluation prompts")
 
     def saved(self) -> tuple[int, ...]:
         return _extracted(self.at)
 
     def reset(self) -> None:
-        for split in (self.at.training, self.at.evaluation):
+        for split in self.at.splits:
             split.check_shards()
             recover_answers(split, give_up=True)
             split.record_set_aside({})
@@ -208,7 +188,7 @@ class Extract(Stage):
 
 def _extracted(at: Artifacts) -> tuple[int, int]:
     """What was new to the engine; and the shards on disk, for those that are only prefilled again."""
-    stores = [(split, split.index.ledger()) for split in (at.training, at.evaluation)]
+    stores = [(split, split.index.ledger()) for split in at.splits]
     new = sum(split.answers.count() + len(ledger.sequences) for split, ledger in stores)
     return new, sum(int(ledger.where(READY).sum()) for _, ledger in stores)
 
@@ -260,76 +240,17 @@ class Export(Stage):
         )
 
     def present(self) -> None:
-        link(self.at.root / "draft", self.at.draft_folder)
+        at = self.at
+        if read_origin(at.root, at.draft_folder.name) is None:
+            config = json.loads((at.draft_folder / CONFIG_FILE).read_bytes())
+            write_origin(
+                at.root, at.draft_folder.name, origin_of_trained(stored_training(at.training_folder), config)
+            )
+        link(at.root / "draft", at.draft_folder)
 
     def reset(self) -> None:
         discard(self.at.draft_folder)
-
-
-class Evaluate(Stage):
-    def inputs(self) -> Inputs:
-        return self.at.evaluation_inputs | {"evaluate.serve": self.settings.evaluate.serve}
-
-    def outputs(self) -> dict[str, Path]:
-        return {"evaluation": self.at.evaluation_folder}
-
-    @property
-    def _replayed(self) -> Path:
-        return self.at.evaluation_folder / "replayed.json"
-
-    @property
-    def _served(self) -> Path:
-        return self.at.evaluation_folder / "served.json"
-
-    def done(self) -> bool:
-        needed = [self._replayed, self._served] if self.settings.evaluate.serve else [self._replayed]
-        return all(map(read_if_whole, needed))
-
-    def saved(self) -> tuple[int, ...]:
-        return (len(list(self.at.evaluation_folder.glob("*.json"))),)
-
-    def work(self) -> None:
-        if not read_if_whole(self._replayed):
-            self._replay()
-        if self.settings.evaluate.serve:
-            self._serve()
-        log_evaluation(self.at.training_folder, self._figures())
-
-    def _replay(self) -> None:
-        from eagle3pipe.data.chat import load_chat
-
-        at, split, draft_tokens = self.at, self.at.evaluation, self.settings.evaluate.draft_tokens
-        try:
-            result = evaluate_draft(
-                at.draft_folder, at.target, split.store, list(split.usable_ids()), draft_tokens
-            )
-        except DamagedShard as damaged:
-            split.check_shards(thorough=True)
-            raise Lacking(
-                "extract", f"{damaged}.", "Repeat the command: it prefills that shard again."
-            ) from damaged
-        chat = load_chat(self.settings.model, at.target)
-        examples = [readable_example(example, chat.decode) for example in result["examples"]]
-        write_json(self._replayed, {**result, "examples": examples})
-
-    def _serve(self) -> None:
-        at, split = self.at, self.at.evaluation
-        draft = speculation_of(at.draft_folder, at.target)
-        ids, stop, figures = list(split.usable_ids()), split.samples.stop_token_ids, self._figures()
-        served = measure_served(
-            self.settings, at.target, draft, split.store, ids, stop, figures, at.evaluation_folder
-        )
-        write_json(self._served, served)
-
-    def _figures(self) -> Inputs:
-        figures = {name: value for name, value in read_json(self._replayed).items() if name != "examples"}
-        return figures | ({"served": served} if (served := read_if_whole(self._served)) else {})
-
-    def present(self) -> None:
-        write_json(self.at.root / "evaluation.json", self._figures())
-
-    def reset(self) -> None:
-        discard(self.at.evaluation_folder)
+        discard(self.at.root / "origins" / f"{self.at.draft_folder.name}.json")
 
 
 STAGE_TYPES: dict[StageName, type[Stage]] = {

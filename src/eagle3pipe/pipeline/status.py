@@ -51,7 +51,10 @@ def extracted(record: RunRecord) -> list[Extracted]:
 def _extracted(samples: Path | None, shards: Path | None, held_out: bool) -> Extracted:
     if samples is None or shards is None or not (shards / "store.json").exists():
         return Extracted(np.zeros(0, np.bool_), 0)
-    index = Index(SampleSet(samples), held_out, ShardStore.open(shards))
+    return extracted_in(Index(SampleSet(samples), held_out, ShardStore.open(shards)))
+
+
+def extracted_in(index: Index) -> Extracted:
     ledger = index.ledger()
     whole = ledger.where(READY, RETIRED)
     return Extracted(ledger.held_by(whole), ledger.tokens_in(whole))

@@ -3,7 +3,7 @@
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.interrupts import left_when
-from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.pipeline.artifacts import Artifacts, answers_id
 from eagle3pipe.pipeline.rounds import Rounds
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.store.checkpoints import read_position
@@ -81,5 +81,6 @@ def job_of(at: Artifacts) -> Job:
         env=settings.hardware.env,
         settings=hide_in(settings.model_dump(mode="json")),
         wait_for_rounds=at.rounds.rules.together,
+        validation_prompts=answers_id(at.evaluation),
         start_digest=at.training_inputs.get("train.init_from contents"),
     )

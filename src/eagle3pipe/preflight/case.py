@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from eagle3pipe.data.inputs import prompt_source
 from eagle3pipe.data.prepare import Preview, preview
+from eagle3pipe.drafts.given import GivenDraft, planned_shape
 from eagle3pipe.drafts.kind import Shape
-from eagle3pipe.drafts.warm_start import planned_shape
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.installed import InstalledVllm, find_vllm
 from eagle3pipe.engine.launch import Launch, given_environment
@@ -25,7 +26,9 @@ from eagle3pipe.preflight.cards import Card, Machine, described_cards, read_mach
 from eagle3pipe.preflight.check import CannotRun
 from eagle3pipe.redaction import HIDDEN, hide, hide_in
 from eagle3pipe.settings import Settings
+from eagle3pipe.settings.data import Source
 from eagle3pipe.stage_names import StageName
+from eagle3pipe.states import Layout
 from eagle3pipe.store.split import Split
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
@@ -38,9 +41,9 @@ PREVIEW_ROWS = 200
 class Prepared:
     """What the run folder already holds for these settings."""
 
-    training: Split
-    evaluation: Split | None
-    training_folder: Path
+    training: Split | None
+    evaluations: list[Split]  # one for each choice of layers, once the prompts are prepared
+    training_folder: Path | None
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,9 @@ class Case:
     remaining: frozenset[StageName]
     find_prepared: Callable[[], Prepared | None]
     forecast: Callable[[int, Demand], Forecast | None]  # by the pipeline's scheduler, for a budget
+    trains: bool  # else the command only measures drafts
+    find_given: Callable[[], list[GivenDraft]]  # the drafts to measure, besides a trained one
+    find_unread: Callable[[], list[GivenDraft]]  # those of them whose weights are still needed
     interrupted: threading.Event = field(default_factory=threading.Event)
 
     def will(self, *stages: StageName) -> bool:
@@ -128,7 +134,34 @@ class Case:
 
     @cached_property
     def preview(self) -> Preview:
-        return preview(self.settings.data, self.settings.model, self.target, PREVIEW_ROWS)
+        prompts = None if self.reads_data else self.prompts
+        return preview(self.settings.data, self.settings.model, self.target, PREVIEW_ROWS, prompts)
+
+    @property
+    def prompts(self) -> Source | None:
+        """None if they are the held-out samples."""
+        return (
+            prompt_source(self.settings.evaluate, self.settings.data) if self.settings.evaluate.path else None
+        )
+
+    @property
+    def reads_data(self) -> bool:
+        return self.trains or self.prompts is None
+
+    @property
+    def captured(self) -> Layout:
+        try:
+            return self.target.captured(self.settings.model)
+        except Refusal:
+            raise CannotRun("It needs the layers; see `layers`.") from None
+
+    @property
+    def layer_choices(self) -> int:
+        """The evaluation prompts are stored once for each."""
+        own = self.target.layout(self.settings.model.layer_ids).draft_layers
+        return len(
+            {tuple(layers) for layers in [own, *(each.layer_ids(self.target) for each in self.find_given())]}
+        )
 
     @cached_property
     def found_vllm(self) -> InstalledVllm | None:

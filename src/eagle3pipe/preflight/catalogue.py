@@ -53,6 +53,10 @@ def _trains(case: Case) -> bool:
     return case.will("train")
 
 
+def _reads_drafts(case: Case) -> bool:
+    return case.will("evaluate") and bool(case.find_given() and case.find_unread())
+
+
 def _prepares(case: Case) -> bool:
     return case.will("prepare")
 
@@ -82,6 +86,7 @@ CATALOGUE = [
     Entry("tensor_parallel", model.check_tensor_parallel, _engine, ("model",)),
     Entry("kv_cache", kv_cache.check_kv_cache, _engine),
     Entry("draft", training.check_draft, _trains, ("model",)),
+    Entry("measured_drafts", training.check_given_drafts, _reads_drafts, ("model",)),
     Entry(
         "speculators_api",
         training.check_speculators_api,

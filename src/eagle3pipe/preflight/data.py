@@ -48,11 +48,6 @@ def _unknown_markers(chat: Chat, text: str) -> list[str]:
     ]
 
 
-def evaluation_source(case: Case) -> Source | None:
-    data, path = case.settings.data, case.settings.evaluate.path
-    return Source(path=path, config=data.config if path == data.path else None) if path else None
-
-
 def check_data(case: Case) -> Finding:
     settings, problems = case.settings, []
     try:
@@ -61,9 +56,11 @@ def check_data(case: Case) -> Finding:
     except (CannotRun, Refusal):
         readable = False
     done = case.prepared if readable else None
-    sources = [] if done else [(source, "data.path") for source in settings.data.sources]
-    prompts = evaluation_source(case)
-    if prompts and not (done and done.evaluation):
+    sources = (
+        [] if done or not case.reads_data else [(source, "data.path") for source in settings.data.sources]
+    )
+    prompts = case.prompts
+    if prompts and not (done and done.evaluations):
         sources.append((prompts, "evaluate.path"))
     for source, setting in sources:
         read = not readable or setting == "evaluate.path"  # else the preview does
@@ -74,7 +71,7 @@ def check_data(case: Case) -> Finding:
         raise CannotRun(
             "The data can be read. Rendering it needs the tokenizer; see `model` and `tokenizer`."
         )
-    return _judge_rows(case)
+    return _judge_rows(case) if case.reads_data else _judge_prompts(case)
 
 
 def _reach(source: Source, setting: str, read: bool) -> None:
@@ -83,6 +80,18 @@ def _reach(source: Source, setting: str, read: bool) -> None:
     commit = latest_commit(str(source.path), setting) if on_hub else None
     if read and next(read_source(source, commit, setting), None) is None:
         raise Refusal(f"{setting}={source.path} holds no rows.", "Check that it is the file you meant.")
+
+
+def _judge_prompts(case: Case) -> Finding:
+    seen = case.preview
+    if not seen.samples:
+        reasons = "; ".join(f"{reason}, first at {where}" for reason, where in seen.first_rejections.items())
+        return Finding(
+            "fail",
+            f"The first {seen.rows} rows of evaluate.path are all rejected: {reasons}.",
+            "Correct them.",
+        )
+    return Finding("pass", f"The first {seen.rows} rows of evaluate.path give {len(seen.samples)} prompts.")
 
 
 def _judge_rows(case: Case) -> Finding:

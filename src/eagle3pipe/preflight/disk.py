@@ -61,7 +61,7 @@ def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
     table = 2 * target.vocab_size * target.hidden_size
     if case.will("train") and not volume.trained:
         kept = checkpoint_bytes(case.shape, settings.train, target.hidden_size)
-        written = size_of(case.prepared.training_folder) if case.prepared else 0
+        written = size_of(folder) if case.prepared and (folder := case.prepared.training_folder) else 0
         sizes["checkpoints"] = max(kept - written, 0)
     if case.will("export"):
         sizes["the draft"] = 2 * case.shape.parameters(case.target.hidden_size) + table

@@ -129,7 +129,7 @@ def check_handover(case: Case) -> Finding:
                 return Finding("fail", f"File locks in {folder} do not keep readers out.", f"{fix}.")
     except OSError as error:
         return Finding("fail", f"A file cannot be made and locked in {folder}: {error.strerror}.", f"{fix}.")
-    sample, free = length * case.target.bytes_per_token, shutil.disk_usage(folder).free
+    sample, free = length * case.captured.bytes_per_token, shutil.disk_usage(folder).free
     most = max(sample, min(engine.handover_size, engine.concurrency * sample))
     message = (
         f"{folder} has {show_bytes(free)} free, and requests in flight may put {show_bytes(most)} there."

@@ -9,6 +9,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.model import weight_bytes
+from eagle3pipe.states import Layout
 from eagle3pipe.target.facts import Target
 from eagle3pipe.units import show_bytes
 
@@ -27,7 +28,7 @@ def rank_bytes(target: Target, weights: int, width: int) -> float:
     return whole + (weights - whole) / width
 
 
-def cache_bytes_per_token(target: Target, width: int) -> int:
+def cache_bytes_per_token(target: Target, width: int, captured: Layout) -> int:
     """On each GPU: the attention cache in bfloat16, and the captured states, which every rank keeps too."""
     config = target.text_config
     if target.uses_mla:
@@ -35,7 +36,7 @@ def cache_bytes_per_token(target: Target, width: int) -> int:
     else:
         head = config.get("head_dim") or target.hidden_size // target.num_heads
         values = 2 * head * max((config.get("num_key_value_heads") or target.num_heads) // width, 1)
-    return int(2 * values * target.num_layers + target.bytes_per_token)
+    return int(2 * values * target.num_layers + captured.bytes_per_token)
 
 
 def check_memory(case: Case) -> Finding:
@@ -86,7 +87,7 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
     stages = read_number(case.option("--pipeline-parallel-size"), 1)
     offloaded = read_number(case.option("--cpu-offload-gb"), 0) * 2**30
     held = max(rank_bytes(case.target, weights, width) / stages - offloaded, 0)
-    per_token = cache_bytes_per_token(case.target, width)
+    per_token = cache_bytes_per_token(case.target, width, case.captured)
     memory = min(card.memory or 0 for card in cards)
     room, working = share * memory, max(_LEAST_WORKING_MEMORY, _WORKING_SHARE * memory)
     cache = read_number(case.option("--kv-cache-memory-bytes"), 0)

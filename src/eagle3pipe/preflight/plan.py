@@ -28,7 +28,8 @@ def check_plan(case: Case) -> Finding:
     volume, settings = measure_volume(case), case.settings
     training, evaluation, budget = volume.training, volume.evaluation, settings.shards.disk_budget
     trains = case.will("train") and not volume.trained
-    lines = [_describe(training, "training samples", case), _describe(evaluation, "evaluation prompts", case)]
+    lines = [_describe(training, "training samples", case)] if case.trains else []
+    lines.append(_describe(evaluation, "evaluation prompts", case))
     ahead = (foresee_rounds(case, volume, budget) if budget is not None and trains else None) or Forecast(
         1, 1, 1
     )
@@ -36,7 +37,7 @@ def check_plan(case: Case) -> Finding:
     extracts = case.will("extract") and bool(
         rounds > 1 or pending(evaluation) or (pending(training) and not volume.trained)
     )
-    if extracts and evaluation.new and not training.new and rounds == 1:
+    if extracts and case.trains and evaluation.new and not training.new and rounds == 1:
         lines.append(
             f"New evaluation prompts need the engine again{'' if trains else ', but no retraining'}."
         )
@@ -101,7 +102,7 @@ def pending(part: Part) -> int:
 def _describe(part: Part, what: str, case: Case) -> str:
     tokens = part.tokens(part.samples)
     done = f", {part.samples - part.new:,} of them extracted" if part.new < part.samples else ""
-    size = show_bytes(tokens * case.target.bytes_per_token)
+    size = show_bytes(tokens * part.copies * case.target.bytes_per_token)
     return f"{part.samples:,} {what}{done}: {bound(part)} {tokens:,.0f} tokens, {size} of shards."
 
 

@@ -137,7 +137,7 @@ def _cut_down(settings: Settings, target: Target, scratch: Path) -> tuple[Settin
         if ".safetensors" not in file.name:
             shutil.copy(file, folder)
     (folder / "config.json").write_text(json.dumps(_fewer_layers(target.config, target.num_layers)))
-    model = settings.model.model_copy(update={"path": str(folder), "layer_ids": list(range(1, _LAYERS))})
+    model = settings.model.model_copy(update={"path": str(folder)}).with_layers(list(range(1, _LAYERS)), [])
     arguments = [*settings.engine.args, "--load-format", "dummy"]
     engine = settings.engine.model_copy(update={"args": arguments, "idle_timeout": 10})
     return settings.model_copy(update={"model": model, "engine": engine}), resolve_target(model, scratch)

@@ -7,12 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.given import find_warm_start
 from eagle3pipe.drafts.kind import Shape
-from eagle3pipe.drafts.warm_start import find_warm_start
 from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.preflight.api import find_mismatches
 from eagle3pipe.preflight.case import Case
-from eagle3pipe.preflight.check import Finding
+from eagle3pipe.preflight.check import Finding, some
 from eagle3pipe.preflight.children import PACKAGE, remembered, source_digest, stamp, versions
 from eagle3pipe.preflight.vllm import describe
 from eagle3pipe.states import DRAFT_LAYERS
@@ -46,7 +46,7 @@ def check_speculators_api(case: Case) -> Finding:
 def has_begun(case: Case) -> bool:
     """Whether the training will go on from a checkpoint."""
     with suppress(Refusal):  # for `data` to report
-        if case.settings.redo != "train" and case.prepared:
+        if case.settings.redo != "train" and case.prepared and case.prepared.training_folder:
             return read_position(case.prepared.training_folder).step > 0
     return False
 
@@ -88,6 +88,16 @@ def check_draft(case: Case) -> Finding:
 
     inputs = [draft_inputs(case), source and Path(source).expanduser().exists()]
     return remembered("draft", inputs, build, slow=source is not None)
+
+
+def check_given_drafts(case: Case) -> Finding:
+    """All that evaluation will do with their files, the download included."""
+    drafts = case.find_unread()
+    for draft in drafts:
+        draft.check(case.target)
+    return Finding(
+        "pass", f"The weights of {some([each.source for each in drafts])} are whole and fit the model."
+    )
 
 
 def _build_on_meta(shape: Shape, target: Target) -> None:

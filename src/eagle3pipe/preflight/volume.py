@@ -12,7 +12,6 @@ from eagle3pipe.data.chat import load_chat
 from eagle3pipe.data.sources import estimate_rows
 from eagle3pipe.preflight.case import PREVIEW_ROWS, Case, Demand, Forecast
 from eagle3pipe.preflight.check import CannotRun
-from eagle3pipe.preflight.data import evaluation_source
 from eagle3pipe.samples import Sample
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.ledger import UNRECORDED
@@ -33,10 +32,14 @@ class Part:
     measured: bool = False
     lost: int = 0  # samples of retired or damaged shards, which only need a prefill
     guessed: bool = False  # `given` comes from other rows than these samples' own
+    copies: int = 1  # that are stored, each with other layers
 
     def tokens(self, samples: int, answered: float = 1.0) -> float:
         """`answered` is the share of their allowance that the answers are taken to use."""
         return samples * (self.given + self.written * (1 if self.measured else answered))
+
+
+_NOTHING = Part(0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,25 @@ class Volume:
 @lru_cache(maxsize=1)  # the plan and the disk check both ask
 def measure_volume(case: Case) -> Volume:
     prepared = case.prepared
-    if prepared is None or len(prepared.training.samples) < 2:
-        return Volume(*_foreseen(case, None), False, 0)
-    if prepared.evaluation is None:
-        parts = _foreseen(case, prepared.training)
+    split = prepared.training if prepared else None
+    if prepared is None or (split and len(split.samples) < 2):
+        training, evaluation = _foreseen(case, None)
+        return Volume(training if case.trains else _NOTHING, evaluation, not case.trains, 0)
+    if prepared.evaluations:
+        training = _counted(case, split, False) if split else _NOTHING
+        first, *others = (_counted(case, each, True) for each in prepared.evaluations)
+        evaluation = _with_copies(first, len(others), sum(each.new + each.lost for each in others))
     else:
-        parts = _counted(case, prepared.training, False), _counted(case, prepared.evaluation, True)
+        training, evaluation = _foreseen(case, split)
+    if prepared.training_folder is None:
+        return Volume(training, evaluation, True, 0)
     position = read_position(prepared.training_folder)
-    return Volume(*parts, position.finished and case.settings.redo != "train", position.round)
+    return Volume(training, evaluation, position.finished and case.settings.redo != "train", position.round)
+
+
+def _with_copies(evaluation: Part, copies: int, lacking: int) -> Part:
+    """Each further choice of layers takes a prefill of the same answers, and as much disk again."""
+    return replace(evaluation, lost=evaluation.lost + lacking, copies=1 + copies)
 
 
 def _foreseen(case: Case, split: Split | None) -> tuple[Part, Part]:
@@ -71,12 +85,12 @@ def _foreseen(case: Case, split: Split | None) -> tuple[Part, Part]:
         held = min(max(round(total * data.held_out), 1), data.max_held_out, total - 1)
         given, written = map(fmean, zip(*(_tokens(case, sample) for sample in first), strict=True))
         training = Part(total - held, total - held, given, written, guessed=len(first) < total)
-    source = evaluation_source(case)
+    source = case.prompts
     count = min(most, (estimate_rows(source) or most) if source else held)
     length = fmean([*sample.loss_mask, 1].index(1) for sample in first)
     written = min(data.max_new_tokens, data.max_length - length)
     evaluation = Part(count, count, length, written, guessed=source is not None or training.guessed)
-    return training, evaluation
+    return training, _with_copies(evaluation, case.layer_choices - 1, (case.layer_choices - 1) * count)
 
 
 def _counted(case: Case, split: Split, held_out: bool) -> Part:
@@ -111,7 +125,7 @@ def _expected_samples(case: Case) -> int:
     seen, limit = case.preview, case.settings.data.max_samples
     if not seen.samples:
         raise CannotRun("It needs samples; see `data`.")
-    if seen.rows < PREVIEW_ROWS:
+    if seen.rows < PREVIEW_ROWS or not case.reads_data:
         return len(seen.samples)
     counts = [limit, seen.estimated_rows and round(seen.estimated_rows * len(seen.samples) / seen.rows)]
     if not any(counts):
@@ -124,7 +138,9 @@ def _expected_samples(case: Case) -> int:
 def foresee_rounds(case: Case, volume: Volume, budget: float, answered: float = 1.0) -> Forecast | None:
     """What the scheduler would make of this budget. None if that leaves no room for a training sample."""
     settings, training, per_token = case.settings, volume.training, case.target.bytes_per_token
-    kept = volume.evaluation.tokens(volume.evaluation.samples, answered) * per_token
+    kept = (
+        volume.evaluation.tokens(volume.evaluation.samples * volume.evaluation.copies, answered) * per_token
+    )
     if volume.trained or not training.samples:
         return Forecast(1, 1, 1) if kept <= budget else None
     tokens, train = training.tokens(1, answered), settings.train

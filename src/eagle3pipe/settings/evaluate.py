@@ -1,4 +1,4 @@
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from eagle3pipe.settings.fields import Section
 
@@ -8,7 +8,13 @@ class EvaluateSettings(Section):
     """Prompts to measure on. Default: the held-out split."""
     max_samples: PositiveInt = 256
     """Most prompts to measure on."""
+    temperature: NonNegativeFloat = 0.0
+    """Sampling temperature of their answers; 0 is greedy. Use the one that you serve at."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Nucleus of that sampling."""
     draft_tokens: PositiveInt = 3
     """Tokens that the draft proposes at a time."""
+    baseline: str | None = None
+    """A draft to measure on the same prompts, local or on the hub, such as the one that you serve now."""
     serve: bool = False
     """Also measure in a real vLLM, which loads the model twice more: with and without the draft."""

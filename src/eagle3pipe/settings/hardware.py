@@ -1,7 +1,7 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, ByteSize, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, ByteSize, Field, PositiveFloat, PositiveInt, model_validator
 
 from eagle3pipe.settings.fields import Section
 
@@ -27,6 +27,9 @@ class HardwareSettings(Section):
     """The newest CUDA that the described machine's driver supports, such as `13.0`, as `nvidia-smi` says."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables, such as NCCL's, for both the engine and the training ranks."""
+    step_costs: dict[PositiveInt, dict[PositiveInt, PositiveFloat]] = Field(default_factory=dict)
+    """What a step with a draft costs, in steps without one: by streams, then by draft tokens. The
+    [estimate of speed](evaluation.md#speed) comes from it."""
 
     @model_validator(mode="after")
     def _described_in_full(self) -> Self:

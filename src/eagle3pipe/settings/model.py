@@ -1,4 +1,6 @@
-from pydantic import Field, NonNegativeInt
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, PrivateAttr
 
 from eagle3pipe.settings.fields import Section
 
@@ -16,3 +18,14 @@ class ModelSettings(Section):
     """Run the Python code that comes with the model."""
     thinking: bool | None = None
     """Turn the chat template's reasoning on or off. Default: the template's own choice."""
+    _more_layer_ids: list[int] = PrivateAttr(default_factory=list)
+
+    @property
+    def more_layer_ids(self) -> list[int]:
+        """That the engine captures as well, for other drafts that are measured. No setting gives them."""
+        return self._more_layer_ids
+
+    def with_layers(self, layer_ids: list[int] | None, more: list[int]) -> Self:
+        model = self.model_copy(update={"layer_ids": layer_ids})
+        model._more_layer_ids = more
+        return model

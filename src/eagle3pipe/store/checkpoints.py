@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from eagle3pipe.errors import Damaged
 from eagle3pipe.files import PARTIAL, atomic, discard, file_digest, fingerprint, read_json, remove, write_json
@@ -34,11 +35,15 @@ class Checkpoint:
     path: Path
     cursor: Cursor
     checksums: dict[str, str]
+    score: dict[str, Any]  # of the best weights: their `acceptance_length`, and an id of its `prompts`
+
+    def is_whole(self) -> bool:
+        return all(file_digest(self.path / name) == digest for name, digest in self.checksums.items())
 
 
-def _folders(training: Path) -> list[Path]:
+def _folders(training: Path, kind: str = "step") -> list[Path]:
     """Newest first."""
-    return sorted((path for path in training.glob("step-*") if not path.suffix), reverse=True)
+    return sorted((path for path in training.glob(f"{kind}-*") if not path.suffix), reverse=True)
 
 
 def _open(path: Path) -> Checkpoint | None:
@@ -51,7 +56,7 @@ def _open(path: Path) -> Checkpoint | None:
             return None
     except (FileNotFoundError, Damaged):
         return None
-    return Checkpoint(path, Cursor(**manifest["cursor"]), manifest["checksums"])
+    return Checkpoint(path, Cursor(**manifest["cursor"]), manifest["checksums"], manifest.get("score", {}))
 
 
 def newest_checkpoint(training: Path) -> Checkpoint | None:
@@ -67,7 +72,7 @@ def verified_checkpoint(training: Path) -> Checkpoint | None:
     """The newest checkpoint that passes its checksums. Newer ones are set aside."""
     for path in _folders(training):
         found = _open(path)
-        if found and all(file_digest(path / name) == digest for name, digest in found.checksums.items()):
+        if found and found.is_whole():
             return found
         aside = training / "damaged-checkpoint"
         discard(aside)
@@ -79,22 +84,51 @@ def verified_checkpoint(training: Path) -> Checkpoint | None:
 @contextmanager
 def new_checkpoint(training: Path, cursor: Cursor, keep: int) -> Iterator[Path]:
     """Yields an empty folder to fill. Older checkpoints go only once this one is on the disk."""
-    for leftover in training.glob(f"step-*{PARTIAL}"):
+    with _filled(training / f"step-{cursor.step:08d}-round-{cursor.round:06d}", cursor) as folder:
+        yield folder
+    for old in _folders(training)[keep:]:
+        discard(old)
+
+
+def best_weights(training: Path) -> Checkpoint | None:
+    """Those that did best on the held-out prompts so far. A finished training has none if its last did."""
+    return max(
+        filter(None, map(_open, _folders(training, "best"))),
+        key=lambda each: (each.path / _MANIFEST).stat().st_mtime_ns,
+        default=None,
+    )
+
+
+@contextmanager
+def new_best_weights(training: Path, cursor: Cursor, score: dict[str, Any]) -> Iterator[Path]:
+    """As a checkpoint, but without the optimizer's state."""
+    with _filled(path := training / f"best-{cursor.step:08d}", cursor, score=score) as folder:
+        yield folder
+    discard_best_weights(training, but=path)
+
+
+def discard_best_weights(training: Path, but: Path | None = None) -> None:
+    for old in set(_folders(training, "best")) - {but}:
+        discard(old)
+
+
+@contextmanager
+def _filled(path: Path, cursor: Cursor, **more: Any) -> Iterator[Path]:
+    for leftover in [*path.parent.glob(f"step-*{PARTIAL}"), *path.parent.glob(f"best-*{PARTIAL}")]:
         remove(leftover)
-    with atomic(training / f"step-{cursor.step:08d}-round-{cursor.round:06d}") as temporary:
+    with atomic(path) as temporary:
         temporary.mkdir()
         yield temporary
         files = sorted(temporary.iterdir())
-        for path in files:
-            path.chmod(0o644)
+        for file in files:
+            file.chmod(0o644)
         manifest = {
             "cursor": asdict(cursor),
-            "sizes": {path.name: path.stat().st_size for path in files},
-            "checksums": {path.name: file_digest(path) for path in files},
+            "sizes": {file.name: file.stat().st_size for file in files},
+            "checksums": {file.name: file_digest(file) for file in files},
+            **more,
         }
         write_json(temporary / _MANIFEST, {**manifest, "checksum": fingerprint(manifest)})
-    for old in _folders(training)[keep:]:
-        discard(old)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Job:
     settings: dict[str, Any]  # all settings without secrets, for W&B
     wait_for_rounds: bool  # else the trainer exits with "needs_round" when the next one is not published
     start_digest: str | None = None  # of train.init_from, as it went into the training's id
+    validation_prompts: str | None = None  # an id of those prompts and of how they were answered
 
 
 def save_job(folder: Path, job: Job) -> None:

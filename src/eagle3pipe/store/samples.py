@@ -3,6 +3,7 @@
 import sqlite3
 import threading
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ class Packed:
     generate: bool
     conversation: str | None
     truncated: bool
+    label: str | None = None  # from its row's `source` or `category` column
 
 
 def prompt_digest(ids: list[int]) -> str:
@@ -79,6 +81,7 @@ class SampleWriter:
         self._database.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536;"
             f"CREATE TABLE samples (prompt, {_COLUMNS}, UNIQUE (id));"
+            "CREATE TABLE labels (id PRIMARY KEY, label);"
         )
         self.counts = dict.fromkeys(
             ("samples", "held_out", "duplicates", "tokens", "supervised_tokens", "truncated"), 0
@@ -93,6 +96,8 @@ class SampleWriter:
         if not added:
             self.counts["duplicates"] += 1
             return
+        if held_out and packed.label:
+            self._database.execute("INSERT INTO labels VALUES (?, ?)", (packed.id, packed.label))
         self.counts["samples"] += 1
         self.counts["held_out"] += held_out
         self.counts["tokens"] += len(packed.loss_mask)
@@ -157,6 +162,18 @@ class SampleSet:
         return [
             id for (id,) in self._select("SELECT id FROM samples WHERE held_out = ? ORDER BY rowid", held_out)
         ]
+
+    def labels(self) -> dict[str, str]:
+        """Of the held-out samples that have one. The first release stored none."""
+        stored = self._select("SELECT 1 FROM sqlite_master WHERE name = 'labels'")
+        return dict(self._select("SELECT id, label FROM labels")) if stored else {}
+
+    def sources(self) -> dict[str, str]:
+        """For each held-out sample, its label, or else its file's name; the path if two share that."""
+        files = dict(self._select("SELECT id, source FROM samples WHERE held_out = 1"))
+        names = Counter(Path(file).name for file in set(files.values()))
+        short = {id: Path(file).name for id, file in files.items() if names[Path(file).name] == 1}
+        return files | short | self.labels()
 
     def training_ids(self) -> SampleIds:
         """In the order of the ids. Only SQLite's indexes are read, and no tokens."""

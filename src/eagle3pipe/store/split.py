@@ -1,6 +1,7 @@
 """A set of samples with the places where its answers and states go."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from eagle3pipe.errors import Damaged
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.progress import track
-from eagle3pipe.samples import Sample, Tokens
+from eagle3pipe.samples import Sample, Tokens, Turn, turns_of
 from eagle3pipe.store.answers import Answers
 from eagle3pipe.store.ids import Mask, SampleIds
 from eagle3pipe.store.index import Index
@@ -28,6 +29,9 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+
+    def room_after(self, prompt: list[int]) -> int:
+        return min(self.max_new_tokens, self.max_length - len(prompt))
 
 
 class Split:
@@ -49,6 +53,15 @@ class Split:
             return [Tokens(sample.input_ids, sample.loss_mask)]
         answer = self.answers.get(sample.id)
         return answer.sequences if answer else None
+
+    def turns(self) -> Iterator[Turn]:
+        """From the shards, in the order of the samples. No state is read."""
+        located, tokens = self.store.locate(self.usable_ids()), dict[str, list[Tokens]]()
+        for sample_id in filter(located.get, self.usable_ids()):
+            if sample_id not in tokens:
+                tokens = self.store.reader(located[sample_id][0].shard).tokens()
+            for sequence in tokens[sample_id]:
+                yield from turns_of(sequence)
 
     def set_aside(self) -> dict[str, str]:
         """The samples that the engine always failed on, each with the reason."""

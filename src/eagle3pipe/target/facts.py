@@ -9,6 +9,7 @@ from typing import Any
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import has_content
+from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.states import DRAFT_LAYERS, Layout
 
 TENSORS_FILE = "tensors.safetensors"
@@ -128,6 +129,12 @@ class Target:
                 f"Set model.layer_ids to three rising ids from 0 to {count - 1}; the last layer is added.",
             )
         return Layout([*ids, count], self.hidden_size)
+
+    def captured(self, model: ModelSettings) -> Layout:
+        """What the engine hands over: the layers of every draft that is trained or measured."""
+        return Layout(
+            sorted({*self.layout(model.layer_ids).layer_ids, *model.more_layer_ids}), self.hidden_size
+        )
 
 
 def read_model_json(path: Path, model: str) -> dict[str, Any]:

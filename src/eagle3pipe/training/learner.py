@@ -15,7 +15,7 @@ from torch import Tensor
 from eagle3pipe.drafts.kind import Kind
 from eagle3pipe.drafts.step import plain
 from eagle3pipe.drafts.step.batch import Batch, Upload, find_rows
-from eagle3pipe.drafts.step.loss import score
+from eagle3pipe.drafts.step.loss import best_rows, score
 from eagle3pipe.drafts.step.matrix import Matrix
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
@@ -107,9 +107,22 @@ class Learner:
                 torch.cuda.synchronize(self.device)  # else the copies of all batches would pile up there
         return self._result(self._sum_over_ranks(sums), self._sum_over_ranks(counts.to(self.device)), 0.0)
 
-    def save(self, folder: Path) -> None:
-        """Write the float32 weights and the optimizer's state into `folder`. All ranks must call it."""
-        self.optimizer.save(folder)
+    @torch.no_grad()
+    def propose(self, batch: Batch) -> Tensor:
+        """[T, steps] rows of the head, on the CPU: the draft after each supervised token."""
+        w, upload = self.weights, self._upload(batch)
+        proposals = torch.zeros(len(batch.input_ids), self.settings.ttt_steps, dtype=torch.int64)
+        if len(upload.rows.at):
+            upload.wait()
+            outputs = w.unroll(
+                self.ops, upload.states.to(w.dtype), upload.input_ids, upload.rows, max(batch.lengths)
+            )
+            proposals[upload.rows.at.cpu()] = torch.stack([best_rows(w, each) for each in outputs], 1).cpu()
+        return proposals
+
+    def save(self, folder: Path, resumable: bool = True) -> None:
+        """Write the float32 weights, and the optimizer's state if `resumable`. All ranks must call it."""
+        self.optimizer.save(folder, resumable)
 
     def load(self, folder: Path) -> None:
         """Go on from what `save` wrote, on any number of ranks."""

@@ -45,7 +45,7 @@ class Loader:
 
         states, last_states = empty(torch.uint16, layers - 1, width), empty(torch.uint16, width)
         input_ids, loss_mask = empty(torch.int64), empty(torch.bool)
-        sample_ids, start = [], 0
+        sample_ids, endings, start = [], [], 0
         for at in row:
             if len(getattr(self._scratch, "states", ())) < at.length:
                 self._scratch.states = np.empty((at.length, layers, width), np.uint16)
@@ -57,10 +57,14 @@ class Loader:
             input_ids.numpy()[here] = sequence.input_ids[1:-1]
             loss_mask.numpy()[here] = sequence.loss_mask[1:-1]
             sample_ids.append(sequence.sample_id)
+            if positions(at):
+                endings.append(int(sequence.input_ids[-1]) if sequence.loss_mask[-1] else -1)
             start = here.stop
         lengths = [positions(at) for at in row if positions(at)]
         flat = states.view(torch.bfloat16).flatten(1)
-        return Batch(flat, last_states.view(torch.bfloat16), input_ids, loss_mask, lengths), sample_ids
+        return Batch(
+            flat, last_states.view(torch.bfloat16), input_ids, loss_mask, lengths, tuple(endings)
+        ), sample_ids
 
     def stream(self, steps: Iterable[list[PackedRow]]) -> Generator[Loaded, None, None]:
         """The steps in order. While one is in use, the next, and at least a row a thread, are read."""

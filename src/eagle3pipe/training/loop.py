@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import islice, tee
 from pathlib import Path
@@ -19,7 +19,14 @@ from eagle3pipe.drafts.step.batch import Batch
 from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.files import sync
-from eagle3pipe.store.checkpoints import Cursor, new_checkpoint, verified_checkpoint
+from eagle3pipe.store.checkpoints import (
+    Cursor,
+    best_weights,
+    discard_best_weights,
+    new_best_weights,
+    new_checkpoint,
+    verified_checkpoint,
+)
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.job import Ending, Job
 from eagle3pipe.store.metrics import append_metrics, mark_start, metrics_path
@@ -27,6 +34,7 @@ from eagle3pipe.store.rounds import Round, read_round
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
 from eagle3pipe.training.group import Group, peak_memory
+from eagle3pipe.training.held_out import accepted_runs, is_measured_before
 from eagle3pipe.training.learner import StepResult
 from eagle3pipe.training.loader import Loaded, Loader
 from eagle3pipe.training.packing import (
@@ -100,8 +108,8 @@ class _Loop:
             self.trainee = self._start(work)
             while True:
                 self._train_round(work)
-                self._validate(work)
                 finished = work.round.last or self.cursor.step == self.settings.max_steps
+                self._validate(work, candidate=finished, last=finished)
                 self.cursor = replace(
                     self.cursor, round=work.round.index + 1, round_step=0, finished=finished
                 )
@@ -164,9 +172,11 @@ class _Loop:
         checkpoint_due, began = False, time.monotonic()
         with closing(loader.stream(mine)) as stream:
             for step, loaded in zip(steps, stream, strict=True):
-                if checkpoint_due and self.last_step_finite:
-                    self._validate(work)
-                    self._save()
+                candidate = is_measured_before(*self._shares(step))
+                if (candidate or checkpoint_due) and self.last_step_finite:
+                    self._validate(work, candidate)
+                    if checkpoint_due:
+                        self._save()
                     checkpoint_due, began = False, time.monotonic()
                 sample_ids = self._agree(self.store, loaded.damage, loaded.sample_ids)
                 self._step(step, loaded, sample_ids, began)
@@ -188,10 +198,14 @@ class _Loop:
             store.condemn(store.shard(name), reason)
         return _Pause("damaged")
 
+    def _shares(self, step: Step) -> tuple[float, float]:
+        """Of the training, before and after the next step."""
+        limit, done = self.settings.max_steps or math.inf, self.cursor.step
+        return max(step.start, done / limit), max(step.stop, (done + 1) / limit)
+
     def _step(self, step: Step, loaded: Loaded, sample_ids: list[str], began: float) -> None:
         settings, before = self.settings, self.cursor
-        limit = settings.max_steps or math.inf
-        start, stop = max(step.start, before.step / limit), max(step.stop, (before.step + 1) / limit)
+        start, stop = self._shares(step)
         lr = learning_rate(settings, self.store.layout.hidden_size, (start + stop) / 2)
         result = self.trainee.learner.step(loaded.batches, lr, loaded.upcoming)
         tokens = sum(map(row_tokens, step.rows))
@@ -227,7 +241,8 @@ class _Loop:
                     f"and train.max_skipped_steps is {settings.max_skipped_steps}"
                 )
 
-    def _validate(self, work: _Assignment) -> None:
+    def _validate(self, work: _Assignment, candidate: bool, last: bool = False) -> None:
+        """The weights of a `candidate` for the export are kept if they are the best so far."""
         if not work.held_out:
             return
         self.on_phase("measuring the held-out loss", "slow")
@@ -235,6 +250,7 @@ class _Loop:
         rows = islice(pack(work.held_out, size), self.ranks.rank, None, self.ranks.count)
         loader = Loader(self.validation_store, pinned=self.ranks.device.type == "cuda")
         damage: dict[str, str] = {}
+        runs: list[int] = []
 
         def batches() -> Iterator[Batch]:
             with closing(loader.stream([row] for row in rows)) as stream:
@@ -242,17 +258,38 @@ class _Loop:
                     damage.update(loaded.damage)
                     if self.stop.is_set():
                         return
-                    yield from loaded.batches
+                    for batch in loaded.batches:
+                        runs.extend(accepted_runs(self.trainee, batch) if candidate else [])
+                        yield batch
 
         result = self.trainee.learner.measure(batches())
         self._agree(self.validation_store, damage, [])
-        self._record("validation", result)
+        accepted, drafts = map(sum, zip(*self.ranks.gather((sum(runs), len(runs))), strict=True))
+        score = {"acceptance_length": 1 + accepted / drafts} if drafts else {}
+        self._record("validation", result, **score)
         if not math.isfinite(result.loss):
             raise self._diverged(f"The held-out loss at step {self.cursor.step} is not finite")
         accuracy = ", ".join(f"{value:.1%}" for value in result.accuracy_by_position)
-        log.info(
-            "Step %d: held-out loss %.3f, accuracy by position %s.", self.cursor.step, result.loss, accuracy
+        found = (
+            f"acceptance length {1 + accepted / drafts:.3f}" if drafts else f"accuracy by position {accuracy}"
         )
+        log.info("Step %d: held-out loss %.3f, %s.", self.cursor.step, result.loss, found)
+        if score:
+            self._keep_if_best(score | {"prompts": self.job.validation_prompts}, last)
+
+    def _keep_if_best(self, score: dict[str, Any], last: bool) -> None:
+        """Scores on other prompts, from before a resume, cannot be compared and so give way."""
+        best = self.ranks.on_first(lambda: (found := best_weights(self.folder)) and found.score)
+        if (
+            best
+            and best["prompts"] == score["prompts"]
+            and best["acceptance_length"] > score["acceptance_length"]
+        ):
+            return
+        if last:  # the checkpoint that follows holds these weights
+            self.ranks.on_first(lambda: discard_best_weights(self.folder))
+        else:
+            self._write(lambda: new_best_weights(self.folder, self.cursor, score), resumable=False)
 
     def _diverged(self, finding: str) -> StageFailure:
         intact = f" The checkpoint of step {self.saved.step} is intact." if self.saved.step else ""
@@ -270,6 +307,10 @@ class _Loop:
             append_metrics(self.folder, kind, self.cursor.step, loss=result.loss, **by_position, **more)
 
     def _save(self) -> None:
+        self._write(lambda: new_checkpoint(self.folder, self.cursor, self.settings.keep_checkpoints))
+        self.saved = self.cursor
+
+    def _write(self, new_folder: Callable[[], AbstractContextManager[Path]], resumable: bool = True) -> None:
         trainee = self.trainee
         self.on_phase("saving a checkpoint", "slow")
         try:
@@ -277,19 +318,16 @@ class _Loop:
 
                 def begin() -> str:
                     sync(metrics_path(self.folder))
-                    path = stack.enter_context(
-                        new_checkpoint(self.folder, self.cursor, self.settings.keep_checkpoints)
-                    )
+                    path = stack.enter_context(new_folder())
                     trainee.blueprint.save(path)
                     if trainee.frozen_head is not None:
                         save_file({HEAD: trainee.frozen_head}, path / FROZEN_HEAD_FILE)
                     return path.name
 
-                trainee.learner.save(self.folder / self.ranks.on_first(begin))
+                trainee.learner.save(self.folder / self.ranks.on_first(begin), resumable)
         except (OSError, SafetensorError) as error:
             raise StageFailure(
                 f"The checkpoint of step {self.cursor.step} could not be written in {self.folder} ({error}). "
                 "Earlier ones are intact; free some space there and repeat the command."
             ) from error
         self.ranks.gather(None)  # a rank that left now would have torchrun end the one still writing
-        self.saved = self.cursor

@@ -106,12 +106,12 @@ class Optimizer:
             for work in [start(piece) for piece in self.pieces]:
                 work.wait()
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, resumable: bool = True) -> None:
         """Rank 0 writes. The caller makes the folder atomic."""
         weights = {name: (name, 0) for name in self.parameters}
         moments = {key: (name, i) for name in self.parameters for i, key in enumerate(self._moments(name), 1)}
         metadata = {"format": "pt", "version": str(files.FORMAT), "updates": str(self.updates)}
-        for file, keys in ((WEIGHTS, weights), (MOMENTS, moments)):
+        for file, keys in [(WEIGHTS, weights)] + [(MOMENTS, moments)] * resumable:
             tensors = {key: self._gather(*source) for key, source in keys.items()}
             if self.rank == 0:
                 save_file(tensors, folder / file, metadata)

@@ -8,9 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights, first_weights
+from eagle3pipe.drafts.given import find_warm_start
 from eagle3pipe.drafts.kinds import shape_of
 from eagle3pipe.drafts.tensor_names import HEAD
-from eagle3pipe.drafts.warm_start import find_warm_start
 from eagle3pipe.errors import Refusal
 from eagle3pipe.store.job import Job
 from eagle3pipe.store.shard_file import DamagedShard

@@ -54,7 +54,7 @@ def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
                 "Choose a draft of one plain Llama layer that was made for this target.",
             )
     if "sliding_attention" in (layer.get("layer_types") or []):
-        log.warning("The draft to start from has a sliding window; it is trained and exported without one.")
+        log.warning("This draft has a sliding window; it is measured, trained and exported without one.")
     joint = nested.get("norm_before_fc", config.get("norm_before_fc"))
     try:
         heads = int(layer["num_attention_heads"])

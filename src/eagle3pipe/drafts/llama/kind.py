@@ -37,6 +37,10 @@ class Llama(Kind[LlamaShape]):
     def own_names(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return formats.own_names(stored)
 
+    def oldest_vllm(self, shape: LlamaShape) -> str:
+        # Until 0.24 these two were dropped from speculators' config. No release before 0.22 was looked at.
+        return "0.25.0" if shape.input_norm == "per_layer" or shape.norm_output else "0.22.0"
+
     def max_positions(self, config: dict[str, Any]) -> int:
         return int((formats.layer_of(config) or {})["max_position_embeddings"])
 

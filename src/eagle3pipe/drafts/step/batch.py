@@ -19,6 +19,7 @@ class Batch:
     input_ids: Tensor  # [T] int64
     loss_mask: Tensor  # [T] bool
     lengths: list[int]  # of the documents
+    endings: tuple[int, ...] = ()  # for each, the token after its last if that is supervised, else -1
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from eagle3pipe.drafts.step.batch import Rows
 from eagle3pipe.drafts.step.matrix import linear
 from eagle3pipe.drafts.step.weights import Weights
 
+_ROWS = 1024  # whose logits are held at once, to propose tokens
+
 
 @torch.no_grad()
 def score(
@@ -49,3 +51,8 @@ def score(
         del summary
     joined = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in gradients if parts]
     return (results * rows.scored).sum(2), joined
+
+
+def best_rows(w: Weights, output: Tensor) -> Tensor:
+    """[R] the row of the head with the highest logit."""
+    return torch.cat([linear(part, w.head).argmax(1) for part in output.split(_ROWS)])

@@ -16,11 +16,14 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def line_chart(title: str, series: dict[str, list[tuple[float, float]]]) -> Chart:
-    """Both axes start at zero. A long series is averaged over stretches of steps."""
+def line_chart(title: str, series: dict[str, list[tuple[float, float]]], lowest: float = 0) -> Chart:
+    """The axes start at zero and at `lowest`. A long series is averaged over stretches of steps."""
     series = {name: _thinned(points) for name, points in series.items() if points}
     points = [point for each in series.values() for point in each]
-    xs, ys = _ticks(max((x for x, _ in points), default=1)), _ticks(max((y for _, y in points), default=1))
+    xs, ys = (
+        _ticks(max((x for x, _ in points), default=1)),
+        _ticks(max((y - lowest for _, y in points), default=1)),
+    )
 
     def across(x: float) -> float:
         return round(WIDTH * x / xs[-1], 1)
@@ -30,9 +33,9 @@ def line_chart(title: str, series: dict[str, list[tuple[float, float]]]) -> Char
 
     return Chart(
         title,
-        {name: [(across(x), down(y)) for x, y in each] for name, each in series.items()},
+        {name: [(across(x), down(y - lowest)) for x, y in each] for name, each in series.items()},
         [(across(x), f"{x:,.0f}") for x in xs if x == int(x)],
-        [(down(y), f"{y:.3g}") for y in ys],
+        [(down(y), f"{y + lowest:.3g}") for y in ys],
     )
 
 

@@ -6,8 +6,12 @@ from typing import Any
 import jinja2
 
 from eagle3pipe.files import atomic, read_if_whole, read_json
+from eagle3pipe.pipeline.evaluating import measurements
+from eagle3pipe.pipeline.ranking import Contender, lead_of
 from eagle3pipe.pipeline.report.charts import Chart, line_chart
+from eagle3pipe.pipeline.report.findings import UNKNOWN_SPEED, Findings
 from eagle3pipe.pipeline.report.summary import describe_extraction
+from eagle3pipe.pipeline.report.verdict import caveats, describe_advice, describe_measurement
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.pipeline.status import extracted
 from eagle3pipe.redaction import hide_in
@@ -22,34 +26,66 @@ def write_report(run: Run) -> None:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    at, settings = run.artifacts, run.settings
-    metrics, preflight = read_metrics(at.training_folder, sample_ids=False), at.root / "preflight.json"
+    at, settings, found = run.artifacts, run.settings, Findings(run)
+    metrics = read_metrics(at.training_folder, sample_ids=False) if at.trains else []
+    figures, preflight, ranking = (
+        read_json(at.root / "evaluation.json"),
+        at.root / "preflight.json",
+        found.ranking,
+    )
     content = {
         "name": settings.model_name,
-        "evaluation": read_json(at.root / "evaluation.json"),
-        "examples": read_json(at.evaluation_folder / "replayed.json")["examples"],
-        "serve": at.serve_command(at.root / "draft"),
+        "verdict": found.verdict,
+        "drafts": [_row(each, found) for each in ranking.contenders],
+        "measurement": describe_measurement(figures),
+        "speed": found.speed,
+        "unknown_speed": UNKNOWN_SPEED,
+        "title": ranking.title(found.measured),
+        "evaluation": figures,
+        "caveats": caveats(found.measured),
+        "examples": read_json(measurements(at)[0].stored.replayed)["examples"],
+        "serve": found.serve_command,
         "stages": _stages(run, metrics),
-        "data": SampleSet(at.samples_folder).summary,
+        "data": _samples(run).summary,
         "extraction": describe_extraction(run),
         "checks": (read_if_whole(preflight) or {}).get("checks", []),
-        "provenance": _provenance(run),
+        "provenance": _provenance(run, found.measured),
     }
-    page = templates.get_template("page.html").render(hide_in(content), charts=_charts(metrics))
+    page = templates.get_template("page.html").render(
+        hide_in(content), charts=_charts(metrics) if metrics else [], advice=describe_advice
+    )
     with atomic(at.root / "report.html") as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
 
+def _samples(run: Run) -> SampleSet:
+    return SampleSet(run.artifacts.samples_folder if run.artifacts.trains else run.artifacts.prompts_folder)
+
+
+def _row(contender: Contender, found: Findings) -> dict[str, Any]:
+    score, best = contender.score, found.best.score
+    behind = contender.ranked and contender is not found.best
+    return {
+        "name": contender.origin.source or contender.name,
+        "settings": found.ranking.overrides(contender),
+        "figures": score and score.figures,
+        "lead": lead_of(score, best) if behind and score and best else None,
+        "marks": found.ranking.marks(contender) + ["this run"] * (contender is found.measured),
+    }
+
+
 def _charts(metrics: list[dict[str, Any]]) -> list[Chart]:
     def curve(kind: str, key: str, position: int | None = None) -> list[tuple[float, float]]:
-        lines = (line for line in metrics if line["kind"] == kind)
+        lines = (line for line in metrics if line["kind"] == kind and key in line)
         points = ((line["step"], line[key] if position is None else line[key][position]) for line in lines)
         return [(step, value) for step, value in points if value is not None]
 
     positions = max(
         (len(line["accuracy_by_position"]) for line in metrics if line["kind"] == "train"), default=0
     )
+    measured = curve("validation", "acceptance_length")  # the first release has none
     return [
+        *[line_chart("Held-out acceptance length", {"": measured}, lowest=1)] * bool(measured),
         line_chart("Loss", {"training": curve("train", "loss"), "held out": curve("validation", "loss")}),
         line_chart(
             "Training accuracy by position",
@@ -62,35 +98,37 @@ def _charts(metrics: list[dict[str, Any]]) -> list[Chart]:
 def _stages(run: Run, metrics: list[dict[str, Any]]) -> list[dict[str, str]]:
     at = run.artifacts
     amounts = {
-        "prepare": (SampleSet(at.samples_folder).summary["rows"], "rows"),
+        "prepare": (_samples(run).summary["rows"], "rows"),
         "train": (max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0), "tokens"),
         "evaluate": (read_json(at.root / "evaluation.json")["tokens"], "tokens"),
     }
-    if run.settings.shards.disk_budget is None:  # else most extraction falls in the train stage
+    if at.trains and run.settings.shards.disk_budget is None:  # else most extraction falls in the train stage
         amounts["extract"] = (sum(part.tokens for part in extracted(run.record)), "tokens")
     rows = []
-    for name, stage in run.record.stages.items():
+    for name in run.stage_names:
+        stage = run.entries[name]
         amount, unit = amounts.get(name, (0, ""))
         rate = f"{amount / stage.seconds:,.0f} {unit}/s" if amount and stage.seconds else ""
         rows.append({"name": name, "time": show_duration(stage.seconds), "rate": rate})
     return rows
 
 
-def _provenance(run: Run) -> dict[str, str]:
+def _provenance(run: Run, draft: Contender) -> dict[str, str]:
     at, data, train = run.artifacts, run.settings.data, run.settings.train
-    layers, sources = (
-        at.training.store.layout,
-        [each.path or "the bundled prompts" for each in data.sources],
-    )
+    layers = at.evaluation.store.layout
     recipe = train.without("devices") | {"lr": f"{train.peak_lr(at.target.hidden_size):.2g}"}
+    of_training = {
+        "Data": ", ".join(each.path or "the bundled prompts" for each in data.sources),
+        "Answers": "generated by the target" if data.responses == "generate" else "the dataset's own",
+        "Training": ", ".join(f"{name}={value}" for name, value in recipe.items() if value is not None),
+        "Steps": draft.origin.facts.get("training", ""),
+    }
     return {
         "Target": f"{at.target.path} at {at.target.revision}",
         "Layers": f"{layers.draft_layers} feed the draft, and {layers.last_layer} teaches it "
         "(id i is the input of layer i)",
-        "Data": ", ".join(sources),
-        "Answers": "generated by the target" if data.responses == "generate" else "the dataset's own",
+        **(of_training if at.trains else {}),
         "Evaluation prompts": run.settings.evaluate.path or "the held-out split",
-        "Training": ", ".join(f"{name}={value}" for name, value in recipe.items() if value is not None),
-        "Draft": str(at.draft_folder),
+        "Draft": draft.path,
         "Versions": ", ".join(f"{name} {version(name)}" for name in ("eagle3pipe", "speculators", "torch")),
     }

@@ -3,48 +3,73 @@
 import numpy as np
 
 from eagle3pipe.data.prepare import describe
+from eagle3pipe.drafts.stored import speculation_of
+from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.files import read_json
+from eagle3pipe.pipeline.report.findings import UNKNOWN_SPEED, Findings
+from eagle3pipe.pipeline.report.verdict import caveats, describe_measurement, describe_speed
 from eagle3pipe.pipeline.run import Run
-from eagle3pipe.pipeline.status import extracted
+from eagle3pipe.pipeline.status import extracted_in
 from eagle3pipe.store.ids import Mask
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.split import Split
+
+_SOURCES = 6  # that are shown
 
 
 def summary_lines(run: Run) -> list[tuple[str, str]]:
     at, ran = run.artifacts, run.stage_names
     lines = []
     if "prepare" in ran:
-        lines.append(("Data", describe(SampleSet(at.samples_folder))))
+        lines.append(("Data", describe(SampleSet(at.samples_folder if at.trains else at.prompts_folder))))
     if "extract" in ran:
         lines.append(("Extracted", describe_extraction(run)))
-    if "evaluate" in ran:
-        figures = read_json(at.root / "evaluation.json")
-        low, high = figures["confidence_interval"]
-        measured = f"{figures['samples']:,} prompts, {figures['draft_tokens']} draft tokens"
-        lines.append(
-            (
-                "Acceptance length",
-                f"{figures['acceptance_length']:.3f} (95%: {low:.2f} to {high:.2f}; {measured})",
-            )
-        )
-        if served := figures.get("served"):
-            rates = served["tokens_per_second"], served["tokens_per_second_without_draft"]
-            speed = "{:.1f} tokens/s with the draft and {:.1f} without".format(*rates)
-            lines.append(("Served by vLLM", f"{served['acceptance_length']:.3f}; {speed}"))
-            lines += [("WARNING", warning) for warning in served["warnings"]]
-        lines.append(("Report", str(at.root / "report.html")))
     if "export" in ran:
-        lines.append(("Draft", str(at.root / "draft")))
-        lines.append(("Serve it", at.serve_command(at.root / "draft")))
-    if ran[-1] != "evaluate":
-        lines.append(("Stopped after", f"{ran[-1]}; repeat the command without until= to go on"))
-    return lines
+        lines.append(("Draft", f"{at.root / 'draft'} (now {at.draft_folder.name})"))
+    if "evaluate" in ran:
+        return lines + _evaluation_lines(run)
+    if "export" in ran:
+        lines.append(
+            ("Serve it", serve_command(run.settings, at.target, speculation_of(at.draft_folder, at.target)))
+        )
+    return [*lines, ("Stopped after", f"{ran[-1]}; repeat the command without until= to go on")]
+
+
+def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
+    figures, found = read_json(run.artifacts.root / "evaluation.json"), Findings(run)
+    low, high = figures["confidence_interval"]
+    length = (
+        f"{figures['acceptance_length']:.3f} (95%: {low:.2f} to {high:.2f}; {describe_measurement(figures)})"
+    )
+    lines = [("Acceptance length", length)]
+    if len(sources := figures.get("by_source", {})) > 1:
+        shown = [f"{name} {each['acceptance_length']:.2f}" for name, each in sources.items()]
+        lines.append(("By source", ", ".join(shown[:_SOURCES] + ["…"] * (len(shown) > _SOURCES))))
+    lines += [("Note", caveat) for caveat in caveats(found.measured)]
+    if served := figures.get("served"):
+        agreement = served.get("agreement", {})
+        same = (
+            f"; {agreement['rate']:.1%} of {agreement['drafts']:,} drafts are the replay's"
+            if served["agrees"] and agreement
+            else ""
+        )
+        lines.append(("Served by vLLM", f"{served['acceptance_length']:.3f}{same}"))
+        lines += [("WARNING", warning) for warning in served["warnings"]]
+    speed = describe_speed(found.speed, figures["draft_tokens"]) if found.speed else [UNKNOWN_SPEED]
+    return [
+        *lines,
+        ("Verdict", found.verdict),
+        ("Its speed", "\n  ".join(speed)),
+        ("Report", str(run.artifacts.root / "report.html")),
+        ("Serve it", found.serve_command),
+    ]
 
 
 def describe_extraction(run: Run) -> str:
-    splits, parts = (run.artifacts.training, run.artifacts.evaluation), extracted(run.record)
+    at = run.artifacts
+    splits = [at.training, at.evaluation] if at.trains else [at.evaluation]
+    parts = [extracted_in(split.index) for split in splits]
     samples, tokens = sum(int(part.held.sum()) for part in parts), sum(part.tokens for part in parts)
     found = [f"{samples:,} samples, {tokens:,} tokens"]
     if cut_off := sum(_cut_off(split, part.held) for split, part in zip(splits, parts, strict=True)):

@@ -1,0 +1,61 @@
+"""A draft's README.md. Its facts hold no local path and nothing of the data, so that it can be published."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.store.checkpoints import best_weights, read_position
+from eagle3pipe.store.job import load_job
+from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.target.facts import Target
+
+Facts = dict[str, str]
+
+
+def public_name(target: Target) -> str:
+    return Path(target.path).name if target.local else target.path
+
+
+def shape_facts(shape: Shape, layer_ids: list[int], target: Target) -> Facts:
+    return {
+        "base model": f"`{public_name(target)}`, revision `{target.revision}`",
+        "layers": f"{layer_ids}, where id i is the input of layer i, as vLLM counts",
+        "shape": shape.describe(),
+        "vocabulary": f"{shape.vocab_size:,} of the target's {target.vocab_size:,} tokens",
+    }
+
+
+def training_facts(training: Path, target: Target) -> Facts:
+    """Of a finished training."""
+    job, steps, best = load_job(training), read_position(training).step, best_weights(training)
+    train, chosen, metrics = (
+        job.train,
+        best.cursor.step if best else steps,
+        read_metrics(training, sample_ids=False),
+    )
+    tokens = max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0)
+    facts = {
+        "started from": f"the draft with the digest `{job.start_digest}`" if train.init_from else "scratch",
+        "training": f"{steps:,} steps over {tokens:,} tokens; these are the weights of step {chosen:,}",
+        "recipe": f"{train.optimizer} at {train.peak_lr(target.hidden_size):.3g}, "
+        f"{train.loss} loss on {train.ttt_steps} positions, seed {train.seed}",
+        "fingerprint": f"`{training.name}`",
+        "made with": ", ".join(f"{name} {version(name)}" for name in ("eagle3pipe", "speculators", "torch")),
+    }
+    for line in metrics:
+        if (line["kind"], line["step"]) == ("validation", chosen):
+            facts["held-out loss"] = f"{line['loss']:.3f}"
+    return facts
+
+
+def model_card(
+    target: Target, library: str | None, serve_command: str, facts: Facts, scores: str = ""
+) -> str:
+    header = {"library_name": library, "base_model": None if target.local else target.path}
+    keys = "".join(f"{key}: {value}\n" for key, value in header.items() if value)
+    table = "".join(f"| {key} | {value} |\n" for key, value in facts.items())
+    return (
+        f"---\n{keys}tags: [eagle3, speculative-decoding]\n---\n\n"
+        f"# EAGLE-3 draft for {public_name(target)}\n\nServe it with vLLM:\n\n"
+        f"```sh\n{serve_command}\n```\n\n| | |\n| --- | --- |\n{table}{scores}"
+    )

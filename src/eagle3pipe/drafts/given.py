@@ -1,0 +1,256 @@
+"""A stored draft of any kind that the user names, as a folder or a hub id: to start from, or to measure.
+
+Only JSON and safetensors are read, so nothing in a stranger's draft can run.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.drafts.kinds import KINDS, kind_reading, shape_of
+from eagle3pipe.drafts.stored import Draft, read_layer_ids
+from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import file_digest, fingerprint, read_if_whole, write_json
+from eagle3pipe.hub import download, hub_errors
+from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.target.facts import Target
+from eagle3pipe.target.weights import TargetTensors, read_header
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+RECORD_FILE = "init_from.json"  # in the run folder, for every draft that was named there
+INIT_FROM, BASELINE = "train.init_from", "evaluate.baseline"
+WEIGHT_FILES = "model*.safetensors"
+
+
+@dataclass(frozen=True)
+class GivenDraft:
+    source: str  # as the user wrote it
+    commit: str | None  # on the hub
+    digest: str  # of the contents
+    config: dict[str, Any]
+    files: dict[str, list[int]]  # weight files; for local ones, the size and time when they were hashed
+    title: str = field(compare=False)  # for messages, with the setting that names it
+
+    def _refusal(self, problem: str, fix: str = "Choose a draft that was made for this target.") -> Refusal:
+        return Refusal(f"{self.title} cannot be used: {problem}.", fix)
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            raise self._refusal(refusal.cause.rstrip("."), refusal.fix) from refusal
+
+    def layer_ids(self, target: Target) -> list[int]:
+        with self._named():
+            return read_layer_ids(self.config, target)
+
+    def shape(self, target: Target) -> Shape:
+        with self._named():
+            shape: Shape = kind_reading(self.config).read_shape(self.config, target)
+        return shape
+
+    def check_layers(self, layer_ids: list[int], target: Target) -> None:
+        own = self.layer_ids(target)
+        if own != layer_ids:
+            raise self._refusal(
+                f"it reads layers {own}, as vLLM counts them, and model.layer_ids is {layer_ids}",
+                "Leave model.layer_ids unset, or set it to the draft's.",
+            )
+
+    def weights(self, target: Target) -> tuple[dict[str, Tensor], list[int]]:
+        """To train on: under its kind's own names, and with the rising ids of its head's rows."""
+        import torch
+
+        weights, ids = self._read(target)
+        own = weights.pop(EMBEDDING, None)
+        if own is not None and target.has_tensors:  # preflight comes before the fetch stage
+            theirs = TargetTensors.load(target).embedding
+            if not torch.equal(own.bfloat16(), theirs.bfloat16()):
+                log.warning("%s has an embedding of its own; training uses the target's.", self.source)
+        return weights, ids
+
+    def check(self, target: Target) -> None:
+        """Refuses a draft that could not be loaded."""
+        self._read(target)
+
+    def load(self, target: Target) -> Draft:
+        """As a server runs it: in the target's type, and with an embedding of its own if it has one."""
+        weights, ids = self._read(target)
+        blueprint, frozen = (
+            Blueprint(self.shape(target), self.layer_ids(target), ids),
+            TargetTensors.load(target),
+        )
+        return Draft(blueprint.kind, self.config, blueprint.build_as_served(target, frozen, weights))
+
+    def _read(self, target: Target) -> tuple[dict[str, Tensor], list[int]]:
+        import torch
+        from safetensors.torch import load_file
+
+        from eagle3pipe.drafts.vocabulary import mapped_ids
+
+        shape = self.shape(target)
+        stored: dict[str, Tensor] = {}
+        for path in map(self.path, self.files):
+            read_header(path)
+            stored |= KINDS[shape.kind].own_names(load_file(path))
+        try:
+            ids = mapped_ids(stored, shape.vocab_size, target.vocab_size)
+        except ValueError as error:
+            raise self._refusal(str(error), "Download it again, or choose another.") from error
+        weights = {}
+        for name, size in shape.tensors(target.hidden_size).items():
+            if name == HEAD and name not in stored:  # it shares the target's
+                continue
+            if name not in stored or stored[name].shape != size:
+                has = f"has shape {list(stored[name].shape)}" if name in stored else "is missing"
+                raise self._refusal(f"its {name} {has}, and its config.json promises {list(size)}")
+            if stored[name].element_size() < 2 or not stored[name].isfinite().all():
+                raise self._refusal(f"its {name} is quantized or not finite", "Choose an unquantized draft.")
+            weights[name] = stored.pop(name)
+        if unused := stored.keys() - {EMBEDDING, OFFSETS, CHOSEN}:
+            raise self._refusal(f"its config.json has no place for {', '.join(sorted(unused))}")
+        if EMBEDDING in stored:
+            weights[EMBEDDING] = stored[EMBEDDING]
+            if (found := list(stored[EMBEDDING].shape)) != [target.vocab_size, target.hidden_size]:
+                raise self._refusal(f"its embedding has shape {found}, which is not the target's")
+        if HEAD in weights and ids != sorted(ids):
+            weights[HEAD] = weights[HEAD][torch.tensor(ids).argsort()]
+        return weights, sorted(ids)
+
+    def path(self, name: str) -> Path:
+        """Of one of its files, which is downloaded if need be."""
+        if self.commit is None:
+            return Path(self.source).expanduser().resolve() / name
+        return download(self.source, name, self.commit)
+
+
+def find_draft(source: str, run_dir: Path, setting: str | None = None) -> GivenDraft:
+    """A hub draft is resolved once for a run folder. A local one is looked at whenever it is there."""
+    record, title = run_dir / RECORD_FILE, f"{setting}={source}" if setting else f"The draft {source}"
+    content = read_if_whole(record) or {}
+    known = content.get("drafts", {})
+    earlier = GivenDraft(**known[source], title=title) if source in known else None
+    folder = Path(source).expanduser()
+    if (folder / "run.json").exists():
+        raise Refusal(f"{title} is a run folder.", f"Give one of its drafts, such as {folder / 'draft'}.")
+    if folder.is_dir():
+        found = _from_folder(source, title, folder, earlier)
+    elif earlier is not None:
+        return earlier
+    elif folder.exists() or source.startswith((".", "/", "~")) or source.count("/") != 1:
+        raise Refusal(f"{title} is not a folder.", "Give the draft's folder, or its hub id.")
+    else:
+        found = _from_hub(source, title)
+    if found != earlier:
+        stored = {name: value for name, value in asdict(found).items() if name != "title"}
+        write_json(record, content | {"drafts": known | {source: stored}})
+    return found
+
+
+def pinned(source: str, run_dir: Path, setting: str) -> str:
+    """The run folder's own `draft` link moves on with each training, so a setting follows it only once."""
+    given, link, record = Path(source).expanduser(), run_dir.resolve() / "draft", run_dir / RECORD_FILE
+    if given.parent.resolve() / given.name != link:
+        return source
+    links = (read_if_whole(record) or {}).get("links", {})
+    if setting not in links:
+        if not link.exists():
+            raise Refusal(f"{setting}={source} does not exist yet.", "Train a draft there, or name another.")
+        links[setting] = (
+            _started_from(source, run_dir) if setting == INIT_FROM else None
+        ) or link.resolve().name
+        write_json(record, (read_if_whole(record) or {}) | {"links": links})
+    folder = run_dir / "drafts" / links[setting]
+    if link.resolve() != folder.resolve():
+        said = "%s=%s stays the draft that it first named here, %s. For the latest, give %s."
+        log.info(said, setting, source, folder, link.resolve())
+    return str(folder)
+
+
+def _started_from(source: str, run_dir: Path) -> str | None:
+    """The draft that the first release last took the link for. It noted only the digest."""
+    digest = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {}).get(source, {}).get("digest")
+    drafts = [
+        path.parent for path in run_dir.glob("drafts/*/config.json") if digest and not path.parent.suffix
+    ]
+    return next((each.name for each in drafts if find_draft(str(each), run_dir).digest == digest), None)
+
+
+def _from_folder(source: str, title: str, folder: Path, earlier: GivenDraft | None) -> GivenDraft:
+    config = _read_config(title, folder / "config.json")
+    paths = [folder / name for name in _weight_files(title, [path.name for path in folder.iterdir()])]
+    for path in paths:
+        read_header(path)
+    files = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in paths}
+    if earlier is not None and (earlier.config, earlier.files) == (config, files):
+        return earlier
+    return GivenDraft(source, None, digest_of(config, paths), config, files, title)
+
+
+def digest_of(config: dict[str, Any], weights: list[Path]) -> str:
+    return fingerprint([config, *map(file_digest, weights)])
+
+
+def _from_hub(source: str, title: str) -> GivenDraft:
+    import huggingface_hub as hub
+
+    with hub_errors(
+        f"{title} is not a local folder, and the hub did not give it",
+        "Check the name and the network, or give a folder that holds the draft.",
+    ):
+        config = Path(hub.hf_hub_download(source, "config.json"))
+        commit = config.parent.name
+        if hub.constants.HF_HUB_OFFLINE:
+            names = [path.name for path in config.parent.iterdir()]
+        else:
+            names = [file.rfilename for file in hub.model_info(source, revision=commit).siblings or []]
+    files: dict[str, list[int]] = {name: [] for name in _weight_files(title, names)}
+    return GivenDraft(
+        source, commit, fingerprint([source, commit]), _read_config(title, config), files, title
+    )
+
+
+def _weight_files(title: str, names: list[str]) -> list[str]:
+    found = sorted(name for name in names if fnmatch(name, WEIGHT_FILES) and "/" not in name)
+    if not found:
+        raise Refusal(
+            f"{title} has no model.safetensors.",
+            "Pickled weights such as pytorch_model.bin can run code and are never read; if you trust them, "
+            "convert them to safetensors.",
+        )
+    return found
+
+
+def _read_config(title: str, path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError) as error:
+        raise Refusal(
+            f"{title} has no readable config.json ({error}).", "Give the draft's own folder."
+        ) from error
+
+
+def find_warm_start(source: str, run_dir: Path) -> GivenDraft:
+    return find_draft(source, run_dir, INIT_FROM)
+
+
+def planned_shape(draft: DraftSettings, train: TrainSettings, target: Target, run_dir: Path) -> Shape:
+    """The shape that will be trained."""
+    if train.init_from is None:
+        return shape_of(draft, target)
+    return find_warm_start(train.init_from, run_dir).shape(target)

@@ -1,0 +1,152 @@
+"""From replayed answers to acceptance lengths, each with its interval and its count."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from eagle3pipe.drafts.acceptance import drafts_in
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import read_if_whole, write_json
+
+MOST_DRAFT_TOKENS = 7  # that are always replayed
+_RESAMPLES = 2000
+_INTERVAL = (0.025, 0.975)
+_FEWEST_PAIRS = 5  # one of two equal drafts wins on so many prompts in a row once in 32 times
+_SHORTEST_CONTEXT = 128
+
+Figures = dict[str, Any]
+Runs = dict[str, list[int]]  # by sample, the accepted tokens of each draft
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """One request to a server."""
+
+    sample_id: str
+    prompt_tokens: int
+    depths: list[int]  # see `depths_of`
+    before_loop: int  # tokens of the answer
+    digest: str = ""  # of all of them
+
+    @property
+    def loops(self) -> bool:
+        return self.before_loop <= len(self.depths)
+
+    def drafts(self, draft_tokens: int) -> Iterator[tuple[int, int]]:
+        """As `drafts_in`, up to its loop."""
+        return drafts_in(self.depths[: self.before_loop - 1], draft_tokens)
+
+
+def save_replayed(path: Path, answers: list[Replayed]) -> None:
+    write_json(
+        path, {"answers": [vars(each) | {"depths": " ".join(map(str, each.depths))} for each in answers]}
+    )
+
+
+def load_replayed(path: Path) -> list[Replayed] | None:
+    stored = read_if_whole(path)
+    return (
+        stored
+        and [
+            Replayed(**each | {"depths": list(map(int, each["depths"].split()))})
+            for each in stored["answers"]
+        ]
+    ) or None
+
+
+def summarise(answers: list[Replayed], draft_tokens: int) -> Figures:
+    by_sample = runs_of(answers, draft_tokens)
+    if not by_sample:
+        raise Refusal(
+            "No evaluation prompt has an answer of two tokens or more, so there is nothing to draft.",
+            "Give other prompts in evaluate.path, or raise data.max_length.",
+        )
+    runs, shares = np.concatenate(list(by_sample.values())), _resampled_shares(by_sample, draft_tokens)
+
+    def context(answer: Replayed, newest: int) -> int:
+        return max(2 ** (answer.prompt_tokens + newest + 1).bit_length(), _SHORTEST_CONTEXT)
+
+    by_context = _grouped(answers, draft_tokens, context)
+    counts = sorted({*range(1, MOST_DRAFT_TOKENS + 1), draft_tokens})
+    return _length(by_sample, draft_tokens) | {
+        "acceptance_by_position": [float((runs > position).mean()) for position in range(draft_tokens)],
+        "confidence_interval_by_position": np.quantile(shares, _INTERVAL, axis=0).T.tolist(),
+        "samples": len({each.sample_id for each in answers}),
+        "tokens": sum(each.before_loop for each in answers),
+        "accepted": int(runs.sum()),
+        "draft_tokens": draft_tokens,
+        "by_context_length": {
+            f"{end // 2 * (end > _SHORTEST_CONTEXT)}-{end - 1}": _length(by_context[end], draft_tokens)
+            for end in sorted(by_context)
+        },
+        "by_draft_tokens": {str(count): _length(runs_of(answers, count), count) for count in counts},
+        "looping": _looping(answers, draft_tokens),
+    }
+
+
+def by_source(answers: list[Replayed], sources: Mapping[str, str], draft_tokens: int) -> dict[str, Figures]:
+    """The largest first."""
+    groups = _grouped(answers, draft_tokens, lambda answer, _: sources[answer.sample_id])
+    names = sorted(groups, key=lambda name: (-len(groups[name]), name))
+    return {name: _length(groups[name], draft_tokens) for name in names}
+
+
+def paired(ours: list[Replayed], theirs: list[Replayed], draft_tokens: int) -> Figures:
+    """By how much one draft is ahead of another. Both are resampled on the same prompts, so that the
+    difference between easy and hard prompts cancels out."""
+    first, second = runs_of(ours, draft_tokens), runs_of(theirs, draft_tokens)
+    both = sorted(first.keys() & second.keys())
+    sides = [{sample_id: side[sample_id] for sample_id in both} for side in (first, second)]
+    means = [float(np.concatenate(list(side.values())).mean()) for side in sides]
+    interval = [-draft_tokens, draft_tokens]
+    if len(both) >= _FEWEST_PAIRS:
+        ahead, behind = (_resampled_shares(side, draft_tokens).sum(axis=1) for side in sides)
+        interval = np.quantile(ahead - behind, _INTERVAL).tolist()
+    return {"difference": means[0] - means[1], "difference_interval": interval, "samples": len(both)}
+
+
+def runs_of(answers: Iterable[Replayed], draft_tokens: int) -> Runs:
+    return _grouped(answers, draft_tokens, lambda *_: None).get(None, {})
+
+
+def _grouped(
+    answers: Iterable[Replayed], draft_tokens: int, group_of: Callable[[Replayed, int], Any]
+) -> dict[Any, Runs]:
+    groups: dict[Any, Runs] = {}
+    for answer in answers:
+        for newest, accepted in answer.drafts(draft_tokens):
+            groups.setdefault(group_of(answer, newest), {}).setdefault(answer.sample_id, []).append(accepted)
+    return groups
+
+
+def _length(by_sample: Runs, draft_tokens: int) -> Figures:
+    runs, interval = np.concatenate(list(by_sample.values())), [1, 1 + draft_tokens]
+    if len(by_sample) > 1:  # one prompt says nothing of others
+        interval = np.quantile(1 + _resampled_shares(by_sample, draft_tokens).sum(axis=1), _INTERVAL).tolist()
+    counts = {"samples": len(by_sample), "drafts": len(runs)}
+    return {"acceptance_length": 1 + float(runs.mean()), "confidence_interval": interval, **counts}
+
+
+def _looping(answers: list[Replayed], draft_tokens: int) -> Figures:
+    loops = [each.depths[each.before_loop - 1 :] for each in answers if each.loops]
+    runs = [accepted for depths in loops for _, accepted in drafts_in(depths, draft_tokens)]
+    length = 1 + sum(runs) / len(runs) if runs else None
+    return {"answers": len(loops), "tokens": sum(map(len, loops)), "acceptance_length": length}
+
+
+def _resampled_shares(by_sample: Runs, draft_tokens: int) -> npt.NDArray[np.float64]:
+    """Acceptance by position, [resamples, positions]. Draws whole samples, whose drafts are alike.
+
+    The draws depend on the number of samples alone, which is what pairs two drafts.
+    """
+    # [samples, 1 + positions]: the drafts with at least 0, 1, ... accepted tokens
+    counts = np.array(
+        [(np.c_[runs] >= np.arange(draft_tokens + 1)).sum(axis=0) for runs in by_sample.values()]
+    )
+    size = len(counts)
+    sums = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), _RESAMPLES) @ counts
+    return sums[:, 1:] / sums[:, :1]

@@ -1,0 +1,53 @@
+"""How much faster a draft makes serving: its acceptance length, over what a step with it costs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+_WORTHWHILE = 1.05  # a draft also takes memory from the cache, and timings scatter by about as much
+
+StepCosts = Mapping[int, Mapping[int, float]]  # in steps without a draft: by streams, then by draft tokens
+
+
+def step_cost(known: Mapping[int, float], draft_tokens: int) -> float:
+    """On straight lines through the known costs, from 1 for no draft token and on beyond the last."""
+    counts, costs = zip((0, 1.0), *sorted(known.items()), strict=True)
+    slope = max((costs[-1] - costs[-2]) / (counts[-1] - counts[-2]), 0)
+    return float(np.interp(draft_tokens, counts, costs)) + slope * max(draft_tokens - counts[-1], 0)
+
+
+def advise(costs: StepCosts, figures: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By streams: the speed-up with the draft tokens of the figures, and the best number, if any helps."""
+    chosen = figures["draft_tokens"]
+    lengths = {
+        int(count): each["acceptance_length"] for count, each in figures.get("by_draft_tokens", {}).items()
+    }
+    lengths[chosen] = figures["acceptance_length"]
+    advice = {}
+    for streams, known in sorted(costs.items()):
+        gains = {count: length / step_cost(known, count) for count, length in sorted(lengths.items())}
+        best = max(gains, key=gains.__getitem__)
+        advice[str(streams)] = {
+            "step_cost": step_cost(known, chosen),
+            "speedup": gains[chosen],
+            "recommended_draft_tokens": best if gains[best] >= _WORTHWHILE else None,
+            "recommended_speedup": gains[best] if gains[best] >= _WORTHWHILE else 1.0,
+        }
+    return advice
+
+
+def speed_of(figures: Mapping[str, Any], given: StepCosts) -> dict[str, Any] | None:
+    """`speed` of evaluation.json: by the served rates, or else by `hardware.step_costs`."""
+    rates = figures.get("served", {}).get("by_streams", {})
+    costs = {
+        int(streams): {
+            figures["draft_tokens"]: figures["acceptance_length"]
+            * rate["tokens_per_second_without_draft"]
+            / rate["tokens_per_second"]
+        }
+        for streams, rate in rates.items()
+    }
+    advice = advise(costs or given, figures)
+    by_streams = {streams: rates.get(streams, {}) | row for streams, row in advice.items()}
+    return {"estimate": not rates, "by_streams": by_streams} if advice else None

@@ -1,0 +1,203 @@
+"""The evaluate stage: every draft of the command on the same answers."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from eagle3pipe.drafts.given import GivenDraft, find_draft
+from eagle3pipe.drafts.stored import CONFIG_FILE, Draft, speculation_of
+from eagle3pipe.errors import Lacking, Refusal
+from eagle3pipe.evaluation.examples import EXAMPLES, example_of, readable_example
+from eagle3pipe.evaluation.figures import (
+    Figures,
+    Replayed,
+    by_source,
+    load_replayed,
+    save_replayed,
+    summarise,
+)
+from eagle3pipe.evaluation.replay import replay_draft
+from eagle3pipe.evaluation.served import measure_served
+from eagle3pipe.evaluation.speed import speed_of
+from eagle3pipe.files import discard, fingerprint, read_if_whole, write_json
+from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
+from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
+from eagle3pipe.pipeline.ranking import Ranking, Score, lead_of
+from eagle3pipe.pipeline.stage import Stage
+from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
+from eagle3pipe.store.record import RunRecord
+from eagle3pipe.store.shard_file import DamagedShard
+from eagle3pipe.store.split import Split
+from eagle3pipe.training.tracking import log_evaluation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Of one draft."""
+
+    name: str
+    given: GivenDraft | None  # None for the one that this command trains
+    split: Split
+    inputs: Inputs
+    stored: StoredEvaluation
+
+    @property
+    def about(self) -> Inputs:
+        states = self.inputs["the evaluation prompts"]
+        return {"draft": self.name, "states": states, "answers": answers_id(self.split)}
+
+    def score(self) -> Score:
+        return Score(self.stored, self.about, self.stored.figures() or {})
+
+
+def measurements(at: Artifacts) -> list[Measurement]:
+    """The first is the one in evaluation.json, and the baseline is the last."""
+    return ([_measurement(at, None)] if at.trains else []) + [_measurement(at, each) for each in at.given]
+
+
+def _measurement(at: Artifacts, given: GivenDraft | None) -> Measurement:
+    if given is None:
+        name, split = at.draft_folder.name, at.evaluation
+    else:
+        name, layers = own_name(given.source, at.root) or given.digest, given.layer_ids(at.target)
+        split = next(each for each in at.evaluations if each.store.layout.draft_layers == layers)
+    states = fingerprint([split.store.folder.name, list(split.ids)])
+    inputs = evaluation_id_inputs(name, states, at.settings.evaluate.draft_tokens)
+    return Measurement(name, given, split, inputs, StoredEvaluation.of(at.root, inputs))
+
+
+def drafts_to_read(at: Artifacts) -> list[GivenDraft]:
+    """The given drafts whose weights will be needed."""
+    with suppress(Refusal):  # for preflight's `data` to report
+        if at.is_prepared and at.settings.redo != "evaluate":
+            served = at.given[0] if at.settings.evaluate.serve and not at.trains else None
+            return [each for each in at.given if each is served or not _is_replayed(_measurement(at, each))]
+    return at.given
+
+
+def _is_replayed(measurement: Measurement) -> bool:
+    return all(map(read_if_whole, (measurement.stored.replayed, measurement.stored.depths)))
+
+
+class Evaluate(Stage):
+    def inputs(self) -> Inputs:
+        every, evaluate = measurements(self.at), self.settings.evaluate
+        baseline = {"the baseline": every[-1].name} if evaluate.baseline else {}
+        return every[0].inputs | {"evaluate.serve": evaluate.serve} | baseline
+
+    def outputs(self) -> dict[str, Path]:
+        return {"evaluation": measurements(self.at)[0].stored.folder}
+
+    def tidy(self) -> None:
+        """Scores of the first release can be told only by the latest inputs, which are about to change."""
+        for score in Ranking(RunRecord.load(self.at.root)).scores:
+            if not read_if_whole(score.evaluation.about):
+                write_json(score.evaluation.about, score.about)
+
+    def done(self) -> bool:
+        first, *others = measurements(self.at)
+        if self.settings.evaluate.serve and not read_if_whole(first.stored.served):
+            return False
+        if self.at.trains and not others:  # the first release's figures will do
+            return bool(read_if_whole(first.stored.replayed))
+        return all(map(_is_replayed, (first, *others)))
+
+    def saved(self) -> tuple[int, ...]:
+        return (len(list(self.at.root.glob("evaluations/*/*.json"))),)
+
+    def work(self) -> None:
+        every = measurements(self.at)
+        for each in every:
+            if not _is_replayed(each):
+                self._replay(each)
+        if self.settings.evaluate.serve and not read_if_whole(every[0].stored.served):
+            self._serve(every[0])
+        if self.at.trains:
+            log_evaluation(self.at.training_folder, self._figures())
+
+    def _loader(self, given: GivenDraft | None) -> Callable[[], Draft]:
+        if given is None:
+            return partial(Draft.load, self.at.draft_folder)
+        if find_draft(given.source, self.at.root).digest != given.digest:
+            raise Refusal(
+                f"{given.title} has changed since the run began.",
+                "Repeat the command to measure it as it is now.",
+            )
+        return partial(given.load, self.at.target)
+
+    def _replay(self, measurement: Measurement) -> list[Replayed]:
+        from eagle3pipe.data.chat import load_chat
+
+        at, split, count = self.at, measurement.split, self.settings.evaluate.draft_tokens
+        try:
+            answers = replay_draft(
+                self._loader(measurement.given), at.target, split.store, list(split.usable_ids()), count
+            )
+        except DamagedShard as damaged:
+            split.check_shards(thorough=True)
+            raise Lacking(
+                "extract", f"{damaged}.", "Repeat the command: it prefills that shard again."
+            ) from damaged
+        decode, figures = load_chat(self.settings.model, at.target).decode, summarise(answers, count)
+        shown = islice(zip(split.turns(), answers, strict=True), EXAMPLES)
+        figures["examples"] = [readable_example(example_of(*each, count), decode) for each in shown]
+        sampling = {"temperature": split.sampling.temperature, "top_p": split.sampling.top_p}
+        self._record(measurement)
+        save_replayed(measurement.stored.depths, answers)
+        write_json(measurement.stored.replayed, figures | sampling)
+        title = measurement.given.title if measurement.given else "The trained draft"
+        log.info("%s has an acceptance length of %.3f.", title, figures["acceptance_length"])
+        return answers
+
+    def _record(self, measurement: Measurement) -> None:
+        if (given := measurement.given) and measurement.name == given.digest:
+            write_origin(self.at.root, measurement.name, origin_of_given(given, self.at.target))
+        if read_if_whole(measurement.stored.about) != measurement.about:
+            write_json(measurement.stored.about, measurement.about)
+
+    def _serve(self, measurement: Measurement) -> None:
+        at, split, answers = self.at, measurement.split, load_replayed(measurement.stored.depths) or []
+        if [each.digest for each in answers] != [fingerprint(answer) for _, answer in split.turns()]:
+            answers = self._replay(measurement)  # the answers were lost, and have been generated again
+        folder = measurement.given.path(CONFIG_FILE).parent if measurement.given else at.draft_folder
+        folders = measurement.stored.folder, self._without_draft()
+        served = measure_served(
+            self.settings, at.target, speculation_of(folder, at.target), split, answers, folders
+        )
+        write_json(measurement.stored.served, served)
+
+    def _without_draft(self) -> Path:
+        """All drafts share what the target did alone, which saves a load for each."""
+        return StoredEvaluation.of(
+            self.at.root, evaluation_id_inputs(None, answers_id(self.at.evaluation), None)
+        ).folder
+
+    def _figures(self) -> Figures:
+        every, evaluate = measurements(self.at), self.settings.evaluate
+        ours = every[0].score()
+        figures = dict(ours.figures)
+        if answers := load_replayed(ours.evaluation.depths):
+            figures["by_source"] = by_source(answers, every[0].split.samples.sources(), evaluate.draft_tokens)
+        if evaluate.baseline:
+            theirs = every[-1].score()
+            own = {name: theirs.figures[name] for name in ("acceptance_length", "confidence_interval")}
+            figures["baseline"] = {"name": every[-1].name, **own, **lead_of(ours, theirs)}
+        if speed := speed_of(figures, self.settings.hardware.step_costs):
+            figures["speed"] = speed
+        return figures
+
+    def present(self) -> None:
+        for each in measurements(self.at):
+            self._record(each)
+        write_json(self.at.root / "evaluation.json", self._figures())
+
+    def reset(self) -> None:
+        for each in measurements(self.at):
+            discard(each.stored.folder)
+        discard(self._without_draft())

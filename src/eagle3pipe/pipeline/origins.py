@@ -1,0 +1,90 @@
+"""`origins/<name>.json`: where each draft of a run folder came from. It outlives the training's folder."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.drafts.card import Facts, training_facts
+from eagle3pipe.drafts.given import RECORD_FILE, GivenDraft
+from eagle3pipe.files import read_if_whole, write_json
+from eagle3pipe.pipeline.inventory import StoredTraining
+from eagle3pipe.settings.inputs import ANSWERS, NEUTRAL, READING, SAMPLES, SHAPE, STEPS, TOKENIZING
+from eagle3pipe.target.facts import Target
+from eagle3pipe.target.resolve import stored_target
+
+_DECIDING = {
+    "model": ("path", "layer_ids", *TOKENIZING),
+    "data": ("path", "mix", *READING, *SAMPLES, *ANSWERS),
+    "draft": SHAPE,
+    "train": (*STEPS, "init_from"),
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: dict[str, Any]  # its config.json
+    target: str | None = None  # the name of its folder in target/
+    # Of a draft that was trained here:
+    settings: dict[str, Any] = field(default_factory=dict)  # that decided it, by dotted name
+    started_from: str | None = None  # a draft of this folder by its name, or another as it was given
+    chosen_on: str | None = None  # the id of the answers on which its weights were the best
+    facts: Facts = field(default_factory=dict)
+    # Of one that was only measured:
+    source: str | None = None  # a hub id, or a folder with its links resolved
+    commit: str | None = None
+    files: list[str] = field(default_factory=list)
+
+
+def read_origin(run_dir: Path, name: str) -> Origin | None:
+    stored = read_if_whole(run_dir / "origins" / f"{name}.json")
+    return Origin(**stored) if stored else None
+
+
+def write_origin(run_dir: Path, name: str, origin: Origin) -> None:
+    if read_origin(run_dir, name) != origin:
+        write_json(run_dir / "origins" / f"{name}.json", asdict(origin))
+
+
+def own_name(source: str, run_dir: Path) -> str | None:
+    """Of a draft that was trained in this run folder."""
+    folder = Path(source).expanduser().resolve()
+    return folder.name if folder.parent == (run_dir / "drafts").resolve() else None
+
+
+def origin_of_given(draft: GivenDraft, target: Target) -> Origin:
+    source = draft.source if draft.commit else str(draft.path("config.json").parent)
+    return Origin(
+        draft.config, target.folder.name, source=source, commit=draft.commit, files=list(draft.files)
+    )
+
+
+def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Origin:
+    run_dir, job = training.folder.parents[1], training.job
+    target, sections = stored_target(training.folder / job["target"]), job["settings"]
+    start = job["train"]["init_from"]
+    settings = {
+        f"{section}.{name}": sections.get(section, {}).get(name, NEUTRAL.get(f"{section}.{name}"))
+        for section, names in _DECIDING.items()
+        for name in names
+        if not (start and section == "draft")
+    }
+    facts = training_facts(training.folder, target) | {"data": _describe_data(sections["data"], run_dir)}
+    known = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
+    if commit := known.get(start, {}).get("commit"):
+        facts["started from"] = f"`{start}`, revision `{commit}`"
+    settings["train.init_from"] = start = start and (own_name(start, run_dir) or start)
+    return Origin(config, target.folder.name, settings, start, job.get("validation_prompts"), facts)
+
+
+def _describe_data(data: dict[str, Any], run_dir: Path) -> str:
+    """Only a dataset on the hub is named."""
+    on_hub = (read_if_whole(run_dir / "samples" / "sources.json") or {}).get("commits", {})
+    paths = [entry["path"] for entry in data["mix"]] or [data["path"]]
+    names = dict.fromkeys(
+        f"`{path}`" if path in on_hub else "local files" if path else "eagle3pipe's model-written prompts"
+        for path in paths
+    )
+    answers = "the data's own answers"
+    if data["responses"] == "generate":
+        answers = f"the target's answers at temperature {data['temperature']:g}"
+    return f"{' and '.join(names)}, with {answers}, in samples of up to {data['max_length']:,} tokens"

@@ -1,0 +1,218 @@
+"""Every draft of a run folder with its score, and which of them to serve. It only reads."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.drafts.kinds import kind_reading
+from eagle3pipe.drafts.stored import CONFIG_FILE
+from eagle3pipe.errors import Refusal
+from eagle3pipe.evaluation.figures import Figures, load_replayed, paired
+from eagle3pipe.files import read_if_whole
+from eagle3pipe.hub import cache_folder
+from eagle3pipe.pipeline.inventory import Inventory
+from eagle3pipe.pipeline.origins import Origin, origin_of_trained, read_origin
+from eagle3pipe.pipeline.slips import typed
+from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
+from eagle3pipe.store.record import RunRecord
+
+
+@dataclass(frozen=True)
+class Score:
+    evaluation: StoredEvaluation
+    about: dict[str, Any]
+    figures: Figures
+
+    @property
+    def length(self) -> float:
+        return float(self.figures["acceptance_length"])
+
+    @property
+    def time(self) -> float:
+        return self.evaluation.replayed.stat().st_mtime
+
+    def is_like(self, other: "Score") -> bool:
+        """The same answers and draft tokens. The first release knew answers only by their states."""
+        same = any(self.about[key] and self.about[key] == other.about[key] for key in ("answers", "states"))
+        return same and self.figures["draft_tokens"] == other.figures["draft_tokens"]
+
+
+def lead_of(ours: Score, theirs: Score) -> Figures:
+    """Prompt by prompt; or, for a figure of the first release, from the two intervals."""
+    first, second = load_replayed(ours.evaluation.depths), load_replayed(theirs.evaluation.depths)
+    if first and second:
+        return paired(first, second, ours.figures["draft_tokens"])
+    (low, high), (their_low, their_high) = (each.figures["confidence_interval"] for each in (ours, theirs))
+    interval = [low - their_high, high - their_low]
+    return {
+        "difference": ours.length - theirs.length,
+        "difference_interval": interval,
+        "samples": ours.figures["samples"],
+    }
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    folder: Path  # that a server is given
+    origin: Origin
+    score: Score | None  # on the latest prompts if it has one, else its newest
+    ranked: bool  # its score is on the latest prompts
+
+    @property
+    def path(self) -> str:
+        return self.origin.source or str(self.folder)
+
+    @property
+    def is_flattered(self) -> bool:
+        """Whether its weights were chosen on the answers that it is scored on."""
+        return bool(
+            self.score and self.origin.chosen_on and self.origin.chosen_on == self.score.about["answers"]
+        )
+
+
+class Ranking:
+    def __init__(self, record: RunRecord) -> None:
+        self._record, self._root, self._stock = record, record.folder.absolute(), Inventory(record)
+
+    @cached_property
+    def origins(self) -> dict[str, Origin]:
+        found = {
+            path.stem: read_origin(self._root, path.stem)
+            for path in sorted(self._root.glob("origins/*.json"))
+        }
+        origins = {name: each for name, each in found.items() if each and each.source}
+        for folder in self._stock.of("drafts"):
+            if origin := found.get(folder.name) or self._unrecorded(folder):
+                origins[folder.name] = origin
+        return origins
+
+    def _unrecorded(self, draft: Path) -> Origin | None:
+        """A draft of the first release has no record of its own."""
+        with suppress(OSError, ValueError):  # the export stage will make it again
+            config = json.loads((draft / CONFIG_FILE).read_bytes())
+            for training in self._stock.trainings:
+                if training.draft == draft and training.job:
+                    with suppress(OSError, Refusal):  # its target has been cleaned away
+                        return origin_of_trained(training, config)
+            return Origin(config)
+        return None
+
+    @cached_property
+    def scores(self) -> list[Score]:
+        """The oldest first. The first release's say nothing of themselves, so their ids are worked out."""
+        latest, guessed = self._record.stages["evaluate"].inputs, {}
+        for name in self.origins if latest else []:
+            states = latest["the evaluation prompts"]
+            inputs = evaluation_id_inputs(name, states, latest["evaluate.draft_tokens"])
+            guessed[StoredEvaluation.of(self._record.folder, inputs)] = {
+                "draft": name,
+                "states": states,
+                "answers": None,
+            }
+        scores = []
+        for each in map(StoredEvaluation, self._stock.of("evaluations")):
+            about = read_if_whole(each.about) or guessed.get(each)
+            if about and about["draft"] in self.origins and (figures := each.figures()):
+                scores.append(Score(each, about, figures))
+        return sorted(scores, key=lambda each: each.time)
+
+    @cached_property
+    def latest(self) -> Score | None:
+        """Of the last command that measured. Only scores like this one are ranked."""
+        current = self._record.artifact("evaluation")
+        return next((each for each in self.scores if each.evaluation.folder == current), None) or next(
+            reversed(self.scores), None
+        )
+
+    @cached_property
+    def contenders(self) -> list[Contender]:
+        """The best first. The baseline wins a tie, since it is served already."""
+        found = []
+        for name, origin in self.origins.items():
+            own = [each for each in self.scores if each.about["draft"] == name]
+            alike = [each for each in own if self.latest and each.is_like(self.latest)]
+            score = next(reversed(alike or own), None)
+            found.append(Contender(name, self._folder_of(name, origin), origin, score, bool(alike)))
+        return sorted(
+            found,
+            key=lambda each: (
+                not each.ranked,
+                -each.score.length if each.score else 0,
+                each.name != self.baseline,
+            ),
+        )
+
+    def _folder_of(self, name: str, origin: Origin) -> Path:
+        if origin.source and origin.commit:
+            return cache_folder(origin.source) / "snapshots" / origin.commit
+        return Path(origin.source) if origin.source else self._root / "drafts" / name
+
+    @property
+    def baseline(self) -> str | None:
+        return self._record.stages["evaluate"].inputs.get("the baseline")
+
+    @property
+    def ranked(self) -> list[Contender]:
+        return [each for each in self.contenders if each.ranked]
+
+    def named(self, name: str) -> Contender:
+        """By its name or the start of that, or by its path."""
+        found = [
+            each
+            for each in self.contenders
+            if each.name.startswith(name)
+            or name == each.path
+            or each.folder.resolve() in (Path(name).expanduser().resolve(), (self._root / name).resolve())
+        ]
+        if len(found) != 1:
+            known = ", ".join(each.name for each in found or self.contenders)
+            what = f"{len(found)} drafts" if found else "no draft"
+            raise Refusal(f"{name!r} names {what} of {self._root}.", f"Give one of {known}." if known else "")
+        return found[0]
+
+    def differing(self, contender: Contender) -> dict[str, Any]:
+        """Its settings that are not the same for all drafts that were trained here."""
+        trained = [each.settings for each in self.origins.values()]
+        return {
+            name: value
+            for name, value in contender.origin.settings.items()
+            if any(other.get(name, value) != value for other in trained)
+        }
+
+    def overrides(self, contender: Contender) -> str:
+        return " ".join(f"{name}={typed(value)}" for name, value in self.differing(contender).items())
+
+    def title(self, contender: Contender) -> str:
+        name = contender.origin.source or f"draft {contender.name}"
+        if contender.name == self.baseline:
+            return f"the baseline, {name}"
+        return f"{name} ({overrides})" if (overrides := self.overrides(contender)) else name
+
+    def marks(self, contender: Contender) -> list[str]:
+        unranked = "on other prompts, so not ranked" if contender.score else "not measured"
+        marks = {
+            "best": contender in self.ranked[:1],
+            "baseline": contender.name == self.baseline,
+            unranked: not contender.ranked,
+        }
+        return [mark for mark, holds in marks.items() if holds]
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": each.name,
+                "path": each.path,
+                "kind": kind_reading(each.origin.config).shape_type.kind,
+                "acceptance_length": each.score and each.score.length,
+                "confidence_interval": each.score and each.score.figures["confidence_interval"],
+                "settings": self.differing(each),
+                "started_from": each.origin.started_from,
+                "ranked": each.ranked,
+                "best": each in self.ranked[:1],
+            }
+            for each in self.contenders
+        ]

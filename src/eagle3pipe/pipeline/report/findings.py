@@ -1,0 +1,44 @@
+"""What a finished evaluation comes to, for the summary and the report alike."""
+
+from functools import cached_property
+from typing import Any
+
+from eagle3pipe.drafts.kinds import kind_reading
+from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.evaluation.speed import speed_of
+from eagle3pipe.pipeline.evaluating import measurements
+from eagle3pipe.pipeline.ranking import Ranking
+from eagle3pipe.pipeline.report.verdict import verdict
+from eagle3pipe.pipeline.run import Run
+
+UNKNOWN_SPEED = "Not known. evaluate.serve=true measures it, and hardware.step_costs gives an estimate."
+
+
+class Findings:
+    def __init__(self, run: Run) -> None:
+        self._settings, self._target = run.settings, run.artifacts.target
+        self.ranking = Ranking(run.record)
+        self.measured = self.ranking.named(measurements(run.artifacts)[0].name)  # that of evaluation.json
+        self.best = self.ranking.ranked[0]
+
+    @cached_property
+    def speed(self) -> dict[str, Any] | None:
+        """Of the best draft."""
+        score = self.best.score
+        return speed_of(score.figures, self._settings.hardware.step_costs) if score else None
+
+    @property
+    def verdict(self) -> str:
+        said = verdict(self.ranking)
+        if self.best.score and (served := self.best.score.figures.get("served")) and not served["agrees"]:
+            said += " But vLLM has not been shown to draft as the replay does."
+        rows = self.speed["by_streams"].values() if self.speed else []
+        if self.speed and not any(row["recommended_draft_tokens"] for row in rows):
+            how = "by the estimate" if self.speed["estimate"] else "as measured"
+            return f"Serve no draft: {how}, not even the best makes serving faster. Among the drafts: {said}"
+        return said
+
+    @property
+    def serve_command(self) -> str:
+        speculation = kind_reading(self.best.origin.config).speculation(self.best.folder, self._target)
+        return serve_command(self._settings, self._target, speculation)

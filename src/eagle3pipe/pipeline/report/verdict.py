@@ -1,0 +1,83 @@
+"""Which draft to serve, why, and how much faster that is, in sentences."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eagle3pipe.evaluation.figures import Figures
+from eagle3pipe.pipeline.ranking import Contender, Ranking, Score, lead_of
+
+
+def verdict(ranking: Ranking) -> str:
+    """The best draft against the baseline, and against the next best."""
+    if not ranking.ranked:
+        return "No draft has been measured here."
+    best, *others = ranking.ranked
+    ours, title = _score(best), ranking.title(best)
+    if not others:
+        return (
+            f"Serve {title}, the only draft measured on these prompts. To learn whether it beats "
+            "another, set evaluate.baseline."
+        )
+    rival = next((each for each in others if each.name == ranking.baseline), others[0])
+    theirs, lead = _score(rival), lead_of(ours, _score(rival))
+    low, high = lead["difference_interval"]
+    found = (
+        f"acceptance length {ours.length:.3f} against {theirs.length:.3f}, a difference of "
+        f"{lead['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f})"
+    )
+    if low <= 0:
+        return (
+            f"These {lead['samples']:,} prompts cannot tell {title} from {ranking.title(rival)}: {found}. "
+            "More prompts would narrow that."
+        )
+    said = f"Serve {title}. It beats {ranking.title(rival)} on the same {lead['samples']:,} prompts: {found}."
+    if rival is not others[0] and lead_of(ours, _score(others[0]))["difference_interval"][0] <= 0:
+        said += f" The prompts cannot tell it from {ranking.title(others[0])}."
+    return said
+
+
+def _score(contender: Contender) -> Score:
+    assert contender.score is not None
+    return contender.score
+
+
+def caveats(contender: Contender) -> list[str]:
+    said = []
+    if contender.is_flattered:
+        said.append(
+            "The exported weights were chosen on these same prompts, which flatters the figure a little. "
+            "Other prompts in evaluate.path give one that is free of that, without retraining."
+        )
+    looping = _score(contender).figures.get("looping", {})
+    if looping.get("answers"):
+        said.append(
+            f"{looping['answers']:,} of the answers got stuck in a loop. Their {looping['tokens']:,} "
+            f"repeated tokens, with an acceptance length of {looping['acceptance_length']:.2f}, are left "
+            "out of every figure."
+        )
+    return said
+
+
+def describe_measurement(figures: Figures) -> str:
+    sampling = f"temperature {figures['temperature']:g}" if figures["temperature"] else "greedy"
+    return f"{figures['samples']:,} prompts, {sampling}, {figures['draft_tokens']} draft tokens"
+
+
+def describe_speed(speed: Mapping[str, Any], draft_tokens: int) -> list[str]:
+    """A heading, and a line for each number of streams."""
+    lines = ["An estimate from hardware.step_costs" if speed["estimate"] else "Measured in vLLM"]
+    lines[0] += f", with {draft_tokens} draft tokens against no draft:"
+    for streams, row in speed["by_streams"].items():
+        line = f"{streams} stream{'s' * (streams != '1')}: {row['speedup']:.2f} times as fast"
+        if "tokens_per_second" in row:
+            rates = row["tokens_per_second"], row["tokens_per_second_without_draft"]
+            line += " ({:,.1f} against {:,.1f} tokens/s)".format(*rates)
+        lines.append(f"{line}; {describe_advice(row, draft_tokens)}")
+    return lines
+
+
+def describe_advice(row: Mapping[str, Any], draft_tokens: int) -> str:
+    if (count := row["recommended_draft_tokens"]) is None:
+        return "use no draft"
+    estimate = f", for an estimated {row['recommended_speedup']:.2f}" * (count != draft_tokens)
+    return f"use {count} draft token{'s' * (count > 1)}{estimate}"

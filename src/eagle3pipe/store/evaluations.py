@@ -1,0 +1,48 @@
+"""`evaluations/<id>/`: what is kept of one draft on one set of answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.files import fingerprint, read_if_whole
+
+
+def evaluation_id_inputs(draft: str | None, states: str, draft_tokens: int | None) -> dict[str, Any]:
+    return {"the draft": draft, "the evaluation prompts": states, "evaluate.draft_tokens": draft_tokens}
+
+
+@dataclass(frozen=True)
+class StoredEvaluation:
+    folder: Path
+
+    @staticmethod
+    def of(run_dir: Path, inputs: dict[str, Any]) -> "StoredEvaluation":
+        return StoredEvaluation(run_dir / "evaluations" / fingerprint(inputs))
+
+    @property
+    def about(self) -> Path:
+        """Which draft it is of, and on which answers. The first release wrote neither this nor `depths`."""
+        return self.folder / "about.json"
+
+    @property
+    def replayed(self) -> Path:
+        return self.folder / "replayed.json"
+
+    @property
+    def depths(self) -> Path:
+        return self.folder / "depths.json"
+
+    @property
+    def served(self) -> Path:
+        return self.folder / "served.json"
+
+    def figures(self) -> dict[str, Any] | None:
+        """None until it is replayed."""
+        if (figures := read_if_whole(self.replayed)) is None:
+            return None
+        del figures["examples"]
+        if served := read_if_whole(self.served):
+            # The first release recorded a comparison that was inconclusive as agreement.
+            served["agrees"] &= not any("inconclusive" in each for each in served["warnings"])
+            figures["served"] = served
+        return {"temperature": 0.0, "top_p": 1.0} | figures
