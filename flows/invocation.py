@@ -68,6 +68,13 @@ def run_all(variants: list[tuple[Settings, list[str]]], named: list[str]) -> int
     """One after the other. A variant that fails, as by too high a learning rate, does not end a sweep."""
     servers: list[Server] = []
     statuses, failed = [], []
+    if len(variants) > 1 and any(
+        each.shards.disk_budget and not (each.engine_stays or each.engine.urls) for each, _ in variants
+    ):
+        say(
+            "Shards beyond shards.disk_budget are made again for each run, which takes model loads.",
+            "yellow",
+        )
     for number, (settings, overrides) in enumerate(variants, 1):
         varied = " ".join(hide(each) for each in overrides if any(each not in other for _, other in variants))
         if varied:

@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
         "vllm/test_kimi_flow",
         "flows/test_train",
         "flows/test_unattended",
+        "flows/test_sweep",
         "pipeline/",
         "preflight/test_rehearsal",
         "training/test_launch",

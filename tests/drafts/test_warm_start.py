@@ -7,15 +7,18 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from eagle3pipe.drafts.given import find_warm_start, layer_ids_of
+from eagle3pipe.drafts.given import find_draft, find_warm_start
+from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.errors import Refusal
+from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.pipeline.artifacts import training_inputs
+from eagle3pipe.pipeline.naming import with_drafts
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from tests import tiny
 from tests.pipeline.runs import Job
 from tests.preflight.bench import checks_for
-from tests.training.runs import Run, assert_same, edit_json
+from tests.training.runs import Run, assert_same, edit_json, sequences
 
 STILL = {"lr": 1e-12, "max_steps": 1}  # a training that leaves the weights where they start
 SHAPE = {"vocab_size": 150, "mlp_size": 96, "kv_heads": 2, "head_dim": 16, "rope_theta": 5e4}
@@ -59,6 +62,13 @@ def public(ours, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def layer_ids_of(source, target, folder, chosen=None):
+    model = {"path": target.path, "layer_ids": chosen}
+    return with_drafts(
+        Settings(model=model, run={"dir": str(folder)}, train={"init_from": source})
+    ).model.layer_ids
 
 
 def assert_same_draft(folder, original):
@@ -225,3 +235,18 @@ def test_a_warm_start_is_rehearsed_and_is_needed_only_until_the_first_checkpoint
     job.run("until=train")
     shutil.rmtree(public)
     assert statuses() == ["pass", "skip"]
+
+
+def test_a_public_draft_is_measured_as_a_server_runs_it_with_its_own_embedding(
+    ours, public, target, tmp_path
+):
+    def depths(draft):
+        return [replay_sequence(draft, each, 3)[0].depths for each in sequences(target.path)]
+
+    expected = depths(Draft.load(ours))
+    assert depths(find_draft(str(public), tmp_path).load(target)) == expected and any(map(any, expected))
+    change_tensors(public, lambda tensors: tensors.update({"embed_tokens.weight": torch.zeros(272, 64)}))
+    assert depths(find_draft(str(public), tmp_path).load(target)) != expected
+    change_tensors(public, lambda tensors: tensors.update({"embed_tokens.weight": torch.zeros(100, 64)}))
+    with pytest.raises(Refusal, match=r"The draft .* embedding has shape \[100, 64\]"):
+        find_draft(str(public), tmp_path).check(target)

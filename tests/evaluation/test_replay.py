@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,14 +9,8 @@ from transformers import DynamicCache
 from eagle3pipe.drafts.llama import reference
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.errors import Refusal
-from eagle3pipe.evaluation.replay import (
-    Replayed,
-    accepted_runs,
-    evaluate_draft,
-    evaluate_in_child,
-    replay_sequence,
-    summarise,
-)
+from eagle3pipe.evaluation.figures import summarise
+from eagle3pipe.evaluation.replay import replay_draft, replay_in_child, replay_sequence
 from eagle3pipe.progress import track
 from eagle3pipe.states import Layout
 from eagle3pipe.store.shard_file import HEADER_BYTES, DamagedShard
@@ -81,47 +76,14 @@ def test_replay_equals_a_literal_draft_and_verify_loop(target, tmp_path, monkeyp
         answer, literal = draft_and_verify(
             target_model(target.path), draft.model, ids[:5], len(ids) - 5, count
         )
-        assert replay_sequence(draft, sequence, count) == [
-            Replayed(sequence.sample_id, ids[:5], answer, literal)
-        ]
+        (replayed,) = replay_sequence(draft, sequence, 7)  # fewer draft tokens follow from the same pass
+        assert (answer, literal) == (ids[5:], [accepted for _, accepted in replayed.drafts(count)])
         runs += literal
     assert {0, 1, count} <= set(runs), "the draft must be good enough to tell, and not perfect"
-    evaluation = evaluate_draft(folder, target, run.store, TRAIN_IDS[:6], count)
+    evaluation = summarise(replay_draft(lambda: draft, target, run.store, TRAIN_IDS[:6], count), count)
     assert (evaluation["drafts"], evaluation["accepted"], evaluation["samples"]) == (len(runs), sum(runs), 6)
     low, high = evaluation["confidence_interval"]
     assert low < evaluation["acceptance_length"] == 1 + sum(runs) / len(runs) < high
-
-
-@pytest.mark.parametrize(
-    ("answer", "runs", "marks"),
-    [
-        ("a", [], "."),
-        ("ab", [1], ".+"),
-        ("abcd", [2], ".++."),
-        ("abcde", [2, 0], ".++.."),
-        ("axbc", [0, 2], "..++"),
-    ],
-)
-def test_the_first_token_is_not_drafted_and_the_last_may_be(answer, runs, marks):
-    assert accepted_runs(list(answer), [list("bc")] * len(answer)) == runs
-    assert Replayed("id", [], list(answer), runs).accepted == [mark == "+" for mark in marks]
-
-
-def test_positions_are_shares_of_all_drafts():
-    evaluation = summarise([Replayed("a", [1], [2] * 7, [0, 3, 1]), Replayed("b", [1], [2] * 2, [0])], 3)
-    assert evaluation["acceptance_by_position"] == [0.5, 0.25, 0.25]
-    assert (evaluation["acceptance_length"], evaluation["tokens"]) == (2, 9)
-    with pytest.raises(Refusal, match="nothing to draft"):
-        summarise([Replayed("a", [1], [2], [])], 3)
-
-
-def test_intervals_are_as_wide_as_the_number_of_samples_says():
-    """Half the samples are always accepted once and half never: a fair coin, thrown 100 times."""
-    answers = [Replayed(str(number), [1], [2] * 99, [number % 2] * 30) for number in range(100)]
-    evaluation = summarise(answers, 2)
-    first, second = evaluation["confidence_interval_by_position"]
-    assert (first, second) == (pytest.approx([0.4, 0.6], abs=0.015), [0, 0])
-    assert evaluation["confidence_interval"] == pytest.approx([1.4, 1.6], abs=0.015)
 
 
 @pytest.fixture
@@ -132,9 +94,9 @@ def trained(target, tmp_path):
 
 
 def test_a_child_gives_the_same_figures_and_reports_its_progress(trained, target):
-    arguments = trained.export(), target, trained.store, TRAIN_IDS, 3
+    arguments = partial(Draft.load, trained.export()), target, trained.store, TRAIN_IDS, 7
     with track("evaluate", len(TRAIN_IDS), "samples") as progress:
-        assert evaluate_in_child(progress, *arguments) == evaluate_draft(*arguments)
+        assert replay_in_child(progress, *arguments) == replay_draft(*arguments)
     assert progress.done == len(TRAIN_IDS)
 
 
@@ -142,14 +104,14 @@ def test_each_turn_is_a_request_of_its_own(trained, target):
     sequence = sequences(target.path)[4]
     ids, mask = sequence.input_ids.tolist(), sequence.loss_mask & ~np.isin(np.arange(32), [12, 13, 14])
     answers = replay_sequence(Draft.load(trained.export()), replace(sequence, loss_mask=mask), 3)
-    assert [(a.prompt_ids, a.answer_ids) for a in answers] == [(ids[:5], ids[5:12]), (ids[:15], ids[15:])]
+    assert [(a.prompt_tokens, len(a.depths) + 1) for a in answers] == [(5, 7), (15, len(ids) - 15)]
 
 
 def test_states_that_are_damaged_or_of_other_layers_are_not_measured(trained, target):
-    folder = trained.export()
+    load = partial(Draft.load, trained.export())
     flip_bit(trained.store.path("shard-000000"), HEADER_BYTES)
     with pytest.raises(DamagedShard):
-        evaluate_draft(folder, target, trained.store, TRAIN_IDS, 3)
+        replay_draft(load, target, trained.store, TRAIN_IDS, 3)
     trained.store.layout = Layout([1, 4, 5, 8], 64)
     with pytest.raises(Refusal, match=r"reads layers \[2, 4, 5\]"):
-        evaluate_draft(folder, target, trained.store, TRAIN_IDS, 3)
+        replay_draft(load, target, trained.store, TRAIN_IDS, 3)

@@ -1,65 +1,102 @@
-"""The judgement of vLLM's counters. tests/vllm takes them from a real server."""
+"""The judgement of a server's replies. tests/vllm and tests/gpu take them from a real one."""
+
+import random
 
 import pytest
 
+from eagle3pipe.drafts.acceptance import drafts_in
 from eagle3pipe.errors import Refusal
-from eagle3pipe.evaluation.served import Measured, compare, measure_served, read_counters
+from eagle3pipe.evaluation.agreement import PROBE_TOKENS, probe_starts
+from eagle3pipe.evaluation.figures import Replayed, summarise
+from eagle3pipe.evaluation.served import compare, measure_served, require_drafts
+from eagle3pipe.evaluation.timing import Trial
+from eagle3pipe.files import write_json
 from eagle3pipe.settings import Settings
+from eagle3pipe.settings.evaluate import EvaluateSettings
+from eagle3pipe.store.evaluations import StoredEvaluation
 
-TURNS = [([1], [7] * 101)] * 10
-REPLAYED = {
-    "acceptance_length": 2.0,
-    "confidence_interval": [1.9, 2.1],
-    "samples": 10,
-    "tokens": 1010,
-    "drafts": 500,
-    "draft_tokens": 2,
-}
+LENGTH = 120
 
 
-def measured(drafts, by_position, token=7):
-    """As two engines behind one server report it."""
-    counts = [("num_drafts", "", drafts), ("num_accepted_tokens", "", sum(by_position))]
-    counts += [("num_accepted_tokens_per_pos", f',position="{n}"', c) for n, c in enumerate(by_position)]
-    text = "".join(
-        f"# TYPE vllm:spec_decode_{name}_total counter\n"
-        f'vllm:spec_decode_{name}_total{{engine="{engine}"{label}}} {count / 2}\n'
-        f'vllm:spec_decode_{name}_created{{engine="{engine}"{label}}} 1.7e9\n'
-        for name, label, count in counts
-        for engine in (0, 1)
-    )
-    return Measured([[token] * 101] * 10, read_counters(text), 20.0, 100.0)
+def served(prompts=32, wrong=0.0, noise=0.0, strays=0.0, depths=(0, 0, 1, 2, 5), temperature=0):
+    """A server whose drafts are `wrong` at some tokens, are others by `noise` at some of its steps, and whose
+    answers leave the stored ones at a share of the tokens."""
+    dice, stored = random.Random(0), list(range(LENGTH))
+    replayed = [
+        Replayed(str(n), 1, [min(dice.choice(depths), LENGTH - 1 - at) for at in stored[:-1]], LENGTH)
+        for n in range(prompts)
+    ]
+
+    def changed(values, share):
+        return [(each + 1) % 3 if dice.random() < share else each for each in values]
+
+    own = [changed(each.depths, wrong) for each in replayed]
+
+    def reply(turn, start, length):
+        answer = stored[start : start + length]
+        shared = next((n for n in range(len(answer)) if dice.random() < strays), len(answer))
+        steps = changed(own[turn][start:], noise)[: len(answer) - 1]
+        # A draft cannot be accepted on the stored answer beyond where the server has left that.
+        steps = [
+            min(each, max(shared - 1 - n, 0)) if shared < len(answer) else each
+            for n, each in enumerate(steps)
+        ]
+        answer[shared:] = [-each - 1 for each in answer[shared:]]
+        return {"answer": answer, "accepted": [accepted for _, accepted in drafts_in(steps, 3)]}
+
+    replies = [reply(turn, 0, LENGTH) for turn in range(prompts)]
+    probes = [reply(turn, start, PROBE_TOKENS) for turn, start in probe_starts(replayed)]
+    drafted = {"replies": replies, "probes": probes, "rates": {"1": 30, "8": 120, "12": 150}}
+    plain = {"replies": [{"answer": stored}] * prompts, "rates": {"1": 20, "8": 100, "12": 140}}
+    evaluate = EvaluateSettings(temperature=temperature)
+    return compare(drafted, plain, [([1], stored)] * prompts, replayed, evaluate), summarise(replayed, 3)
 
 
-PLAIN = measured(0, [])
+def test_a_server_that_drafts_as_the_replay_has_its_figures():
+    found, replayed = served()
+    keys = ("acceptance_length", "acceptance_by_position", "tokens", "drafts", "accepted", "samples")
+    assert [found[key] for key in keys] == [replayed[key] for key in keys]
+    assert (found["agrees"], found["agreement"]["rate"], found["warnings"]) == (True, 1, [])
+    assert (found["tokens_per_second"], found["batched_tokens_per_second_without_draft"]) == (30, 140)
 
 
-def test_tokens_accepted_past_the_end_of_answers_are_reported_but_are_no_disagreement():
-    served = compare(measured(500, [310, 210]), PLAIN, TURNS, REPLAYED)
-    assert (served["acceptance_length"], served["acceptance_by_position"]) == (2.04, [0.62, 0.42])
-    assert (served["agrees"], served["identical_answers"], served["warnings"]) == (True, 10, [])
+@pytest.mark.parametrize("strays", [0.02, 0.3])
+def test_the_check_is_conclusive_although_nearly_every_answer_leaves_the_stored_one(strays):
+    right, _ = served(strays=strays, noise=0.005)
+    assert right["agrees"] and right["identical_answers"] < 8 and "answers differ" in right["warnings"][0]
+    assert served(strays=strays, noise=0.005, temperature=1)[0]["warnings"] == []
+    wrong, _ = served(strays=strays, noise=0.005, wrong=0.15)
+    assert not wrong["agrees"] and "DISAGREES" in wrong["warnings"][0]
 
 
-def test_two_percent_more_drafts_for_the_same_answers_is_loud():
-    served = compare(measured(510, [300, 190]), PLAIN, TURNS, REPLAYED)
-    assert not served["agrees"]
-    assert "DISAGREES" in served["warnings"][0]
+@pytest.mark.parametrize(
+    ("case", "why"),
+    [
+        ({"prompts": 1, "strays": 0.6}, "too few"),
+        ({"depths": [0]}, "too few"),
+        ({"noise": 0.1}, "agrees with itself"),
+    ],
+)
+def test_inconclusive_is_not_agreement(case, why):
+    found, _ = served(**case)
+    assert (found["agrees"], found["agreement"]["verdict"]) == (False, "inconclusive")
+    assert "inconclusive" in found["warnings"][0] and why in found["warnings"][0]
 
 
-@pytest.mark.parametrize(("drafts", "agrees"), [(510, True), (600, False)])
-def test_other_answers_leave_room_for_chance_and_no_more(drafts, agrees):
-    served = compare(measured(drafts, [300, 700 - drafts], token=8), PLAIN, TURNS, REPLAYED)
-    assert (served["agrees"], served["identical_answers"]) == (agrees, 0)
-    assert ("inconclusive" in served["warnings"][0]) == agrees
-    assert "10 of 10 answers differ" in served["warnings"][-1]
+def test_an_inconclusive_comparison_of_the_first_release_is_no_agreement_either(tmp_path):
+    stored = StoredEvaluation(tmp_path)
+    write_json(stored.replayed, {"examples": []})
+    for warnings in ([], ["The comparison with the replay is inconclusive: 29 of 31"]):
+        write_json(stored.served, {"agrees": True, "warnings": warnings})
+        assert stored.figures()["served"]["agrees"] == (not warnings)
 
 
 def test_a_server_that_did_not_speculate_gives_no_figure():
     with pytest.raises(Refusal, match="no drafts"):
-        compare(PLAIN, PLAIN, TURNS, REPLAYED)
+        require_drafts(Trial([], ["a probe"], 1), {"replies": [{"accepted": []}]})
 
 
 def test_without_vllm_the_user_is_told_how_to_get_it(tmp_path):
     settings = Settings(model={"path": "x"}, engine={"python": str(tmp_path / "python")})
     with pytest.raises(Refusal, match="scripts/install-engine"):
-        measure_served(settings, None, tmp_path, None, [], [], REPLAYED, tmp_path)
+        measure_served(settings, None, {}, None, [], (tmp_path, tmp_path))

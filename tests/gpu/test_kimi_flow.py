@@ -109,5 +109,6 @@ def test_vllm_serves_the_draft_as_the_replay_predicts(story, monkeypatch):
     print(
         "acceptance length served and replayed:", served["acceptance_length"], replayed["acceptance_length"]
     )
+    print(served["agreement"], replayed["speed"])
     assert served["agrees"] and served["acceptance_length"] > 1.3
     assert list_engines() == []

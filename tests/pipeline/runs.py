@@ -8,6 +8,7 @@ from pathlib import Path
 
 from eagle3pipe import progress
 from eagle3pipe.pipeline.artifacts import Artifacts
+from eagle3pipe.pipeline.naming import with_drafts
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.record import hold
@@ -45,24 +46,27 @@ def unpack(name, folder):
 class Job:
     """A command that can be repeated, also with more overrides."""
 
-    def __init__(self, folder, *overrides):
-        self.folder = folder
+    def __init__(self, folder, *overrides, drafts=()):
+        self.folder, self.drafts = folder, list(map(str, drafts))
         self.overrides = [*SMALL, *overrides, f"run.dir={folder}"]
 
     def but(self, *overrides):
-        return Job(self.folder, *self.overrides, *overrides)
+        return Job(self.folder, *self.overrides, *overrides, drafts=self.drafts)
+
+    def evaluating(self, *drafts):
+        return Job(self.folder, *self.overrides, drafts=drafts)
 
     def settings(self):
         return load_settings(self.overrides)
 
     def artifacts(self):
-        return Artifacts(self.settings())
+        return Artifacts(with_drafts(self.settings(), self.drafts), self.drafts)
 
     @contextmanager
     def opened(self):
         with hold(self.folder) as record:
             keep_defaults(self.folder)
-            yield Run(self.settings(), record)
+            yield Run(self.settings(), record, self.drafts)
 
     def run(self, *overrides):
         """Returns the stages that had work to do. Preflight has tests of its own."""

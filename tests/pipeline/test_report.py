@@ -43,7 +43,8 @@ def test_a_browser_shows_the_figures_and_markup_in_a_prompt_as_text(copy, tmp_pa
     page, figures = Page(shown.stdout), json.loads((job.folder / "evaluation.json").read_text())
     assert MARKUP in page.text and not {"script", "img", "link"} & set(page.tags)
     assert re.search(f'id="acceptance">{figures["acceptance_length"]:.2f}<', shown.stdout)
-    assert page.tags.count("svg") == 3 and "vllm serve" in page.text
+    assert page.text.index("Serve draft") < page.text.index("vllm serve") and "prompts.jsonl" in page.text
+    assert page.tags.count("svg") == 4 and "vllm serve" in page.text
 
 
 def test_a_character_that_spans_tokens_stays_whole_in_an_example():

@@ -14,7 +14,7 @@ from eagle3pipe.children import Mark
 from eagle3pipe.engine.registry import list_engines
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.stages import Evaluate
+from eagle3pipe.pipeline.evaluating import Evaluate, measurements
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.store.record import loads_of
 from flows.config import load_settings
@@ -52,6 +52,7 @@ def story(tmp_path_factory, prefect):
     overrides = [
         *SMALL,
         *ON_CPU,
+        "evaluate.temperature=0",
         f"model.path={folder / 'model'}",
         f"data.path={data}",
         f"run.dir={story.run}",
@@ -170,11 +171,13 @@ def test_vllm_serves_the_draft_as_the_replay_predicts(story):
     assert (served["tokens"], served["drafts"]) == (replayed["tokens"], replayed["drafts"])
     assert served["identical_answers"] == served["answers"]
     assert (served["agrees"], served["warnings"]) == (True, [])
+    assert served["agreement"]["rate"] == 1
+    assert list(replayed["speed"]["by_streams"]) == ["1", "8", "12"] and not replayed["speed"]["estimate"]
     assert story.left_running == []
 
 
 def test_a_measurement_that_was_cut_short_does_not_load_again_what_it_has_measured(story):
-    result = story.artifacts.evaluation_folder / "served.json"
+    result = measurements(story.artifacts)[0].stored.served
     before = result.read_text()
     result.unlink()
     Evaluate(story.artifacts).work()

@@ -17,7 +17,7 @@ from eagle3pipe.data.inputs import pinned_commit, prompt_source
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
-from eagle3pipe.data.sources import estimate_rows, interleave, read_source
+from eagle3pipe.data.sources import estimate_rows, interleave, read_in_turns, read_source
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import atomic
 from eagle3pipe.progress import track
@@ -93,9 +93,9 @@ def prepare_evaluation(
         assert samples is not None
         return _store(_held_out_prompts(samples), _always, evaluate.max_samples, chat, folder, None, confirm)
     source = prompt_source(evaluate, data)
-    stream = read_source(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
+    rows = read_in_turns(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
     converter, name = _prompt_converter(source, data, chat), f"evaluate.path={evaluate.path}"
-    with closing(convert_rows(converter, interleave([stream], [1]))) as outcomes:
+    with closing(convert_rows(converter, rows)) as outcomes:
         prompts = _store(outcomes, _always, evaluate.max_samples, chat, folder, name, confirm)
     if prompts.summary["rejected"]:
         log.warning("%s gave %s; see %s.", name, describe(prompts), prompts.rejected_path)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _TEST_SPLIT = re.compile(r"(?<![a-z])(test|validation|valid|val|eval|dev)(?![a-z])", re.IGNORECASE)
 _TABLES = (".parquet", ".arrow")
 _ESTIMATE_BYTES = 2**22
+_OPEN_FILES = 64
 
 
 def read_source(source: Source, commit: str | None, setting: str = "data.path") -> Iterator[Row]:
@@ -40,6 +41,16 @@ def read_source(source: Source, commit: str | None, setting: str = "data.path") 
         _warn_of_test_files(location.files, source, setting)
         for path in location.files:
             yield from (row for row, _ in _read_file(path, source))
+
+
+def read_in_turns(source: Source, commit: str | None, setting: str) -> Iterator[tuple[int, Row]]:
+    """A row of each file in turn, so that the first rows of a folder come from all of its files."""
+    location = locate(source, setting)
+    if location.kind in ("repository", "saved"):
+        return interleave([read_source(source, commit, setting)], [1])
+    groups = [location.files[start::_OPEN_FILES] for start in range(min(len(location.files), _OPEN_FILES))]
+    streams = [(row for path in group for row, _ in _read_file(path, source)) for group in groups]
+    return ((0, row) for _, row in interleave(list(streams), [1] * len(streams)))
 
 
 def _warn_of_test_files(files: list[Path], source: Source, setting: str) -> None:

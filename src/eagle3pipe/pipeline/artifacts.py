@@ -66,7 +66,7 @@ def given_drafts(settings: Settings, named: Sequence[str]) -> list[GivenDraft]:
 
 def answers_id(split: Split) -> str:
     """Of its prompts and of how they are answered. Drafts that were measured on the same can be compared."""
-    return fingerprint([split.answers.path.name, list(split.ids)])
+    return fingerprint([split.answers.path.name, sorted(split.ids)])
 
 
 class Artifacts:

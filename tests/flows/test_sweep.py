@@ -1,0 +1,45 @@
+"""`--multirun` and `evaluate` under real Prefect."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from eagle3pipe.errors import Refusal
+from eagle3pipe.pipeline.status import run_status
+from flows.config import sweep
+from tests import tiny
+from tests.flows.commands import Command, flow_run_of
+from tests.pipeline.runs import Job
+
+
+def test_a_sweep_is_every_combination_and_leaves_lists_and_paths_alone():
+    fixed = ["+model=custom", "engine.devices=[0,1]", "data.path='a,b.jsonl'"]
+    assert sweep([*fixed, "train.lr=1e-3,1e-4,1e-3", "train.seed=range(2)"]) == [
+        [*fixed, f"train.lr={lr}", f"train.seed={seed}"] for lr in (0.001, 0.0001) for seed in (0, 1)
+    ]
+    with pytest.raises(Refusal, match="lists no values"):
+        sweep(["train.lr=interval(0,1)"])
+
+
+def test_a_sweep_makes_one_load_outlives_a_diverged_run_and_shows_its_scores(llama, prefect, tmp_path):
+    data = tiny.save_conversations(tmp_path / "chats.jsonl", 30)
+    job = Job(tmp_path / "run", f"model.path={llama}", f"data.path={data}", "retries.train=0")
+    job.overrides.remove("train.lr=3e-3")
+    with Command(job, "--multirun", "train.lr=1e-2,-1") as typo:
+        assert "train.lr=-1" in typo.ends_with(2) and not job.folder.exists()
+    with Command(job, "--multirun", "train.lr=1e-2,1e30,1e-6") as command:
+        output = command.ends_with(1)
+    assert "1 of 3 runs failed: train.lr=1e+30" in output and run_status(job.folder)["engine_loads"] == 1
+
+    def ask(*arguments):
+        return subprocess.check_output([sys.executable, "-m", "flows.cli", *map(str, arguments)], text=True)
+
+    best, worst = json.loads(ask("drafts", job.folder, "--json"))
+    assert (best["settings"], best["best"], worst["best"]) == ({"train.lr": 0.01}, True, False)
+    name = flow_run_of(prefect, command.flow_run)["name"]
+    assert name.endswith(f"train.lr=0.01 acceptance {best['acceptance_length']:.3f}")
+    output = ask("evaluate", worst["path"], *job.overrides, best["path"])
+    assert f"Acceptance length:  {worst['acceptance_length']:.3f}" in output and "model loads: 1" in output
+    assert "train.lr=0.01" in (job.folder / "report.html").read_text()

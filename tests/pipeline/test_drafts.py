@@ -1,0 +1,165 @@
+"""`drafts` and `export`, and a warm start from the folder's own draft."""
+
+import json
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from eagle3pipe.drafts.given import find_warm_start
+from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.files import read_json
+from tests import tiny
+from tests.pipeline.runs import Job
+from tests.training.runs import flip_bit
+
+FURTHER = ["train.lr=1e-9", "train.max_steps=1"]
+
+
+@pytest.fixture
+def listed(command):
+    return lambda job: json.loads(command("drafts", job.folder, "--json")[1])
+
+
+@pytest.fixture(scope="module")
+def further(finished, tmp_path_factory):
+    """A folder whose second draft began as its first."""
+    folder = shutil.copytree(finished.folder, tmp_path_factory.mktemp("further") / "run", symlinks=True)
+    job = Job(folder, *finished.overrides, *FURTHER, f"train.init_from={folder / 'draft'}")
+    assert job.run() == ["train", "export", "evaluate"]
+    return job
+
+
+@pytest.fixture
+def two(further, tmp_path):
+    folder = shutil.copytree(further.folder, tmp_path / "two", symlinks=True)
+    return Job(folder, *further.overrides, f"train.init_from={folder / 'draft'}")
+
+
+def test_a_warm_start_from_the_folders_own_link_is_resolved_once(further, two, finished, caplog):
+    assert further.run() == [] and two.run(f"train.init_from={two.folder}/../two/draft/") == []
+    assert f"stays the draft that it first named here, {two.folder}/drafts/" in caplog.text
+    assert (two.folder / "draft").resolve().name != finished.artifacts().draft_folder.name
+
+
+def test_a_warm_start_that_the_first_release_began_from_the_link_is_not_trained_again(two, finished):
+    link, latest = two.folder / "draft", (two.folder / "draft").resolve()
+    (two.folder / "init_from.json").unlink()
+    for target in (two.folder / "drafts" / finished.artifacts().draft_folder.name, latest):
+        link.unlink()
+        link.symlink_to(target)
+        if target != latest:
+            find_warm_start(str(link), two.folder)  # all that it recorded
+    assert two.run() == []
+
+
+def test_drafts_lists_what_differs_also_after_the_trainings_are_cleaned_away(two, finished, listed, command):
+    first, before = finished.artifacts().draft_folder.name, listed(two)
+    by_start = {each["started_from"]: each for each in before}
+    assert by_start[None]["name"] == first and by_start[None]["path"] == str(two.folder / "drafts" / first)
+    assert by_start[first]["settings"] == {"train.lr": 1e-9, "train.max_steps": 1, "train.init_from": first}
+    assert (
+        by_start[first]["acceptance_length"] == read_json(two.folder / "evaluation.json")["acceptance_length"]
+    )
+    assert [(each["kind"], each["best"]) for each in before] == [("llama", True), ("llama", False)]
+    assert "Removed" in command("clean", two.folder, "--yes")[1] and listed(two) == before
+    assert "a draft with train.max_steps=null train.lr=0.003" in command("clean", two.folder)[1]
+    assert "cannot tell" in command("drafts", two.folder)[1]
+
+
+def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, tmp_path):
+    prompts = tiny.save_conversations(tmp_path / "prompts.jsonl", 3, seed=5)
+    worst = listed(two)[1]
+    two.but(f"evaluate.path={prompts}").evaluating(worst["path"]).run()
+    assert [(each["name"] == worst["name"], each["ranked"], each["best"]) for each in listed(two)] == [
+        (True, True, True),
+        (False, False, False),
+    ]
+    assert "on other prompts" in command("drafts", two.folder)[1]
+    assert "1 more were not measured" in command("export", two.folder, tmp_path / "out")[1]
+
+
+def test_an_export_is_real_files_with_a_card_that_holds_nothing_local(two, listed, command, tmp_path, llama):
+    best, second = listed(two)
+    two.run("engine.args=[--chat-template,/home/me/template.jinja]")
+    for chosen, flags in ((best, []), (second, ["--draft", second["name"][:6]])):
+        folder = tmp_path / "out" / chosen["name"]
+        status, output = command("export", two.folder, folder, *flags)
+        assert status == 0 and f'"model": "{folder}"' in output
+        assert sorted(path.name for path in folder.iterdir() if not path.is_symlink()) == [
+            "README.md",
+            "config.json",
+            "model.safetensors",
+        ]
+        assert (folder / "model.safetensors").read_bytes() == (
+            two.folder / "drafts" / chosen["name"] / "model.safetensors"
+        ).read_bytes()
+        card = (folder / "README.md").read_text()
+        wanted = (
+            llama.name,
+            "local files",
+            f"{chosen['acceptance_length']:.3f}",
+            "started from",
+            "0.25.0",
+            "chosen on the same",
+        )
+        assert [each for each in wanted if each not in card] == []
+        assert str(tmp_path.parent) not in card and "/home/me" not in card and "chats" not in card
+    shutil.rmtree(two.folder)
+    assert Draft.load(folder).head.isfinite().all()
+
+
+def test_an_export_overwrites_nothing_but_finishes_itself(two, listed, command, tmp_path):
+    folder = tmp_path / "out"
+    assert command("export", two.folder, folder)[0] == 0
+    (folder / "config.json").rename(folder / "config.json.partial")
+    assert command("export", two.folder, folder)[0] == 0 and len(list(folder.iterdir())) == 3
+    (folder / "README.md").write_text("mine")
+    for destination in (folder, folder / "README.md", two.folder):
+        status, output = command("export", two.folder, destination)
+        assert status == 2 and "nothing was written" in output
+    assert (folder / "README.md").read_text() == "mine"
+    status, output = command("export", two.folder, tmp_path / "other", "--draft", "nameless")
+    assert status == 2 and listed(two)[0]["name"] in output
+
+
+def test_a_folder_without_a_draft_has_none_to_list_or_export(job, listed, command, tmp_path):
+    job.run("until=prepare")
+    assert listed(job) == [] and "No draft" in command("drafts", job.folder)[1]
+    status, output = command("export", job.folder, tmp_path / "out")
+    assert status == 2 and "no draft yet" in output and not (tmp_path / "out").exists()
+
+
+def test_drafts_from_elsewhere_are_listed_and_handed_on_too(copy, listed, command, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub/models--someone--draft", "a" * 40
+    shutil.copytree(copy.folder / "draft", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    local = shutil.copytree(copy.folder / "draft", tmp_path / "local")
+    assert copy.evaluating(local).run("evaluate.baseline=someone/draft") == ["evaluate"]
+    paths = [each["path"] for each in listed(copy)]
+    assert paths[0] == "someone/draft" and str(local) in paths and len(paths) == 3
+    assert command("export", copy.folder, tmp_path / "public")[0] == 0
+    assert f"a copy of `someone/draft`, revision `{commit}`" in (tmp_path / "public/README.md").read_text()
+    assert command("export", copy.folder, tmp_path / "ours", "--draft", local)[0] == 0
+    assert "The baseline `someone/draft` has" in (tmp_path / "ours/README.md").read_text()
+    flip_bit(local / "model.safetensors", -1)
+    assert "no longer holds" in command("export", copy.folder, tmp_path / "changed", "--draft", local)[1]
+
+
+def test_a_folder_of_the_first_release_is_listed_and_exported_as_it_is(stored, listed, command, tmp_path):
+    before = sorted(stored.folder.rglob("*"))
+    (draft,) = listed(stored)
+    assert (
+        draft["acceptance_length"] == read_json(stored.folder / "evaluation.json")["acceptance_length"]
+        and draft["best"]
+    )
+    assert (
+        command("export", stored.folder, tmp_path / "out")[0] == 0
+        and sorted(stored.folder.rglob("*")) == before
+    )
+    stored.run("evaluate.draft_tokens=2")
+    stored.run()
+    assert listed(stored) == [draft]
