@@ -42,6 +42,15 @@ def useless(finished, tmp_path):
     return folder
 
 
+@pytest.fixture(scope="module")
+def learnt(inputs, tmp_path_factory):
+    """Trained for long enough to be clearly better than a useless draft."""
+    more = ["data.max_samples=120", "train.epochs=6", "train.lr=2e-2", "train.train_head=true"]
+    job = Job(tmp_path_factory.mktemp("learnt") / "run", *inputs, *more)
+    job.run()
+    return job
+
+
 @pytest.fixture
 def prompts(tmp_path):
     return tiny.save_conversations(tmp_path / "prompts.jsonl", 24, seed=5)
@@ -108,16 +117,16 @@ def test_a_temperature_takes_new_answers_and_no_training(copy):
             asked.append((request["temperature"], request["top_p"]))
 
     assert copy.run("evaluate.top_p=0.5") == []  # it changes no greedy answer
+    assert "Note" in said(copy)
     with proxied(copy, note) as watched:
         assert watched.run("evaluate.temperature=0.7", "evaluate.top_p=0.9") == ["extract", "evaluate"]
     assert set(asked) == {(0.7, 0.9)} and figures(copy)["temperature"] == 0.7
-    assert "Note" in said(copy) and "Note" not in said(
-        copy.but("evaluate.temperature=0.7", "evaluate.top_p=0.9")
-    )
+    assert "Note" not in said(copy.but("evaluate.temperature=0.7", "evaluate.top_p=0.9"))
 
 
-def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(copy, draft, useless, prompts):
-    job = copy.but(f"evaluate.path={prompts}", f"evaluate.baseline={useless}")
+def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(learnt, useless, prompts):
+    draft = shutil.copytree(learnt.folder / "draft", useless.with_name("same"))
+    job = learnt.but(f"evaluate.path={prompts}", f"evaluate.baseline={useless}")
     assert job.run() == ["prepare", "extract", "evaluate"]
     ours, theirs = figures(job), figures(job)["baseline"]
     assert theirs["difference"] == pytest.approx(ours["acceptance_length"] - theirs["acceptance_length"])
@@ -132,7 +141,8 @@ def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(c
     assert "Serve no draft" in said(job.but("hardware.step_costs={1:{1:9}}"))["Verdict"]
 
 
-def test_a_baseline_that_is_better_is_the_one_to_serve(job, draft, useless, prompts):
+def test_a_baseline_that_is_better_is_the_one_to_serve(job, learnt, useless, prompts):
+    draft = learnt.artifacts().draft_folder
     job = job.but(f"evaluate.path={prompts}", f"evaluate.baseline={draft}").evaluating(useless)
     job.run()
     assert figures(job)["baseline"]["difference_interval"][1] < 0

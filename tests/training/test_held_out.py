@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from eagle3pipe.drafts.blueprint import checkpoint_weights
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.evaluation.figures import summarise
 from eagle3pipe.evaluation.replay import replay_draft
 from eagle3pipe.store.checkpoints import best_weights
-from tests.training.runs import HELD_OUT_IDS, Run, flip_bit
+from tests.training.runs import HELD_OUT_IDS, Run, assert_same, flip_bit
 
-OVERFITS = {"epochs": 10, "lr": 3e-2, "seed": 0}
+OVERFITS = {"epochs": 10, "lr": 1e-2, "seed": 0}
 
 
 def curve(run):
@@ -49,7 +50,8 @@ def test_neither_stops_nor_checkpoints_change_the_choice(undisturbed, target, tm
     run, best = Run(tmp_path, target, checkpoint_every=3, **OVERFITS), best_weights(undisturbed.folder)
     for stop_at in (best.cursor.step, best.cursor.step + 1, None):
         run.train(stop_at)
-    assert curve(run) == curve(undisturbed) and best_weights(run.folder).checksums == best.checksums
+    assert curve(run) == curve(undisturbed)
+    assert_same(checkpoint_weights(best_weights(run.folder).path), checkpoint_weights(best.path))
 
 
 def test_a_score_on_other_prompts_gives_way(undisturbed, target, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 
 from eagle3pipe.drafts.card import Facts, training_facts
 from eagle3pipe.drafts.given import RECORD_FILE, GivenDraft
+from eagle3pipe.drafts.stored import read_layer_ids
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.inventory import StoredTraining
 from eagle3pipe.settings.inputs import ANSWERS, NEUTRAL, READING, SAMPLES, SHAPE, STEPS, TOKENIZING
@@ -13,7 +14,7 @@ from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 
 _DECIDING = {
-    "model": ("path", "layer_ids", *TOKENIZING),
+    "model": ("path", *TOKENIZING),
     "data": ("path", "mix", *READING, *SAMPLES, *ANSWERS),
     "draft": SHAPE,
     "train": (*STEPS, "init_from"),
@@ -68,6 +69,7 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Origi
         for name in names
         if not (start and section == "draft")
     }
+    settings["model.layer_ids"] = read_layer_ids(config, target)  # also where they are the default
     facts = training_facts(training.folder, target) | {"data": _describe_data(sections["data"], run_dir)}
     known = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
     if commit := known.get(start, {}).get("commit"):
