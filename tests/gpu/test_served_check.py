@@ -13,13 +13,12 @@ from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.evaluating import measurements
 from flows.config import load_settings
-from tests import tiny
 from tests.conftest import at_home
-from tests.data.tiktoken_tokenizer import IDS
 from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm
+from tests.gpu.taught_kimi import save_prompts, teach_kimi
 from tests.training.runs import edit_json
 from tests.vllm.story import LAYERS, SMALL, finish
-from tests.vllm.tiny_kimi import build_kimi, save_kimi
+from tests.vllm.tiny_kimi import save_kimi
 
 pytestmark = needs_gpu_and_vllm
 
@@ -31,7 +30,7 @@ SETTINGS = [
     "evaluate.serve=true",
     "shards.max_tokens=2048",
     "train.batch_tokens=4096",
-    "train.epochs=4",
+    "train.epochs=12",
     "preflight.rehearse=false",
     "engine.flags.enforce_eager=true",
 ]
@@ -39,10 +38,9 @@ SETTINGS = [
 
 @pytest.fixture(scope="module", params=[0, 1], ids=["greedy", "sampled"])
 def story(request, tmp_path_factory, prefect):
-    folder, model = tmp_path_factory.mktemp("kimi"), build_kimi()
-    model.lm_head.weight.data[IDS["<|im_end|>"]] /= 2  # longer answers
-    save_kimi(folder / "model", model.bfloat16())
-    data = tiny.save_conversations(folder / "data.jsonl", 400)
+    folder = tmp_path_factory.mktemp("kimi")
+    save_kimi(folder / "model", teach_kimi().bfloat16())
+    data = save_prompts(folder / "data.jsonl", 400)
     places = [f"model.path={folder / 'model'}", f"data.path={data}", f"run.dir={folder / 'run'}"]
     overrides = [*SMALL, *ONE_CARD, *SETTINGS, *places, f"evaluate.temperature={request.param}"]
     with at_home(folder / "home"), pytest.MonkeyPatch.context() as patch:

@@ -1,0 +1,45 @@
+"""A tiny Kimi that has learnt to continue a text. A random one's layers all hold much the same: the token."""
+
+import json
+from pydoc_data.topics import topics
+
+import torch
+from transformers import DeepseekV3ForCausalLM
+
+from tests.data.tiktoken_tokenizer import IDS
+from tests.vllm.tiny_kimi import build_kimi
+
+# Python's own help. In capitals and on one line, each character is a token whose id is its code.
+TEXT = " ".join(" ".join(topics.values()).upper().split()).encode("ascii", "ignore")[:150_000]
+PROMPT, ANSWER, BATCH = 48, 200, 48
+BEFORE = [IDS["<|im_user|>"], *b"user", IDS["<|im_middle|>"]]
+BETWEEN = [IDS["<|im_end|>"], IDS["<|im_assistant|>"], *b"assistant", IDS["<|im_middle|>"], IDS["<think>"]]
+
+
+def teach_kimi(device="cuda", steps=1000):
+    config = build_kimi().config
+    config.initializer_range, config._experts_implementation = 0.02, "eager"
+    model = DeepseekV3ForCausalLM(config).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 2e-3, steps, pct_start=0.1, cycle_momentum=False
+    )
+    text, before, between = (torch.tensor(list(each), device=device) for each in (TEXT, BEFORE, BETWEEN))
+    windows = text.unfold(0, PROMPT + ANSWER, 1)
+    for _ in range(steps):
+        prompts, answers = windows[torch.randint(len(windows), (BATCH,))].split([PROMPT, ANSWER], dim=1)
+        tokens = torch.cat([before.expand(BATCH, -1), prompts, between.expand(BATCH, -1), answers], dim=1)
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    print(f"The tiny Kimi's loss is {loss.item():.2f}.")
+    return model.cpu().eval()
+
+
+def save_prompts(path, count):
+    starts = range(0, len(TEXT) - PROMPT, len(TEXT) // count)
+    path.write_text("\n".join(json.dumps({"prompt": TEXT[at : at + PROMPT].decode()}) for at in starts))
+    return path
