@@ -4,6 +4,7 @@ import json
 import shlex
 import time
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from eagle3pipe.errors import Refusal
@@ -35,6 +36,11 @@ def _start(options: Namespace, arguments: list[str], variants: list[list[str]], 
     from flows.config import load_settings, newer_defaults
 
     every = [load_settings(overrides, options.config_dir) for overrides in variants]
+    if len(every) > 1 and (redo := next(filter(None, (each.redo for each in every)), None)):
+        raise Refusal(
+            f"With redo={redo}, repeating a sweep would redo its finished runs instead of resuming.",
+            "Redo one run at a time, without --multirun.",
+        )
     if newer := newer_defaults(variants[0], options.config_dir, every[0]):
         say(f"The run folder keeps the defaults that it began with. A new one would get: {' '.join(newer)}")
     from flows import invocation
@@ -119,6 +125,7 @@ def verify(options: Namespace) -> int:
 def clean(options: Namespace) -> int:
     from eagle3pipe.files import size_of
     from eagle3pipe.pipeline.cleaning import Holding, holdings, named, note_removal
+    from eagle3pipe.pipeline.evaluating import write_down_first_release
     from eagle3pipe.store.record import RunRecord, hold
 
     def show(title: str, listed: list[Holding]) -> int:
@@ -148,6 +155,8 @@ def clean(options: Namespace) -> int:
         if not (options.yes or _confirmed(f"Remove these {total}? [y/N] ")):
             say("Nothing was removed. Add --yes to remove them without being asked.")
             return 0
+        with suppress(OSError):  # the disk may be full
+            write_down_first_release(record)
         for each in chosen:
             each.remove()
         note_removal(record, chosen)

@@ -28,6 +28,8 @@ from flows.stopping import Stopped, stop_on_signals
 
 log = logging.getLogger(__name__)
 
+_SHARED = ("fetch", "extract")  # trying these again for each run of a sweep could cost a model load each
+
 
 def log_path(settings: Settings) -> Path:
     return settings.run_dir / "logs" / "run.log"
@@ -79,9 +81,13 @@ def run_all(variants: list[tuple[Settings, list[str]]], named: list[str]) -> int
         varied = " ".join(hide(each) for each in overrides if any(each not in other for _, other in variants))
         if varied:
             say(f"\nRun {number} of {len(variants)}: {varied}", "bold")
-        statuses.append(_run_one(settings, overrides, named, varied, servers))
-        failed += [varied] if statuses[-1] else []
-        if statuses[-1] > 128:  # stopped
+        status, stage = _run_one(settings, overrides, named, varied, servers)
+        statuses.append(status)
+        failed += [varied] if status else []
+        if status > 128:  # stopped
+            break
+        if status and stage in _SHARED and number < len(variants):
+            say(f"The sweep ends here, since its other runs need the {stage} stage too.", "bold red", errors)
             break
     else:
         if len(variants) > 1 or len(named) > 1:
@@ -105,9 +111,10 @@ def _compare(folders: Iterable[Path]) -> None:
 
 def _run_one(
     settings: Settings, overrides: list[str], named: list[str], varied: str, connected: list[Server]
-) -> int:
+) -> tuple[int, StageName | None]:
+    """The exit status, and the stage in which the flow ended."""
     stop_on_signals()
-    stage = "The run"
+    stage: StageName | None = None
     try:
         with open_run(settings, named) as (run, owner):
             server = find_or_start()  # it starts while preflight works
@@ -122,23 +129,23 @@ def _run_one(
             from flows.pipeline import run_as_flow
 
             outcome = run_as_flow(run, overrides, varied, server)
-            stage = f"Stage {outcome.stage}"
+            stage = outcome.stage
             conclude(run, owner, outcome.stage, outcome.error)
             say(f"\n{owner.result}")
-            return 0
+            return 0, stage
     except KeyboardInterrupt as stopped:
         say("Stopped. Finished work is kept.", "bold", errors)
         _say_how_to_resume(settings)
-        return 128 + (stopped.number if isinstance(stopped, Stopped) else signal.SIGINT)
+        return 128 + (stopped.number if isinstance(stopped, Stopped) else signal.SIGINT), stage
     except StageFailure as failure:
-        say(f"{stage} failed: {failure}", "bold red", errors)
+        say(f"{f'Stage {stage}' if stage else 'The run'} failed: {failure}", "bold red", errors)
         say(f"Log: {log_path(settings)}" + (f" and {failure.log}" if failure.log else ""), to=errors)
         _say_how_to_resume(settings)
-        return 1
+        return 1, stage
     except Refusal as refusal:
         say(str(refusal), "bold red", errors)
         _say_what_is_running(settings)
-        return 2
+        return 2, stage
 
 
 def _say_how_to_resume(settings: Settings) -> None:

@@ -50,6 +50,20 @@ def test_intervals_are_as_wide_as_the_number_of_samples_says():
     assert summarise(answers[:1], 2)["confidence_interval"] == [1, 3]
 
 
+@pytest.mark.parametrize("prompts", [2, 5, 8])
+def test_the_interval_of_few_prompts_still_holds_the_truth_and_names_few_false_winners(prompts):
+    dice, trials, held, winners = np.random.default_rng(0), 150, 0, 0
+    for _ in range(trials):
+        ours, theirs = (
+            [answer(n, dice.binomial(1, dice.uniform(0.45, 0.55), 60).tolist()) for n in range(prompts)]
+            for _ in range(2)
+        )
+        low, high = by_source(ours, dict.fromkeys("01234567", "all"), 1)["all"]["confidence_interval"]
+        held += low < 1.5 < high
+        winners += np.prod(paired(ours, theirs, 1)["difference_interval"]) > 0
+    assert held > 0.9 * trials and winners < 0.1 * trials
+
+
 def test_each_group_has_its_own_length_and_count():
     answers = [
         answer("a", [0] * 10, prompt=122),

@@ -9,7 +9,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.agreement import PROBE_TOKENS, probe_starts
 from eagle3pipe.evaluation.figures import Replayed, summarise
 from eagle3pipe.evaluation.served import compare, measure_served, require_drafts
-from eagle3pipe.evaluation.timing import Trial
+from eagle3pipe.evaluation.timing import Trial, rate_of_a_stream
 from eagle3pipe.files import write_json
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.evaluate import EvaluateSettings
@@ -89,6 +89,11 @@ def test_an_inconclusive_comparison_of_the_first_release_is_no_agreement_either(
     for warnings in ([], ["The comparison with the replay is inconclusive: 29 of 31"]):
         write_json(stored.served, {"agrees": True, "warnings": warnings})
         assert stored.figures()["served"]["agrees"] == (not warnings)
+
+
+def test_answers_that_loop_do_not_speed_the_timing_up():
+    plain, looping = (list(range(100)), 2.0), ([7] * 100, 0.5)
+    assert (rate_of_a_stream([plain, looping]), rate_of_a_stream([looping])) == (50, 200)
 
 
 def test_a_server_that_did_not_speculate_gives_no_figure():

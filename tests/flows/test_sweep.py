@@ -43,3 +43,14 @@ def test_a_sweep_makes_one_load_outlives_a_diverged_run_and_shows_its_scores(lla
     output = ask("evaluate", worst["path"], *job.overrides, best["path"])
     assert f"Acceptance length:  {worst['acceptance_length']:.3f}" in output and "model loads: 1" in output
     assert "train.lr=0.01" in (job.folder / "report.html").read_text()
+
+
+def test_a_sweep_neither_redoes_nor_repeats_a_failure_that_all_its_runs_share(llama, prefect, tmp_path):
+    data = tiny.save_conversations(tmp_path / "chats.jsonl", 30)
+    job = Job(tmp_path / "run", f"model.path={llama}", f"data.path={data}")
+    sweeping = ["--multirun", "train.seed=1,2"]
+    with Command(job, *sweeping, "redo=train") as command:
+        assert "one run at a time" in command.ends_with(2)
+    with Command(job, *sweeping, "timeouts.extract=0.01", "retries.extract=0") as command:
+        output = command.ends_with(1)
+    assert "The sweep ends here" in output and "Run 2 of 2" not in output

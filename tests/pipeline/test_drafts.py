@@ -8,7 +8,8 @@ from huggingface_hub import constants
 
 from eagle3pipe.drafts.given import find_warm_start
 from eagle3pipe.drafts.stored import Draft
-from eagle3pipe.files import read_json
+from eagle3pipe.files import read_json, write_json
+from eagle3pipe.pipeline.report.summary import summary_lines
 from tests import tiny
 from tests.pipeline.runs import Job
 from tests.training.runs import flip_bit
@@ -76,7 +77,7 @@ def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, 
         (False, False, False),
     ]
     assert "on other prompts" in command("drafts", two.folder)[1]
-    assert "1 more were not measured" in command("export", two.folder, tmp_path / "out")[1]
+    assert "1 more are not ranked" in command("export", two.folder, tmp_path / "out")[1]
 
 
 def test_an_export_is_real_files_with_a_card_that_holds_nothing_local(two, listed, command, tmp_path, llama):
@@ -163,3 +164,46 @@ def test_a_folder_of_the_first_release_is_listed_and_exported_as_it_is(stored, l
     stored.run("evaluate.draft_tokens=2")
     stored.run()
     assert listed(stored) == [draft]
+
+
+@pytest.mark.parametrize("change", ["removed", "overwritten", "touched"])
+def test_a_draft_that_has_left_its_folder_is_not_recommended(copy, listed, command, tmp_path, change):
+    local = shutil.copytree(copy.folder / "draft", tmp_path / "local")
+    copy.evaluating(local).run()
+    copy.run()
+    weights = local / "model.safetensors"
+    {"removed": weights.unlink, "overwritten": lambda: flip_bit(weights, -4000), "touched": weights.touch}[
+        change
+    ]()
+    assert [each["ranked"] for each in listed(copy) if each["path"] == str(local)] == [change == "touched"]
+    assert ("gone or has changed" in command("drafts", copy.folder)[1]) == (change != "touched")
+
+
+def test_evaluate_takes_the_link_as_it_is_now(two):
+    job = two.but(f"evaluate.baseline={two.folder / 'draft'}").evaluating(two.folder / "draft")
+    job.run()
+    assert "evaluate.baseline" not in read_json(two.folder / "init_from.json")["links"]
+
+
+def test_a_doubtful_served_check_and_its_rates_are_never_left_out(stored, command, tmp_path):
+    """As the first release stored them."""
+    rates = {"tokens_per_second": 30, "tokens_per_second_without_draft": 20}
+    served = rates | {f"batched_{name}": 10 * rate for name, rate in rates.items()}
+    served |= {"acceptance_length": 1.001, "agrees": False, "warnings": []}
+    (evaluation,) = stored.folder.glob("evaluations/*")
+    write_json(evaluation / "served.json", served)
+    stored.run()
+    with stored.opened() as run:
+        summary = dict(summary_lines(run))
+    assert "300.0 against 200.0" in summary["Served by vLLM"] and "1.50 times" in summary["Its speed"]
+    told = [command("drafts", stored.folder)[1], command("export", stored.folder, tmp_path / "out")[1]]
+    for text in (*told, summary["Verdict"], (tmp_path / "out/README.md").read_text()):
+        assert "served, its acceptance length was 1.001" in text
+
+
+def test_a_draft_of_the_first_release_keeps_its_origin_when_its_training_goes(stored, command, tmp_path):
+    (training,) = stored.folder.glob("checkpoints/*")
+    assert "Removed" in command("clean", stored.folder, training, "--yes")[1]
+    command("export", stored.folder, tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text()
+    assert "recipe" in card and "made with" not in card

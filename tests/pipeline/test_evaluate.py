@@ -14,7 +14,7 @@ from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.store.record import loads_of
 from tests import tiny
 from tests.pipeline.proxy import proxied
-from tests.pipeline.runs import Job
+from tests.pipeline.runs import Job, once_extracted
 from tests.training.runs import edit_json, flip_bit
 
 MEASURES = ["prepare", "fetch", "extract", "evaluate"]
@@ -117,11 +117,34 @@ def test_a_temperature_takes_new_answers_and_no_training(copy):
             asked.append((request["temperature"], request["top_p"]))
 
     assert copy.run("evaluate.top_p=0.5") == []  # it changes no greedy answer
-    assert "Note" in said(copy)
     with proxied(copy, note) as watched:
         assert watched.run("evaluate.temperature=0.7", "evaluate.top_p=0.9") == ["extract", "evaluate"]
     assert set(asked) == {(0.7, 0.9)} and figures(copy)["temperature"] == 0.7
-    assert "Note" not in said(copy.but("evaluate.temperature=0.7", "evaluate.top_p=0.9"))
+
+
+def test_a_figure_is_called_flattered_while_any_of_its_prompts_chose_the_weights(copy, prompts):
+    for overrides, flattered in ((["evaluate.max_samples=2"], True), ([f"evaluate.path={prompts}"], False)):
+        copy.run(*overrides)
+        assert ("Note" in said(copy.but(*overrides))) == flattered
+
+
+def test_servers_of_the_user_are_not_trusted_with_a_draft_of_other_layers(job, draft):
+    edit_json(draft / "config.json", lambda config: config.update(eagle_aux_hidden_state_layer_ids=[1, 4, 6]))
+    job = job.but("engine.urls=['http://127.0.0.1:1']").evaluating(draft)
+    with pytest.raises(Refusal, match=r"model.layer_ids=\[1,4,6\]"):
+        job.artifacts()
+    assert job.but("model.layer_ids=[1,4,6]").artifacts().evaluation.store.layout.draft_layers == [1, 4, 6]
+
+
+def test_an_evaluation_leaves_an_interrupted_training_its_engine_and_its_redo(job, draft):
+    def fail():
+        raise KeyboardInterrupt
+
+    job = job.but("engine.keep=false", "engine.env.FOR=this test", "redo=prepare")
+    with pytest.raises(KeyboardInterrupt), once_extracted(1, fail):
+        job.run()
+    job.evaluating(draft).run("redo=null")
+    assert job.run("until=extract") == ["extract"] and len(loads_of(job.folder)) == 1
 
 
 def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(learnt, useless, prompts):
@@ -139,6 +162,11 @@ def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(l
     assert job.run(f"evaluate.baseline={draft}") == ["evaluate"]
     assert said(job.but(f"evaluate.baseline={draft}"))["Verdict"].startswith("These 24 prompts cannot tell")
     assert "Serve no draft" in said(job.but("hardware.step_costs={1:{1:9}}"))["Verdict"]
+    assert (
+        "Not known" in said(job.but("hardware.step_costs={1:{1:9}}", "hardware.step_costs=null"))["Its speed"]
+    )
+    with pytest.raises(Refusal, match="step_costs"):
+        job.but("hardware.step_costs={1:{}}").settings()
 
 
 def test_a_baseline_that_is_better_is_the_one_to_serve(job, learnt, useless, prompts):

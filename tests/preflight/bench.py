@@ -41,6 +41,7 @@ VLLM = {
             from_cli_args = staticmethod(lambda args: AsyncEngineArgs())
             def create_engine_config(self): ...
     """,
+    "config/observability.py": "per_request_spec_decode_metrics = 'none'",
     "config/speculative.py": "METHODS = ['eagle3', 'extract_hidden_states']",
     "distributed/kv_transfer/kv_connector/factory.py": """
         class ExampleHiddenStatesConnector:
@@ -155,6 +156,10 @@ class Bench:
             engine__backend="vllm", engine__python=sys.executable, engine__env__PYTHONPATH=str(self.site)
         )
         return self.gpus(**{"count": 1, **gpus})
+
+    def serving(self):
+        self.remaining = ["evaluate"]
+        return self.set(evaluate__serve=True)
 
     def patch_vllm(self, name, old, new):
         path = self.site / "vllm" / name

@@ -112,6 +112,10 @@ FAULTS = {
         lambda b: b.vllm().patch_vllm("config/speculative.py", "extract_hidden", "other"),
         *("vllm", "fail", "extract_hidden_states"),
     ),
+    "no metrics of drafts": (
+        lambda b: b.vllm().serving().patch_vllm("config/observability.py", "per_request", "all"),
+        *("vllm", "fail", "per-request metrics"),
+    ),
     "no connector": (lambda b: b.vllm().patch_vllm(FACTORY, "HiddenStates", ""), "vllm", "fail", "Connector"),
     "unknown argument": (
         lambda b: b.vllm().set(engine__args=["--fastest"]),

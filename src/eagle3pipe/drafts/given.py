@@ -162,33 +162,12 @@ def find_draft(source: str, run_dir: Path, setting: str | None = None) -> GivenD
     return found
 
 
-def pinned(source: str, run_dir: Path, setting: str) -> str:
-    """The run folder's own `draft` link moves on with each training, so a setting follows it only once."""
-    given, link, record = Path(source).expanduser(), run_dir.resolve() / "draft", run_dir / RECORD_FILE
-    if given.parent.resolve() / given.name != link:
-        return source
-    links = (read_if_whole(record) or {}).get("links", {})
-    if setting not in links:
-        if not link.exists():
-            raise Refusal(f"{setting}={source} does not exist yet.", "Train a draft there, or name another.")
-        links[setting] = (
-            _started_from(source, run_dir) if setting == INIT_FROM else None
-        ) or link.resolve().name
-        write_json(record, (read_if_whole(record) or {}) | {"links": links})
-    folder = run_dir / "drafts" / links[setting]
-    if link.resolve() != folder.resolve():
-        said = "%s=%s stays the draft that it first named here, %s. For the latest, give %s."
-        log.info(said, setting, source, folder, link.resolve())
-    return str(folder)
-
-
-def _started_from(source: str, run_dir: Path) -> str | None:
-    """The draft that the first release last took the link for. It noted only the digest."""
-    digest = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {}).get(source, {}).get("digest")
-    drafts = [
-        path.parent for path in run_dir.glob("drafts/*/config.json") if digest and not path.parent.suffix
-    ]
-    return next((each.name for each in drafts if find_draft(str(each), run_dir).digest == digest), None)
+def still_holds(folder: Path, digest: str, config: dict[str, Any], files: dict[str, list[int]]) -> bool:
+    """Whether a local draft is as it was found. Only files that were touched since are read."""
+    try:
+        return _from_folder("", "", folder, GivenDraft("", None, digest, config, files, "")).digest == digest
+    except (Refusal, OSError):
+        return False
 
 
 def _from_folder(source: str, title: str, folder: Path, earlier: GivenDraft | None) -> GivenDraft:

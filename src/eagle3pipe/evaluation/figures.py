@@ -14,8 +14,7 @@ from eagle3pipe.files import read_if_whole, write_json
 
 MOST_DRAFT_TOKENS = 7  # that are always replayed
 _RESAMPLES = 2000
-_INTERVAL = (0.025, 0.975)
-_FEWEST_PAIRS = 5  # one of two equal drafts wins on so many prompts in a row once in 32 times
+_FEWEST = 5  # prompts for an interval: one of two equal drafts wins on so many in a row once in 32 times
 _SHORTEST_CONTEXT = 128
 
 Figures = dict[str, Any]
@@ -74,7 +73,7 @@ def summarise(answers: list[Replayed], draft_tokens: int) -> Figures:
     counts = sorted({*range(1, MOST_DRAFT_TOKENS + 1), draft_tokens})
     return _length(by_sample, draft_tokens) | {
         "acceptance_by_position": [float((runs > position).mean()) for position in range(draft_tokens)],
-        "confidence_interval_by_position": np.quantile(shares, _INTERVAL, axis=0).T.tolist(),
+        "confidence_interval_by_position": [_interval(each, len(by_sample), 0, 1) for each in shares.T],
         "samples": len({each.sample_id for each in answers}),
         "tokens": sum(each.before_loop for each in answers),
         "accepted": int(runs.sum()),
@@ -102,10 +101,8 @@ def paired(ours: list[Replayed], theirs: list[Replayed], draft_tokens: int) -> F
     both = sorted(first.keys() & second.keys())
     sides = [{sample_id: side[sample_id] for sample_id in both} for side in (first, second)]
     means = [float(np.concatenate(list(side.values())).mean()) for side in sides]
-    interval = [-draft_tokens, draft_tokens]
-    if len(both) >= _FEWEST_PAIRS:
-        ahead, behind = (_resampled_shares(side, draft_tokens).sum(axis=1) for side in sides)
-        interval = np.quantile(ahead - behind, _INTERVAL).tolist()
+    ahead, behind = (_resampled_shares(side, draft_tokens).sum(axis=1) for side in sides)
+    interval = _interval(ahead - behind, len(both), -draft_tokens, draft_tokens)
     return {"difference": means[0] - means[1], "difference_interval": interval, "samples": len(both)}
 
 
@@ -124,11 +121,22 @@ def _grouped(
 
 
 def _length(by_sample: Runs, draft_tokens: int) -> Figures:
-    runs, interval = np.concatenate(list(by_sample.values())), [1, 1 + draft_tokens]
-    if len(by_sample) > 1:  # one prompt says nothing of others
-        interval = np.quantile(1 + _resampled_shares(by_sample, draft_tokens).sum(axis=1), _INTERVAL).tolist()
+    runs = np.concatenate(list(by_sample.values()))
+    lengths = 1 + _resampled_shares(by_sample, draft_tokens).sum(axis=1)
+    interval = _interval(lengths, len(by_sample), 1, 1 + draft_tokens)
     counts = {"samples": len(by_sample), "drafts": len(runs)}
     return {"acceptance_length": 1 + float(runs.mean()), "confidence_interval": interval, **counts}
+
+
+def _interval(resampled: npt.NDArray[np.float64], prompts: int, least: float, most: float) -> list[float]:
+    """For 95%. Resampling few prompts understates their spread, so it is widened as by Student's t."""
+    if prompts < _FEWEST:
+        return [least, most]
+    freedom = prompts - 1
+    student = 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3  # Fisher's series
+    low, middle, high = np.quantile(resampled, (0.025, 0.5, 0.975))
+    reach = np.array([low - middle, high - middle]) * student / 1.96 * (prompts / freedom) ** 0.5
+    return [float(each) for each in np.clip(middle + reach, least, most)]
 
 
 def _looping(answers: list[Replayed], draft_tokens: int) -> Figures:

@@ -37,7 +37,7 @@ def advise(costs: StepCosts, figures: Mapping[str, Any]) -> dict[str, dict[str, 
     return advice
 
 
-def speed_of(figures: Mapping[str, Any], given: StepCosts) -> dict[str, Any] | None:
+def speed_of(figures: Mapping[str, Any], given: StepCosts | None) -> dict[str, Any] | None:
     """`speed` of evaluation.json: by the served rates, or else by `hardware.step_costs`."""
     rates = figures.get("served", {}).get("by_streams", {})
     costs = {
@@ -48,6 +48,6 @@ def speed_of(figures: Mapping[str, Any], given: StepCosts) -> dict[str, Any] | N
         }
         for streams, rate in rates.items()
     }
-    advice = advise(costs or given, figures)
+    advice = advise(costs or given or {}, figures)
     by_streams = {streams: rates.get(streams, {}) | row for streams, row in advice.items()}
     return {"estimate": not rates, "by_streams": by_streams} if advice else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+from eagle3pipe.drafts.acceptance import before_loop
 from eagle3pipe.engine.client import Client, Reply, Request
 from eagle3pipe.progress import track
 from eagle3pipe.watchdog import Watch
@@ -19,6 +20,12 @@ class Trial:
     requests: list[Request]
     probes: list[Request]
     concurrency: int
+
+
+def rate_of_a_stream(timed: list[tuple[list[int], float]]) -> float:
+    """From answers and their seconds. Those that loop would flatter a draft, and count only if all do."""
+    timed = [(answer, seconds) for answer, seconds in timed if before_loop(answer) == len(answer)] or timed
+    return sum(len(answer) for answer, _ in timed) / sum(seconds for _, seconds in timed)
 
 
 async def run_trial(client: Client, trial: Trial, watch: Watch) -> dict[str, Any]:
@@ -40,14 +47,14 @@ async def run_trial(client: Client, trial: Trial, watch: Watch) -> dict[str, Any
 
     async def rate(at_once: int) -> float:
         """Tokens a second, prefill included. More requests keep all streams busy until the timed end."""
-        wanted, numbers, timed = max(at_once, _FEWEST_TIMED), count(), list[tuple[int, float]]()
+        wanted, numbers, timed = max(at_once, _FEWEST_TIMED), count(), list[tuple[list[int], float]]()
 
         async def stream() -> None:
             while len(timed) < wanted:
                 number, started = next(numbers), time.monotonic()
                 reply = await ask(replace(trial.requests[number % len(trial.requests)], seed=number))
                 if number < wanted:
-                    timed.append((len(reply.answer), time.monotonic() - started))
+                    timed.append((reply.answer, time.monotonic() - started))
                     progress.advance()
 
         tasks = [asyncio.create_task(stream()) for _ in range(at_once)]
@@ -57,8 +64,7 @@ async def run_trial(client: Client, trial: Trial, watch: Watch) -> dict[str, Any
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        tokens, seconds = map(sum, zip(*timed, strict=True))
-        return float(at_once * tokens / seconds)
+        return at_once * rate_of_a_stream(timed)
 
     with track("serve", total, "requests") as progress:
         return {

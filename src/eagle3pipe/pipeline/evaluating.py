@@ -85,6 +85,17 @@ def _is_replayed(measurement: Measurement) -> bool:
     return all(map(read_if_whole, (measurement.stored.replayed, measurement.stored.depths)))
 
 
+def write_down_first_release(record: RunRecord) -> None:
+    """Its drafts and scores can be told only by their trainings and by the latest inputs, which may go."""
+    ranking = Ranking(record)
+    for name, origin in ranking.origins.items():
+        if origin.target:
+            write_origin(record.folder, name, origin)
+    for score in ranking.scores:
+        if not read_if_whole(score.evaluation.about):
+            write_json(score.evaluation.about, score.about)
+
+
 class Evaluate(Stage):
     def inputs(self) -> Inputs:
         every, evaluate = measurements(self.at), self.settings.evaluate
@@ -95,10 +106,7 @@ class Evaluate(Stage):
         return {"evaluation": measurements(self.at)[0].stored.folder}
 
     def tidy(self) -> None:
-        """Scores of the first release can be told only by the latest inputs, which are about to change."""
-        for score in Ranking(RunRecord.load(self.at.root)).scores:
-            if not read_if_whole(score.evaluation.about):
-                write_json(score.evaluation.about, score.about)
+        write_down_first_release(RunRecord.load(self.at.root))
 
     def done(self) -> bool:
         first, *others = measurements(self.at)

@@ -13,7 +13,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import PARTIAL, atomic, read_json
 from eagle3pipe.hub import download
 from eagle3pipe.pipeline.ranking import Contender, Ranking, lead_of
-from eagle3pipe.pipeline.report.verdict import describe_measurement
+from eagle3pipe.pipeline.report.verdict import describe_measurement, served_doubts
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
 from eagle3pipe.target.facts import Target
@@ -39,11 +39,9 @@ def hand_on(run_dir: Path, destination: Path, name: str | None) -> list[str]:
     }
     settings, target = Settings(**stored), stored_target(folder)
     _write(destination, _files(chosen), _card(chosen, ranking, settings, target))
-    said = [f"Exported {ranking.title(chosen)} to {destination}."]
+    said = [f"Exported {ranking.title(chosen)} to {destination}.", *served_doubts(chosen)]
     if not name and (unranked := len(ranking.contenders) - len(ranking.ranked)) and ranking.ranked:
-        said.append(
-            f"{unranked} more were not measured on the latest prompts; `eagle3pipe drafts` lists them."
-        )
+        said.append(f"{unranked} more are not ranked; `eagle3pipe drafts` says why.")
     if target.local and target.path in (destination / CONFIG_FILE).read_text():
         said.append(f"Its {CONFIG_FILE} names the target by its local path, from which speculators loads it.")
     speculation = kind_reading(chosen.origin.config).speculation(destination, target)
@@ -141,6 +139,7 @@ def _scores(chosen: Contender, ranking: Ranking) -> str:
     rows |= {f"draft tokens: {label}": each for label, each in figures.get("by_draft_tokens", {}).items()}
     text = "\n## Acceptance length\n\n"
     text += f"Tokens for each pass of the target, replayed on {describe_measurement(figures)}.\n"
+    text += "".join(f"{doubt}\n" for doubt in served_doubts(chosen))
     if chosen.is_flattered:
         text += "These weights were chosen on the same prompts, which flatters the figures a little.\n"
     for other in ranking.ranked if chosen.ranked else []:

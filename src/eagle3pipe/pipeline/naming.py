@@ -1,11 +1,19 @@
 """Settings, completed from the drafts that they name."""
 
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 
-from eagle3pipe.drafts.given import BASELINE, INIT_FROM, find_warm_start, pinned
+from eagle3pipe.drafts.given import BASELINE, INIT_FROM, RECORD_FILE, GivenDraft, find_draft, find_warm_start
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.artifacts import given_drafts
 from eagle3pipe.settings import Settings
+from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
+
+log = logging.getLogger(__name__)
 
 
 def with_drafts(settings: Settings, named: Sequence[str] = ()) -> Settings:
@@ -13,17 +21,13 @@ def with_drafts(settings: Settings, named: Sequence[str] = ()) -> Settings:
 
     Refuses one that does not fit the target. With `named` drafts nothing is trained, and the first decides.
     """
-    folder, start, baseline = (
-        settings.run_dir,
-        None if named else settings.train.init_from,
-        settings.evaluate.baseline,
-    )
+    folder, baseline = settings.run_dir, settings.evaluate.baseline
+    start = None if named else settings.train.init_from
     if not (start or baseline or named):
         return settings
-    start, baseline = (
-        start and pinned(start, folder, INIT_FROM),
-        baseline and pinned(baseline, folder, BASELINE),
-    )
+    if not named:
+        start = start and _pinned(start, folder, INIT_FROM)
+        baseline = baseline and _pinned(baseline, folder, BASELINE)
     train = settings.train.model_copy(update={"init_from": start})
     evaluate = settings.evaluate.model_copy(update={"baseline": baseline})
     settings = settings.model_copy(update={"train": train, "evaluate": evaluate})
@@ -33,7 +37,60 @@ def with_drafts(settings: Settings, named: Sequence[str] = ()) -> Settings:
         draft.shape(target)
     if start and layer_ids is not None:
         drafts[0].check_layers(layer_ids, target)
+    if named and settings.engine.urls:
+        _require_captured(drafts[: len(named)], drafts[len(named) :], settings.model, target)
     if start or named:
         layer_ids = drafts[0].layer_ids(target)
-    more = sorted({layer for draft in drafts for layer in draft.layer_ids(target)})
-    return settings.model_copy(update={"model": settings.model.with_layers(layer_ids, more)})
+    model = settings.model.with_layers(layer_ids, _layers_of(drafts, target))
+    return settings.model_copy(update={"model": model})
+
+
+def _layers_of(drafts: list[GivenDraft], target: Target) -> list[int]:
+    return sorted({layer for draft in drafts for layer in draft.layer_ids(target)})
+
+
+def _require_captured(
+    named: list[GivenDraft], baseline: list[GivenDraft], model: ModelSettings, target: Target
+) -> None:
+    """The user's servers cannot be asked for their layers, and `engine command` knows only the settings."""
+    started = target.captured(model.with_layers(model.layer_ids, _layers_of(baseline, target)))
+    needed = target.captured(
+        model.with_layers(named[0].layer_ids(target), _layers_of(named + baseline, target))
+    )
+    if started.layer_ids != needed.layer_ids:
+        own = str(named[0].layer_ids(target)).replace(" ", "")
+        raise Refusal(
+            f"These drafts need layers {needed.layer_ids}, but by the settings the servers of engine.urls "
+            f"capture {started.layer_ids}.",
+            f"Give 'model.layer_ids={own}' here and to `eagle3pipe engine command`, start the servers anew, "
+            "and name only drafts of those layers.",
+        )
+
+
+def _pinned(source: str, run_dir: Path, setting: str) -> str:
+    """The run folder's own `draft` link moves on with each training, so a setting follows it only once."""
+    given, link, record = Path(source).expanduser(), run_dir.resolve() / "draft", run_dir / RECORD_FILE
+    if given.parent.resolve() / given.name != link:
+        return source
+    links = (read_if_whole(record) or {}).get("links", {})
+    if setting not in links:
+        if not link.exists():
+            raise Refusal(f"{setting}={source} does not exist yet.", "Train a draft there, or name another.")
+        links[setting] = (
+            _started_from(source, run_dir) if setting == INIT_FROM else None
+        ) or link.resolve().name
+        write_json(record, (read_if_whole(record) or {}) | {"links": links})
+    folder = run_dir / "drafts" / links[setting]
+    if link.resolve() != folder.resolve():
+        said = "%s=%s stays the draft that it first named here, %s. For the latest, give %s."
+        log.warning(said, setting, source, folder, link.resolve())
+    return str(folder)
+
+
+def _started_from(source: str, run_dir: Path) -> str | None:
+    """The draft that the first release last took the link for. It noted only the digest."""
+    digest = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {}).get(source, {}).get("digest")
+    drafts = [
+        path.parent for path in run_dir.glob("drafts/*/config.json") if digest and not path.parent.suffix
+    ]
+    return next((each.name for each in drafts if find_draft(str(each), run_dir).digest == digest), None)

@@ -28,12 +28,12 @@ class Origin:
     # Of a draft that was trained here:
     settings: dict[str, Any] = field(default_factory=dict)  # that decided it, by dotted name
     started_from: str | None = None  # a draft of this folder by its name, or another as it was given
-    chosen_on: str | None = None  # the id of the answers on which its weights were the best
+    chosen_on: list[str] = field(default_factory=list)  # the prompts on which its weights were the best
     facts: Facts = field(default_factory=dict)
     # Of one that was only measured:
     source: str | None = None  # a hub id, or a folder with its links resolved
     commit: str | None = None
-    files: list[str] = field(default_factory=list)
+    files: dict[str, list[int]] = field(default_factory=dict)  # as in GivenDraft
 
 
 def read_origin(run_dir: Path, name: str) -> Origin | None:
@@ -54,9 +54,7 @@ def own_name(source: str, run_dir: Path) -> str | None:
 
 def origin_of_given(draft: GivenDraft, target: Target) -> Origin:
     source = draft.source if draft.commit else str(draft.path("config.json").parent)
-    return Origin(
-        draft.config, target.folder.name, source=source, commit=draft.commit, files=list(draft.files)
-    )
+    return Origin(draft.config, target.folder.name, source=source, commit=draft.commit, files=draft.files)
 
 
 def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Origin:
@@ -75,7 +73,10 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Origi
     if commit := known.get(start, {}).get("commit"):
         facts["started from"] = f"`{start}`, revision `{commit}`"
     settings["train.init_from"] = start = start and (own_name(start, run_dir) or start)
-    return Origin(config, target.folder.name, settings, start, job.get("validation_prompts"), facts)
+    if not job.get("validation_prompts"):  # the first release exported the last weights, at another time
+        del facts["made with"]
+        return Origin(config, target.folder.name, settings, start, [], facts)
+    return Origin(config, target.folder.name, settings, start, job["validation_ids"], facts)
 
 
 def _describe_data(data: dict[str, Any], run_dir: Path) -> str:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from eagle3pipe.drafts.given import still_holds
 from eagle3pipe.drafts.kinds import kind_reading
 from eagle3pipe.drafts.stored import CONFIG_FILE
 from eagle3pipe.errors import Refusal
@@ -60,7 +61,8 @@ class Contender:
     folder: Path  # that a server is given
     origin: Origin
     score: Score | None  # on the latest prompts if it has one, else its newest
-    ranked: bool  # its score is on the latest prompts
+    ranked: bool  # its score is on the latest prompts, and it can be served
+    is_gone: bool  # from the folder where it was measured
 
     @property
     def path(self) -> str:
@@ -68,10 +70,9 @@ class Contender:
 
     @property
     def is_flattered(self) -> bool:
-        """Whether its weights were chosen on the answers that it is scored on."""
-        return bool(
-            self.score and self.origin.chosen_on and self.origin.chosen_on == self.score.about["answers"]
-        )
+        """Whether its weights were chosen on prompts that it is scored on."""
+        answers = load_replayed(self.score.evaluation.depths) if self.score else None
+        return not set(self.origin.chosen_on).isdisjoint(each.sample_id for each in answers or [])
 
 
 class Ranking:
@@ -131,12 +132,15 @@ class Ranking:
     @cached_property
     def contenders(self) -> list[Contender]:
         """The best first. The baseline wins a tie, since it is served already."""
-        found = []
+        found, just_measured = [], (self.latest and self.latest.about["draft"], self.baseline)
         for name, origin in self.origins.items():
             own = [each for each in self.scores if each.about["draft"] == name]
             alike = [each for each in own if self.latest and each.is_like(self.latest)]
             score = next(reversed(alike or own), None)
-            found.append(Contender(name, self._folder_of(name, origin), origin, score, bool(alike)))
+            folder, local = self._folder_of(name, origin), bool(origin.source and not origin.commit)
+            gone = local and not still_holds(folder, name, origin.config, origin.files)
+            ranked = bool(alike) and (name in just_measured or not gone)
+            found.append(Contender(name, folder, origin, score, ranked, gone))
         return sorted(
             found,
             key=lambda each: (
@@ -168,6 +172,7 @@ class Ranking:
             or name == each.path
             or each.folder.resolve() in (Path(name).expanduser().resolve(), (self._root / name).resolve())
         ]
+        found = [each for each in found if not each.is_gone] or found  # a folder may have held several
         if len(found) != 1:
             known = ", ".join(each.name for each in found or self.contenders)
             what = f"{len(found)} drafts" if found else "no draft"
@@ -197,7 +202,8 @@ class Ranking:
         marks = {
             "best": contender in self.ranked[:1],
             "baseline": contender.name == self.baseline,
-            unranked: not contender.ranked,
+            "its folder is gone or has changed": contender.is_gone,
+            unranked: not (contender.ranked or contender.is_gone),
         }
         return [mark for mark, holds in marks.items() if holds]
 

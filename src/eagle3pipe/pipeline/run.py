@@ -111,7 +111,7 @@ class Run:
             with explaining(self.settings):
                 worked = self._preflight() if name == "preflight" else self._watched_work(name)
                 entry.status = "done"
-                if name == self.stage_names[-1]:
+                if name == self.stage_names[-1] and (self.artifacts.trains or self.settings.redo):
                     self.record.redoing = None
                 self.record.save()
         except BaseException:

@@ -27,6 +27,7 @@ from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import save_job
 from eagle3pipe.store.ledger import READY
 from eagle3pipe.store.lost_answers import recover_answers
+from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.rounds import count_published
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.target.resolve import require_unchanged
@@ -163,8 +164,13 @@ class Extract(Stage):
             if self.at.trains:
                 self.at.rounds.advance(engines)
                 self.at.rounds.free(engines)
-            else:
+            elif not self._training_is_extracting():
                 engines.finish()
+
+    def _training_is_extracting(self) -> bool:
+        """Then the engine stays, so that resuming the folder's training needs no load."""
+        entry = RunRecord.load(self.at.root).stages["extract"]
+        return "shards" in entry.artifacts and entry.status == "failed"
 
     def _within_budget(self, work: Work, engines: Engines) -> None:
         budget, shards = self.settings.shards.disk_budget, self.at.root / "shards"

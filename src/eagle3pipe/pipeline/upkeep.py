@@ -21,7 +21,8 @@ from eagle3pipe.target.resolve import stored_target
 def _prepared(record: RunRecord, role: str) -> Path:
     if record.artifact("samples") is None or (path := record.artifact(role)) is None:
         raise Refusal(
-            f"{record.folder} has no prepared samples yet.", "Run the pipeline with until=prepare first."
+            f"{record.folder} has no prepared samples of a training yet.",
+            "Run `eagle3pipe train` with until=prepare first.",
         )
     return path
 

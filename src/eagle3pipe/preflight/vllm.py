@@ -43,6 +43,8 @@ def check_vllm(case: Case) -> Finding:
             lacking.append("the extract_hidden_states method")
         if "ExampleHiddenStatesConnector" not in vllm.read(_CONNECTORS):
             lacking.append("the ExampleHiddenStatesConnector")
+    if case.serves and "per_request_spec_decode_metrics" not in vllm.read("config/observability.py"):
+        lacking.append("the per-request metrics of drafts, which evaluate.serve=true reads")
     if lacking:
         return Finding("fail", f"vLLM {vllm.version} in {python} lacks {' and '.join(lacking)}.", INSTALL_FIX)
     if vllm.outdated:

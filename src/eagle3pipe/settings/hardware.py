@@ -27,9 +27,11 @@ class HardwareSettings(Section):
     """The newest CUDA that the described machine's driver supports, such as `13.0`, as `nvidia-smi` says."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables, such as NCCL's, for both the engine and the training ranks."""
-    step_costs: dict[PositiveInt, dict[PositiveInt, PositiveFloat]] = Field(default_factory=dict)
+    step_costs: dict[PositiveInt, Annotated[dict[PositiveInt, PositiveFloat], Field(min_length=1)]] | None = (
+        None
+    )
     """What a step with a draft costs, in steps without one: by streams, then by draft tokens. The
-    [estimate of speed](evaluation.md#speed) comes from it."""
+    [estimate of speed](evaluation.md#speed) comes from it; `null` drops a preset's."""
 
     @model_validator(mode="after")
     def _described_in_full(self) -> Self:

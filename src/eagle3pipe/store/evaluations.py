@@ -44,5 +44,8 @@ class StoredEvaluation:
         if served := read_if_whole(self.served):
             # The first release recorded a comparison that was inconclusive as agreement.
             served["agrees"] &= not any("inconclusive" in each for each in served["warnings"])
-            figures["served"] = served
+            alone = {
+                name: served.get(name) for name in ("tokens_per_second", "tokens_per_second_without_draft")
+            }
+            figures["served"] = {"by_streams": {"1": alone}} | served  # nor did it note its batches' size
         return {"temperature": 0.0, "top_p": 1.0} | figures

@@ -8,7 +8,7 @@ from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.ranking import Ranking
-from eagle3pipe.pipeline.report.verdict import verdict
+from eagle3pipe.pipeline.report.verdict import describe_rates, verdict
 from eagle3pipe.pipeline.run import Run
 
 UNKNOWN_SPEED = "Not known. evaluate.serve=true measures it, and hardware.step_costs gives an estimate."
@@ -28,10 +28,16 @@ class Findings:
         return speed_of(score.figures, self._settings.hardware.step_costs) if score else None
 
     @property
+    def served_rates(self) -> str | None:
+        """Of the measured draft, unless `speed` has them all."""
+        served = self.measured.score and self.measured.score.figures.get("served")
+        if not served or (self.measured is self.best and "agreement" in served):
+            return None
+        return describe_rates(served)
+
+    @property
     def verdict(self) -> str:
         said = verdict(self.ranking)
-        if self.best.score and (served := self.best.score.figures.get("served")) and not served["agrees"]:
-            said += " But vLLM has not been shown to draft as the replay does."
         rows = self.speed["by_streams"].values() if self.speed else []
         if self.speed and not any(row["recommended_draft_tokens"] for row in rows):
             how = "by the estimate" if self.speed["estimate"] else "as measured"

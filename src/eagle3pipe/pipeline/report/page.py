@@ -11,7 +11,7 @@ from eagle3pipe.pipeline.ranking import Contender, lead_of
 from eagle3pipe.pipeline.report.charts import Chart, line_chart
 from eagle3pipe.pipeline.report.findings import UNKNOWN_SPEED, Findings
 from eagle3pipe.pipeline.report.summary import describe_extraction
-from eagle3pipe.pipeline.report.verdict import caveats, describe_advice, describe_measurement
+from eagle3pipe.pipeline.report.verdict import FROM_STEP_COSTS, caveats, describe_advice, describe_measurement
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.pipeline.status import extracted
 from eagle3pipe.redaction import hide_in
@@ -40,6 +40,8 @@ def write_report(run: Run) -> None:
         "measurement": describe_measurement(figures),
         "speed": found.speed,
         "unknown_speed": UNKNOWN_SPEED,
+        "from_step_costs": FROM_STEP_COSTS,
+        "served_rates": found.served_rates,
         "title": ranking.title(found.measured),
         "evaluation": figures,
         "caveats": caveats(found.measured),

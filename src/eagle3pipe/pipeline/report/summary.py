@@ -54,7 +54,8 @@ def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
             if served["agrees"] and agreement
             else ""
         )
-        lines.append(("Served by vLLM", f"{served['acceptance_length']:.3f}{same}"))
+        rates = f"; {found.served_rates}" if found.served_rates else ""
+        lines.append(("Served by vLLM", f"{served['acceptance_length']:.3f}{same}{rates}"))
         lines += [("WARNING", warning) for warning in served["warnings"]]
     speed = describe_speed(found.speed, figures["draft_tokens"]) if found.speed else [UNKNOWN_SPEED]
     return [

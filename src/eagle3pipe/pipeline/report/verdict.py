@@ -6,11 +6,27 @@ from typing import Any
 from eagle3pipe.evaluation.figures import Figures
 from eagle3pipe.pipeline.ranking import Contender, Ranking, Score, lead_of
 
+FROM_STEP_COSTS = "from hardware.step_costs (the presets' are for Kimi on eight SM120 cards)"
+
 
 def verdict(ranking: Ranking) -> str:
-    """The best draft against the baseline, and against the next best."""
     if not ranking.ranked:
         return "No draft has been measured here."
+    return " ".join([_comparison(ranking), *served_doubts(ranking.ranked[0])])
+
+
+def served_doubts(contender: Contender) -> list[str]:
+    served = contender.score and contender.score.figures.get("served")
+    if not served or served["agrees"]:
+        return []
+    return [
+        "But vLLM has not been shown to draft as the replay does: served, its acceptance length was "
+        f"{served['acceptance_length']:.3f}."
+    ]
+
+
+def _comparison(ranking: Ranking) -> str:
+    """The best draft against the baseline, and against the next best."""
     best, *others = ranking.ranked
     ours, title = _score(best), ranking.title(best)
     if not others:
@@ -65,8 +81,8 @@ def describe_measurement(figures: Figures) -> str:
 
 def describe_speed(speed: Mapping[str, Any], draft_tokens: int) -> list[str]:
     """A heading, and a line for each number of streams."""
-    lines = ["An estimate from hardware.step_costs" if speed["estimate"] else "Measured in vLLM"]
-    lines[0] += f", with {draft_tokens} draft tokens against no draft:"
+    how = f"An estimate {FROM_STEP_COSTS}" if speed["estimate"] else "Measured in vLLM"
+    lines = [f"{how}, with {draft_tokens} draft tokens against no draft:"]
     for streams, row in speed["by_streams"].items():
         line = f"{streams} stream{'s' * (streams != '1')}: {row['speedup']:.2f} times as fast"
         if "tokens_per_second" in row:
@@ -74,6 +90,13 @@ def describe_speed(speed: Mapping[str, Any], draft_tokens: int) -> list[str]:
             line += " ({:,.1f} against {:,.1f} tokens/s)".format(*rates)
         lines.append(f"{line}; {describe_advice(row, draft_tokens)}")
     return lines
+
+
+def describe_rates(served: Mapping[str, Any]) -> str:
+    return (
+        "{tokens_per_second:,.1f} tokens/s against {tokens_per_second_without_draft:,.1f} without a draft; "
+        "in batches {batched_tokens_per_second:,.1f} against {batched_tokens_per_second_without_draft:,.1f}"
+    ).format_map(served)
 
 
 def describe_advice(row: Mapping[str, Any], draft_tokens: int) -> str:
