@@ -29,6 +29,7 @@ LONGER = [
     "data.max_length=512",
     "data.max_new_tokens=200",
     "data.held_out=0.1",
+    "evaluate.temperature=0",
     "shards.max_tokens=2048",
     "train.batch_tokens=4096",
     "train.epochs=4",

@@ -133,7 +133,7 @@ def test_servers_of_the_user_are_not_trusted_with_a_draft_of_other_layers(job, d
     job = job.but("engine.urls=['http://127.0.0.1:1']").evaluating(draft)
     with pytest.raises(Refusal, match=r"model.layer_ids=\[1,4,6\]"):
         job.artifacts()
-    assert job.but("model.layer_ids=[1,4,6]").artifacts().evaluation.store.layout.draft_layers == [1, 4, 6]
+    assert job.but("model.layer_ids=[1,4,6]").artifacts().settings.model.layer_ids == [1, 4, 6]
 
 
 def test_an_evaluation_leaves_an_interrupted_training_its_engine_and_its_redo(job, draft):
