@@ -1,6 +1,7 @@
 """A tiny Kimi that has learnt to continue a text. A random one's layers all hold much the same: the token."""
 
 import json
+from functools import partial
 from pydoc_data.topics import topics
 
 import torch
@@ -16,10 +17,20 @@ BEFORE = [IDS["<|im_user|>"], *b"user", IDS["<|im_middle|>"]]
 BETWEEN = [IDS["<|im_end|>"], IDS["<|im_assistant|>"], *b"assistant", IDS["<|im_middle|>"], IDS["<think>"]]
 
 
-def teach_kimi(device="cuda", steps=1000):
+def all_at_once(experts, states, chosen, weights):
+    """The same result as transformers' loop, which waits for the GPU at every expert."""
+    shares = weights.new_zeros(len(states), len(experts.down_proj)).scatter(1, chosen, weights)
+    gate, up = torch.einsum("th,eih->tei", states, experts.gate_up_proj).chunk(2, dim=-1)
+    inner = torch.nn.functional.silu(gate) * up * shares[..., None]
+    return torch.einsum("tei,ehi->th", inner, experts.down_proj)
+
+
+def teach_kimi(device="cuda", steps=600):
     config = build_kimi().config
-    config.initializer_range, config._experts_implementation = 0.02, "eager"
+    config.initializer_range = 0.02
     model = DeepseekV3ForCausalLM(config).to(device)
+    for layer in model.model.layers[config.first_k_dense_replace :]:
+        layer.mlp.experts.forward = partial(all_at_once, layer.mlp.experts)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 2e-3, steps, pct_start=0.1, cycle_momentum=False

@@ -1,6 +1,6 @@
 """A draft's README.md. Its facts hold no local path and nothing of the data, so that it can be published."""
 
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 from eagle3pipe.drafts.kind import Shape
@@ -14,6 +14,12 @@ Facts = dict[str, str]
 
 def public_name(target: Target) -> str:
     return Path(target.path).name if target.local else target.path
+
+
+def versions() -> str:
+    """A checkout that is run without being installed has none of its own."""
+    names = "eagle3pipe", "speculators", "torch"
+    return ", ".join(f"{name} {found.version}" for name in names for found in distributions(name=name))
 
 
 def shape_facts(shape: Shape, layer_ids: list[int], target: Target) -> Facts:
@@ -40,7 +46,7 @@ def training_facts(training: Path, target: Target) -> Facts:
         "recipe": f"{train.optimizer} at {train.peak_lr(target.hidden_size):.3g}, "
         f"{train.loss} loss on {train.ttt_steps} positions, seed {train.seed}",
         "fingerprint": f"`{training.name}`",
-        "made with": ", ".join(f"{name} {version(name)}" for name in ("eagle3pipe", "speculators", "torch")),
+        "made with": versions(),
     }
     for line in metrics:
         if (line["kind"], line["step"]) == ("validation", chosen):

@@ -1,10 +1,10 @@
 """`report.html`: one page that needs no network, no script and no other file."""
 
-from importlib.metadata import version
 from typing import Any
 
 import jinja2
 
+from eagle3pipe.drafts.card import versions
 from eagle3pipe.files import atomic, read_if_whole, read_json
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.ranking import Contender, lead_of
@@ -132,5 +132,5 @@ def _provenance(run: Run, draft: Contender) -> dict[str, str]:
         **(of_training if at.trains else {}),
         "Evaluation prompts": run.settings.evaluate.path or "the held-out split",
         "Draft": draft.path,
-        "Versions": ", ".join(f"{name} {version(name)}" for name in ("eagle3pipe", "speculators", "torch")),
+        "Versions": versions(),
     }
