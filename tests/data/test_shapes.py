@@ -15,7 +15,7 @@ SYSTEM = {"role": "system", "content": "S"}
 
 
 def read(row, answers=True, **source):
-    return read_row(Row("file", 1, json.dumps(row)), Reading(Source(**source), answers)).messages
+    return read_row(Row("file", 1, json.dumps(row)), Reading(Source(**source), answers))[0].messages
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,9 @@ def _runs(accepted: list[int], length: int) -> list[int]:
 
 
 def _doubts(agreement: dict[str, Any]) -> list[str]:
-    found = f"{agreement['rate'] or 0:.1%} of {agreement['drafts']:,} drafts were accepted as the replay says"
+    found = "no draft could be compared"
+    if count := agreement["drafts"]:
+        found = f"{agreement['rate']:.1%} of {count:,} drafts were accepted as the replay says"
     if agreement["verdict"] == "disagrees":
         return [
             f"THE SERVED DRAFT DISAGREES WITH THE REPLAY: only {found}. Trust the served figure. vLLM gives "

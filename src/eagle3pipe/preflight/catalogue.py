@@ -115,8 +115,8 @@ CATALOGUE = [
     Entry("servers", machine.check_servers, lambda case: case.will("extract") and case.settings.engine.urls),
     Entry("tokenizer", data.check_tokenizer, _prepares, ("model",)),
     Entry("data", data.check_data, _prepares),
-    Entry("plan", plan.check_plan, _fills_disk, ("model", "tokenizer", "data", "draft")),
-    Entry("disk", disk.check_disk, _fills_disk, ("model", "tokenizer", "data", "draft")),
+    Entry("plan", plan.check_plan, _fills_disk, ("model", "layers", "tokenizer", "data", "draft")),
+    Entry("disk", disk.check_disk, _fills_disk, ("model", "layers", "tokenizer", "data", "draft")),
     Entry(
         "train_step",
         rehearsal.check_train_step,
