@@ -50,7 +50,7 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Answered:
     answer: list[int]
     accepted: list[int]  # draft tokens at each step, if the server speculates and was started to tell
 
@@ -104,12 +104,12 @@ class Client:
                 return dict(model)
         raise RequestFailed("/v1/models names no model", 200)
 
-    async def answer(self, request: Request) -> Reply:
+    async def answer(self, request: Request) -> Answered:
         """Without states, from any server."""
         match reply := await self._completions(request):
             case {"choices": [{"token_ids": list(answer)}, *_]}:
                 drafts = (reply.get("metrics") or {}).get("speculative_decoding") or {}
-                return Reply(answer, drafts.get("per_step_accepted") or [])
+                return Answered(answer, drafts.get("per_step_accepted") or [])
         raise RequestFailed("the reply has no token ids")
 
     async def complete(self, request: Request) -> Completion:

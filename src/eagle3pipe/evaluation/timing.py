@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from eagle3pipe.drafts.acceptance import before_loop
-from eagle3pipe.engine.client import Client, Reply, Request
+from eagle3pipe.engine.client import Answered, Client, Request
 from eagle3pipe.progress import track
 from eagle3pipe.watchdog import Watch
 
@@ -34,7 +34,7 @@ async def run_trial(client: Client, trial: Trial, watch: Watch) -> dict[str, Any
     total = len(trial.requests) + len(trial.probes) + sum(max(each, _FEWEST_TIMED) for each in streams)
     slots = asyncio.Semaphore(trial.concurrency)
 
-    async def ask(request: Request) -> Reply:
+    async def ask(request: Request) -> Answered:
         reply = await client.answer(request)
         watch.moved(pace="steady")
         return reply

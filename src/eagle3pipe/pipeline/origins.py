@@ -22,7 +22,7 @@ _DECIDING = {
 
 
 @dataclass(frozen=True)
-class Origin:
+class DraftOrigin:
     config: dict[str, Any]  # its config.json
     target: str | None = None  # the name of its folder in target/
     # Of a draft that was trained here:
@@ -36,12 +36,12 @@ class Origin:
     files: dict[str, list[int]] = field(default_factory=dict)  # as in GivenDraft
 
 
-def read_origin(run_dir: Path, name: str) -> Origin | None:
+def read_origin(run_dir: Path, name: str) -> DraftOrigin | None:
     stored = read_if_whole(run_dir / "origins" / f"{name}.json")
-    return Origin(**stored) if stored else None
+    return DraftOrigin(**stored) if stored else None
 
 
-def write_origin(run_dir: Path, name: str, origin: Origin) -> None:
+def write_origin(run_dir: Path, name: str, origin: DraftOrigin) -> None:
     if read_origin(run_dir, name) != origin:
         write_json(run_dir / "origins" / f"{name}.json", asdict(origin))
 
@@ -52,12 +52,14 @@ def own_name(source: str, run_dir: Path) -> str | None:
     return folder.name if folder.parent == (run_dir / "drafts").resolve() else None
 
 
-def origin_of_given(draft: GivenDraft, target: Target) -> Origin:
+def origin_of_given(draft: GivenDraft, target: Target) -> DraftOrigin:
     source = draft.source if draft.commit else str(draft.path("config.json").parent)
-    return Origin(draft.config, target.folder.name, source=source, commit=draft.commit, files=draft.files)
+    return DraftOrigin(
+        draft.config, target.folder.name, source=source, commit=draft.commit, files=draft.files
+    )
 
 
-def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Origin:
+def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> DraftOrigin:
     run_dir, job = training.folder.parents[1], training.job
     target, sections = stored_target(training.folder / job["target"]), job["settings"]
     start = job["train"]["init_from"]
@@ -75,8 +77,8 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Origi
     settings["train.init_from"] = start = start and (own_name(start, run_dir) or start)
     if not job.get("validation_prompts"):  # the first release exported the last weights, at another time
         del facts["made with"]
-        return Origin(config, target.folder.name, settings, start, [], facts)
-    return Origin(config, target.folder.name, settings, start, job["validation_ids"], facts)
+        return DraftOrigin(config, target.folder.name, settings, start, [], facts)
+    return DraftOrigin(config, target.folder.name, settings, start, job["validation_ids"], facts)
 
 
 def _describe_data(data: dict[str, Any], run_dir: Path) -> str:

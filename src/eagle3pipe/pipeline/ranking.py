@@ -15,7 +15,7 @@ from eagle3pipe.evaluation.figures import Figures, load_replayed, paired
 from eagle3pipe.files import read_if_whole
 from eagle3pipe.hub import cache_folder
 from eagle3pipe.pipeline.inventory import Inventory
-from eagle3pipe.pipeline.origins import Origin, origin_of_trained, read_origin
+from eagle3pipe.pipeline.origins import DraftOrigin, origin_of_trained, read_origin
 from eagle3pipe.pipeline.slips import typed
 from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
 from eagle3pipe.store.record import RunRecord
@@ -59,7 +59,7 @@ def lead_of(ours: Score, theirs: Score) -> Figures:
 class Contender:
     name: str
     folder: Path  # that a server is given
-    origin: Origin
+    origin: DraftOrigin
     score: Score | None  # on the latest prompts if it has one, else its newest
     ranked: bool  # its score is on the latest prompts, and it can be served
     is_gone: bool  # from the folder where it was measured
@@ -80,7 +80,7 @@ class Ranking:
         self._record, self._root, self._stock = record, record.folder.absolute(), Inventory(record)
 
     @cached_property
-    def origins(self) -> dict[str, Origin]:
+    def origins(self) -> dict[str, DraftOrigin]:
         found = {
             path.stem: read_origin(self._root, path.stem)
             for path in sorted(self._root.glob("origins/*.json"))
@@ -91,7 +91,7 @@ class Ranking:
                 origins[folder.name] = origin
         return origins
 
-    def _unrecorded(self, draft: Path) -> Origin | None:
+    def _unrecorded(self, draft: Path) -> DraftOrigin | None:
         """A draft of the first release has no record of its own."""
         with suppress(OSError, ValueError):  # the export stage will make it again
             config = json.loads((draft / CONFIG_FILE).read_bytes())
@@ -99,7 +99,7 @@ class Ranking:
                 if training.draft == draft and training.job:
                     with suppress(OSError, Refusal):  # its target has been cleaned away
                         return origin_of_trained(training, config)
-            return Origin(config)
+            return DraftOrigin(config)
         return None
 
     @cached_property
@@ -150,7 +150,7 @@ class Ranking:
             ),
         )
 
-    def _folder_of(self, name: str, origin: Origin) -> Path:
+    def _folder_of(self, name: str, origin: DraftOrigin) -> Path:
         if origin.source and origin.commit:
             return cache_folder(origin.source) / "snapshots" / origin.commit
         return Path(origin.source) if origin.source else self._root / "drafts" / name
