@@ -65,7 +65,8 @@ def test_held_out_loss_falls_and_each_sample_is_used_once_an_epoch(target, tmp_p
     kept = list(run.folder.glob("step-*"))
     assert len(kept) == 3
     planned = checkpoint_bytes(shape_of(run.job.draft, target), run.job.train, target.hidden_size)
-    assert planned == pytest.approx(4 * size_of(kept[0]), rel=0.03)
+    (best,) = run.folder.glob("best-*")
+    assert planned == pytest.approx(4 * size_of(kept[0]) + size_of(best), rel=0.03)
 
 
 def test_long_short_and_split_samples_are_all_trained(target, tmp_path):

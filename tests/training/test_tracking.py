@@ -13,6 +13,8 @@ from eagle3pipe.training.tracking import following_metrics, log_evaluation, wand
 from tests.training.runs import Run
 from tests.training.wandb_server import wandb_server
 
+ROWS = list(enumerate([1, 1, 2, 2, 3, 3, 3], 1))  # each step, its validation, and then the evaluation
+
 
 @pytest.fixture(autouse=True)
 def _not_logged_in(tmp_path, monkeypatch):
@@ -61,11 +63,11 @@ def test_one_offline_run_goes_on_across_processes(target, tmp_path, monkeypatch)
     files = sorted(run.folder.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     rows = [row for path in files for row in history(path)]
-    assert [(row["_step"], row["step"]) for row in rows] == [(1, 1), (2, 2), (3, 3), (4, 3), (5, 3)]
-    assert [row["train/loss"] for row in rows[:3]] == [record["loss"] for record in run.metrics()]
+    assert [(row["_step"], row["step"]) for row in rows] == ROWS
+    assert [row["train/loss"] for row in rows[:6:2]] == [record["loss"] for record in run.metrics()]
     wanted = ("lr", "tokens_per_second", "memory_bytes", "loss_by_position/3", "accuracy_by_position/1")
-    assert all(f"train/{name}" in rows[0] for name in wanted) and "validation/loss" in rows[3]
-    assert rows[4]["evaluation/acceptance_length"] == 1.5
+    assert all(f"train/{name}" in rows[0] for name in wanted) and "validation/loss" in rows[5]
+    assert rows[6]["evaluation/acceptance_length"] == 1.5
 
 
 @pytest.mark.parametrize("forgetful", [False, True], ids=["", "step reads 0 after a resume"])
@@ -82,9 +84,9 @@ def test_a_logged_in_user_gets_each_line_once_in_one_run(target, tmp_path, monke
             run.train()
         log_evaluation(run.folder, {"acceptance_length": 1.5})
     [rows] = [list(map(json.loads, lines)) for lines in runs.values()]
-    assert [(row["_step"], row["step"]) for row in rows] == [(1, 1), (2, 2), (3, 3), (4, 3), (5, 3)]
-    assert [row["train/loss"] for row in rows[:3]] == [record["loss"] for record in run.metrics()]
-    assert rows[4]["evaluation/acceptance_length"] == 1.5 and "W&B did not" not in caplog.text
+    assert [(row["_step"], row["step"]) for row in rows] == ROWS
+    assert [row["train/loss"] for row in rows[:6:2]] == [record["loss"] for record in run.metrics()]
+    assert rows[6]["evaluation/acceptance_length"] == 1.5 and "W&B did not" not in caplog.text
 
 
 def test_a_server_that_never_answers_costs_a_warning(target, tmp_path, monkeypatch, caplog):
