@@ -7,7 +7,6 @@ import pytest
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import size_of
-from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.pipeline.training import job_of
 from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
@@ -120,10 +119,10 @@ def test_the_latest_draft_keeps_what_it_was_made_from(copy, command):
     assert artifacts(copy) >= real and copy.run() == []
 
 
-def test_once_replaced_only_answers_and_drafts_stay_until_they_are_named(copy, command):
+def test_once_replaced_only_answers_drafts_and_scores_stay_until_they_are_named(copy, command):
     at, real = copy.artifacts(), artifacts(copy)
     kept = at.training.answers.path, at.draft_folder
-    gone = {at.training.store.folder, at.training_folder, measurements(at)[0].stored.folder}
+    gone = {at.training.store.folder, at.training_folder}
     job = copy.but("data.temperature=0.5", "train.max_steps=1")
     job.run()
     with pytest.raises(Refusal, match="`eagle3pipe clean` can remove shards"):
