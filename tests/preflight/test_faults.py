@@ -269,6 +269,12 @@ def test_the_healthy_job_passes_with_vllm(bench):
     assert {"vllm", "vllm_args", "vllm_api", "vllm_files", "eagle3", "driver", "kernels"} <= set(checks)
 
 
+def test_beside_the_embedded_engine_only_the_serving_command_is_given_to_vllm(bench):
+    bench.vllm().serving().set(engine__backend="transformers").remaining = ["extract", "evaluate"]
+    assert bench.run()["vllm_args"].status == "pass"
+    assert bench.set(engine__args=["--no-such-option"]).run()["vllm_args"].status == "fail"
+
+
 def test_a_second_copy_of_the_weights_is_not_held_against_the_memory(bench):
     bench.vllm().index()
     before = bench.run()["memory"]

@@ -54,10 +54,11 @@ def check_vllm(case: Case) -> Finding:
 
 
 def check_vllm_args(case: Case) -> Finding:
-    launches = case.launches
+    embedded = case.extracts_here and case.settings.engine.backend != "vllm"
+    launches = case.launches[embedded:]
     if case.found_vllm is None:
         raise CannotRun(f"It needs vLLM; see `vllm`. The command would be: {shlex.join(launches[0].command)}")
-    if case.attached and len(launches) == 1:
+    if case.attached and not case.serves:
         return Finding("pass", "The resident engine runs with these arguments.")
     findings = [_try_arguments(case, launch) for launch in launches]
     return worst([finding for finding in findings if finding.status != "pass"], findings[0].message)
