@@ -44,13 +44,13 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     def takes_run(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        sub.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+        sub.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="such as runs/smollm2_135m")
         return sub
 
     train = takes_settings(command("train", "run or resume the pipeline"))
     train.add_argument("-m", "--multirun", action="store_true", help="one run for each of NAME=A,B,C")
     train.epilog = epilog
-    evaluate = command("evaluate", "measure drafts on the evaluation prompts, without training")
+    evaluate = command("evaluate", "measure drafts on evaluate.path or held-out prompts, without training")
     evaluate.add_argument("first", metavar="DRAFT", help="one or more folders or hub ids")
     for sub in (train, takes_settings(evaluate)):
         sub.add_argument(
@@ -58,8 +58,8 @@ def build_parser() -> argparse.ArgumentParser:
         )
     drafts = takes_run(command("drafts", "list the drafts of a run, and say which to serve"))
     export = takes_run(command("export", "copy a draft to a folder of its own, with a model card"))
-    export.add_argument("destination", type=Path, metavar="DEST")
-    export.add_argument("--draft", metavar="NAME", help="as `drafts` lists it; default: the best")
+    export.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")
+    export.add_argument("--draft", metavar="NAME", help="a name in `drafts`, or its start; default: the best")
     export.add_argument("--format", choices=["vllm"], default="vllm", help="the server that is to read it")
     status = takes_run(command("status", "show how far a run is"))
     inspect = takes_run(command("inspect", "show the samples, with the supervised text highlighted"))

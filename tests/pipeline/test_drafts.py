@@ -65,7 +65,15 @@ def test_drafts_lists_what_differs_also_after_the_trainings_are_cleaned_away(two
     assert [(each["kind"], each["best"]) for each in before] == [("llama", True), ("llama", False)]
     assert "Removed" in command("clean", two.folder, "--yes")[1] and listed(two) == before
     assert "a draft with train.max_steps=null train.lr=0.003" in command("clean", two.folder)[1]
-    assert "cannot tell" in command("drafts", two.folder)[1]
+    assert "Serve either" in command("drafts", two.folder)[1]
+
+
+def test_a_default_learning_rate_is_listed_by_its_value(copy, listed):
+    job = copy.but("train.lr=null", "train.max_steps=1")
+    job.run()
+    default = job.settings().train.peak_lr(job.artifacts().target.hidden_size)
+    rates = sorted(each["settings"]["train.lr"] for each in listed(job))
+    assert rates == pytest.approx(sorted([3e-3, default]), rel=0.01)
 
 
 def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, tmp_path):

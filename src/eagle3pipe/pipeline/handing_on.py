@@ -52,7 +52,7 @@ def _best(ranking: Ranking, run_dir: Path) -> Contender:
     if ranking.ranked or len(ranking.contenders) == 1:
         return ranking.contenders[0]
     if not ranking.contenders:
-        raise Refusal(f"{run_dir} has no draft yet.", "Repeat the run's command, without until=.")
+        raise Refusal(f"{run_dir} has no draft yet.", "Let a `train` or `evaluate` there run to its end.")
     names = ", ".join(each.name for each in ranking.contenders)
     raise Refusal(f"None of the drafts of {run_dir} has been measured.", f"Choose with --draft: {names}.")
 

@@ -10,6 +10,7 @@ from eagle3pipe.drafts.stored import read_layer_ids
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.inventory import StoredTraining
 from eagle3pipe.settings.inputs import ANSWERS, NEUTRAL, READING, SAMPLES, SHAPE, STEPS, TOKENIZING
+from eagle3pipe.store.job import load_job
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 
@@ -70,6 +71,8 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Draft
         if not (start and section == "draft")
     }
     settings["model.layer_ids"] = read_layer_ids(config, target)  # also where they are the default
+    if settings["train.lr"] is None:
+        settings["train.lr"] = float(f"{load_job(training.folder).train.peak_lr(target.hidden_size):.3g}")
     facts = training_facts(training.folder, target) | {"data": _describe_data(sections["data"], run_dir)}
     known = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
     if commit := known.get(start, {}).get("commit"):

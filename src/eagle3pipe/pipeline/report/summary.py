@@ -77,7 +77,7 @@ def describe_extraction(run: Run) -> str:
         found.append(f"{cut_off:,} answers cut off by length")
     if set_aside := sum(int((~split.usable()).sum()) for split in splits):
         found.append(f"{set_aside:,} set aside (see shards/*/set_aside.json)")
-    return "; ".join([*found, f"model loads: {len(loads_of(run.record.folder))}"])
+    return "; ".join([*found, f"model loads: {len(loads_of(run.record.folder))} in this folder"])
 
 
 def _cut_off(split: Split, held: Mask) -> int:

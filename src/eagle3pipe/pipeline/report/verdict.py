@@ -44,7 +44,7 @@ def _comparison(ranking: Ranking) -> str:
     if low <= 0:
         return (
             f"These {lead['samples']:,} prompts cannot tell {title} from {ranking.title(rival)}: {found}. "
-            "More prompts would narrow that."
+            "Serve either, or measure on more prompts. The serve command and `export` take the first."
         )
     said = f"Serve {title}. It beats {ranking.title(rival)} on the same {lead['samples']:,} prompts: {found}."
     if rival is not others[0] and lead_of(ours, _score(others[0]))["difference_interval"][0] <= 0:
