@@ -1,13 +1,17 @@
 """Measuring drafts that were made elsewhere, alone or as a baseline."""
 
+import asyncio
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from eagle3pipe.engine.client import Client, Request
 from eagle3pipe.errors import Refusal
+from eagle3pipe.evaluation.timing import Trial, run_trial
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.status import run_status
@@ -120,6 +124,19 @@ def test_a_temperature_takes_new_answers_and_no_training(copy):
     with proxied(copy, note) as watched:
         assert watched.run("evaluate.temperature=0.7", "evaluate.top_p=0.9") == ["extract", "evaluate"]
     assert set(asked) == {(0.7, 0.9)} and figures(copy)["temperature"] == 0.7
+
+
+def test_a_server_is_timed_with_sampled_requests_that_carry_no_seed(job):
+    asked, sampled = [], Request([9, 8], 4, temperature=0.7, seed=5)
+
+    async def trial(url):
+        async with Client(url, None, 60) as client:
+            return await run_trial(client, Trial([sampled], [], 2), SimpleNamespace(moved=lambda pace: None))
+
+    with proxied(job, lambda request, _: asked.append(request)) as watched:
+        measured = asyncio.run(trial(watched.settings().engine.urls[0]))
+    assert len(measured["replies"][0]["answer"]) == 4 and list(measured["rates"]) == ["1", "2"]
+    assert {(each["temperature"], "seed" in each) for each in asked} == {(0.7, False)}
 
 
 def test_a_figure_is_called_flattered_while_any_of_its_prompts_chose_the_weights(copy, prompts):

@@ -105,8 +105,12 @@ class Client:
         raise RequestFailed("/v1/models names no model", 200)
 
     async def answer(self, request: Request) -> Answered:
-        """Without states, from any server."""
-        match reply := await self._completions(request):
+        """From any server, as traffic asks: without states, and without the request's seed.
+
+        A seed makes vLLM take a slower sampler, and kills its CPU build if the prefill is split.
+        """
+        unseeded = {name: value for name, value in vars(request).items() if name != "seed"}
+        match reply := await self._completions(unseeded):
             case {"choices": [{"token_ids": list(answer)}, *_]}:
                 drafts = (reply.get("metrics") or {}).get("speculative_decoding") or {}
                 return Answered(answer, drafts.get("per_step_accepted") or [])
@@ -115,7 +119,7 @@ class Client:
     async def complete(self, request: Request) -> Completion:
         """Generate an answer and capture its states in the same pass."""
         assert self._layout is not None
-        reply = await self._completions(request, kv_transfer_params={"include_output_tokens": True})
+        reply = await self._completions(vars(request), kv_transfer_params={"include_output_tokens": True})
         try:
             choice = reply["choices"][0]
             answer, reason = [int(token) for token in choice["token_ids"]], choice["finish_reason"]
@@ -137,11 +141,9 @@ class Client:
             raise RequestFailed(f"the engine ended the answer after {len(answer)} tokens with {reason!r}")
         return Completion(answer, reason == "length", states, logprobs)
 
-    async def _completions(self, request: Request, **more: Any) -> dict[str, Any]:
+    async def _completions(self, asked: dict[str, Any], **more: Any) -> dict[str, Any]:
         as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        return await self._call(
-            "/v1/completions", {**vars(request), "model": await self.model(), **as_ids, **more}
-        )
+        return await self._call("/v1/completions", {**asked, "model": await self.model(), **as_ids, **more})
 
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         response = await self._send(route, body)

@@ -53,8 +53,10 @@ def measure_served(
     turns, starts, concurrency = list(split.turns()), probe_starts(replayed), settings.engine.concurrency
     sampling, stop = split.sampling, tuple(split.samples.stop_token_ids)
     requests = [
-        Request(prompt, sampling.room_after(prompt), sampling.temperature, sampling.top_p, seed, stop)
-        for seed, (prompt, _) in enumerate(turns)
+        Request(
+            prompt, sampling.room_after(prompt), sampling.temperature, sampling.top_p, stop_token_ids=stop
+        )
+        for prompt, _ in turns
     ]
     probes = [
         Request(prompt + answer[:start], min(PROBE_TOKENS, len(answer) - start), stop_token_ids=stop)

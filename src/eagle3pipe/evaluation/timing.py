@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -52,7 +52,7 @@ async def run_trial(client: Client, trial: Trial, watch: Watch) -> dict[str, Any
         async def stream() -> None:
             while len(timed) < wanted:
                 number, started = next(numbers), time.monotonic()
-                reply = await ask(replace(trial.requests[number % len(trial.requests)], seed=number))
+                reply = await ask(trial.requests[number % len(trial.requests)])
                 if number < wanted:
                     timed.append((reply.answer, time.monotonic() - started))
                     progress.advance()
