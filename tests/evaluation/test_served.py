@@ -18,9 +18,9 @@ from eagle3pipe.store.evaluations import StoredEvaluation
 LENGTH = 120
 
 
-def served(prompts=32, wrong=0.0, noise=0.0, strays=0.0, depths=(0, 0, 1, 2, 5), temperature=0):
+def served(prompts=32, wrong=0.0, noise=0.0, strays=0.0, depths=(0, 0, 1, 2, 5), temperature=0, sampled=None):
     """A server whose drafts are `wrong` at some tokens, are others by `noise` at some of its steps, and whose
-    answers leave the stored ones at a share of the tokens."""
+    answers leave the stored ones at a share of the tokens. Its whole answers may have `sampled` depths."""
     dice, stored = random.Random(0), list(range(LENGTH))
     replayed = [
         Replayed(str(n), 1, [min(dice.choice(depths), LENGTH - 1 - at) for at in stored[:-1]], LENGTH)
@@ -45,6 +45,10 @@ def served(prompts=32, wrong=0.0, noise=0.0, strays=0.0, depths=(0, 0, 1, 2, 5),
         return {"answer": answer, "accepted": [accepted for _, accepted in drafts_in(steps, 3)]}
 
     replies = [reply(turn, 0, LENGTH) for turn in range(prompts)]
+    for each in replies:
+        if each["answer"] != stored or sampled:  # another answer has drafts of its own
+            steps = [dice.choice(sampled or depths) for _ in stored[1:]]
+            each["accepted"] = [accepted for _, accepted in drafts_in(steps, 3)]
     probes = [reply(turn, start, PROBE_TOKENS) for turn, start in probe_starts(replayed)]
     drafted = {"replies": replies, "probes": probes, "rates": {"1": 30, "8": 120, "12": 150}}
     plain = {"replies": [{"answer": stored}] * prompts, "rates": {"1": 20, "8": 100, "12": 140}}
@@ -81,6 +85,15 @@ def test_inconclusive_is_not_agreement(case, why):
     found, _ = served(**case)
     assert (found["agrees"], found["agreement"]["verdict"]) == (False, "inconclusive")
     assert "inconclusive" in found["warnings"][0] and why in found["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("sampled", "sign"), [([0, 0, 0, 1], "by -"), ([0, 3], "by +"), ([0, 0, 1, 2, 5], "")]
+)
+def test_whole_answers_that_are_accepted_unlike_the_stored_ones_are_no_agreement(sampled, sign):
+    found, _ = served(temperature=0.7, sampled=sampled)
+    assert (found["agreement"]["verdict"], found["agrees"]) == ("agrees", not sign)
+    assert [sign in each for each in found["warnings"]] == [True] * bool(sign)
 
 
 def test_an_inconclusive_comparison_of_the_first_release_is_no_agreement_either(tmp_path):

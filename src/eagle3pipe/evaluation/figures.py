@@ -95,9 +95,12 @@ def by_source(answers: list[Replayed], sources: Mapping[str, str], draft_tokens:
 
 
 def paired(ours: list[Replayed], theirs: list[Replayed], draft_tokens: int) -> Figures:
-    """By how much one draft is ahead of another. Both are resampled on the same prompts, so that the
-    difference between easy and hard prompts cancels out."""
-    first, second = runs_of(ours, draft_tokens), runs_of(theirs, draft_tokens)
+    """By how much one draft is ahead of another."""
+    return lead(runs_of(ours, draft_tokens), runs_of(theirs, draft_tokens), draft_tokens)
+
+
+def lead(first: Runs, second: Runs, draft_tokens: int) -> Figures:
+    """Both are resampled on the same prompts, so that what makes a prompt easy or hard cancels out."""
     both = sorted(first.keys() & second.keys())
     sides = [{sample_id: side[sample_id] for sample_id in both} for side in (first, second)]
     means = [float(np.concatenate(list(side.values())).mean()) for side in sides]

@@ -7,6 +7,7 @@ stored, and a failure leaves the server up, so a further attempt repeats neither
 import asyncio
 import logging
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why
 from eagle3pipe.engine.vllm import Speculation, serving_launch
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.evaluation.agreement import BY_ROUNDING, PROBE_TOKENS, Probe, judge, probe_starts
-from eagle3pipe.evaluation.figures import Figures, Replayed
+from eagle3pipe.evaluation.figures import Figures, Replayed, Runs, lead, runs_of
 from eagle3pipe.evaluation.timing import Trial, run_trial
 from eagle3pipe.files import fingerprint, read_if_whole, read_json, write_json
 from eagle3pipe.samples import Turn
@@ -33,6 +34,8 @@ from eagle3pipe.target.weights import download_weights
 from eagle3pipe.watchdog import Watch
 
 log = logging.getLogger(__name__)
+
+_APART = 0.05  # accepted tokens for each draft, by which served and replayed may differ without a warning
 
 
 def measure_served(
@@ -91,16 +94,19 @@ def compare(
     """Of the results of two trials."""
     replies = drafted["replies"]
     kept = [before_loop(each["answer"]) for each in replies]
-    runs = [
-        run for each, length in zip(replies, kept, strict=True) for run in _runs(each["accepted"], length)
-    ]
+    by_sample: Runs = {}
+    for each, length, stored in zip(replies, kept, replayed, strict=True):
+        for run in _runs(each["accepted"], length):
+            by_sample.setdefault(stored.sample_id, []).append(run)
+    runs = list(chain(*by_sample.values()))
     starts = zip(probe_starts(replayed), drafted["probes"], strict=True)
     agreement = judge(
         [Probe(*start, **reply) for start, reply in starts], turns, replayed, evaluate.draft_tokens
     )
     pairs = zip(replies, plain["replies"], strict=True)
     identical = sum(ours["answer"] == theirs["answer"] for ours, theirs in pairs)
-    warnings = _doubts(agreement)
+    warnings = _doubts(agreement) or _gap(by_sample, replayed, evaluate.draft_tokens)
+    agrees = not warnings
     if identical < len(turns) and not evaluate.temperature:
         warnings.append(
             f"{len(turns) - identical} of {len(turns)} answers differ from those without the draft. In "
@@ -123,7 +129,7 @@ def compare(
         **{f"batched_{name}": rate for name, rate in rates[max(rates, key=int)].items()},
         "by_streams": rates,
         "identical_answers": identical,
-        "agrees": agreement["verdict"] == "agrees",
+        "agrees": agrees,
         "agreement": agreement,
         "warnings": warnings,
     }
@@ -158,6 +164,22 @@ def _doubts(agreement: dict[str, Any]) -> list[str]:
         else "That is too few to rule out wrong layers; raise evaluate.max_samples."
     )
     return [f"The comparison with the replay is inconclusive: {found}. {why}"]
+
+
+def _gap(served: Runs, replayed: list[Replayed], draft_tokens: int) -> list[str]:
+    """The probes are greedy and short, so they miss a server that goes wrong in whole or sampled answers."""
+    stored = runs_of(replayed, draft_tokens)
+    if served.keys().isdisjoint(stored):
+        return []
+    found = lead(served, stored, draft_tokens)
+    low, high = found["difference_interval"]
+    if low < _APART and high > -_APART:
+        return []
+    return [
+        f"The served acceptance length differs from the replay's by {found['difference']:+.3f} (95%: "
+        f"{low:+.3f} to {high:+.3f}), although single greedy drafts agree. With the draft, vLLM writes other "
+        "answers than the target did in extraction: read some, and check vLLM's version and engine.args."
+    ]
 
 
 def _measure(name: str, launch: Launch, settings: Settings, target: Target, trial: Trial) -> dict[str, Any]:

@@ -1,25 +1,13 @@
-"""Runs inside vLLM: its stock connector, less the pinned CUDA memory that a CPU build lacks.
-
-It also mends that build's speculative sampler, which leaves each token's temperature and top_p unset.
-"""
+"""Runs inside vLLM: its stock connector, less the pinned CUDA memory that a CPU build lacks."""
 
 import os
 from types import SimpleNamespace
 
-import torch
+import cpu_sampling  # noqa: F401 (extraction speculates too)
 from safetensors.torch import save_file
 from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector import (
     ExampleHiddenStatesConnector,
 )
-from vllm.v1.sample import rejection_sampler
-
-
-def for_each_token(values, cu_num_tokens, num_tokens, replace_from=0, replace_to=0):
-    counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
-    return torch.where(values == replace_from, replace_to, values).repeat_interleave(counts)
-
-
-rejection_sampler.expand_batch_to_tokens = for_each_token
 
 
 class CpuConnector(ExampleHiddenStatesConnector):
