@@ -36,6 +36,7 @@ from eagle3pipe.watchdog import Watch
 log = logging.getLogger(__name__)
 
 _APART = 0.05  # accepted tokens for each draft, by which served and replayed may differ without a warning
+_TO_CHECK = "vLLM's version and engine.args, and measure again with redo=evaluate."
 
 
 def measure_served(
@@ -153,7 +154,7 @@ def _doubts(agreement: dict[str, Any]) -> list[str]:
         return [
             f"THE SERVED DRAFT DISAGREES WITH THE REPLAY: only {found}. Trust the served figure. vLLM gives "
             "the draft other layers than the replay does, or computes it differently: check the layer ids in "
-            "its config.json, vLLM's version and engine.args."
+            f"its config.json, {_TO_CHECK}"
         ]
     if agreement["verdict"] == "agrees":
         return []
@@ -178,7 +179,7 @@ def _gap(served: Runs, replayed: list[Replayed], draft_tokens: int) -> list[str]
     return [
         f"The served acceptance length differs from the replay's by {found['difference']:+.3f} (95%: "
         f"{low:+.3f} to {high:+.3f}), although single greedy drafts agree. With the draft, vLLM writes other "
-        "answers than the target did in extraction: read some, and check vLLM's version and engine.args."
+        f"answers than the target did in extraction: check {_TO_CHECK}"
     ]
 
 
