@@ -4,17 +4,20 @@ On a GPU the kernels run in bf16, else in float32 in Triton's interpreter. That 
 imported, so `test_kernels.py` runs this file in a process of its own.
 """
 
+from functools import partial
+
 import pytest
 import torch
 
 from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.mla.kind import MLA
 from eagle3pipe.drafts.step import kernels, plain
 from eagle3pipe.drafts.step.batch import Rows, find_rows
 from eagle3pipe.drafts.step.kernels import attention, fp8, loss
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training import muon
 from eagle3pipe.training.learner import Learner
-from tests.drafts.models import conversations, distance, make_batch, make_model
+from tests.drafts.models import conversations, distance, make_batch, make_mla, make_model
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 1e-2) if GPU else ("cpu", torch.float32, 1e-5)
@@ -29,15 +32,16 @@ def random(*shape, dtype=DTYPE):
     return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
-def agree(name, inputs, *rest):
-    """Outputs, and the gradients of all `inputs`."""
+def agree(operation, inputs, *rest):
+    """Outputs, and the gradients of all `inputs`. `operation` is a name, or a function of `ops` too."""
     results = []
     for ops in (kernels, plain):
         leaves = [
             (t if ops is kernels else t.float()).clone().requires_grad_() for t in inputs if t is not None
         ]
         copies = (leaf.clone() for leaf in leaves)
-        outputs = getattr(ops, name)(*(t if t is None else next(copies) for t in inputs), *rest)
+        function = getattr(ops, operation) if isinstance(operation, str) else partial(operation, ops)
+        outputs = function(*(t if t is None else next(copies) for t in inputs), *rest)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         torch.manual_seed(1)
         torch.autograd.backward(outputs, [random(*output.shape).to(output) for output in outputs])
@@ -66,15 +70,39 @@ def test_swiglu():
     agree("swiglu", [random(3, 2 * 2100)])
 
 
-def test_rope():
-    agree("add_rotate", [random(3, 18 * 12), random(3, 18 * 12)], random(3, 12, dtype=torch.float32), 9)
+@pytest.mark.parametrize("added", [False, True])
+def test_rope(added):
+    inputs = [random(3, 18 * 12), random(3, 18 * 12) if added else None]
+    agree("add_rotate", inputs, random(3, 12, dtype=torch.float32), 9)
 
 
 @pytest.mark.parametrize(
-    ("tiles", "heads", "kv_heads", "dim", "earlier"),
-    [("large", 4, 1, 128, 0), ("small", 6, 2, 24, 2), ("small", 2, 1, 128, 1), ("wide heads", 1, 1, 256, 1)],
+    "sizes", [{}, {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "num_attention_heads": 1}]
 )
-def test_attention(tiles, heads, kv_heads, dim, earlier, monkeypatch):
+def test_the_whole_mla_step(sizes):
+    """The kernels assume a layout in memory, which each alone is always given."""
+    model, results = make_mla(fc_norm=True, **sizes), []
+    for ops, device in ((kernels, DEVICE), (plain, "cpu")):
+        learner = Learner(MLA, model, StepSettings(), torch.device(device))
+        learner.ops = ops
+        learner.backward([make_batch([[0, 0, 1, 1, 1, 1], [0, 1, 1]])])
+        results.append({name: each.grad.cpu() for name, each in learner.weights.trained.items()})
+    assert max(distance(grad, results[1][name]) for name, grad in results[0].items()) < 8 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("tiles", "heads", "kv_heads", "dim", "extra", "earlier"),
+    [
+        ("large", 4, 1, 128, 0, 0),
+        ("small", 6, 2, 24, 0, 2),
+        ("small", 2, 1, 128, 0, 1),
+        ("wide heads", 1, 1, 256, 0, 1),
+        ("large", 2, 2, 128, 64, 2),
+        ("small", 2, 2, 128, 64, 0),
+        ("small", 2, 1, 24, 6, 1),
+    ],
+)
+def test_attention(tiles, heads, kv_heads, dim, extra, earlier, monkeypatch):
     if tiles != "large" or not GPU:
         monkeypatch.setattr(attention, "shared_memory", lambda _: 2**20 if tiles == "large" else 0)
     masks = [[0] * 140 + [1] * 40 + [0] * 9 + [1] * 3, [1], [0] * 70, [1, 0, 0, 0, 0, 1, 1], [0] * 5]
@@ -82,7 +110,12 @@ def test_attention(tiles, heads, kv_heads, dim, earlier, monkeypatch):
     rows = Rows(**{name: tensor.to(DEVICE) for name, tensor in vars(found).items()})
     count, tokens = len(rows.at), len(rows.positions)
     shapes = [(count, heads), (tokens, 2 * kv_heads), (earlier, count, 2 * kv_heads)]
-    agree("attend", [random(*shape, dim) for shape in shapes], rows)
+    inputs = [random(*shape, dim) for shape in shapes]
+    if extra:
+        inputs += [random(*shape, extra) for shape in [(count, heads), (tokens,), (earlier, count)]]
+    agree(
+        lambda ops, *given: ops.attend(*given[:3], rows, 0.14 if extra else None, given[3:] or None), inputs
+    )
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
@@ -134,15 +167,20 @@ def test_muon(shape, monkeypatch):
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 @pytest.mark.parametrize(
-    ("options", "settings"),
+    ("kind", "options", "settings"),
     [
-        ({"fc_norm": True, "norm_output": True, "train_head": True}, {"loss": "lk_hybrid"}),
-        ({"norm_before_fc": True, "norm_before_residual": True}, {"optimizer": "adamw", "ttt_steps": 4}),
+        (LLAMA, {"fc_norm": True, "norm_output": True, "train_head": True}, {"loss": "lk_hybrid"}),
+        (
+            LLAMA,
+            {"norm_before_fc": True, "norm_before_residual": True},
+            {"optimizer": "adamw", "ttt_steps": 4},
+        ),
+        (MLA, {"fc_norm": True, "rope_scaling": None}, {"ttt_steps": 4}),
     ],
 )
-def test_a_gpu_follows_the_cpu_and_resumes_on_it(options, settings, tmp_path):
-    model, settings = make_model(**options), StepSettings(**settings, input_noise=0)
-    cpu, gpu = (Learner(LLAMA, model, settings, torch.device(device)) for device in ("cpu", "cuda"))
+def test_a_gpu_follows_the_cpu_and_resumes_on_it(kind, options, settings, tmp_path):
+    model, settings = (make_mla if kind is MLA else make_model)(**options), StepSettings(**settings)
+    cpu, gpu = (Learner(kind, model, settings, torch.device(device)) for device in ("cpu", "cuda"))
     tolerance = 0.1 if settings.loss == "lk_hybrid" else 0.05  # its gradient jumps where q passes p
     for step in range(3):
         batches = [conversations(step), make_batch([[0, 0]]), conversations(step + 5)]
@@ -168,3 +206,15 @@ def test_fp8_products():
     assert distance(y.float(), x @ value.T) < 0.05
     assert distance(dx.float(), dy @ value) < 0.07
     assert distance(grad, 2 * dy.T @ x) < 0.07
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_an_mla_draft_learns_in_fp8_as_in_bf16():
+    batches, losses = [conversations(0), conversations(1)], []
+    for fp8_products in (False, True):
+        learner = Learner(MLA, make_mla(), StepSettings(fp8=fp8_products), torch.device("cuda"))
+        first = learner.measure(batches).loss
+        assert not any(learner.step(batches, 0.01).skipped for _ in range(20))
+        losses.append(learner.measure(batches).loss)
+    assert type(learner.weights.kv_up) is fp8.Fp8Matrix and losses[0] < 0.7 * first
+    assert losses[1] == pytest.approx(losses[0], rel=0.1)

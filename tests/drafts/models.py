@@ -2,7 +2,10 @@
 
 import torch
 
+from eagle3pipe.drafts.mla.formats import shape_in
+from eagle3pipe.drafts.mla.model import assemble
 from eagle3pipe.drafts.step.batch import Batch
+from eagle3pipe.drafts.vocabulary import vocabulary_maps
 
 WIDTH, VOCABULARY = 32, 96
 
@@ -41,6 +44,53 @@ def make_model(seed=0, vocabulary=48, train_head=False, layer=None, **options):
             parameter.data.uniform_(0.5, 1.5, generator=generator)
         else:
             parameter.data.normal_(0, parameter.shape[1] ** -0.5, generator=generator)
+    model.lm_head.weight.requires_grad_(train_head)
+    return model
+
+
+# As the public Kimi draft's, but so short that a test's tokens lie beyond it.
+YARN = {"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16, "beta_fast": 1.0}
+YARN |= {"beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MLA_CONFIG = {
+    "architectures": ["Eagle3DeepseekV2ForCausalLM"],
+    "model_type": "kimi_k2",
+    "hidden_size": WIDTH,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "vocab_size": VOCABULARY,
+    "rope_theta": 50000.0,
+    "rope_scaling": YARN,
+}
+
+
+def random_weights(sizes, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: torch.rand(size, generator=generator) + 0.5
+        if len(size) == 1
+        else torch.randn(size, generator=generator) * size[1] ** -0.5
+        for name, size in sizes.items()
+    }
+
+
+def make_mla(seed=0, vocabulary=48, train_head=False, **config):
+    shape = shape_in(MLA_CONFIG | {"draft_vocab_size": vocabulary} | config)
+    frozen = {
+        "embed_tokens.weight": (VOCABULARY, WIDTH),
+        "verifier_norm.weight": (WIDTH,),
+        "verifier_lm_head.weight": (vocabulary, WIDTH),
+    }
+    maps = vocabulary_maps(list(range(vocabulary)), VOCABULARY)
+    model = assemble(shape, random_weights(shape.tensors(WIDTH) | frozen, seed) | maps)
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
     model.lm_head.weight.requires_grad_(train_head)
     return model
 
@@ -88,4 +138,4 @@ def speculators_step(model, batch, settings):
 
 
 def distance(ours, theirs):
-    return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-12))
+    return ((ours - theirs).norm() / theirs.norm().clamp(min=1e-12)).item()

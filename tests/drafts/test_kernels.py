@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.mla.kind import MLA
 
 triton = pytest.importorskip("triton")
 
@@ -20,7 +21,7 @@ from eagle3pipe.drafts.step.batch import find_rows  # noqa: E402
 from eagle3pipe.drafts.step.kernels import attention, fp8  # noqa: E402
 from eagle3pipe.settings.step import StepSettings  # noqa: E402
 from eagle3pipe.training.learner import Learner  # noqa: E402
-from tests.drafts.models import conversations, make_batch, make_model  # noqa: E402
+from tests.drafts.models import conversations, make_batch, make_mla, make_model  # noqa: E402
 
 SM120_SHARED_MEMORY = 101_376
 
@@ -63,6 +64,8 @@ def test_every_kernel_fits_sm120_at_kimis_size(compiled):
     width, vocabulary = 7168, 163840
     rows, weight = find_rows(make_batch([[1, 1]]), 3), empty(width, dtype=torch.float32)
     backward(kernels.attend(empty(2, 64, 128), empty(2, 16, 128), empty(1, 2, 16, 128), rows))
+    shared = empty(2, 64, 64), empty(2, 64), empty(1, 2, 64)  # an MLA draft's keys of 192 and values of 128
+    backward(kernels.attend(empty(2, 64, 128), empty(2, 128, 128), empty(1, 2, 128, 128), rows, 0.14, shared))
     backward(kernels.add_rotate(empty(2, 8192), empty(2, 8192), torch.empty(2, 128), 64))
     for carry_norm in (False, True):
         stream, update = empty(2, width, dtype=torch.float32), empty(2, width)
@@ -79,11 +82,13 @@ def test_every_kernel_fits_sm120_at_kimis_size(compiled):
     fp8.quantise(matrix, fp8.GRADIENTS, transpose=True)
 
     needs = [(kernel.name, kernel.metadata.shared) for kernel in compiled]
+    print("bytes of shared memory:", [each for each in needs if each[1] > 32_768])
     assert all(kernel.asm["cubin"] and "sm_120" in kernel.asm["ptx"] for kernel in compiled)
     assert 32_768 < max(size for _, size in needs) <= SM120_SHARED_MEMORY, needs
 
 
-def test_batches_of_other_shapes_compile_nothing(compiled, monkeypatch):
+@pytest.mark.parametrize(("kind", "make"), [(LLAMA, make_model), (MLA, make_mla)], ids=["llama", "mla"])
+def test_batches_of_other_shapes_compile_nothing(compiled, monkeypatch, kind, make):
     asked = set()
 
     def note_and_skip(*, fn, key, **_):
@@ -91,7 +96,7 @@ def test_batches_of_other_shapes_compile_nothing(compiled, monkeypatch):
         return True
 
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note_and_skip)
-    learner = Learner(LLAMA, make_model(train_head=True, fc_norm=True), StepSettings())
+    learner = Learner(kind, make(train_head=True, fc_norm=True), StepSettings())
     learner.ops = kernels
 
     def train(*batches):

@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eagle3pipe.drafts.kind import Kind, Shape
+from eagle3pipe.drafts.kind import Kind
 from eagle3pipe.drafts.kinds import FIRST_KIND, KINDS
+from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.drafts.tensor_names import EMBEDDING, FINAL_NORM, HEAD
 from eagle3pipe.files import read_json, write_json
 from eagle3pipe.target.facts import Target

@@ -1,4 +1,4 @@
-"""From a finished training to a folder that vLLM and speculators load, read back before it counts."""
+"""From a finished training to a folder that vLLM loads, read back before it counts."""
 
 import logging
 from collections.abc import Callable
@@ -8,7 +8,8 @@ from typing import Any
 
 from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights
 from eagle3pipe.drafts.card import model_card, shape_facts, training_facts
-from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft, read_layer_ids
+from eagle3pipe.drafts.layer_ids import read_layer_ids
+from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
 from eagle3pipe.drafts.tensor_names import EMBEDDING
 from eagle3pipe.errors import Lacking, StageFailure
 from eagle3pipe.files import atomic

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatch
@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eagle3pipe.drafts.blueprint import Blueprint
-from eagle3pipe.drafts.kind import Shape
-from eagle3pipe.drafts.kinds import KINDS, kind_reading, shape_of
-from eagle3pipe.drafts.stored import Draft, read_layer_ids
-from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS
+from eagle3pipe.drafts.kinds import kind_reading, shape_of
+from eagle3pipe.drafts.layer_ids import disagreement, read_layer_ids
+from eagle3pipe.drafts.shape import Shape
+from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS, our_name
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import file_digest, fingerprint, read_if_whole, write_json
 from eagle3pipe.hub import download, hub_errors
@@ -33,7 +34,8 @@ log = logging.getLogger(__name__)
 
 RECORD_FILE = "init_from.json"  # in the run folder, for every draft that was named there
 INIT_FROM, BASELINE = "train.init_from", "evaluate.baseline"
-WEIGHT_FILES = "model*.safetensors"
+WEIGHT_FILES, _INDEX_FILE = "model*.safetensors", "model.safetensors.index.json"
+_IDLE_NORM = "input_norm.weight"  # vLLM drops it unless the config asks for that norm
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ class GivenDraft:
     def layer_ids(self, target: Target) -> list[int]:
         with self._named():
             return read_layer_ids(self.config, target)
+
+    def layer_doubt(self, target: Target) -> str | None:
+        """A sentence, if the servers would not take the same layers from its config."""
+        doubt = disagreement(self.config, target)
+        return doubt and f"{self.title}: {doubt}."
 
     def shape(self, target: Target) -> Shape:
         with self._named():
@@ -107,7 +114,7 @@ class GivenDraft:
         stored: dict[str, Tensor] = {}
         for path in map(self.path, self.files):
             read_header(path)
-            stored |= KINDS[shape.kind].own_names(load_file(path))
+            stored |= {ours: each for name, each in load_file(path).items() if (ours := our_name(name))}
         try:
             ids = mapped_ids(stored, shape.vocab_size, target.vocab_size)
         except ValueError as error:
@@ -122,7 +129,7 @@ class GivenDraft:
             if stored[name].element_size() < 2 or not stored[name].isfinite().all():
                 raise self._refusal(f"its {name} is quantized or not finite", "Choose an unquantized draft.")
             weights[name] = stored.pop(name)
-        if unused := stored.keys() - {EMBEDDING, OFFSETS, CHOSEN}:
+        if unused := stored.keys() - {EMBEDDING, OFFSETS, CHOSEN, _IDLE_NORM}:
             raise self._refusal(f"its config.json has no place for {', '.join(sorted(unused))}")
         if EMBEDDING in stored:
             weights[EMBEDDING] = stored[EMBEDDING]
@@ -172,7 +179,8 @@ def still_holds(folder: Path, digest: str, config: dict[str, Any], files: dict[s
 
 def _from_folder(source: str, title: str, folder: Path, earlier: GivenDraft | None) -> GivenDraft:
     config = _read_config(title, folder / "config.json")
-    paths = [folder / name for name in _weight_files(title, [path.name for path in folder.iterdir()])]
+    names = _weight_files(title, [path.name for path in folder.iterdir()], folder.joinpath)
+    paths = [folder / name for name in names]
     for path in paths:
         read_header(path)
     files = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in paths}
@@ -198,14 +206,22 @@ def _from_hub(source: str, title: str) -> GivenDraft:
             names = [path.name for path in config.parent.iterdir()]
         else:
             names = [file.rfilename for file in hub.model_info(source, revision=commit).siblings or []]
-    files: dict[str, list[int]] = {name: [] for name in _weight_files(title, names)}
+    weights = _weight_files(title, names, lambda name: download(source, name, commit))
+    files: dict[str, list[int]] = {name: [] for name in weights}
     return GivenDraft(
         source, commit, fingerprint([source, commit]), _read_config(title, config), files, title
     )
 
 
-def _weight_files(title: str, names: list[str]) -> list[str]:
-    found = sorted(name for name in names if fnmatch(name, WEIGHT_FILES) and "/" not in name)
+def _weight_files(title: str, names: list[str], path_of: Callable[[str], Path]) -> list[str]:
+    """Among several, an index says which count."""
+    present = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
+    found = [name for name in present if fnmatch(name, WEIGHT_FILES)] or present
+    if _INDEX_FILE in names and present != ["model.safetensors"]:
+        listed = _read_config(title, path_of(_INDEX_FILE)).get("weight_map")
+        found = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else found
+        if missing := [name for name in found if name not in present]:
+            raise Refusal(f"{title} lacks {', '.join(missing)}, which its index lists.", "Download it again.")
     if not found:
         raise Refusal(
             f"{title} has no model.safetensors.",
@@ -220,7 +236,7 @@ def _read_config(title: str, path: Path) -> dict[str, Any]:
         return {**json.loads(path.read_bytes())}
     except (OSError, ValueError, TypeError) as error:
         raise Refusal(
-            f"{title} has no readable config.json ({error}).", "Give the draft's own folder."
+            f"{title} has no readable {path.name} ({error}).", "Give the draft's own folder."
         ) from error
 
 

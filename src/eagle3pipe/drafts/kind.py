@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.facts import Target
 
@@ -19,25 +18,6 @@ if TYPE_CHECKING:
     from eagle3pipe.drafts.step.matrix import Matrix
     from eagle3pipe.drafts.step.weights import Weights
 
-
-@dataclass(frozen=True)
-class Shape(ABC):
-    """A draft's sizes and options, every one spelled out. Each kind adds its own."""
-
-    kind: ClassVar[str]
-    vocab_size: int
-
-    @abstractmethod
-    def tensors(self, width: int) -> dict[str, tuple[int, ...]]:
-        """The draft's own weights: all but the embedding and the vocabulary maps."""
-
-    @abstractmethod
-    def describe(self) -> str: ...
-
-    def parameters(self, width: int) -> int:
-        return sum(map(math.prod, self.tensors(width).values()))
-
-
 OwnShape = TypeVar("OwnShape", bound=Shape)
 
 
@@ -46,7 +26,7 @@ class Kind(ABC, Generic[OwnShape]):
 
     shape_type: type[OwnShape]
     readable: str  # the formats that it reads, in words
-    library: str  # that loads its exports, for the model card
+    library: str | None  # that loads its exports, for the model card
 
     @abstractmethod
     def shape(self, draft: DraftSettings, target: Target) -> OwnShape:
@@ -61,8 +41,8 @@ class Kind(ABC, Generic[OwnShape]):
         """Refuses a draft that cannot be trained for this target."""
 
     @abstractmethod
-    def own_names(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A stored draft's tensors under the names of `Shape.tensors`, less those that no server reads."""
+    def flat_config(self, shape: OwnShape, target: Target, dtype: str) -> dict[str, Any]:
+        """In the layout that both vLLM and SGLang read, without the layer ids."""
 
     @abstractmethod
     def write_config(

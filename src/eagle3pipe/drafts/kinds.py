@@ -2,19 +2,21 @@
 
 from typing import Any
 
-from eagle3pipe.drafts.kind import Kind, Shape
+from eagle3pipe.drafts.kind import Kind
 from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.mla.kind import MLA
+from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.facts import Target
 
-KINDS: dict[str, Kind[Any]] = {kind.shape_type.kind: kind for kind in [LLAMA]}
+KINDS: dict[str, Kind[Any]] = {kind.shape_type.kind: kind for kind in [MLA, LLAMA]}
 FIRST_KIND = "llama"  # of whatever names none
 
 
 def shape_of(draft: DraftSettings, target: Target) -> Shape:
     """For training from nothing."""
-    shape: Shape = KINDS[FIRST_KIND].shape(draft, target)
+    shape: Shape = KINDS[draft.kind].shape(draft, target)
     return shape
 
 
@@ -24,4 +26,7 @@ def kind_reading(config: dict[str, Any]) -> Kind[Any]:
         if kind.reads(config):
             return kind
     formats = " nor ".join(kind.readable for kind in KINDS.values())
-    raise Refusal(f"it is neither {formats}.", "Choose a draft that was made for this target.")
+    found = config.get("speculators_model_type") or config.get("architectures")
+    raise Refusal(
+        f"it is neither {formats}, but {found!r}.", "Choose an EAGLE-3 draft of one Llama or MLA layer."
+    )

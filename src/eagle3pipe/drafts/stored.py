@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,32 +10,13 @@ from typing import TYPE_CHECKING, Any
 from eagle3pipe.drafts.kind import Kind
 from eagle3pipe.drafts.kinds import kind_reading
 from eagle3pipe.drafts.tensor_names import HEAD, OFFSETS
-from eagle3pipe.errors import Refusal
 from eagle3pipe.target.facts import Target
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 DRAFT_FILES = CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
-_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _ROWS = 256  # whose logits are held at once
-
-
-def read_layer_ids(config: dict[str, Any], target: Target) -> list[int]:
-    """The layers that the draft was trained on, counted as vLLM counts them."""
-    # At the top level they are vLLM's own key. Under `eagle_config` they are SGLang's and TorchSpec's,
-    # which name a layer by its output and so count one lower.
-    nested = config.get("eagle_config") or {}
-    ids, shift = (config[_LAYER_IDS], 0) if config.get(_LAYER_IDS) else (nested.get(_LAYER_IDS), 1)
-    try:
-        return target.layout([operator.index(layer) + shift for layer in ids or []]).draft_layers
-    except (Refusal, TypeError):
-        if not ids:
-            raise
-        raise Refusal(
-            f"its layers {ids} are not three rising ones of the target's {target.num_layers}.",
-            "Choose a draft that was made for this target.",
-        ) from None
 
 
 def speculation_of(folder: Path, target: Target) -> dict[str, Any]:
@@ -71,9 +51,10 @@ class Draft:
         import torch
 
         device = self.head.device
-        outputs = self.kind.forward(
-            self.model, states.to(device), input_ids.to(device), after.to(device), count
-        )
-        rows = torch.cat([(part @ self.head.T).argmax(-1) for part in outputs.flatten(0, 1).split(_ROWS)])
+        with torch.inference_mode():
+            outputs = self.kind.forward(
+                self.model, states.to(device), input_ids.to(device), after.to(device), count
+            )
+            rows = torch.cat([(part @ self.head.T).argmax(-1) for part in outputs.flatten(0, 1).split(_ROWS)])
         offsets = self.model.state_dict().get(OFFSETS)
         return (rows if offsets is None else rows + offsets[rows]).view(-1, count)

@@ -8,7 +8,8 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
 from eagle3pipe.drafts.acceptance import before_loop, depths_of
-from eagle3pipe.drafts.stored import Draft, read_layer_ids
+from eagle3pipe.drafts.layer_ids import read_layer_ids
+from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.figures import MOST_DRAFT_TOKENS, Replayed
 from eagle3pipe.files import fingerprint

@@ -6,7 +6,7 @@ from typing import Any
 
 from eagle3pipe.drafts.card import Facts, training_facts
 from eagle3pipe.drafts.given import RECORD_FILE, GivenDraft
-from eagle3pipe.drafts.stored import read_layer_ids
+from eagle3pipe.drafts.layer_ids import read_layer_ids
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.inventory import StoredTraining
 from eagle3pipe.settings.inputs import ANSWERS, NEUTRAL, READING, SAMPLES, SHAPE, STEPS, TOKENIZING

@@ -11,7 +11,7 @@ from pathlib import Path
 from eagle3pipe.data.inputs import prompt_source
 from eagle3pipe.data.prepare import Preview, preview
 from eagle3pipe.drafts.given import GivenDraft, planned_shape
-from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.installed import InstalledVllm, find_vllm
 from eagle3pipe.engine.launch import Launch, given_environment

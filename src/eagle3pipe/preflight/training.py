@@ -8,7 +8,7 @@ from pathlib import Path
 
 from eagle3pipe.drafts.blueprint import Blueprint
 from eagle3pipe.drafts.given import find_warm_start
-from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.preflight.api import find_mismatches
 from eagle3pipe.preflight.case import Case

@@ -31,6 +31,7 @@ STEPS = (  # of `train`
     "seed",
 )
 SHAPE = (  # of `draft`
+    "kind",
     "vocab_size",
     "heads",
     "kv_heads",
@@ -43,7 +44,7 @@ SHAPE = (  # of `draft`
 )
 
 # Every setting above that came after format 1, such as {"draft.window": None}.
-NEUTRAL: dict[str, Any] = {}
+NEUTRAL: dict[str, Any] = {"draft.kind": "llama"}
 
 
 def named_inputs(section: Section, prefix: str, names: tuple[str, ...]) -> dict[str, Any]:

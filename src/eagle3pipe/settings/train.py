@@ -8,25 +8,28 @@ from eagle3pipe.settings.step import StepSettings
 
 
 class DraftSettings(Section):
-    """One Llama layer of the target's width. With `train.init_from`, that draft's own shape is kept."""
+    """One layer of the target's width. With `train.init_from`, that draft's own kind and shape are kept."""
 
+    kind: Literal["llama", "mla"] = "llama"
+    """The layer's attention: Llama's, or latent attention (MLA) as in Kimi and DeepSeek."""
     vocab_size: PositiveInt | None = 32000
     """Tokens that the draft can propose, the most frequent ones. `null`: the target's whole vocabulary."""
     heads: PositiveInt | None = None
     """Attention heads. Default: as many as the target has."""
     kv_heads: PositiveInt | None = None
-    """Key and value heads. Default: as many as the target has, but at most 8."""
+    """Key and value heads of a Llama draft. Default: as many as the target has, but at most 8."""
     head_dim: PositiveInt | None = Field(None, multiple_of=2)
-    """Size of one head. Default: the target's, and 128 for a target with latent attention (MLA)."""
+    """Size of a Llama draft's heads. Default: the target's, and 128 for a target with latent attention."""
     mlp_size: PositiveInt | None = None
     """Inner size of the MLP. Default: the target's, but at most four times its width."""
     rope_theta: PositiveFloat = 1e6
-    """Experimental. Base of the draft's own rotary embedding, which is never scaled."""
+    """Experimental. Base of the draft's own rotary embedding, which is never scaled. An MLA draft for an MLA
+    target takes the target's rotary embedding instead."""
     input_norm: Literal["per_layer", "joint", "none"] = "per_layer"
     """Experimental. RMS norm of the three layers' states: each alone (speculators' `fc_norm`), all
     together (`norm_before_fc`), or not at all."""
-    norm_before_residual: bool = True
-    """Experimental. The residual stream starts from the normalised state."""
+    norm_before_residual: bool = False
+    """Experimental. The residual stream starts from the normalised state. SGLang cannot serve that."""
     norm_output: bool = True
     """Experimental. Each draft position hands the next its state after the final norm."""
 

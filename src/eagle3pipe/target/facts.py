@@ -118,10 +118,15 @@ class Target:
         """Of stored states, whichever layers are chosen."""
         return Layout([0] * (DRAFT_LAYERS + 1), self.hidden_size).bytes_per_token
 
+    @property
+    def default_layer_ids(self) -> list[int]:
+        """What vLLM and SGLang give a draft that names no layers."""
+        return [2, self.num_layers // 2, self.num_layers - 3]
+
     def layout(self, chosen: list[int] | None) -> Layout:
         """The three layers that feed the draft, then the last, all counted as vLLM counts them."""
         count = self.num_layers
-        ids = chosen or [2, count // 2, count - 3]
+        ids = chosen or self.default_layer_ids
         if len(ids) != DRAFT_LAYERS or not all(low < high for low, high in pairwise([-1, *ids, count])):
             what = f"model.layer_ids={ids} are" if chosen else f"the default layers {ids} are"
             raise Refusal(

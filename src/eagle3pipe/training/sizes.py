@@ -2,7 +2,7 @@
 
 import math
 
-from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.settings.train import TrainSettings
 

@@ -1,78 +1,98 @@
-"""Reading a Llama draft that speculators or another trainer stored, as vLLM reads it."""
+"""A Llama draft's config, in speculators' layout or the flat one, read as vLLM reads it."""
 
-from __future__ import annotations
-
+import copy
 import logging
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from eagle3pipe.drafts.flat_config import flat_keys, reading, require_plain, rope_of, served_as
+from eagle3pipe.drafts.layer_ids import eagle_config
 from eagle3pipe.drafts.llama.shape import LlamaShape
-from eagle3pipe.errors import Refusal
+from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.target.facts import Target
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-_ARCHITECTURES = {"LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "LlamaForCausalLM"}
+# vLLM runs all of these as a Llama layer, whatever their `model_type`.
+_ARCHITECTURES = {
+    "LlamaForCausalLMEagle3",
+    "Eagle3LlamaForCausalLM",
+    "Eagle3MiniMaxM2ForCausalLM",
+    "Eagle3Qwen2_5vlForCausalLM",
+    "Eagle3Qwen3vlForCausalLM",
+}
+_NO_BIASES = dict.fromkeys(["attention_bias", "qkv_bias", "mlp_bias", "bias"], False)
+_ROPES = ("default", "linear", "llama3", "yarn")  # the others depend on the length that a server is given
 
 
 def layer_of(config: dict[str, Any]) -> dict[str, Any] | None:
     """The part of a config that describes the layer. None if it is no Llama draft's."""
     if "speculators_model_type" not in config:
-        return config if _ARCHITECTURES & set(config.get("architectures") or []) else None
+        return config if _ARCHITECTURES & served_as(config) else None
     layer = config.get("transformer_layer_config")
     return layer if config["speculators_model_type"] == "eagle3" and isinstance(layer, dict) else None
 
 
-def own_names(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {name.removeprefix("model.").replace("midlayer.", "layers.0."): stored[name] for name in stored}
-    return {
-        name: renamed[name]
-        for name in renamed
-        if not name.startswith("verifier_") and "rotary_emb" not in name
-    }
-
-
 def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
-    layer = layer_of(config) or {}
-    nested = config.get("eagle_config") or {}
-    needed = {
-        "hidden_size": target.hidden_size,
-        "vocab_size": target.vocab_size,
-        "num_hidden_layers": 1,
-        "model_type": "llama",
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-    }
-    for key, value in needed.items():
-        if layer.get(key, value) != value:
-            raise Refusal(
-                f"it has {key}={layer[key]!r}, and {value!r} is needed.",
-                "Choose a draft of one plain Llama layer that was made for this target.",
-            )
+    layer, of_speculators = layer_of(config) or {}, "speculators_model_type" in config
+    if of_speculators:  # only there does the type choose the layer
+        require_plain(config | layer, target, model_type="llama")
+    layer = _completed(layer)
+    require_plain(layer, target, is_causal=True, **_NO_BIASES)
     if "sliding_attention" in (layer.get("layer_types") or []):
         log.warning("This draft has a sliding window; it is measured, trained and exported without one.")
-    joint = nested.get("norm_before_fc", config.get("norm_before_fc"))
-    try:
+    joint = eagle_config(config).get("norm_before_fc", config.get("norm_before_fc"))
+    if joint and config.get("fc_norm"):
+        raise Refusal("it has both fc_norm and norm_before_fc.", "Choose a draft with at most one of them.")
+    with reading():
         heads = int(layer["num_attention_heads"])
-        rope = dict(layer.get("rope_parameters") or layer.get("rope_scaling") or {})
-        rope.setdefault("rope_type", rope.pop("type", "default"))
-        rope.setdefault("rope_theta", layer.get("rope_theta", 10000.0))
         return LlamaShape(
             vocab_size=int(config.get("draft_vocab_size") or target.vocab_size),
             heads=heads,
             kv_heads=int(layer.get("num_key_value_heads") or heads),
             head_dim=int(layer.get("head_dim") or target.hidden_size // heads),
             mlp_size=int(layer["intermediate_size"]),
-            rope=rope,
+            rope=_rope(layer),
             norm_eps=float(layer.get("rms_norm_eps", 1e-6)),
             input_norm="per_layer" if config.get("fc_norm") else "joint" if joint else "none",
             # Where the key is absent, this is what vLLM assumes for each format.
-            norm_before_residual=bool(config.get("norm_before_residual", "speculators_model_type" in config)),
+            norm_before_residual=bool(config.get("norm_before_residual", of_speculators)),
             norm_output=bool(config.get("norm_output")),
         )
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise Refusal(f"its config.json is incomplete ({error!r}).", "Download it again.") from error
+
+
+def _completed(layer: dict[str, Any]) -> dict[str, Any]:
+    """Under another `model_type`, vLLM gets that type's defaults for the keys that are left out."""
+    if layer.get("model_type", "llama") == "llama":
+        return layer
+    from transformers import CONFIG_MAPPING
+
+    if str(layer["model_type"]) not in CONFIG_MAPPING:
+        return layer
+    try:
+        return dict(CONFIG_MAPPING[layer["model_type"]].from_dict(copy.deepcopy(layer)).to_dict())
+    except Exception as error:  # its validators have errors of their own
+        cause = one_line(str(error), 300)
+        raise Refusal(f"transformers refuses its config.json ({cause}).", "Download it again.") from error
+
+
+def _rope(layer: dict[str, Any]) -> dict[str, Any]:
+    rope = rope_of(layer)
+    if rope["rope_type"] not in _ROPES:
+        raise Refusal(
+            f"its RoPE is of the type {rope['rope_type']!r}.",
+            f"Choose a draft with one of {', '.join(_ROPES)}.",
+        )
+    if rope["rope_type"] in ("llama3", "yarn"):  # else it would follow the positions that an export gets
+        rope.setdefault("original_max_position_embeddings", layer.get("max_position_embeddings", 2048))
+    return rope
+
+
+def flat_config(shape: LlamaShape, target: Target, dtype: str) -> dict[str, Any]:
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        **flat_keys(shape, target, dtype),
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "norm_before_fc": shape.input_norm == "joint",
+    }

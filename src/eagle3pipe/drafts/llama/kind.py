@@ -34,8 +34,8 @@ class Llama(Kind[LlamaShape]):
     def read_shape(self, config: dict[str, Any], target: Target) -> LlamaShape:
         return formats.read_shape(config, target)
 
-    def own_names(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return formats.own_names(stored)
+    def flat_config(self, shape: LlamaShape, target: Target, dtype: str) -> dict[str, Any]:
+        return formats.flat_config(shape, target, dtype)
 
     def oldest_vllm(self, shape: LlamaShape) -> str:
         # Until 0.24 these two were dropped from speculators' config. No release before 0.22 was looked at.

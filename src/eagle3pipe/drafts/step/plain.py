@@ -39,31 +39,44 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def add_rotate(x: Tensor, other: Tensor, angles: Tensor, rotated: int) -> Tensor:
+def add_rotate(x: Tensor, other: Tensor | None, angles: Tensor, rotated: int) -> Tensor:
     """The sum [N, heads * D] as [N, heads, D], with RoPE on the first `rotated` heads.
 
     `angles` is [N, D]: the cosines, then the sines.
     """
-    heads = (x + other).unflatten(1, (-1, angles.shape[1]))
+    heads = (x if other is None else x + other).unflatten(1, (-1, angles.shape[1]))
     turned, rest = heads.split([rotated, heads.shape[1] - rotated], 1)
     (a, b), (cos, sin) = turned.chunk(2, 2), angles[:, None].chunk(2, 2)
     return torch.cat([torch.cat([a * cos - b * sin, b * cos + a * sin], 2), rest], 1)
 
 
-def attend(queries: Tensor, context: Tensor, own: Tensor, rows: Rows) -> Tensor:
+def attend(
+    queries: Tensor,
+    context: Tensor,
+    own: Tensor,
+    rows: Rows,
+    scale: float | None = None,
+    shared: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> Tensor:
     """Each row attends to its document up to itself, and to its own earlier draft positions.
 
     queries: [R, heads, D]. context: [T, 2 * KV, D], keys then values. own: [k, R, 2 * KV, D].
+    `shared` lengthens the queries by [R, heads, E], and every head's keys by the same [T, E] and [k, R, E].
     """
-    kv_heads, dim = context.shape[1] // 2, context.shape[2]
-    grouped = queries.unflatten(1, (kv_heads, -1)) * dim**-0.5
-    parts = (t.split(QUERIES_AT_ONCE) for t in (grouped, own.transpose(0, 1), rows.start, rows.at))
+    kv_heads, scale = context.shape[1] // 2, scale or context.shape[2] ** -0.5
+    (all_keys, all_values), (my_keys, my_values) = context.chunk(2, 1), own.transpose(0, 1).chunk(2, 2)
+    if shared is not None:
+        queries = torch.cat([queries, shared[0]], 2)
+        all_keys = torch.cat([all_keys, shared[1][:, None].expand(-1, kv_heads, -1)], 2)
+        my_keys = torch.cat([my_keys, shared[2].transpose(0, 1)[:, :, None].expand(-1, -1, kv_heads, -1)], 3)
+    grouped = queries.unflatten(1, (kv_heads, -1)) * scale
+    parts = (t.split(QUERIES_AT_ONCE) for t in (grouped, my_keys, my_values, rows.start, rows.at))
     outputs = []
-    for q, mine, start, at in zip(*parts, strict=True):
+    for q, own_keys, own_values, start, at in zip(*parts, strict=True):
         low, high = int(start[0]), int(at[-1]) + 1
         tokens = torch.arange(low, high, device=q.device)
         hidden = (tokens < start[:, None]) | (tokens > at[:, None])
-        (keys, values), (own_keys, own_values) = context[low:high].chunk(2, 1), mine.chunk(2, 2)
+        keys, values = all_keys[low:high], all_values[low:high]
         scores = torch.einsum("rhgd,thd->hrgt", q, keys).masked_fill(hidden[:, None], -torch.inf)
         scores = torch.cat([scores, torch.einsum("rhgd,rkhd->hrgk", q, own_keys)], 3)
         shares, own_shares = scores.softmax(3).split([len(tokens), len(own)], 3)

@@ -2,6 +2,9 @@
 
 A query is one head of one row. The heads that share a key head lie side by side in a tile, so a tile spans
 few rows and wastes little at the causal edge, whatever the mask. Scores are kept in base 2.
+
+Latent attention has keys of 192 and values of 128, and tiles need powers of two. So its 64 rotated columns
+are a second product. Their tensors have an S in front, for shared; without them, `EXTRA` is 0.
 """
 
 import math
@@ -21,6 +24,8 @@ from eagle3pipe.drafts.step.batch import Rows
 TILES = {
     "large": {"forward": (64, 64, 4, 3), "queries": (64, 64, 4, 2), "keys": (64, 64, 4, 2)},
     "small": {"forward": (128, 32, 8, 3), "queries": (64, 32, 4, 3), "keys": (32, 64, 8, 3)},
+    "large latent": {"forward": (128, 64, 8, 3), "queries": (128, 64, 8, 2), "keys": (32, 128, 8, 3)},
+    "small latent": {"forward": (128, 32, 8, 2), "queries": (64, 32, 4, 2), "keys": (32, 64, 8, 2)},
     "wide heads": {"forward": (32, 32, 4, 1), "queries": (32, 32, 4, 1), "keys": (32, 32, 4, 1)},
 }
 LARGE_TILES_NEED = 227 * 1024
@@ -47,7 +52,7 @@ def _keys_and_values(
     X: tl.tensor, token: tl.tensor, kv_head: tl.tensor,
     KV: tl.constexpr, DIM: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    Keys = _vectors(X, token * 2 * KV + kv_head, DIM)
+    Keys = _vectors(X, token.to(tl.int64) * 2 * KV + kv_head, DIM)
     return tl.load(Keys), tl.load(Keys + KV * DIM)
 
 
@@ -70,11 +75,15 @@ def _query_tile(
 @triton.jit(do_not_specialize=["count", "earlier"])
 def _forward(
     Q: tl.tensor, Context: tl.tensor, Own: tl.tensor, Start: tl.tensor, At: tl.tensor, Out: tl.tensor,
-    Lse: tl.tensor, count: tl.tensor, earlier: tl.tensor, scale: tl.tensor,
-    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    Lse: tl.tensor, SQ: tl.tensor, SContext: tl.tensor, SOwn: tl.tensor, count: tl.tensor,
+    earlier: tl.tensor, scale: tl.tensor,
+    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, EXTRA: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head, row, index, real, start, at, low, clear, high = _query_tile(Start, At, count, KV, GROUP, M, N)
     q = tl.load(_vectors(Q, index, DIM))
+    if EXTRA:
+        sq = tl.load(_vectors(SQ, index, EXTRA))
     scale *= LOG2_E
     top, total, out = (
         tl.full([M], -1e30, tl.float32),
@@ -84,8 +93,11 @@ def _forward(
     for edge in tl.static_range(2):
         for first in range(clear if edge else low, high if edge else clear, N):
             token = first + tl.arange(0, N)
-            k, v = _keys_and_values(Context, tl.minimum(token, high - 1) if edge else token, kv_head, KV, DIM)
+            within = tl.minimum(token, high - 1) if edge else token
+            k, v = _keys_and_values(Context, within, kv_head, KV, DIM)
             scores = tl.dot(q, tl.trans(k))
+            if EXTRA:
+                scores = tl.dot(sq, tl.trans(tl.load(_vectors(SContext, within, EXTRA))), scores)
             if edge:
                 seen = (token[None, :] >= start[:, None]) & (token[None, :] <= at[:, None])
                 scores = tl.where(seen, scores, -float("inf"))
@@ -95,7 +107,11 @@ def _forward(
             top, total = new_top, total * fade + tl.sum(shares, 1)
     for position in tl.range(earlier, num_stages=1):
         k, v = _keys_and_values(Own, position * count + row, kv_head, KV, DIM)
-        score = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
+        score = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
+        if EXTRA:
+            sk = tl.load(_vectors(SOwn, position * count + row, EXTRA))
+            score += tl.sum(sq.to(tl.float32) * sk.to(tl.float32), 1)
+        score *= scale
         new_top = tl.maximum(top, score)
         share, fade = tl.exp2(score - new_top), tl.exp2(top - new_top)
         out = out * fade[:, None] + share[:, None] * v.to(tl.float32)
@@ -107,8 +123,9 @@ def _forward(
 @triton.jit(do_not_specialize=["count", "earlier"])
 def _backward_own(
     Q: tl.tensor, Own: tl.tensor, Out: tl.tensor, DOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor,
-    DQ: tl.tensor, DOwn: tl.tensor, count: tl.tensor, earlier: tl.tensor, scale: tl.tensor,
-    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    DQ: tl.tensor, DOwn: tl.tensor, SQ: tl.tensor, SOwn: tl.tensor, DSQ: tl.tensor, DSOwn: tl.tensor,
+    count: tl.tensor, earlier: tl.tensor, scale: tl.tensor,
+    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, EXTRA: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row and key head: gradients through the row's own keys, and `Delta` for the other kernels."""
     row, kv_head, member = tl.program_id(0) // KV, tl.program_id(0) % KV, tl.arange(0, BLOCK)
@@ -118,51 +135,79 @@ def _backward_own(
     delta = tl.sum(dout * tl.load(_vectors(Out, index, DIM), real[:, None], 0.0).to(tl.float32), 1)
     lse = tl.load(Lse + index, real, 0.0)
     dq = tl.zeros([BLOCK, DIM], tl.float32)
+    if EXTRA:
+        sq = tl.load(_vectors(SQ, index, EXTRA), real[:, None], 0.0).to(tl.float32)
+        dsq = tl.zeros([BLOCK, EXTRA], tl.float32)
     for position in range(earlier):
-        key = ((position * count + row) * 2 * KV + kv_head) * DIM + tl.arange(0, DIM)
+        place = position * count + row.to(tl.int64)
+        key = (place * 2 * KV + kv_head) * DIM + tl.arange(0, DIM)
         k, v = (
             tl.load(Own + key).to(tl.float32)[None, :],
             tl.load(Own + key + KV * DIM).to(tl.float32)[None, :],
         )
-        share = tl.exp2(tl.sum(q * k, 1) * (scale * LOG2_E) - lse)
+        score = tl.sum(q * k, 1)
+        if EXTRA:
+            sk = tl.load(SOwn + place * EXTRA + tl.arange(0, EXTRA)).to(tl.float32)[None, :]
+            score += tl.sum(sq * sk, 1)
+        share = tl.exp2(score * (scale * LOG2_E) - lse)
         dscore = (share * (tl.sum(dout * v, 1) - delta) * scale)[:, None]
         dq += dscore * k
         tl.store(DOwn + key, tl.sum(dscore * q, 0))
         tl.store(DOwn + key + KV * DIM, tl.sum(share[:, None] * dout, 0))
+        if EXTRA:
+            dsq += dscore * sk
+            tl.store(DSOwn + (place * KV + kv_head) * EXTRA + tl.arange(0, EXTRA), tl.sum(dscore * sq, 0))
     tl.store(_vectors(DQ, index, DIM), dq, real[:, None])
     tl.store(Delta + index, delta, real)
+    if EXTRA:
+        tl.store(_vectors(DSQ, index, EXTRA), dsq, real[:, None])
 
 
 @triton.jit(do_not_specialize=["count"])
 def _backward_queries(
     Q: tl.tensor, Context: tl.tensor, Start: tl.tensor, At: tl.tensor, DOut: tl.tensor, Lse: tl.tensor,
-    Delta: tl.tensor, DQ: tl.tensor, count: tl.tensor, scale: tl.tensor,
-    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    Delta: tl.tensor, DQ: tl.tensor, SQ: tl.tensor, SContext: tl.tensor, DSQ: tl.tensor, count: tl.tensor,
+    scale: tl.tensor,
+    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, EXTRA: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head, _, index, real, start, at, low, clear, high = _query_tile(Start, At, count, KV, GROUP, M, N)
     q, dout = tl.load(_vectors(Q, index, DIM)), tl.load(_vectors(DOut, index, DIM))
     lse, delta = tl.load(Lse + index)[:, None], tl.load(Delta + index)[:, None]
     dq = tl.zeros([M, DIM], tl.float32)
+    if EXTRA:
+        sq, dsq = tl.load(_vectors(SQ, index, EXTRA)), tl.zeros([M, EXTRA], tl.float32)
     for edge in tl.static_range(2):
         for first in range(clear if edge else low, high if edge else clear, N):
             token = first + tl.arange(0, N)
-            k, v = _keys_and_values(Context, tl.minimum(token, high - 1) if edge else token, kv_head, KV, DIM)
-            shares = tl.exp2(tl.dot(q, tl.trans(k)) * (scale * LOG2_E) - lse)
+            within = tl.minimum(token, high - 1) if edge else token
+            k, v = _keys_and_values(Context, within, kv_head, KV, DIM)
+            scores = tl.dot(q, tl.trans(k))
+            if EXTRA:
+                sk = tl.load(_vectors(SContext, within, EXTRA))
+                scores = tl.dot(sq, tl.trans(sk), scores)
+            shares = tl.exp2(scores * (scale * LOG2_E) - lse)
             if edge:
                 seen = (token[None, :] >= start[:, None]) & (token[None, :] <= at[:, None])
                 shares = tl.where(seen, shares, 0.0)
-            dscores = shares * (tl.dot(dout, tl.trans(v)) - delta)
-            dq = tl.dot(dscores.to(k.dtype), k, dq)
+            dscores = (shares * (tl.dot(dout, tl.trans(v)) - delta)).to(k.dtype)
+            dq = tl.dot(dscores, k, dq)
+            if EXTRA:
+                dsq = tl.dot(dscores, sk, dsq)
     Mine = _vectors(DQ, index, DIM)
     tl.store(Mine, dq * scale + tl.load(Mine).to(tl.float32), real)
+    if EXTRA:
+        SMine = _vectors(DSQ, index, EXTRA)
+        tl.store(SMine, dsq * scale + tl.load(SMine).to(tl.float32), real)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _backward_keys(
     Q: tl.tensor, Context: tl.tensor, FirstReader: tl.tensor, EndReader: tl.tensor, Order: tl.tensor,
-    DOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor, DContext: tl.tensor, tokens: tl.tensor,
-    scale: tl.tensor,
-    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    DOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor, DContext: tl.tensor, SQ: tl.tensor,
+    SContext: tl.tensor, DSContext: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
+    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, EXTRA: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head = tl.program_id(0) % KV
     token = tl.load(Order + tl.program_id(0) // KV).to(tl.int32) * N + tl.arange(0, N)
@@ -172,18 +217,28 @@ def _backward_keys(
     end = tl.load(EndReader + within).to(tl.int32) * GROUP
     high = tl.max(end)
     dk, dv = tl.zeros([N, DIM], tl.float32), tl.zeros([N, DIM], tl.float32)
+    if EXTRA:
+        sk, dsk = tl.load(_vectors(SContext, within, EXTRA)), tl.zeros([N, EXTRA], tl.float32)
     for first in range(tl.min(begin), high, M):
         query = first + tl.arange(0, M)
         _, index = _locate(tl.minimum(query, high - 1), kv_head, KV, GROUP)
         q, dout = tl.load(_vectors(Q, index, DIM)), tl.load(_vectors(DOut, index, DIM))
-        shares = tl.exp2(tl.dot(k, tl.trans(q)) * (scale * LOG2_E) - tl.load(Lse + index)[None, :])
+        scores = tl.dot(k, tl.trans(q))
+        if EXTRA:
+            sq = tl.load(_vectors(SQ, index, EXTRA))
+            scores = tl.dot(sk, tl.trans(sq), scores)
+        shares = tl.exp2(scores * (scale * LOG2_E) - tl.load(Lse + index)[None, :])
         shares = tl.where((query[None, :] >= begin[:, None]) & (query[None, :] < end[:, None]), shares, 0.0)
         dv = tl.dot(shares.to(q.dtype), dout, dv)
-        dscores = shares * (tl.dot(v, tl.trans(dout)) - tl.load(Delta + index)[None, :])
-        dk = tl.dot(dscores.to(q.dtype), q, dk)
-    DKeys, real = _vectors(DContext, token * 2 * KV + kv_head, DIM), (token < tokens)[:, None]
+        dscores = (shares * (tl.dot(v, tl.trans(dout)) - tl.load(Delta + index)[None, :])).to(q.dtype)
+        dk = tl.dot(dscores, q, dk)
+        if EXTRA:
+            dsk = tl.dot(dscores, sq, dsk)
+    DKeys, real = _vectors(DContext, token.to(tl.int64) * 2 * KV + kv_head, DIM), (token < tokens)[:, None]
     tl.store(DKeys, dk * scale, real)
     tl.store(DKeys + KV * DIM, dv, real)
+    if EXTRA:
+        tl.store(_vectors(DSContext, token * KV + kv_head, EXTRA), dsk * scale, real)
 
 
 @cache
@@ -193,55 +248,79 @@ def shared_memory(device: torch.device) -> int:
     return properties.shared_memory_per_block_optin
 
 
-def _shape(queries: Tensor, context: Tensor) -> dict[str, int]:
-    kv_heads = context.shape[1] // 2
-    return {"KV": kv_heads, "GROUP": queries.shape[1] // kv_heads, "DIM": queries.shape[2]}
+def _shape(queries: Tensor, context: Tensor, shared: Tensor | None) -> dict[str, int]:
+    (_, heads, dim), kv_heads = queries.shape, context.shape[1] // 2
+    extra = 0 if shared is None else shared.shape[2]
+    return {"KV": kv_heads, "GROUP": heads // kv_heads, "DIM": dim, "EXTRA": extra}
 
 
-def _tile(kernel: str, queries: Tensor) -> dict[str, int]:
-    size = "large" if shared_memory(queries.device) >= LARGE_TILES_NEED else "small"
-    tile = TILES["wide heads" if queries.shape[2] > 128 else size][kernel]
-    return dict(zip(("M", "N", "num_warps", "num_stages"), tile, strict=True))
+def _tile(kernel: str, shape: dict[str, int], device: torch.device) -> dict[str, int]:
+    size = "large" if shared_memory(device) >= LARGE_TILES_NEED else "small"
+    if shape["DIM"] > 128 or shape["EXTRA"] > 64:
+        size = "wide heads"
+    elif shape["EXTRA"]:
+        size += " latent"
+    return dict(zip(("M", "N", "num_warps", "num_stages"), TILES[size][kernel], strict=True))
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, context: Tensor, own: Tensor, rows: Rows, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, rows: Rows, scale: float, q: Tensor, context: Tensor, own: Tensor, *shared: Tensor | None
+    ) -> Tensor:
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-        shape, tile = _shape(q, context), _tile("forward", q)
+        shape = _shape(q, context, shared[0])
+        tile = _tile("forward", shape, q.device)
         _forward[(triton.cdiv(len(q) * shape["GROUP"], tile["M"]) * shape["KV"],)](
-            q, context, own, rows.start, rows.at, out, lse, len(q), len(own), scale, **shape, **tile
+            q, context, own, rows.start, rows.at, out, lse, *shared, len(q), len(own), scale, **shape, **tile
         )
-        ctx.save_for_backward(q, context, own, out, lse)
+        ctx.save_for_backward(q, context, own, out, lse, *shared)
         ctx.rows, ctx.scale = rows, scale
         return out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        (q, context, own, out, lse), rows, scale = ctx.saved_tensors, ctx.rows, ctx.scale
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        (q, context, own, out, lse, sq, scontext, sown), rows, scale = ctx.saved_tensors, ctx.rows, ctx.scale
         dq, dcontext, down, delta = (torch.empty_like(tensor) for tensor in (q, context, own, lse))
-        dout, shape = dout.contiguous(), _shape(q, context)
+        dout, shape = dout.contiguous(), _shape(q, context, sq)
+        dsq = dscontext = dsown = None
+        if sq is not None:  # the shared keys get a gradient from each key head, which is summed below
+            dsq, each_head = torch.empty_like(sq), (shape["KV"], shape["EXTRA"])
+            dscontext, dsown = (keys.new_empty(*keys.shape[:-1], *each_head) for keys in (scontext, sown))
         _backward_own[(len(q) * shape["KV"],)](
-            q, own, out, dout, lse, delta, dq, down, len(q), len(own), scale,
+            q, own, out, dout, lse, delta, dq, down, sq, sown, dsq, dsown, len(q), len(own), scale,
             **shape, BLOCK=triton.next_power_of_2(shape["GROUP"]), num_warps=1,
         )  # fmt: skip
-        tile = _tile("queries", q)
+        tile = _tile("queries", shape, q.device)
         _backward_queries[(triton.cdiv(len(q) * shape["GROUP"], tile["M"]) * shape["KV"],)](
-            q, context, rows.start, rows.at, dout, lse, delta, dq, len(q), scale, **shape, **tile
-        )
-        tile = _tile("keys", q)
+            q, context, rows.start, rows.at, dout, lse, delta, dq, sq, scontext, dsq, len(q), scale,
+            **shape, **tile,
+        )  # fmt: skip
+        tile = _tile("keys", shape, q.device)
         # The keys with the most readers go first, or their programs would finish long after the rest.
         order = (rows.first_reader[:: tile["N"]] - rows.end_reader[:: tile["N"]]).argsort()
         _backward_keys[(len(order) * shape["KV"],)](
             q, context, rows.first_reader, rows.end_reader, order, dout, lse, delta, dcontext,
-            len(context), scale, **shape, **tile,
+            sq, scontext, dscontext, len(context), scale, **shape, **tile,
         )  # fmt: skip
-        return dq, dcontext, down, None, None
+        summed = (None if each is None else each.sum(-2) for each in (dscontext, dsown))
+        return None, None, dq, dcontext, down, dsq, *summed
 
 
-def attend(queries: Tensor, context: Tensor, own: Tensor, rows: Rows) -> Tensor:
-    dim = queries.shape[2]
-    if missing := max(triton.next_power_of_2(dim), 16) - dim:
-        queries, context, own = (F.pad(tensor, (0, missing)) for tensor in (queries, context, own))
-    out = _Attend.apply(queries, context, own, rows, dim**-0.5)
-    return (out[:, :, :dim].contiguous() if missing else out).flatten(1)
+def _padded(tensor: Tensor) -> Tensor:
+    """To a width that tiles can have."""
+    missing = max(triton.next_power_of_2(tensor.shape[-1]), 16) - tensor.shape[-1]
+    return F.pad(tensor, (0, missing)) if missing else tensor
+
+
+def attend(
+    queries: Tensor,
+    context: Tensor,
+    own: Tensor,
+    rows: Rows,
+    scale: float | None = None,
+    shared: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> Tensor:
+    dim, extra = queries.shape[2], map(_padded, shared) if shared else [None] * 3
+    out = _Attend.apply(rows, scale or dim**-0.5, *map(_padded, (queries, context, own)), *extra)
+    return (out if out.shape[2] == dim else out[:, :, :dim].contiguous()).flatten(1)

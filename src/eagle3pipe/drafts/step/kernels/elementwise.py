@@ -82,17 +82,17 @@ def _run_rotate(x: Tensor, other: Tensor | None, angles: Tensor, rotated: int, s
 
 class _AddRotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, other: Tensor, angles: Tensor, rotated: int) -> Tensor:
-        ctx.angles, ctx.rotated = angles, rotated
+    def forward(ctx: Any, x: Tensor, other: Tensor | None, angles: Tensor, rotated: int) -> Tensor:
+        ctx.angles, ctx.rotated, ctx.added = angles, rotated, other is not None
         return _run_rotate(x, other, angles, rotated, 1)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         dx = _run_rotate(dout.contiguous(), None, ctx.angles, ctx.rotated, -1)
-        return dx, dx, None, None
+        return dx, dx if ctx.added else None, None, None
 
 
-def add_rotate(x: Tensor, other: Tensor, angles: Tensor, rotated: int) -> Tensor:
+def add_rotate(x: Tensor, other: Tensor | None, angles: Tensor, rotated: int) -> Tensor:
     return _AddRotate.apply(x, other, angles, rotated).unflatten(1, (-1, angles.shape[1]))
 
 

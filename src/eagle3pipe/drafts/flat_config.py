@@ -1,0 +1,81 @@
+"""The keys of a draft's config.json that mean the same for every kind."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from eagle3pipe.drafts.layer_ids import eagle_config
+from eagle3pipe.drafts.shape import Shape
+from eagle3pipe.errors import Refusal
+from eagle3pipe.target.facts import Target
+
+
+def served_as(config: dict[str, Any]) -> set[str]:
+    """The classes that vLLM looks for when it is given this config as an EAGLE-3 draft's."""
+    listed = config.get("architectures")
+    names = map(str, listed if isinstance(listed, list) else [])
+    return {
+        name if name.startswith("Eagle3") or name.endswith("Eagle3") else f"Eagle3{name}" for name in names
+    }
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise Refusal(f"its config.json is incomplete ({error!r}).", "Download it again.") from error
+
+
+def require_plain(layer: dict[str, Any], target: Target, **more: Any) -> None:
+    """Refuses every key with which vLLM would compute something that we do not."""
+    needed = {
+        "hidden_size": target.hidden_size,
+        "target_hidden_size": target.hidden_size,
+        "vocab_size": target.vocab_size,
+        "num_hidden_layers": 1,
+        "hidden_act": "silu",
+        "partial_rotary_factor": 1,
+        "logit_scale": 1,
+        "use_aux_hidden_state": True,
+        "quantization_config": None,
+    }
+    found = eagle_config(layer) | rope_of(layer) | layer
+    for key, value in (needed | more).items():
+        if found.get(key) not in (None, value):
+            raise Refusal(
+                f"it has {key}={found[key]!r}, and {value!r} is needed.",
+                "Choose an unquantized draft of one plain layer that was made for this target.",
+            )
+
+
+def rope_of(layer: dict[str, Any]) -> dict[str, Any]:
+    """In the spelling of transformers 5, whichever the config has."""
+    with reading():
+        rope = dict(layer.get("rope_scaling") or layer.get("rope_parameters") or {})
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    rope.setdefault("rope_theta", layer.get("rope_theta") or 10000.0)
+    return rope
+
+
+def flat_keys(shape: Shape, target: Target, dtype: str) -> dict[str, Any]:
+    """RoPE is in the older spelling, which every release of the servers reads."""
+    scaling = {key: value for key, value in shape.rope.items() if key != "rope_theta"}
+    return {
+        "hidden_size": target.hidden_size,
+        "intermediate_size": shape.mlp_size,
+        "num_hidden_layers": 1,
+        "num_attention_heads": shape.heads,
+        "hidden_act": "silu",
+        "rms_norm_eps": shape.norm_eps,
+        "max_position_embeddings": target.max_positions,
+        "rope_theta": shape.rope["rope_theta"],
+        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": shape.vocab_size,
+        "tie_word_embeddings": False,
+        "fc_norm": shape.input_norm == "per_layer",
+        "norm_before_residual": shape.norm_before_residual,
+        "norm_output": shape.norm_output,
+        "dtype": dtype,
+    }
