@@ -60,7 +60,9 @@ def build_parser() -> argparse.ArgumentParser:
     export = takes_run(command("export", "copy a draft to a folder of its own, with a model card"))
     export.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")
     export.add_argument("--draft", metavar="NAME", help="a name in `drafts`, or its start; default: the best")
-    export.add_argument("--format", choices=["vllm"], default="vllm", help="the server that is to read it")
+    export.add_argument(
+        "--format", choices=["vllm", "sglang"], default="vllm", help="the server that is to read it"
+    )
     status = takes_run(command("status", "show how far a run is"))
     inspect = takes_run(command("inspect", "show the samples, with the supervised text highlighted"))
     takes_run(command("verify", "check every shard"))

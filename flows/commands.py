@@ -66,7 +66,7 @@ def drafts(options: Namespace) -> int:
 def export(options: Namespace) -> int:
     from eagle3pipe.pipeline.handing_on import hand_on
 
-    for line in hand_on(options.run_dir, options.destination, options.draft):
+    for line in hand_on(options.run_dir, options.destination, options.draft, options.format):
         say(line)
     return 0
 

@@ -44,6 +44,7 @@ def pytest_collection_modifyitems(items):
         "pipeline/",
         "preflight/test_rehearsal",
         "training/test_launch",
+        "sglang/test_classes",
     )
     items.sort(
         key=lambda item: next((n for n, name in enumerate(longest) if name in item.nodeid), len(longest))

@@ -1,18 +1,24 @@
 """`drafts` and `export`, and a warm start from the folder's own draft."""
 
+import filecmp
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
-from eagle3pipe.drafts.given import find_warm_start
+from eagle3pipe.drafts.given import find_draft, find_warm_start
+from eagle3pipe.drafts.layer_ids import KEY
 from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json, write_json
+from eagle3pipe.pipeline import evaluating
 from eagle3pipe.pipeline.report.summary import summary_lines
 from tests import tiny
 from tests.pipeline.runs import Job
-from tests.training.runs import flip_bit
+from tests.sglang.stored import as_published
+from tests.training.runs import assert_same, flip_bit
 
 FURTHER = ["train.lr=1e-9", "train.max_steps=1"]
 
@@ -132,6 +138,50 @@ def test_an_export_overwrites_nothing_but_finishes_itself(two, listed, command, 
     assert status == 2 and listed(two)[0]["name"] in output
 
 
+def test_an_export_for_sglang_is_the_same_draft_with_its_command(copy, command, tmp_path):
+    folder, target = tmp_path / "out", copy.artifacts().target
+    status, output = command("export", copy.folder, folder, "--format", "sglang")
+    assert status == 0 and f"--speculative-draft-model-path {folder}" in output
+    card = (folder / "README.md").read_text()
+    assert "sglang serve" in card and "server has not been run" in card and "library_name" not in card
+    assert not any(
+        str(tmp_path.parent) in (folder / name).read_text() for name in ("README.md", "config.json")
+    )
+    ours, exported = (
+        find_draft(str(each), tmp_path).load(target) for each in (copy.folder / "draft", folder)
+    )
+    assert_same(exported.model.state_dict(), ours.model.state_dict())
+    (folder / "config.json").unlink()
+    assert command("export", copy.folder, folder, "--format", "sglang")[0] == 0
+    assert "already holds something else" in command("export", copy.folder, folder)[1]
+    target.tensors.unlink()
+    assert "until=fetch" in command("export", copy.folder, folder, "--format", "sglang")[1]
+
+
+def test_vllm_is_given_the_layers_on_which_a_draft_with_only_sglangs_ids_was_measured(
+    finished, job, command, tmp_path, monkeypatch
+):
+    target, served = finished.artifacts().target, []
+    own = find_draft(str(finished.folder / "draft"), tmp_path)
+    published = as_published(own, tmp_path / "published", target, [0, 2, 5])
+    job = job.but("engine.keep=false", "evaluate.max_samples=1").evaluating(published.source)
+    job.run()
+    with job.opened() as run:
+        assert dict(summary_lines(run))["Serve it"].startswith(f"eagle3pipe export {job.folder} DEST")
+    assert command("export", job.folder, tmp_path / "out")[0] == 0
+
+    def measure_served(settings, target, speculation, *_):
+        served.append(Path(speculation["model"]))
+        raise Refusal("no vLLM")
+
+    monkeypatch.setattr(evaluating, "measure_served", measure_served)
+    with pytest.raises(Refusal, match="no vLLM"):
+        job.run("evaluate.serve=true")
+    for folder in (tmp_path / "out", *served):
+        assert json.loads((folder / "config.json").read_text())[KEY] == [1, 3, 6]
+        assert all(filecmp.cmp(folder / name, published.path(name)) for name in published.files)
+
+
 def test_a_folder_without_a_draft_has_none_to_list_or_export(job, listed, command, tmp_path):
     job.run("until=prepare")
     assert listed(job) == [] and "No draft" in command("drafts", job.folder)[1]
@@ -169,6 +219,8 @@ def test_a_folder_of_the_first_release_is_listed_and_exported_as_it_is(stored, l
         command("export", stored.folder, tmp_path / "out")[0] == 0
         and sorted(stored.folder.rglob("*")) == before
     )
+    status, output = command("export", stored.folder, tmp_path / "refused", "--format", "sglang")
+    assert status == 2 and "norm_before_residual" in output and not (tmp_path / "refused").exists()
     stored.run("evaluate.draft_tokens=2")
     stored.run()
     assert listed(stored) == [draft]

@@ -3,7 +3,7 @@
 from importlib.metadata import distributions
 from pathlib import Path
 
-from eagle3pipe.drafts.kind import Shape
+from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.store.checkpoints import best_weights, read_position
 from eagle3pipe.store.job import load_job
 from eagle3pipe.store.metrics import read_metrics
@@ -55,13 +55,18 @@ def training_facts(training: Path, target: Target) -> Facts:
 
 
 def model_card(
-    target: Target, library: str | None, serve_command: str, facts: Facts, scores: str = ""
+    target: Target,
+    library: str | None,
+    serve_command: str,
+    facts: Facts,
+    scores: str = "",
+    server: str = "vLLM",
 ) -> str:
     header = {"library_name": library, "base_model": None if target.local else target.path}
     keys = "".join(f"{key}: {value}\n" for key, value in header.items() if value)
     table = "".join(f"| {key} | {value} |\n" for key, value in facts.items())
     return (
         f"---\n{keys}tags: [eagle3, speculative-decoding]\n---\n\n"
-        f"# EAGLE-3 draft for {public_name(target)}\n\nServe it with vLLM:\n\n"
+        f"# EAGLE-3 draft for {public_name(target)}\n\nServe it with {server}:\n\n"
         f"```sh\n{serve_command}\n```\n\n| | |\n| --- | --- |\n{table}{scores}"
     )

@@ -21,7 +21,7 @@ def sglang_layer_ids(config: dict[str, Any], target: Target) -> list[int]:
     ids = _named_for_sglang(config)
     if not ids:
         return target.default_layer_ids
-    return [layer + (not target.uses_mla or ids[0] == 1) for layer in ids]
+    return [layer + (_always_shifted(target) or ids[0] == 1) for layer in ids]
 
 
 def read_layer_ids(config: dict[str, Any], target: Target) -> list[int]:
@@ -46,7 +46,7 @@ def disagreement(config: dict[str, Any], target: Target) -> str | None:
 
 def with_layer_ids(config: dict[str, Any], layer_ids: list[int], target: Target) -> dict[str, Any]:
     """A flat config from which both servers take these layers, if SGLang's counting can name them."""
-    lower = not target.uses_mla or layer_ids[0] == 2
+    lower = _always_shifted(target) or layer_ids[0] == 2
     nested = {KEY: [layer - lower for layer in layer_ids], "use_aux_hidden_state": True}
     return config | {KEY: layer_ids, "eagle_config": eagle_config(config) | nested}
 
@@ -56,6 +56,11 @@ def eagle_config(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(nested, dict):
         raise Refusal(f"its eagle_config is {nested!r}, and an object is needed.", "Download it again.")
     return nested
+
+
+def _always_shifted(target: Target) -> bool:
+    """SGLang's exception is in DeepSeek's class, which it uses for latent attention except in these two."""
+    return not target.uses_mla or target.architecture.startswith(("LongcatFlash", "Glm5Next"))
 
 
 def _chosen(config: dict[str, Any], target: Target) -> tuple[list[int], str]:

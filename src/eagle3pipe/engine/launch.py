@@ -1,5 +1,6 @@
 """What it takes to start an engine."""
 
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,3 +25,11 @@ class Launch:
 def given_environment(settings: Settings) -> dict[str, str]:
     """What the settings put into the environment of either backend."""
     return settings.hardware.env | settings.engine.env | on_devices(settings.engine.devices)
+
+
+def pasted_command(settings: Settings, program: str, model: str, options: dict[str, list[str]]) -> str:
+    """For a shell, an option on each line. Of the environment it has only NCCL's, which holds no secret."""
+    env = settings.hardware.env | settings.engine.env
+    nccl = [f"{name}={shlex.quote(value)}" for name, value in env.items() if name.startswith("NCCL_")]
+    lines = [" ".join([*nccl, program, shlex.quote(model)])]
+    return " \\\n  ".join(lines + [shlex.join([name, *values]) for name, values in options.items()])

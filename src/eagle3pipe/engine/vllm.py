@@ -1,14 +1,13 @@
 """The vLLM commands of a run: one that extracts states, and one that serves the target with its draft."""
 
 import json
-import shlex
 from pathlib import Path
 from typing import Any
 
 from eagle3pipe.children import LOOPBACK
 from eagle3pipe.engine.installed import engine_python, find_vllm
 from eagle3pipe.engine.kv_cache import kv_cache_dtype
-from eagle3pipe.engine.launch import SERVED_NAME, Launch, given_environment
+from eagle3pipe.engine.launch import SERVED_NAME, Launch, given_environment, pasted_command
 from eagle3pipe.engine.vllm_args import Options, as_arguments, json_object, overlay, read_number, user_options
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings import Settings
@@ -85,10 +84,7 @@ def serve_command(settings: Settings, target: Target, draft: Speculation) -> str
         options["--revision"] = [target.revision]
     if target.max_positions > 32768:  # the cache for Kimi's whole context does not fit beside its weights
         options.setdefault("--max-model-len", ["auto"])
-    env = settings.hardware.env | settings.engine.env
-    nccl = [f"{name}={shlex.quote(value)}" for name, value in env.items() if name.startswith("NCCL_")]
-    lines = [" ".join([*nccl, "vllm serve", shlex.quote(target.path)])]
-    return " \\\n  ".join(lines + [shlex.join([name, *values]) for name, values in options.items()])
+    return pasted_command(settings, "vllm serve", target.path, options)
 
 
 def _speculating(settings: Settings, draft: Speculation) -> Options:

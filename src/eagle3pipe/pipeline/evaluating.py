@@ -8,8 +8,9 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from eagle3pipe.drafts.copies import for_vllm, write_links
 from eagle3pipe.drafts.given import GivenDraft, find_draft
-from eagle3pipe.drafts.stored import CONFIG_FILE, Draft, speculation_of
+from eagle3pipe.drafts.stored import Draft, speculation_of
 from eagle3pipe.errors import Lacking, Refusal
 from eagle3pipe.evaluation.examples import EXAMPLES, example_of, readable_example
 from eagle3pipe.evaluation.figures import (
@@ -173,7 +174,10 @@ class Evaluate(Stage):
         at, split, answers = self.at, measurement.split, load_replayed(measurement.stored.depths) or []
         if [each.digest for each in answers] != [fingerprint(answer) for _, answer in split.turns()]:
             answers = self._replay(measurement)  # the answers were lost, and have been generated again
-        folder = measurement.given.path(CONFIG_FILE).parent if measurement.given else at.draft_folder
+        folder = at.draft_folder
+        if measurement.given:  # as it would be exported, so that vLLM feeds it the layers that were replayed
+            folder = measurement.stored.folder / "draft"
+            write_links(folder, for_vllm(measurement.given, at.target))
         folders = measurement.stored.folder, self._without_draft()
         served = measure_served(
             self.settings, at.target, speculation_of(folder, at.target), split, answers, folders

@@ -1,30 +1,25 @@
 """`eagle3pipe export`: a draft as a folder of its own, with a card that can be published."""
 
-import filecmp
-import shutil
 from pathlib import Path
 
 from eagle3pipe.drafts.card import model_card, public_name, shape_facts
-from eagle3pipe.drafts.given import digest_of
-from eagle3pipe.drafts.kinds import kind_reading
-from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, read_layer_ids
-from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.drafts.copies import write_copy
+from eagle3pipe.drafts.given import GivenDraft, still_holds
+from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import PARTIAL, atomic, read_json
-from eagle3pipe.hub import download
+from eagle3pipe.files import read_json
+from eagle3pipe.pipeline.export_formats import EXPORT_FORMATS, ExportFormat
 from eagle3pipe.pipeline.ranking import Contender, Ranking, lead_of
 from eagle3pipe.pipeline.report.verdict import describe_measurement, served_doubts
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
-from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import read_header
 
 _CARD = "README.md"
-_OLDEST_RUN = "0.32.0"
 
 
-def hand_on(run_dir: Path, destination: Path, name: str | None) -> list[str]:
+def hand_on(run_dir: Path, destination: Path, name: str | None, format_name: str) -> list[str]:
     """Returns what to tell the user."""
     record = RunRecord.load(run_dir)
     ranking, destination = Ranking(record), destination.expanduser().absolute()
@@ -38,14 +33,15 @@ def hand_on(run_dir: Path, destination: Path, name: str | None) -> list[str]:
         key: value for key, value in read_json(run_dir / "settings.json").items() if key != KEEPS_DEFAULTS
     }
     settings, target = Settings(**stored), stored_target(folder)
-    _write(destination, _files(chosen), _card(chosen, ranking, settings, target))
+    export = EXPORT_FORMATS[format_name](_as_measured(chosen, ranking.title(chosen)), target)
+    command = export.command(settings, destination)  # first, since it may refuse
+    write_copy(destination, {_CARD: _card(export, chosen, ranking, settings).encode()} | export.contents())
     said = [f"Exported {ranking.title(chosen)} to {destination}.", *served_doubts(chosen)]
     if not name and (unranked := len(ranking.contenders) - len(ranking.ranked)) and ranking.ranked:
         said.append(f"{unranked} more are not ranked; `eagle3pipe drafts` says why.")
     if target.local and target.path in (destination / CONFIG_FILE).read_text():
         said.append(f"Its {CONFIG_FILE} names the target by its local path, from which speculators loads it.")
-    speculation = kind_reading(chosen.origin.config).speculation(destination, target)
-    return [*said, f"Serve it: {serve_command(settings, target, speculation)}"]
+    return [*said, f"Serve it: {command}"]
 
 
 def _best(ranking: Ranking, run_dir: Path) -> Contender:
@@ -57,75 +53,41 @@ def _best(ranking: Ranking, run_dir: Path) -> Contender:
     raise Refusal(f"None of the drafts of {run_dir} has been measured.", f"Choose with --draft: {names}.")
 
 
-def _files(chosen: Contender) -> list[Path]:
-    """The config last, so that a copy that was cut short does not load."""
+def _as_measured(chosen: Contender, title: str) -> GivenDraft:
     origin = chosen.origin
-    names = [*(origin.files or [WEIGHTS_FILE]), CONFIG_FILE]
-    if origin.source and origin.commit:
-        return [download(origin.source, name, origin.commit) for name in names]
-    paths = [chosen.folder / name for name in names]
-    if origin.source and not (
-        all(map(Path.exists, paths)) and digest_of(origin.config, paths[:-1]) == chosen.name
-    ):
+    files = origin.files or {WEIGHTS_FILE: []}
+    draft = GivenDraft(chosen.path, origin.commit, chosen.name, origin.config, files, title)
+    if origin.commit:
+        return draft
+    # Without the files' sizes and times, their contents are read.
+    if origin.source and not still_holds(chosen.folder, chosen.name, origin.config, {}):
         raise Refusal(
             f"{chosen.folder} is gone, or no longer holds the draft that was measured.",
             "Put it back, or choose another with --draft.",
         )
-    for path in paths[:-1]:
-        read_header(path)
-    return paths
+    for name in files:
+        read_header(draft.path(name))
+    return draft
 
 
-def _write(destination: Path, files: list[Path], card: str) -> None:
-    """It overwrites nothing, but finishes the same export."""
-    sources = {path.name: path for path in files}
-
-    def is_ours(path: Path) -> bool:
-        if path.name in sources:
-            return not path.is_symlink() and filecmp.cmp(path, sources[path.name], shallow=False)
-        return (
-            path.read_bytes() == card.encode()
-            if path.name == _CARD
-            else path.suffix == PARTIAL and path.stem in [*sources, _CARD]
-        )
-
-    if destination.exists() and not (destination.is_dir() and all(map(is_ours, destination.iterdir()))):
-        raise Refusal(
-            f"{destination} already holds something else, so nothing was written.",
-            "Give a new or empty folder.",
-        )
-    with atomic(destination / _CARD) as temporary:
-        temporary.write_text(card, encoding="utf-8")
-    for name, path in sources.items():
-        with atomic(destination / name) as temporary:
-            shutil.copyfile(path, temporary)
-
-
-def _card(chosen: Contender, ranking: Ranking, settings: Settings, target: Target) -> str:
-    origin, kind = chosen.origin, kind_reading(chosen.origin.config)
-    shape = kind.read_shape(origin.config, target)
+def _card(export: ExportFormat, chosen: Contender, ranking: Ranking, settings: Settings) -> str:
+    origin, draft, target = chosen.origin, export.draft, export.target
     source = "trained with eagle3pipe"
     if origin.source:
         copied = (
             f"`{origin.source}`, revision `{origin.commit}`" if origin.commit else "a draft from elsewhere"
         )
         source = f"a copy of {copied}, measured with eagle3pipe"
-    facts = (
-        shape_facts(shape, read_layer_ids(origin.config, target), target) | {"origin": source} | origin.facts
-    )
-    facts["oldest vLLM"] = (
-        f"{kind.oldest_vllm(shape)} by its source; the oldest that has been run is {_OLDEST_RUN}"
-    )
+    facts = shape_facts(draft.shape(target), draft.layer_ids(target), target)
+    facts |= {"origin": source} | origin.facts | export.facts()
     # The user's own flags may hold paths, so the command has only what the target needs.
     bare = Settings(
         model=settings.model,
         engine=settings.engine.model_copy(update={"flags": {}, "args": [], "env": {}}),
         evaluate=settings.evaluate,
     )
-    speculation = kind.speculation(Path("THIS_FOLDER"), target)
-    command = serve_command(bare, target, speculation).replace(target.path, public_name(target))
-    library = kind.library if f"{kind.library}_config" in origin.config else None
-    return model_card(target, library, command, facts, _scores(chosen, ranking))
+    command = export.command(bare, Path("THIS_FOLDER")).replace(target.path, public_name(target))
+    return model_card(target, export.library(), command, facts, _scores(chosen, ranking), export.server)
 
 
 def _scores(chosen: Contender, ranking: Ranking) -> str:

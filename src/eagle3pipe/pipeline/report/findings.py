@@ -1,9 +1,11 @@
 """What a finished evaluation comes to, for the summary and the report alike."""
 
+import shlex
 from functools import cached_property
 from typing import Any
 
 from eagle3pipe.drafts.kinds import kind_reading
+from eagle3pipe.drafts.layer_ids import read_layer_ids, vllm_layer_ids
 from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.evaluating import measurements
@@ -16,7 +18,7 @@ UNKNOWN_SPEED = "Not known. evaluate.serve=true measures it, and hardware.step_c
 
 class Findings:
     def __init__(self, run: Run) -> None:
-        self._settings, self._target = run.settings, run.artifacts.target
+        self._settings, self._target, self._root = run.settings, run.artifacts.target, run.artifacts.root
         self.ranking = Ranking(run.record)
         self.measured = self.ranking.named(measurements(run.artifacts)[0].name)  # that of evaluation.json
         self.best = self.ranking.ranked[0]
@@ -46,5 +48,9 @@ class Findings:
 
     @property
     def serve_command(self) -> str:
-        speculation = kind_reading(self.best.origin.config).speculation(self.best.folder, self._target)
+        config = self.best.origin.config
+        if vllm_layer_ids(config, self._target) != read_layer_ids(config, self._target):
+            export = shlex.join(["eagle3pipe", "export", str(self._root), "DEST", "--draft", self.best.name])
+            return f"{export}  # and serve that: from its own folder, vLLM would give it other layers"
+        speculation = kind_reading(config).speculation(self.best.folder, self._target)
         return serve_command(self._settings, self._target, speculation)
