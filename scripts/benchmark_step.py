@@ -192,7 +192,10 @@ def make_learner(vocabulary, train_head=False, **settings):
 
 
 def run_ours(vocabulary, batch, count=TIMED, **options):
-    learner = make_learner(vocabulary, **options)
+    return timed_learner(make_learner(vocabulary, **options), batch, count)
+
+
+def timed_learner(learner, batch, count=TIMED):
     learner.backward([batch])
     gradients = sample((name, p.grad) for name, p in learner.weights.trained.items())
 

@@ -79,8 +79,9 @@ def test_rope(added):
 @pytest.mark.parametrize(
     "sizes", [{}, {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "num_attention_heads": 1}]
 )
-def test_the_whole_mla_step(sizes):
-    """The kernels assume a layout in memory, which each alone is always given."""
+def test_the_whole_mla_step(sizes, monkeypatch):
+    """The kernels need contiguous tensors, and the plain operations would not show a slip."""
+    monkeypatch.setattr(attention, "shared_memory", lambda _: 0)
     model, results = make_mla(fc_norm=True, **sizes), []
     for ops, device in ((kernels, DEVICE), (plain, "cpu")):
         learner = Learner(MLA, model, StepSettings(), torch.device(device))

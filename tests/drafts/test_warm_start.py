@@ -160,7 +160,13 @@ def in_tensors(change):
         (lambda folder: (folder / "config.json").write_text("[1]"), "no readable config.json"),
         (in_config(hidden_size=128), "hidden_size=128, and 64 is needed"),
         (in_config(num_hidden_layers=2), "num_hidden_layers=2"),
-        (in_config(architectures=["BertModel"]), "neither"),
+        (in_config(architectures=["BertModel"]), "neither.*but .'BertModel'"),
+        (in_config(attention_bias=True), "attention_bias=True"),
+        (in_config(logit_scale=2.0), "logit_scale=2.0"),
+        (in_config(fc_norm=True, norm_before_fc=True), "both fc_norm and norm_before_fc"),
+        (in_config(rope_scaling={"type": "dynamic", "factor": 2}), "type 'dynamic'"),
+        (in_config(model_type="phi3", partial_rotary_factor=0.75), "partial_rotary_factor=0.75"),
+        (in_config(model_type="phi3", rope_scaling={"type": "longrope"}), "transformers refuses"),
         (in_config(intermediate_size=None), "incomplete"),
         (in_config(intermediate_size=32), r"gate_proj.weight has shape \[96, 64\]"),
         (in_config(eagle_aux_hidden_state_layer_ids=[1, 2, 3]), r"it reads layers \[1, 2, 3\]"),
@@ -174,6 +180,35 @@ def test_an_unfit_draft_is_refused(public, target, tmp_path, spoil, message):
     spoil(public)
     with pytest.raises(Refusal, match=message):
         Run(tmp_path / "run", target, init_from=str(public)).train()
+
+
+@pytest.mark.parametrize(
+    ("change", "eps"),
+    [
+        ({"model_type": "phi3", "partial_rotary_factor": 1.0, "sliding_window": None}, 1e-5),  # Phi-4's
+        ({"model_type": "qwen2", "sliding_window": 40960, "use_sliding_window": False}, 1e-6),  # QwQ's
+        ({"model_type": "of_the_future", "architectures": ["MiniMaxM2ForCausalLM"], "unknown": [1]}, 1e-6),
+    ],
+)
+def test_a_llama_layer_under_another_type_gets_that_types_defaults(public, target, tmp_path, change, eps):
+    expected = replace(find_draft(str(public), tmp_path).shape(target), norm_eps=eps)
+    in_config(**change)(public)
+    ignored = {"mask_hidden": torch.ones(192), "input_norm.weight": torch.ones(192)}
+    change_tensors(public, lambda tensors: (tensors.update(ignored), tensors.pop("lm_head.weight")))
+    (public / "model.safetensors").rename(public / "draft.safetensors")
+    draft = find_draft(str(public), tmp_path)
+    shape = draft.shape(target)
+    assert replace(shape, rope=expected.rope) == expected and expected.rope.items() <= shape.rope.items()
+    assert draft.load(target).head.shape == (150, 64)
+
+
+def test_speculators_qwen3_layer_is_not_taken_for_llamas(ours, target, tmp_path):
+    folder = shutil.copytree(ours, tmp_path / "qwen3")
+    edit_json(
+        folder / "config.json", lambda config: config["transformer_layer_config"].update(model_type="qwen3")
+    )
+    with pytest.raises(Refusal, match="model_type='qwen3'"):
+        find_draft(str(folder), tmp_path).check(target)
 
 
 class Touch:
@@ -219,6 +254,15 @@ def test_preflight_checks_a_warm_start_whole_before_anything_is_fetched(
     save_file(tensors, public / "model.safetensors")
     check = draft_check(llama, public, tmp_path / "run")
     assert (check.status, words in check.message) == ("fail", True), check
+
+
+def test_preflight_says_which_layers_are_used_where_the_servers_differ(public, llama, tmp_path):
+    in_config(eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 2, 6]})(public)
+    settings = Settings(
+        model={"path": str(llama)}, run={"dir": str(tmp_path / "run")}, train={"init_from": str(public)}
+    )
+    check = next(each for each in checks_for(with_drafts(settings), ["train"]) if each.id == "draft_layers")
+    assert check.status == "warn" and "[2, 4, 5] and SGLang [1, 3, 7]; [1, 3, 7] are used" in check.message
 
 
 def test_a_warm_start_is_rehearsed_and_is_needed_only_until_the_first_checkpoint(public, llama, tmp_path):

@@ -25,7 +25,8 @@ def all_at_once(experts, states, chosen, weights):
     return torch.einsum("tei,ehi->th", inner, experts.down_proj)
 
 
-def teach_kimi(device="cuda", steps=600):
+def teach_kimi(device="cuda", steps=600, long_prompt=None):
+    """With `long_prompt`, every third step has prompts of that length."""
     config = build_kimi().config
     config.initializer_range = 0.02
     model = DeepseekV3ForCausalLM(config).to(device)
@@ -36,10 +37,11 @@ def teach_kimi(device="cuda", steps=600):
         optimizer, 2e-3, steps, pct_start=0.1, cycle_momentum=False
     )
     text, before, between = (torch.tensor(list(each), device=device) for each in (TEXT, BEFORE, BETWEEN))
-    windows = text.unfold(0, PROMPT + ANSWER, 1)
-    for _ in range(steps):
-        prompts, answers = windows[torch.randint(len(windows), (BATCH,))].split([PROMPT, ANSWER], dim=1)
-        tokens = torch.cat([before.expand(BATCH, -1), prompts, between.expand(BATCH, -1), answers], dim=1)
+    for step in range(steps):
+        prompt, batch = (long_prompt, 3) if long_prompt and step % 3 == 0 else (PROMPT, BATCH)
+        windows = text.unfold(0, prompt + ANSWER, 1)
+        prompts, answers = windows[torch.randint(len(windows), (batch,))].split([prompt, ANSWER], dim=1)
+        tokens = torch.cat([before.expand(batch, -1), prompts, between.expand(batch, -1), answers], dim=1)
         loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
@@ -50,7 +52,9 @@ def teach_kimi(device="cuda", steps=600):
     return model.cpu().eval()
 
 
-def save_prompts(path, count):
-    starts = range(0, len(TEXT) - PROMPT, len(TEXT) // count)
-    path.write_text("\n".join(json.dumps({"prompt": TEXT[at : at + PROMPT].decode()}) for at in starts))
+def save_prompts(path, count, length=PROMPT, first=0):
+    """Adds to the file."""
+    starts = range(first, len(TEXT) - length, (len(TEXT) - length) // count)
+    with path.open("a") as file:
+        file.writelines(json.dumps({"prompt": TEXT[at : at + length].decode()}) + "\n" for at in starts)
     return path

@@ -29,11 +29,12 @@ def env():
     return sharing | {"NCCL_P2P_DISABLE": "1"}  # as the Kimi presets have it
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_two_nccl_ranks_agree_with_one(target, tmp_path, env, optimizer):
+@pytest.mark.parametrize(("kind", "optimizer"), [("llama", "muon"), ("llama", "adamw"), ("mla", "adamw")])
+def test_two_nccl_ranks_agree_with_one(target, tmp_path, env, kind, optimizer):
     import torch
 
-    one, two = (Run(tmp_path / str(n), target, nproc=n, epochs=5, optimizer=optimizer) for n in (1, 2))
+    settings = {"draft": {"kind": kind}, "epochs": 5, "optimizer": optimizer}
+    one, two = (Run(tmp_path / str(n), target, nproc=n, **settings) for n in (1, 2))
     with (
         running_trainer(one.folder, replace(one.job, env=env)) as alone,
         running_trainer(two.folder, replace(two.job, env=env)) as together,

@@ -8,6 +8,7 @@ from eagle3pipe.preflight import (
     architecture,
     data,
     disk,
+    draft_layers,
     gpus,
     kernels,
     kv_cache,
@@ -87,6 +88,7 @@ CATALOGUE = [
     Entry("kv_cache", kv_cache.check_kv_cache, _engine),
     Entry("draft", training.check_draft, _trains, ("model",)),
     Entry("measured_drafts", training.check_given_drafts, _reads_drafts, ("model",)),
+    Entry("draft_layers", draft_layers.check_draft_layers, draft_layers.named_drafts, ("model",)),
     Entry(
         "speculators_api",
         training.check_speculators_api,

@@ -21,6 +21,7 @@ _ARCHITECTURES = {
     "Eagle3Qwen3vlForCausalLM",
 }
 _NO_BIASES = dict.fromkeys(["attention_bias", "qkv_bias", "mlp_bias", "bias"], False)
+_TYPED = ("rms_norm_eps", "rope_parameters", "head_dim", "hidden_act", "layer_types")
 _ROPES = ("default", "linear", "llama3", "yarn")  # the others depend on the length that a server is given
 
 
@@ -68,11 +69,13 @@ def _completed(layer: dict[str, Any]) -> dict[str, Any]:
 
     if str(layer["model_type"]) not in CONFIG_MAPPING:
         return layer
+    no_tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # it would warn of its own
     try:
-        return dict(CONFIG_MAPPING[layer["model_type"]].from_dict(copy.deepcopy(layer)).to_dict())
+        typed = CONFIG_MAPPING[layer["model_type"]].from_dict(copy.deepcopy(layer) | no_tokens).to_dict()
     except Exception as error:  # its validators have errors of their own
         cause = one_line(str(error), 300)
         raise Refusal(f"transformers refuses its config.json ({cause}).", "Download it again.") from error
+    return layer | {"rope_scaling": None} | {key: typed[key] for key in _TYPED if key in typed}
 
 
 def _rope(layer: dict[str, Any]) -> dict[str, Any]:
