@@ -42,6 +42,7 @@ class Generation:
 
 def load_model(folder: str, trust_remote_code: bool = False) -> Any:
     on_gpu = torch.cuda.is_available()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and every step has another
     model = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.bfloat16 if on_gpu else torch.float32,
