@@ -16,13 +16,15 @@ _EXAMPLES = """examples:
   eagle3pipe train +model=kimi_k25 hardware=sm120x8 until=preflight
   eagle3pipe train --multirun +model=kimi_k25 train.lr=3e-4,1e-3,3e-3
   eagle3pipe evaluate ORG/PUBLIC_DRAFT +model=kimi_k25 evaluate.path=prompts.jsonl
+  eagle3pipe train +model=kimi_k25 +recipe=finetune data.path=prompts.jsonl
   eagle3pipe status runs/kimi_k25
 
 After any failure, repeat the command. docs/settings.md lists every setting."""
 
 
 def build_parser() -> argparse.ArgumentParser:
-    epilog, raw = f"presets:\n{describe_presets()}\n\n{_EXAMPLES}", argparse.RawDescriptionHelpFormatter
+    listed = f"presets:\n{describe_presets()}\n\nrecipes (+recipe=NAME):\n{describe_presets(group='recipe')}"
+    epilog, raw = f"{listed}\n\n{_EXAMPLES}", argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="eagle3pipe",
         description="Train an EAGLE-3 draft model for speculative decoding.",

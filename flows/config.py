@@ -6,6 +6,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -25,7 +26,8 @@ from eagle3pipe.stage_names import STAGES
 from flows.defaults import Defaults
 from flows.presets import describe_presets, presets
 
-_GROUPS = ("model", "hardware")
+_GROUPS = ("model", "recipe", "hardware")
+_CONFIG_DIR_FIX = "Give one that holds model/NAME.yaml or recipe/NAME.yaml."
 _NOTIFY_FIX = """Write 'notify.urls=["ADDRESS","ADDRESS"]', with both kinds of quotes."""
 
 
@@ -34,7 +36,14 @@ def load_settings(overrides: list[str], config_dir: Path | None = None) -> Setti
     present = Defaults.of_this_release()
     settings = _compose(overrides, config_dir, present)
     kept = Defaults.of_folder(settings.run_dir)
-    return settings if kept == present else _compose(overrides, config_dir, kept)
+    if kept == present:
+        return settings
+    # A preset that was kept from before recipes lacks what they take from it. Nothing else depends on these.
+    facts = {
+        "model.public_draft": settings.model.public_draft,
+        "data.general_path": settings.data.general_path,
+    }
+    return _compose(overrides, config_dir, replace(kept, settings=kept.settings | facts))
 
 
 def sweep(overrides: list[str]) -> list[list[str]]:
@@ -77,7 +86,7 @@ def _leaves(content: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) -> Settings:
     if config_dir is not None and not config_dir.is_dir():
-        raise Refusal(f"--config-dir {config_dir} is not a folder.", "Give one that holds model/NAME.yaml.")
+        raise Refusal(f"--config-dir {config_dir} is not a folder.", _CONFIG_DIR_FIX)
     pairs = [_split(override) for override in overrides]
     chosen = {key: value for key, value in pairs if key in _GROUPS}
     if "model" not in chosen:
@@ -87,10 +96,13 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
             raise Refusal(
                 f"There is no {group} preset {name!r}.{_suggest(name, known)} There are: {', '.join(known)}."
             )
-    preset = presets("model", config_dir)[chosen["model"]]
-    if "@package" not in preset.read_text():
-        raise Refusal(f"{preset} must begin with the line `# @package _global_`, which Hydra reads.")
-    arguments = [f"+model={chosen['model']}", f"hardware={chosen.get('hardware', 'auto')}"]
+    # Of these two, the later one wins.
+    files = {each: presets(each, config_dir)[chosen[each]] for each in ("model", "recipe") if each in chosen}
+    for file in files.values():
+        if "@package" not in file.read_text():
+            raise Refusal(f"{file} must begin with the line `# @package _global_`, which Hydra reads.")
+    arguments = [f"+{group}={chosen[group]}" for group in files]
+    arguments.append(f"hardware={chosen.get('hardware', 'auto')}")
     arguments += [_as_hydra(key, value) for key, value in pairs if key not in _GROUPS]
     if config_dir is not None:
         arguments.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
@@ -111,12 +123,16 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
     if isinstance(content.get("model"), dict):
         content["model"]["name"] = chosen["model"]
     try:
-        return Settings.model_validate(defaults.beneath(content))
+        settings = Settings.model_validate(defaults.beneath(content))
     except ValidationError as error:
         problems = list(dict.fromkeys(_explain(each) for each in error.errors()))
         if config_dir is not None:
-            problems.append(f"These settings come from the command and from {preset}.")
+            sources = " and ".join(map(str, files.values()))
+            problems.append(f"These settings come from the command and from {sources}.")
         raise Refusal("\n".join(problems)) from error
+    baseline = settings.evaluate.baseline
+    optional = baseline == settings.model.public_draft and "evaluate.baseline" not in dict(pairs)
+    return settings.model_copy(update={"evaluate": settings.evaluate.with_baseline(baseline, optional)})
 
 
 def _split(override: str) -> tuple[str, str]:

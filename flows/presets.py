@@ -13,10 +13,10 @@ def presets(group: str, config_dir: Path | None = None) -> dict[str, Path]:
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
 
-def describe_presets(config_dir: Path | None = None) -> str:
+def describe_presets(config_dir: Path | None = None, group: str = "model") -> str:
     """Each with the first line of its comment."""
     lines = []
-    for name, path in presets("model", config_dir).items():
+    for name, path in presets(group, config_dir).items():
         comments = [
             line[2:]
             for line in path.read_text().splitlines()

@@ -7,6 +7,7 @@ defaults:
 model:
   name: kimi_k25
   path: moonshotai/Kimi-K2.5
+  public_draft: lightseekorg/kimi-k2.5-eagle3-mla  # the one in vLLM's and SGLang's recipes
   layer_ids: [2, 30, 58]  # the last layer, 61, is always added
   trust_remote_code: true  # the tokenizer is Python code that comes with the model
 
@@ -20,6 +21,7 @@ hardware:
 
 data:
   path: mlabonne/open-perfectblend  # chat, maths, code and instructions; only its prompts are used
+  general_path: mlabonne/open-perfectblend  # what a fine-tune mixes into your own
   max_samples: 20000  # a token's states take 57 kB, so about 2.5 TB
   shuffle: true  # the first rows of a blend may all come from one of its parts
   max_length: 4096
@@ -53,7 +55,8 @@ train:
   batch_tokens: 65536  # 8,192 for each rank
   checkpoint_every: 250
 
-# As Kimi is meant to be served when it thinks. With model.thinking=false, that is 0.6.
 evaluate:
+  baseline: ${model.public_draft}
+  # As Kimi is meant to be served when it thinks. With model.thinking=false, that is 0.6.
   temperature: 1.0
   top_p: 0.95

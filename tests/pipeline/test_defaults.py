@@ -95,7 +95,9 @@ def test_every_setting_that_may_decide_a_result_is_an_input_or_is_known_not_to()
         "model": [*inputs.TOKENIZING, "name", "path", "revision", "layer_ids"],
         "train": [*inputs.STEPS, "init_from", "micro_batch_tokens", "max_skipped_steps", "nproc", "devices"],
     }
-    listed["train"] += ["checkpoint_every", "keep_checkpoints", "nnodes", "rendezvous"]
+    listed["train"] += ["checkpoint_every", "keep_checkpoints", "nnodes", "rendezvous", "finetune"]
+    listed["data"] += [*inputs.GENERAL, "general_path"]
+    listed["model"] += ["public_draft"]
     for section, names in listed.items():
         assert not Settings.model_fields[section].annotation.model_fields.keys() - set(names)
 
@@ -103,6 +105,7 @@ def test_every_setting_that_may_decide_a_result_is_an_input_or_is_known_not_to()
 def test_an_input_that_came_after_format_1_has_a_neutral_value():
     released = read_json(ROOT / "flows/defaults_of_format_1.json")["settings"].keys() | {"data.weight"}
     sections = {"model": inputs.TOKENIZING, "data": inputs.READING + inputs.SAMPLES + inputs.ANSWERS}
+    sections["data"] += inputs.GENERAL
     sections |= {"train": inputs.STEPS, "draft": inputs.SHAPE}
     assert {
         f"{section}.{name}" for section, names in sections.items() for name in names

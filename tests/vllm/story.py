@@ -8,6 +8,7 @@ from tests.vllm.environment import ROOT
 SAMPLES, LAYERS = 48, [2, 4, 5]
 SMALL = [
     "+model=kimi_k25",
+    "model.public_draft=null",  # the tests ask no hub
     f"model.layer_ids={LAYERS}",
     f"data.max_samples={SAMPLES}",
     "data.max_length=128",

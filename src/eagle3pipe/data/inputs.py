@@ -12,11 +12,13 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import fingerprint, read_if_whole, write_json
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
-from eagle3pipe.settings.inputs import READING, SAMPLES, TOKENIZING, named_inputs
+from eagle3pipe.settings.inputs import GENERAL, READING, SAMPLES, TOKENIZING, named_inputs
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)
+
+GENERAL_PATH = "data.general_path"
 
 
 def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_dir: Path) -> dict[str, Any]:
@@ -25,6 +27,9 @@ def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_
         name = f"data.mix.{index}" if data.mix else "data"
         inputs[f"{name}.path contents"] = _contents(source, run_dir, "data.path")
         inputs |= named_inputs(source, name, READING)
+    if data.general:
+        inputs[f"{GENERAL_PATH} contents"] = _contents(data.general, run_dir, GENERAL_PATH)
+        inputs |= named_inputs(data, "data", GENERAL)
     return inputs | named_inputs(data, "data", SAMPLES)
 
 

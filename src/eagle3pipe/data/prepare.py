@@ -13,6 +13,7 @@ from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
 from eagle3pipe.data.convert import Converted, Converter, convert_rows, first_prompt
+from eagle3pipe.data.general import add_general
 from eagle3pipe.data.inputs import pinned_commit, prompt_source
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.shapes import Reading
@@ -50,6 +51,9 @@ class HoldOut:
         drawn = int(prompt, 16) < self._data.held_out * 2**64 and held_so_far < self._data.max_held_out
         if prompt != self._first and (drawn or not self._held):
             self._held.add(prompt)
+        return self.is_held_out(prompt)
+
+    def is_held_out(self, prompt: str) -> bool:
         return prompt in self._held
 
 
@@ -69,9 +73,15 @@ def prepare_samples(
     if data.shuffle and data.max_samples is not None:
         streams = [drawn(stream, data.max_samples, run_dir) for stream in streams]
     rows = interleave(streams, [entry.weight for entry in data.mix] or [1])
+    split, chat = HoldOut(data), converter.chat
     with closing(convert_rows(converter, rows)) as outcomes:
+
+        def top_up(writer: SampleWriter) -> None:
+            outcomes.close()  # ends its workers
+            add_general(writer, data, chat, split.is_held_out, run_dir)
+
         samples = _store(
-            outcomes, HoldOut(data).holds_out, data.max_samples, converter.chat, folder, _name(data), confirm
+            outcomes, split.holds_out, data.max_samples, chat, folder, _name(data), confirm, top_up
         )
     check_rejections(samples, data)
     log.info("Prepared %s.", describe(samples))
@@ -126,6 +136,7 @@ def describe(samples: SampleSet) -> str:
     summary = samples.summary
     counts = {
         "held out": summary["held_out"],
+        "general prompts added": summary.get("general"),
         "truncated": summary["truncated"],
         "duplicates removed": summary["duplicates"],
         **{f"rejected ({reason})": count for reason, count in summary["rejected"].items()},
@@ -229,8 +240,12 @@ def _store(
     folder: Path,
     name: str | None,
     confirm: Callable[[], None],
+    top_up: Callable[[SampleWriter], None] = lambda _: None,
 ) -> SampleSet:
-    """`name` is the setting that the rows come from. Without one, an empty set is no error."""
+    """`name` is the setting that the rows come from. Without one, an empty set is no error.
+
+    `top_up` may add samples once the rows are in.
+    """
     rejections, rows = _Rejections(), 0
     with atomic(folder) as temporary, closing(SampleWriter(temporary)) as writer:
         counts = writer.counts
@@ -251,6 +266,7 @@ def _store(
                 if rows % 256 == 0:
                     progress.update(counts["samples"])
             progress.update(counts["samples"], total=counts["samples"])
+        top_up(writer)
         confirm()
         if name is not None and not counts["samples"]:
             shown = _show_rejected(temporary / REJECTED, folder)

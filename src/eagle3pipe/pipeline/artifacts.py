@@ -58,9 +58,13 @@ def draft_folder_of(training: Path) -> Path:
 
 
 def given_drafts(settings: Settings, named: Sequence[str]) -> list[GivenDraft]:
-    """Those to measure: the named ones, then the baseline."""
+    """Those to measure: the named ones or the one that is fine-tuned, then the baseline."""
     found = [find_draft(source, settings.run_dir) for source in named]
-    baseline = settings.evaluate.baseline
+    start, baseline = settings.train.init_from, settings.evaluate.baseline
+    if settings.train.finetune and start:
+        found.append(find_warm_start(start, settings.run_dir))
+        if baseline == start:
+            return found
     return found + ([find_draft(baseline, settings.run_dir, BASELINE)] if baseline else [])
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from eagle3pipe.drafts.copies import for_vllm, write_links
 from eagle3pipe.drafts.given import GivenDraft, find_draft
 from eagle3pipe.drafts.stored import Draft, speculation_of
-from eagle3pipe.errors import Lacking, Refusal
+from eagle3pipe.errors import Damaged, Lacking, Refusal
 from eagle3pipe.evaluation.examples import EXAMPLES, example_of, readable_example
 from eagle3pipe.evaluation.figures import (
     Figures,
@@ -25,7 +25,9 @@ from eagle3pipe.evaluation.replay import replay_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.files import discard, fingerprint, read_if_whole, write_json
+from eagle3pipe.hub import HubTrouble
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
+from eagle3pipe.pipeline.optional_baseline import warn_of_absence
 from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
 from eagle3pipe.pipeline.ranking import Ranking, Score, lead_of
 from eagle3pipe.pipeline.stage import Stage
@@ -58,7 +60,7 @@ class Measurement:
 
 
 def measurements(at: Artifacts) -> list[Measurement]:
-    """The first is the one in evaluation.json, and the baseline is the last."""
+    """The first is the one in evaluation.json, a fine-tune's start the second, and the baseline the last."""
     return ([_measurement(at, None)] if at.trains else []) + [_measurement(at, each) for each in at.given]
 
 
@@ -101,7 +103,12 @@ class Evaluate(Stage):
     def inputs(self) -> Inputs:
         every, evaluate = measurements(self.at), self.settings.evaluate
         baseline = {"the baseline": every[-1].name} if evaluate.baseline else {}
-        return every[0].inputs | {"evaluate.serve": evaluate.serve} | baseline
+        start = {"the start": every[1].name} if self._is_a_finetune else {}
+        return every[0].inputs | {"evaluate.serve": evaluate.serve} | baseline | start
+
+    @property
+    def _is_a_finetune(self) -> bool:
+        return self.at.trains and self.settings.train.finetune
 
     def outputs(self) -> dict[str, Path]:
         return {"evaluation": measurements(self.at)[0].stored.folder}
@@ -123,8 +130,15 @@ class Evaluate(Stage):
     def work(self) -> None:
         every = measurements(self.at)
         for each in every:
-            if not _is_replayed(each):
+            if _is_replayed(each):
+                continue
+            try:
                 self._replay(each)
+            except (Refusal, HubTrouble) as trouble:
+                optional = each is every[-1] and self.settings.evaluate.baseline_is_optional
+                if not optional or isinstance(trouble, Damaged):
+                    raise
+                warn_of_absence(trouble)
         if self.settings.evaluate.serve and not read_if_whole(every[0].stored.served):
             self._serve(every[0])
         if self.at.trains:
@@ -196,7 +210,7 @@ class Evaluate(Stage):
         figures = dict(ours.figures)
         if answers := load_replayed(ours.evaluation.depths):
             figures["by_source"] = by_source(answers, every[0].split.samples.sources(), evaluate.draft_tokens)
-        if evaluate.baseline:
+        if evaluate.baseline and _is_replayed(every[-1]):
             theirs = every[-1].score()
             own = {name: theirs.figures[name] for name in ("acceptance_length", "confidence_interval")}
             figures["baseline"] = {"name": every[-1].name, **own, **lead_of(ours, theirs)}
@@ -205,8 +219,16 @@ class Evaluate(Stage):
         return figures
 
     def present(self) -> None:
-        for each in measurements(self.at):
-            self._record(each)
+        every = measurements(self.at)
+        for each in every:
+            if each.stored.figures():  # an optional baseline may have none
+                self._record(each)
+        if self._is_a_finetune and (ours := every[0].score().length) <= (start := every[1].score().length):
+            log.warning(
+                "No checkpoint beats %s, which training started from: its acceptance length is %.3f, and "
+                "the best checkpoint's %.3f.",
+                *(self.settings.train.init_from, start, ours),
+            )
         write_json(self.at.root / "evaluation.json", self._figures())
 
     def reset(self) -> None:

@@ -8,6 +8,7 @@ from eagle3pipe.drafts.given import BASELINE, INIT_FROM, RECORD_FILE, GivenDraft
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.artifacts import given_drafts
+from eagle3pipe.pipeline.optional_baseline import can_join
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.facts import Target
@@ -21,16 +22,41 @@ def with_drafts(settings: Settings, named: Sequence[str] = ()) -> Settings:
 
     Refuses one that does not fit the target. With `named` drafts nothing is trained, and the first decides.
     """
+    if not settings.evaluate.baseline_is_optional:
+        return _completed(settings, named)
+    required = _completed(_with_baseline(settings, None), named)  # a fine-tune has its start as the baseline
+    if required.evaluate.baseline or not can_join(str(settings.evaluate.baseline), required, named):
+        return required
+    return _completed(settings, named)
+
+
+def _with_baseline(settings: Settings, baseline: str | None, optional: bool = False) -> Settings:
+    return settings.model_copy(update={"evaluate": settings.evaluate.with_baseline(baseline, optional)})
+
+
+def _start_of(settings: Settings) -> str | None:
+    train = settings.train
+    start = train.init_from or (settings.model.public_draft if train.finetune else None)
+    if train.finetune and not start:
+        raise Refusal(
+            f"There is no draft to fine-tune: the {settings.model.name} preset names no public one.",
+            "Give one as train.init_from, a folder or a hub id; or leave out +recipe=finetune to train "
+            "from nothing.",
+        )
+    return start and _pinned(start, settings.run_dir, INIT_FROM)
+
+
+def _completed(settings: Settings, named: Sequence[str]) -> Settings:
     folder, baseline = settings.run_dir, settings.evaluate.baseline
-    start = None if named else settings.train.init_from
+    start = None if named else _start_of(settings)
     if not (start or baseline or named):
         return settings
     if not named:
-        start = start and _pinned(start, folder, INIT_FROM)
         baseline = baseline and _pinned(baseline, folder, BASELINE)
+        baseline = baseline or (start if settings.train.finetune else None)
     train = settings.train.model_copy(update={"init_from": start})
-    evaluate = settings.evaluate.model_copy(update={"baseline": baseline})
-    settings = settings.model_copy(update={"train": train, "evaluate": evaluate})
+    settings = _with_baseline(settings, baseline, settings.evaluate.baseline_is_optional)
+    settings = settings.model_copy(update={"train": train})
     drafts = ([find_warm_start(start, folder)] if start else []) + given_drafts(settings, named)
     target, layer_ids = resolve_target(settings.model, folder), settings.model.layer_ids
     for draft in drafts:

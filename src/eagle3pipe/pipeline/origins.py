@@ -9,14 +9,15 @@ from eagle3pipe.drafts.given import RECORD_FILE, GivenDraft
 from eagle3pipe.drafts.layer_ids import read_layer_ids
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.inventory import StoredTraining
-from eagle3pipe.settings.inputs import ANSWERS, NEUTRAL, READING, SAMPLES, SHAPE, STEPS, TOKENIZING
+from eagle3pipe.settings.data import DataSettings
+from eagle3pipe.settings.inputs import ANSWERS, GENERAL, NEUTRAL, READING, SAMPLES, SHAPE, STEPS, TOKENIZING
 from eagle3pipe.store.job import load_job
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 
 _DECIDING = {
     "model": ("path", *TOKENIZING),
-    "data": ("path", "mix", *READING, *SAMPLES, *ANSWERS),
+    "data": ("path", "mix", *READING, *SAMPLES, *GENERAL, *ANSWERS),
     "draft": SHAPE,
     "train": (*STEPS, "init_from"),
 }
@@ -71,9 +72,14 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Draft
         if not (start and section == "draft")
     }
     settings["model.layer_ids"] = read_layer_ids(config, target)  # also where they are the default
+    data = DataSettings(**sections["data"])
+    if data.general:
+        settings["data.general_path"] = data.general_path
+    else:
+        settings["data.general_share"] = 0.0
     if settings["train.lr"] is None:
         settings["train.lr"] = float(f"{load_job(training.folder).train.peak_lr(target.hidden_size):.3g}")
-    facts = training_facts(training.folder, target) | {"data": _describe_data(sections["data"], run_dir)}
+    facts = training_facts(training.folder, target) | {"data": _describe_data(data, run_dir)}
     known = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
     if commit := known.get(start, {}).get("commit"):
         facts["started from"] = f"`{start}`, revision `{commit}`"
@@ -84,15 +90,15 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Draft
     return DraftOrigin(config, target.folder.name, settings, start, job["validation_ids"], facts)
 
 
-def _describe_data(data: dict[str, Any], run_dir: Path) -> str:
+def _describe_data(data: DataSettings, run_dir: Path) -> str:
     """Only a dataset on the hub is named."""
     on_hub = (read_if_whole(run_dir / "samples" / "sources.json") or {}).get("commits", {})
-    paths = [entry["path"] for entry in data["mix"]] or [data["path"]]
+    paths = [source.path for source in (*data.sources, data.general) if source]
     names = dict.fromkeys(
         f"`{path}`" if path in on_hub else "local files" if path else "eagle3pipe's model-written prompts"
         for path in paths
     )
     answers = "the data's own answers"
-    if data["responses"] == "generate":
-        answers = f"the target's answers at temperature {data['temperature']:g}"
-    return f"{' and '.join(names)}, with {answers}, in samples of up to {data['max_length']:,} tokens"
+    if data.responses == "generate":
+        answers = f"the target's answers at temperature {data.temperature:g}"
+    return f"{' and '.join(names)}, with {answers}, in samples of up to {data.max_length:,} tokens"

@@ -131,8 +131,8 @@ class Ranking:
 
     @cached_property
     def contenders(self) -> list[Contender]:
-        """The best first. The baseline wins a tie, since it is served already."""
-        found, just_measured = [], (self.latest and self.latest.about["draft"], self.baseline)
+        """The best first. The baseline wins a tie, being served already, and next a fine-tune's start."""
+        found, just_measured = [], (self.latest and self.latest.about["draft"], self.baseline, self.start)
         for name, origin in self.origins.items():
             own = [each for each in self.scores if each.about["draft"] == name]
             alike = [each for each in own if self.latest and each.is_like(self.latest)]
@@ -147,6 +147,7 @@ class Ranking:
                 not each.ranked,
                 -each.score.length if each.score else 0,
                 each.name != self.baseline,
+                each.name != self.start,
             ),
         )
 
@@ -158,6 +159,11 @@ class Ranking:
     @property
     def baseline(self) -> str | None:
         return self._record.stages["evaluate"].inputs.get("the baseline")
+
+    @property
+    def start(self) -> str | None:
+        """The draft that the last command fine-tuned."""
+        return self._record.stages["evaluate"].inputs.get("the start")
 
     @property
     def ranked(self) -> list[Contender]:

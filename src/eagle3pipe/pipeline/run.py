@@ -50,6 +50,8 @@ class Run:
                 )
         self._patience = settings.retries.get("preflight", 0), settings.retry_delay
         self.settings = settings = patiently(partial(with_drafts, settings, named), *self._patience)
+        if not named:
+            warn_of_general_prompts(settings)
         self._unprepared: list[StageName] = []  # what preflight planned for before the samples were there
         self._tidied: set[StageName] = set()  # just now, for preflight
         self.record = record
@@ -245,6 +247,22 @@ class Run:
     def _case(self, remaining: list[StageName]) -> Case:
         # Samples that are yet to be prepared anew must not stay open in the run's own artifacts.
         return case_of(self.artifacts.afresh() if "prepare" in remaining else self.artifacts, remaining)
+
+
+def warn_of_general_prompts(settings: Settings) -> None:
+    """Where data.general_share does not do what the user may expect of it."""
+    data = settings.data
+    if data.general_share and data.holds_general and not data.mix:
+        log.warning(
+            "The data is the general prompts alone, so none are added, and the draft learns nothing of your "
+            "own traffic. Give your prompts as data.path."
+        )
+    elif data.general_share and data.responses == "keep" and not data.holds_general:
+        log.warning(
+            "No general prompts are mixed in, since with data.responses=keep the target answers none. "
+            "Against forgetting, add general conversations with data.mix; data.general_share=0 ends this "
+            "warning."
+        )
 
 
 def _mend_for_the_plan(at: Artifacts) -> None:

@@ -8,7 +8,7 @@ from eagle3pipe.files import fingerprint
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, training_inputs
 from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTraining, count_answers
 from eagle3pipe.redaction import hide_in
-from eagle3pipe.settings.inputs import NEUTRAL, READING, SAMPLES, TOKENIZING
+from eagle3pipe.settings.inputs import GENERAL, NEUTRAL, READING, SAMPLES, TOKENIZING
 from eagle3pipe.store.answers import are_generated
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
@@ -16,7 +16,7 @@ from eagle3pipe.units import show_duration
 
 Changes = dict[str, tuple[Any, Any]]  # by setting, then and now
 
-_DECIDE_SAMPLES = [f"data.{name}" for name in ("path", "mix", *READING, *SAMPLES)]
+_DECIDE_SAMPLES = [f"data.{name}" for name in ("path", "mix", *READING, *SAMPLES, *GENERAL)]
 _DECIDE_SAMPLES += [f"model.{name}" for name in TOKENIZING]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from eagle3pipe.data.inputs import file_stamps
+from eagle3pipe.data.inputs import GENERAL_PATH, file_stamps
 from eagle3pipe.drafts.export import export_draft
 from eagle3pipe.drafts.stored import CONFIG_FILE, DRAFT_FILES
 from eagle3pipe.engine.vllm import serve_command
@@ -74,8 +74,11 @@ class Prepare(Stage):
 
     def _stamps_now(self) -> dict[str, list[int]]:
         prompts = [Source(path=path)] if (path := self.settings.evaluate.path) else []
-        data = self.settings.data.sources if self.at.reads_data else []
-        return file_stamps(data, "data.path") | file_stamps(prompts, "evaluate.path")
+        stamps, data = file_stamps(prompts, "evaluate.path"), self.settings.data
+        if self.at.reads_data:
+            stamps |= file_stamps(data.sources, "data.path")
+            stamps |= file_stamps([data.general] if data.general else [], GENERAL_PATH)
+        return stamps
 
     def _confirm(self) -> None:
         """That what was read is what was hashed."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
 from eagle3pipe.data.hub import latest_commit
+from eagle3pipe.data.inputs import GENERAL_PATH
 from eagle3pipe.data.locations import locate
 from eagle3pipe.data.sources import read_source
 from eagle3pipe.errors import Refusal
@@ -59,11 +60,13 @@ def check_data(case: Case) -> Finding:
     sources = (
         [] if done or not case.reads_data else [(source, "data.path") for source in settings.data.sources]
     )
+    if sources and settings.data.general:
+        sources.append((settings.data.general, GENERAL_PATH))
     prompts = case.prompts
     if prompts and not (done and done.evaluations):
         sources.append((prompts, "evaluate.path"))
     for source, setting in sources:
-        read = not readable or setting == "evaluate.path"  # else the preview does
+        read = not readable or setting != "data.path"  # else the preview does
         problems += refusals(_reach, source, setting, read)
     if problems or done:
         return worst(problems, "The samples are already prepared.")

@@ -66,6 +66,11 @@ def check_plan(case: Case) -> Finding:
     if times:
         listed = ", ".join(f"{what} {show_duration(seconds)}" for what, seconds in times.items())
         lines.append(f"A rough estimate of the time: {listed}{assumed}.")
+    if trains and settings.model.public_draft and not settings.train.init_from:
+        lines.append(
+            f"This trains a draft from nothing, which is unlikely to beat {settings.model.public_draft}. To "
+            "start from that one instead, add +recipe=finetune and your own prompts as data.path."
+        )
     return Finding("pass", "\n".join(lines))
 
 

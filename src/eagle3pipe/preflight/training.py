@@ -12,7 +12,7 @@ from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.preflight.api import find_mismatches
 from eagle3pipe.preflight.case import Case
-from eagle3pipe.preflight.check import Finding, some
+from eagle3pipe.preflight.check import Finding, refusals, some, worst
 from eagle3pipe.preflight.children import PACKAGE, remembered, source_digest, stamp, versions
 from eagle3pipe.preflight.vllm import describe
 from eagle3pipe.states import DRAFT_LAYERS
@@ -92,12 +92,16 @@ def check_draft(case: Case) -> Finding:
 
 def check_given_drafts(case: Case) -> Finding:
     """All that evaluation will do with their files, the download included."""
-    drafts = case.find_unread()
+    drafts, problems = case.find_unread(), []
+    optional = case.find_given()[-1] if case.settings.evaluate.baseline_is_optional else None
     for draft in drafts:
-        draft.check(case.target)
-    return Finding(
-        "pass", f"The weights of {some([each.source for each in drafts])} are whole and fit the model."
-    )
+        for problem in refusals(draft.check, case.target):
+            if draft is optional:
+                fix = "The run goes on, and tries again at its end. evaluate.baseline=null leaves it out."
+                problem = Finding("warn", problem.message, fix)
+            problems.append(problem)
+    sources = some([each.source for each in drafts])
+    return worst(problems, f"The weights of {sources} are whole and fit the model.")
 
 
 def _build_on_meta(shape: Shape, target: Target) -> None:

@@ -84,7 +84,8 @@ def _foreseen(case: Case, split: Split | None) -> tuple[Part, Part]:
         first, total = case.preview.samples, _expected_samples(case)
         held = min(max(round(total * data.held_out), 1), data.max_held_out, total - 1)
         given, written = map(fmean, zip(*(_tokens(case, sample) for sample in first), strict=True))
-        training = Part(total - held, total - held, given, written, guessed=len(first) < total)
+        count = total - held + data.general_samples(total - held)
+        training = Part(count, count, given, written, guessed=len(first) < count + held)
     source = case.prompts
     count = min(most, (estimate_rows(source) or most) if source else held)
     length = fmean([*sample.loss_mask, 1].index(1) for sample in first)

@@ -41,6 +41,11 @@ class DataSettings(Source):
     """Most samples to use, the held-out split included."""
     shuffle: bool = False
     """Draw those from the whole dataset instead of taking its first rows."""
+    general_share: float = Field(0.0, ge=0, lt=1)
+    """Share of the training samples that are general prompts, against forgetting. They come on top of
+    `data.max_samples`, and none is held out."""
+    general_path: str | None = None
+    """Where those come from: a file, folder, glob or hub dataset. Default: the bundled prompts."""
     max_length: int = Field(2048, ge=8)
     """Most tokens in a sample, prompt and answer together."""
     responses: Literal["generate", "keep"] = "generate"
@@ -67,6 +72,21 @@ class DataSettings(Source):
         if self.mix and (self.config or self.split):
             raise ValueError("data.config and data.split do not hold for data.mix; set them in its entries")
         return self
+
+    @property
+    def holds_general(self) -> bool:
+        """Whether the data itself has the general prompts, as a preset's has."""
+        return any(source.path == self.general_path for source in self.sources)
+
+    @property
+    def general(self) -> Source | None:
+        """The general prompts to mix in, if any. The target must answer them."""
+        mixes = self.general_share and self.responses == "generate" and not self.holds_general
+        return Source(path=self.general_path) if mixes else None
+
+    def general_samples(self, own: int) -> int:
+        """How many of them go with `own` training samples."""
+        return round(own * self.general_share / (1 - self.general_share)) if self.general else 0
 
     @property
     def sources(self) -> list[MixedSource | Source]:

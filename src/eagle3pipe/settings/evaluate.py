@@ -1,4 +1,6 @@
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, PrivateAttr
 
 from eagle3pipe.settings.fields import Section
 
@@ -18,3 +20,14 @@ class EvaluateSettings(Section):
     """A draft to measure on the same prompts, local or on the hub, such as the one that you serve now."""
     serve: bool = False
     """Also measure in a real vLLM, which loads the model twice more: with and without the draft."""
+    _optional: bool = PrivateAttr(False)
+
+    @property
+    def baseline_is_optional(self) -> bool:
+        """A preset chose it and the user did not, so no run fails for it. No setting gives this."""
+        return self._optional
+
+    def with_baseline(self, baseline: str | None, optional: bool = False) -> Self:
+        evaluate = self.model_copy(update={"baseline": baseline})
+        evaluate._optional = optional and baseline is not None
+        return evaluate

@@ -12,6 +12,7 @@ from eagle3pipe.settings.fields import Section
 TOKENIZING = ("thinking", "trust_remote_code")  # of `model`
 READING = ("config", "split", "columns", "roles", "weight")  # of each source; only a mix has weights
 SAMPLES = ("max_samples", "shuffle", "max_length", "responses", "held_out", "max_held_out")  # of `data`
+GENERAL = ("general_share",)  # of `data`, where general prompts are mixed in
 ANSWERS = ("max_length", "max_new_tokens", "temperature", "top_p", "seed")  # of `data`
 STEPS = (  # of `train`
     "optimizer",
@@ -25,6 +26,7 @@ STEPS = (  # of `train`
     "epochs",
     "max_steps",
     "lr",
+    "lr_scale",
     "warmup",
     "batch_tokens",
     "train_head",
@@ -44,7 +46,7 @@ SHAPE = (  # of `draft`
 )
 
 # Every setting above that came after format 1, such as {"draft.window": None}.
-NEUTRAL: dict[str, Any] = {"draft.kind": "llama"}
+NEUTRAL: dict[str, Any] = {"draft.kind": "llama", "train.lr_scale": 1.0, "data.general_share": 0.0}
 
 
 def named_inputs(section: Section, prefix: str, names: tuple[str, ...]) -> dict[str, Any]:

@@ -14,6 +14,9 @@ class ModelSettings(Section):
     """Hub branch, tag or commit. It is resolved once and kept for the run folder."""
     layer_ids: list[NonNegativeInt] | None = Field(None, min_length=3, max_length=3)
     """The three layers that feed the draft; id i is the input of layer i. Default: 2, n // 2, n - 3."""
+    public_draft: str | None = None
+    """The best draft that is published for this target. `+recipe=finetune` starts from it. As the baseline
+    of a preset, it is left out with a warning if it cannot be had."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     thinking: bool | None = None

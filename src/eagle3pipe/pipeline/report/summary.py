@@ -47,6 +47,8 @@ def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
         shown = [f"{name} {each['acceptance_length']:.2f}" for name, each in sources.items()]
         lines.append(("By source", ", ".join(shown[:_SOURCES] + ["…"] * (len(shown) > _SOURCES))))
     lines += [("Note", caveat) for caveat in caveats(found.measured)]
+    if (baseline := run.settings.evaluate.baseline) and "baseline" not in figures:
+        lines.append(("WARNING", f"The baseline, {baseline}, could not be measured; the log says why."))
     if served := figures.get("served"):
         agreement = served.get("agreement", {})
         same = (

@@ -12,7 +12,16 @@ FROM_STEP_COSTS = "from hardware.step_costs (the presets' are for Kimi on eight 
 def verdict(ranking: Ranking) -> str:
     if not ranking.ranked:
         return "No draft has been measured here."
-    return " ".join([_comparison(ranking), *served_doubts(ranking.ranked[0])])
+    return " ".join([*_fruitless(ranking), _comparison(ranking), *served_doubts(ranking.ranked[0])])
+
+
+def _fruitless(ranking: Ranking) -> list[str]:
+    """Said of a fine-tune that is no better than its start."""
+    order, tuned = [each.name for each in ranking.ranked], ranking.latest and ranking.latest.about["draft"]
+    if ranking.start not in order or tuned not in order[order.index(ranking.start) :]:
+        return []
+    stays = ", so that one stays the best" * (order[0] == ranking.start)
+    return [f"No checkpoint of this fine-tune beats the draft that it started from{stays}."]
 
 
 def served_doubts(contender: Contender) -> list[str]:

@@ -1,0 +1,58 @@
+"""General prompts that join the training samples, so that a fine-tuned draft forgets less.
+
+They come after the user's rows and on top of them. So the user's samples, the held-out ones among them, are
+the same with any share, and their answers and shards are used again.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from eagle3pipe.data.chat import Chat
+from eagle3pipe.data.convert import Converter, convert_rows
+from eagle3pipe.data.inputs import GENERAL_PATH, pinned_commit
+from eagle3pipe.data.rows import BadRow
+from eagle3pipe.data.shapes import Reading
+from eagle3pipe.data.shuffle import drawn
+from eagle3pipe.data.sources import read_source
+from eagle3pipe.errors import Refusal
+from eagle3pipe.settings.data import DataSettings
+from eagle3pipe.store.samples import SampleWriter
+
+log = logging.getLogger(__name__)
+
+
+def add_general(
+    writer: SampleWriter, data: DataSettings, chat: Chat, is_held_out: Callable[[str], bool], run_dir: Path
+) -> None:
+    """To the user's samples, which `writer` holds by now."""
+    source, counts = data.general, writer.counts
+    if source is None or not (wanted := data.general_samples(counts["samples"] - counts["held_out"])):
+        return
+    before, rejection, usable = dict(counts), "", False
+    converter = Converter(chat, [Reading(source, False, chat.template.joint)], True, data.max_length)
+    rows = read_source(source, pinned_commit(source, run_dir, GENERAL_PATH), GENERAL_PATH)
+    with closing(convert_rows(converter, ((0, row) for row in drawn(rows, wanted, run_dir)))) as outcomes:
+        for row, outcome in outcomes:
+            if isinstance(outcome, BadRow):
+                rejection = rejection or f" {row.file}:{row.number}: {outcome.detail}."
+                continue
+            usable = True
+            if not is_held_out(outcome[0].prompt):  # a prompt to be answered is one sample
+                writer.add(outcome[0], row.file, row.number, False)
+            if counts["samples"] - before["samples"] == wanted:
+                break
+    name = f"{GENERAL_PATH}={source.path}" if source.path else "The bundled set"
+    if not usable:
+        raise Refusal(
+            f"{name} gives no general prompt.{rejection}",
+            f"Set {GENERAL_PATH} to other prompts, or data.general_share=0 to train without any.",
+        )
+    counts["general"], counts["duplicates"] = counts["samples"] - before["samples"], before["duplicates"]
+    if counts["general"] < wanted:
+        log.warning(
+            "%s gives only %d of the %d general prompts that data.general_share=%g asks for. For more, "
+            "set %s to a larger dataset.",
+            *(name, counts["general"], wanted, data.general_share, GENERAL_PATH),
+        )

@@ -1,0 +1,171 @@
+"""`+recipe=finetune`, and a preset's public draft as the baseline."""
+
+import json
+import shutil
+import threading
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import read_json
+from eagle3pipe.hub import HubTrouble
+from eagle3pipe.pipeline.ranking import Ranking
+from eagle3pipe.pipeline.report.page import write_report
+from eagle3pipe.pipeline.report.summary import summary_lines
+from eagle3pipe.pipeline.report.verdict import verdict
+from eagle3pipe.store.record import RunRecord
+from flows import defaults
+from flows.presets import CONF
+from tests.pipeline.runs import Job
+from tests.test_hub import NAME, Hub, point_at
+from tests.training.runs import edit_json
+
+RECIPE = "+recipe=finetune"
+FRUITLESS = "No checkpoint of this fine-tune beats the draft that it started from"
+
+
+def said(job):
+    with job.opened() as run:
+        return dict(summary_lines(run))
+
+
+def checks(job):
+    with job.opened() as run:
+        return {check.id: check for check in run.checks}
+
+
+@pytest.fixture
+def draft(finished, tmp_path):
+    return shutil.copytree(finished.folder / "draft", tmp_path / "draft")
+
+
+@pytest.fixture
+def other_layers(draft, tmp_path):
+    folder = shutil.copytree(draft, tmp_path / "other")
+    edit_json(
+        folder / "config.json", lambda config: config.update(eagle_aux_hidden_state_layer_ids=[1, 4, 6])
+    )
+    return folder
+
+
+@pytest.fixture
+def preset(tmp_path, monkeypatch):
+    """`+model=public` has a baseline and layers as Kimi's preset has."""
+    conf = shutil.copytree(CONF, tmp_path / "conf")
+    (conf / "model/public.yaml").write_text(
+        "# @package _global_\nmodel: {layer_ids: [2, 4, 5]}\nevaluate: {baseline: '${model.public_draft}'}"
+    )
+    monkeypatch.setattr(defaults, "CONF", conf)
+    monkeypatch.setattr("flows.presets.CONF", conf)
+    return "+model=public"
+
+
+def test_a_start_that_no_checkpoint_beats_stays_the_best(copy, other_layers, command, caplog, tmp_path):
+    """The rate is too low to change a weight."""
+    start, shards = (copy.folder / "draft").resolve(), copy.shard_files()
+    job = copy.but(RECIPE, f"train.init_from={copy.folder / 'draft'}", "train.lr=1e-20", "train.epochs=1")
+    assert job.run() == ["prepare", "extract", "train", "export", "evaluate"]
+    assert f"No checkpoint beats {start}" in caplog.text
+    at, before = job.artifacts(), copy.artifacts()
+    assert list(at.evaluation.ids) == list(before.evaluation.ids)
+    assert len(at.training.ids) > len(before.training.ids) and job.shard_files().items() > shards.items()
+    job.assert_each_sample_is_stored_once()
+    summary = said(job)
+    assert summary["Verdict"].startswith(f"{FRUITLESS}, so that one stays the best.")
+    assert str(start) in summary["Serve it"] and "general prompts added" in summary["Data"]
+    with job.opened() as run:
+        write_report(run)
+    assert FRUITLESS in (job.folder / "report.html").read_text()
+    best, tuned = json.loads(command("drafts", job.folder, "--json")[1])
+    assert (best["name"], best["best"], tuned["started_from"]) == (start.name, True, start.name)
+    assert best["settings"]["data.general_share"] == 0 < tuned["settings"]["data.general_share"]
+    assert command("export", job.folder, tmp_path / "out")[0] == 0
+    assert (tmp_path / "out/model.safetensors").read_bytes() == (start / "model.safetensors").read_bytes()
+    assert job.run() == []
+    # The start is measured beside another baseline, too.
+    assert [each.source for each in job.but(f"evaluate.baseline={other_layers}").artifacts().given] == [
+        str(start),
+        str(other_layers),
+    ]
+
+
+def test_a_checkpoint_that_beats_the_public_draft_is_served(copy, preset, draft):
+    tensors = {name: each.clone() for name, each in load_file(draft / "model.safetensors").items()}
+    save_file(tensors | {"norm.weight": -tensors["norm.weight"]}, draft / "model.safetensors")
+    shutil.rmtree(copy.folder / "evaluations")
+    more = ["data.general_share=0", "train.lr=2e-2", "train.train_head=true", "train.epochs=6"]
+    job = copy.but(preset, RECIPE, f"model.public_draft={draft}", *more)
+    assert job.run() == ["train", "export", "evaluate"]
+    assert read_json(job.folder / "evaluation.json")["baseline"]["difference"] > 0
+    assert FRUITLESS not in verdict(Ranking(RunRecord.load(job.folder)))
+    assert str(job.artifacts().draft_folder) in said(job)["Serve it"]
+
+
+def test_it_needs_a_start_which_decides_the_layers(job, preset, other_layers):
+    with pytest.raises(Refusal, match=r"no draft to fine-tune.*train.init_from"):
+        job.but(RECIPE).artifacts()
+    public = job.but(preset, f"model.public_draft={other_layers}")
+    assert public.but(RECIPE).artifacts().settings.model.layer_ids == [1, 4, 6]
+    assert "+recipe=finetune" in checks(public)["plan"].message
+
+
+def test_the_plan_counts_general_prompts_and_a_missing_dataset_fails_before_it(job):
+    job = job.but("data.general_share=0.5", "until=extract")
+    assert checks(job)["plan"].message.startswith("68 training samples")
+    assert "data.general_path=./nowhere" in checks(job.but("data.general_path=./nowhere"))["data"].message
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [("data.responses=keep", "No general prompts are mixed in"), ("data.path=null", "general prompts alone")],
+)
+def test_where_none_are_mixed_in_it_says_so(job, override, words, caplog):
+    with job.but("data.general_share=0.2", override).opened() as run:
+        assert run.artifacts.samples_folder == job.but(override).artifacts().samples_folder
+    assert words in caplog.text
+
+
+def test_a_presets_baseline_is_measured_once_the_hub_gives_it(copy, preset, draft, monkeypatch, caplog):
+    job = copy.but(preset, f"model.public_draft={NAME}", "retries.preflight=0")
+    with Hub(draft) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        point_at(monkeypatch, hub.url, draft.parent / "cache")
+        files, hub.files = hub.files, {}
+        assert job.run() == [] and "The run goes on without its baseline" in caplog.text
+        with pytest.raises(Refusal, match="the hub did not give it"):
+            job.run(f"evaluate.baseline={NAME}")
+        hub.files = files
+        assert job.artifacts().given
+        hub.transfer = 403  # now of the weights
+        assert checks(job)["measured_drafts"].status == "warn"
+        for attempt in (checks, Job.run):
+            with pytest.raises(HubTrouble, match="The hub did not give model"):
+                attempt(job.but(f"evaluate.baseline={NAME}"))
+        assert job.run() == ["evaluate"] and "could not be measured" in said(job)["WARNING"]
+        assert len(Ranking(RunRecord.load(job.folder)).contenders) == 1
+        hub.transfer = None
+        assert job.run() == ["evaluate"]
+        hub.shutdown()
+    assert read_json(job.folder / "evaluation.json")["baseline"]["difference"] == 0
+    assert job.run() == []
+    assert len(job.evaluating(NAME).artifacts().given) == 1
+
+
+def test_a_presets_baseline_never_changes_the_command_of_an_engine_that_has_run(job, preset, other_layers):
+    def engine(job):
+        at = job.artifacts()
+        return launch_for(at.settings, at.target).command
+
+    place = other_layers.with_name("public")
+    alone, job = engine(job), job.but(preset, f"model.public_draft={place}")
+    late = Job(job.folder.with_name("late"), *job.overrides)
+    assert engine(job) == engine(late) == alone
+    late.run("until=extract", "data.max_samples=4")
+    other_layers.rename(place)
+    assert engine(late) == alone
+    assert (joined := engine(job)) != alone  # nothing was loaded for this folder
+    (job.folder / "shards/some").mkdir(parents=True)
+    shutil.rmtree(place)
+    assert engine(job) == joined
