@@ -77,14 +77,19 @@ def test_rope(added):
 
 
 @pytest.mark.parametrize(
-    "sizes", [{}, {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "num_attention_heads": 1}]
+    ("kind", "sizes"),
+    [
+        (MLA, {"num_attention_heads": 2}),
+        (MLA, {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "num_attention_heads": 1}),
+        (LLAMA, {"layer": {"model_type": "qwen3", "num_attention_heads": 2, "num_key_value_heads": 1}}),
+    ],
 )
-def test_the_whole_mla_step(sizes, monkeypatch):
+def test_a_whole_step_that_slices_its_heads(kind, sizes, monkeypatch):
     """The kernels need contiguous tensors, and the plain operations would not show a slip."""
     monkeypatch.setattr(attention, "shared_memory", lambda _: 0)
-    model, results = make_mla(fc_norm=True, **sizes), []
+    model, results = (make_mla if kind is MLA else make_model)(**sizes), []
     for ops, device in ((kernels, DEVICE), (plain, "cpu")):
-        learner = Learner(MLA, model, StepSettings(), torch.device(device))
+        learner = Learner(kind, model, StepSettings(ttt_steps=2), torch.device(device))
         learner.ops = ops
         learner.backward([make_batch([[0, 0, 1, 1, 1, 1], [0, 1, 1]])])
         results.append({name: each.grad.cpu() for name, each in learner.weights.trained.items()})

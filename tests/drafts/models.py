@@ -15,9 +15,10 @@ def make_model(seed=0, vocabulary=48, train_head=False, layer=None, **options):
     from speculators.config import SpeculatorsConfig, VerifierConfig
     from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
     from speculators.proposals.greedy import GreedyTokenProposalConfig
-    from transformers import LlamaConfig
+    from transformers import AutoConfig
 
     shape = {
+        "model_type": "llama",
         "hidden_size": WIDTH,
         "intermediate_size": 48,
         "num_attention_heads": 4,
@@ -27,7 +28,7 @@ def make_model(seed=0, vocabulary=48, train_head=False, layer=None, **options):
         "vocab_size": VOCABULARY,
     }
     config = Eagle3SpeculatorConfig(
-        transformer_layer_config=LlamaConfig(**shape | (layer or {}), attn_implementation="sdpa"),
+        transformer_layer_config=AutoConfig.for_model(**shape | (layer or {}), attn_implementation="sdpa"),
         draft_vocab_size=vocabulary,
         speculators_config=SpeculatorsConfig(
             algorithm="eagle3",

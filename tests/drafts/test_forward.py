@@ -24,7 +24,14 @@ models = st.fixed_dictionaries(
         "train_head": st.booleans(),
         "norm_before_residual": st.booleans(),
         "norm_output": st.booleans(),
-        "layer": st.sampled_from([{}, {"num_attention_heads": 2}, {"num_key_value_heads": 1, "head_dim": 6}]),
+        "layer": st.sampled_from(
+            [
+                {},
+                {"num_attention_heads": 2},
+                {"num_key_value_heads": 1, "head_dim": 6},
+                {"model_type": "qwen3"},
+            ]
+        ),
     }
 )
 steps = st.builds(

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from eagle3pipe.drafts.given import find_draft, find_warm_start
+from eagle3pipe.drafts.sglang import for_sglang
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.replay import replay_sequence
@@ -202,13 +203,25 @@ def test_a_llama_layer_under_another_type_gets_that_types_defaults(public, targe
     assert draft.load(target).head.shape == (150, 64)
 
 
-def test_speculators_qwen3_layer_is_not_taken_for_llamas(ours, target, tmp_path):
-    folder = shutil.copytree(ours, tmp_path / "qwen3")
+def test_a_qwen3_layer_is_measured_and_trained_on_with_its_norms(public, target, tmp_path):
+    def depths(folder):
+        draft = find_draft(str(folder), tmp_path).load(target)
+        return [replay_sequence(draft, each, 3)[0].depths for each in sequences(target.path)]
+
+    as_llama = depths(public)
+    norms = {f"midlayer.self_attn.{name}_norm.weight": torch.linspace(-2, 2, 16) for name in "qk"}
+    change_tensors(public, lambda tensors: tensors.update(norms))
+    in_config(architectures=["Qwen3ForCausalLM"], model_type="qwen3")(public)
+    run = Run(tmp_path / "run", target, init_from=str(public), **STILL)
+    run.train()
+    assert depths(exported := run.export()) == depths(public) != as_llama
+    with pytest.raises(Refusal, match="Qwen3 layer, whose norms SGLang drops"):
+        for_sglang(find_draft(str(exported), tmp_path), target)
     edit_json(
-        folder / "config.json", lambda config: config["transformer_layer_config"].update(model_type="qwen3")
+        exported / "config.json", lambda config: config["transformer_layer_config"].update(model_type="phi3")
     )
-    with pytest.raises(Refusal, match="model_type='qwen3'"):
-        find_draft(str(folder), tmp_path).check(target)
+    with pytest.raises(Refusal, match="model_type='phi3'"):  # vLLM refuses it in this format
+        depths(exported)
 
 
 class Touch:

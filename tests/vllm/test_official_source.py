@@ -29,10 +29,9 @@ SM120_SHARED_MEMORY = 101_376
 
 def commands_of(preset, folder):
     """Every `vllm serve` command that the preset leads to, on Kimi's real config and its draft's."""
-    from eagle3pipe.drafts.kinds import shape_of
-    from eagle3pipe.drafts.llama.model import config_of
+    from eagle3pipe.drafts.kinds import KINDS, shape_of
 
-    model, draft = save_tiktoken_tokenizer(folder / "model"), folder / "draft"
+    model = save_tiktoken_tokenizer(folder / "model")
     config = json.loads((tiny.SHARED / "kimi" / PRESETS[preset]).read_text())
     config["image_token_id"] = 0  # vLLM decodes it, and the tokenizer here is a small one
     (model / "config.json").write_text(json.dumps(config))
@@ -42,11 +41,18 @@ def commands_of(preset, folder):
     settings = load_settings([f"+model={preset}", f"model.path={model}"])
     target = resolve_target(settings.model, folder / "run")
     layer_ids = target.layout(settings.model.layer_ids).draft_layers
-    config_of(shape_of(settings.draft, target), target, layer_ids).save_pretrained(draft)
-    draft = speculation_of(draft, target)
+
+    def speculation(kind):
+        shape = shape_of(settings.draft.model_copy(update={"kind": kind}), target)
+        (folder / kind).mkdir()
+        KINDS[kind].write_config(shape, target, layer_ids, "bfloat16", folder / kind / "config.json")
+        return speculation_of(folder / kind, target)
+
+    draft = speculation("llama")
     commands = {
         "extract": extraction_launch(settings, target, folder / "handover").command,
         "measure": serving_launch(settings, target, draft).command,
+        "mla": serving_launch(settings, target, speculation("mla")).command,
         "plain": serving_launch(settings, target, None).command,
         "paste": shlex.split(serve_command(settings, target, draft).replace("\\\n", "")),
     }
@@ -82,6 +88,7 @@ def test_the_official_parser_and_configs_accept_the_kimi_presets(tmp_path):
         assert (config["method"], config["layer_ids"], config["connector"]) == {
             "extract": ("extract_hidden_states", [2, 30, 58, 61], "ExampleHiddenStatesConnector"),
             "measure": ("eagle3", [2, 30, 58], None),
+            "mla": ("eagle3", [2, 30, 58], None),
             "paste": ("eagle3", [2, 30, 58], None),
             "plain": (None, None, None),
         }[purpose]

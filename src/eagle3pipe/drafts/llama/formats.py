@@ -12,8 +12,10 @@ from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)
 
-# vLLM runs all of these as a Llama layer, whatever their `model_type`.
+_QWEN3 = "Eagle3Qwen3ForCausalLM"
+# vLLM runs all but the first as a plain Llama layer, whatever their `model_type`.
 _ARCHITECTURES = {
+    _QWEN3,
     "LlamaForCausalLMEagle3",
     "Eagle3LlamaForCausalLM",
     "Eagle3MiniMaxM2ForCausalLM",
@@ -35,8 +37,9 @@ def layer_of(config: dict[str, Any]) -> dict[str, Any] | None:
 
 def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
     layer, of_speculators = layer_of(config) or {}, "speculators_model_type" in config
+    qk_norm = layer.get("model_type") == "qwen3" if of_speculators else _QWEN3 in served_as(config)
     if of_speculators:  # only there does the type choose the layer
-        require_plain(config | layer, target, model_type="llama")
+        require_plain(config | layer, target, model_type="qwen3" if qk_norm else "llama")
     layer = _completed(layer)
     require_plain(layer, target, is_causal=True, **_NO_BIASES)
     if "sliding_attention" in (layer.get("layer_types") or []):
@@ -51,6 +54,7 @@ def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
             heads=heads,
             kv_heads=int(layer.get("num_key_value_heads") or heads),
             head_dim=int(layer.get("head_dim") or target.hidden_size // heads),
+            qk_norm=qk_norm,
             mlp_size=int(layer["intermediate_size"]),
             rope=_rope(layer),
             norm_eps=float(layer.get("rms_norm_eps", 1e-6)),
@@ -92,8 +96,8 @@ def _rope(layer: dict[str, Any]) -> dict[str, Any]:
 
 def flat_config(shape: LlamaShape, target: Target, dtype: str) -> dict[str, Any]:
     return {
-        "architectures": ["LlamaForCausalLMEagle3"],
-        "model_type": "llama",
+        "architectures": [_QWEN3 if shape.qk_norm else "LlamaForCausalLMEagle3"],
+        "model_type": "qwen3" if shape.qk_norm else "llama",
         **flat_keys(shape, target, dtype),
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_dim,

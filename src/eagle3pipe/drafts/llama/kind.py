@@ -38,6 +38,8 @@ class Llama(Kind[LlamaShape]):
         return formats.flat_config(shape, target, dtype)
 
     def oldest_vllm(self, shape: LlamaShape) -> str:
+        if shape.qk_norm:
+            return "0.32.0"  # no earlier release was looked at
         # Until 0.24 these two were dropped from speculators' config. No release before 0.22 was looked at.
         return "0.25.0" if shape.input_norm == "per_layer" or shape.norm_output else "0.22.0"
 

@@ -9,14 +9,14 @@ from speculators.config import SpeculatorsConfig, VerifierConfig
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from torch import Tensor
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
 
 from eagle3pipe.drafts.llama.shape import LlamaShape
 from eagle3pipe.target.facts import Target
 
 
 def config_of(shape: LlamaShape, target: Target, layer_ids: list[int]) -> Eagle3SpeculatorConfig:
-    layer = LlamaConfig(
+    layer = (Qwen3Config if shape.qk_norm else LlamaConfig)(
         vocab_size=target.vocab_size,
         hidden_size=target.hidden_size,
         intermediate_size=shape.mlp_size,

@@ -19,6 +19,8 @@ def forward(model: Eagle3DraftModel, states: Tensor, input_ids: Tensor, after: T
             .permute(1, 2, 0, 3)
             for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
+        if hasattr(attention, "q_norm"):
+            query, key = attention.q_norm(query), attention.k_norm(key)
         return query * cos + rotate_half(query) * sin, key * cos + rotate_half(key) * sin, value
 
     return unroll(model, project, states, input_ids, after, count)

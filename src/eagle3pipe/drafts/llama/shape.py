@@ -13,10 +13,12 @@ class LlamaShape(Shape):
     kind = "llama"
     kv_heads: int
     head_dim: int
+    qk_norm: bool = False  # Qwen3's norm of each query and key; only a draft from elsewhere has it
 
     def describe(self) -> str:
         return (
-            f"one Llama layer, {self.heads} heads ({self.kv_heads} for keys and values) "
+            f"one {'Qwen3' if self.qk_norm else 'Llama'} layer, "
+            f"{self.heads} heads ({self.kv_heads} for keys and values) "
             f"of {self.head_dim}, MLP of {self.mlp_size:,}"
         )
 
@@ -27,6 +29,7 @@ class LlamaShape(Shape):
             "k_proj": (keys, 2 * width),
             "v_proj": (keys, 2 * width),
             "o_proj": (width, queries),
+            **dict.fromkeys(["q_norm", "k_norm"] if self.qk_norm else [], (self.head_dim,)),
         }
 
 

@@ -18,7 +18,7 @@ def check_supported(model: Any) -> None:
     layer = model.config.transformer_layer_config
     unsupported = {
         f"{layer.num_hidden_layers} layers": layer.num_hidden_layers != 1,
-        f"a {layer.model_type} layer": layer.model_type != "llama",
+        f"a {layer.model_type} layer": layer.model_type not in ("llama", "qwen3"),
         f"the activation {layer.hidden_act}": layer.hidden_act != "silu",
         "biases": any(name.endswith(".bias") for name, _ in model.named_parameters()),
         "a sliding window": model.uses_sliding_window_attn,
@@ -39,6 +39,9 @@ class LlamaWeights(LayerWeights):
         super().__init__(model, self.layer.rms_norm_eps, device, dtype, matrix)
         self.q_of_token, self.q_of_state = self.halves(f"{ATTENTION}.q_proj")
         self.kv_of_token, self.kv_of_state = self.halves(f"{ATTENTION}.k_proj", f"{ATTENTION}.v_proj")
+        self.q_norm = self.k_norm = None
+        if self.layer.model_type == "qwen3":
+            self.q_norm, self.k_norm = self.vector(f"{ATTENTION}.q_norm"), self.vector(f"{ATTENTION}.k_norm")
         self.rotary = copy.deepcopy(model.rotary_emb).to(device)
 
     def angles(self, positions: Tensor) -> Tensor:
@@ -49,13 +52,24 @@ class LlamaWeights(LayerWeights):
     def attention(self, ops: ModuleType, context: LayerInput, rows: Rows) -> Attend:
         heads, kv_heads = self.layer.num_attention_heads, self.layer.num_key_value_heads
 
+        def project(x: LayerInput, matrix: Matrix, token: Tensor, norm: Tensor | None, turned: int) -> Tensor:
+            """[N, all heads, D], of which the first `turned` heads are normalised and rotated."""
+            own = linear(x.normed, matrix)
+            if norm is None:
+                return ops.add_rotate(own, token, x.angles, turned)
+            first, values = (own + token).tensor_split([turned * len(norm)], 1)
+            _, first = ops.add_norm(
+                first.contiguous().view(-1, len(norm)), None, norm, self.eps, self.dtype, False
+            )
+            return ops.add_rotate(torch.cat([first.view(len(own), -1), values], 1), None, x.angles, turned)
+
         def keys_and_values(x: LayerInput) -> tuple[Tensor]:
-            return (ops.add_rotate(linear(x.normed, self.kv_of_state), x.token_kv, x.angles, kv_heads),)
+            return (project(x, self.kv_of_state, x.token_kv, self.k_norm, kv_heads),)
 
         cache = OwnKeys(keys_and_values, context)
 
         def attend(x: LayerInput, token_q: Tensor) -> Tensor:
-            queries = ops.add_rotate(linear(x.normed, self.q_of_state), token_q, x.angles, heads)
+            queries = project(x, self.q_of_state, token_q, self.q_norm, heads)
             return ops.attend(queries, *cache.context, *cache.add(x), rows)
 
         return attend
