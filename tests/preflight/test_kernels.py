@@ -87,7 +87,8 @@ def test_kernels_count_only_if_the_run_would_use_them(bench):
 def described(bench, *overrides):
     places = [f"model.path={bench.model}", f"data.path={bench.data}", f"run.dir={bench.folder / 'run'}"]
     quick = ["engine.args=[--port,1]", "until=preflight"]  # refused before vLLM is imported
-    settings = load_settings(["+model=kimi_k25", "hardware=sm120x8", *places, *quick, *overrides])
+    kimi = ["+model=kimi_k25", "evaluate.baseline=null"]  # no hub is asked
+    settings = load_settings([*kimi, "hardware=sm120x8", *places, *quick, *overrides])
     return {check.id: check for check in checks_for(settings, ["extract"])}
 
 

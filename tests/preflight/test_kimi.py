@@ -25,7 +25,8 @@ def judge(bench):
         bench.edit_json("model.safetensors.index.json", **index)
         places = [f"model.path={bench.model}", f"data.path={bench.data}", f"run.dir={bench.folder / 'run'}"]
         elsewhere = ["hardware=sm120x8", "until=preflight", "engine.python=/no/python"]
-        settings = load_settings([f"+model={preset}", *places, *elsewhere, *overrides])
+        no_hub = "evaluate.baseline=null"
+        settings = load_settings([f"+model={preset}", *places, *elsewhere, no_hub, *overrides])
         return {check.id: check for check in checks_for(settings, remaining)}
 
     return judge
@@ -51,6 +52,7 @@ def test_int4_fits_the_eight_cards(judge):
     }
     assert {checks[id].status for id in ("driver", "kernels", "all_reduce", "train_step")} == {"skip"}
     assert "1 model load of about 19 min" in checks["plan"].message
+    assert "lightseekorg/kimi-k2.5-eagle3-mla. To start from that one" in checks["plan"].message
 
 
 @tiny.needs_shared
@@ -74,6 +76,7 @@ def test_without_gpus_and_model_the_command_refuses_with_a_report(bench, prefect
     ended = subprocess.run(command, env=os.environ | offline, capture_output=True, text=True)
     assert ended.returncode == 2, ended.stderr
     assert "Traceback" not in ended.stdout + ended.stderr
+    assert "The run goes on without its baseline." in ended.stdout + ended.stderr
     assert "vLLM needs 8 GPUs, and finds none." in ended.stdout
     checks = json.loads((run / "preflight.json").read_text())["checks"]
     assert {"model", "gpus", "data"} <= {check["id"] for check in checks if check["status"] == "fail"}
