@@ -42,19 +42,16 @@ DRAFT_TOKENS = 3
 Results = dict[str, dict[str, dict[str, float]]]  # accepted tokens per draft, by draft, seed and set
 
 
-def usual_variants(scale: float) -> list[list[str]]:
-    """Around the recipe's train.lr_scale. Those that a deadline should spare come first."""
+def usual_variants(lr: float) -> list[list[str]]:
+    """Around the recipe's learning rate. Those that a deadline should spare come first."""
     return [
-        [f"train.lr_scale={scale * 3:.3g}"],
-        ["train.optimizer=muon"],
+        ["train.optimizer=adamw", f"train.lr={lr:.2g}"],
+        ["train.optimizer=adamw", f"train.lr={lr / 3:.2g}"],
         ["data.general_share=0"],
         ["data.general_share=0.35"],
-        [f"train.lr_scale={scale / 3:.3g}"],
+        [f"train.lr={lr * 2:.2g}"],
+        [f"train.lr={lr / 2:.2g}"],
         ["train.ttt_steps=3"],
-        ["data.general_share=0.1"],
-        [f"train.lr_scale={scale * 10:.3g}"],
-        ["train.optimizer=muon", f"train.lr_scale={scale / 3:.3g}"],
-        ["train.epochs=1"],
     ]
 
 
@@ -150,7 +147,8 @@ class Benchmark:
         self.alpaca = [*self.common, f"data.path={self.work / 'data/alpaca.jsonl'}"]
         self.gsm8k = [*self.common, f"data.path={self.work / 'data/gsm8k.jsonl'}"]
         self.recipe = [*self.gsm8k, "+recipe=finetune", *options.recipe_set]
-        usual = usual_variants(load_settings(self.recipe).train.lr_scale) if options.usual_variants else []
+        width = json.loads((options.model / "config.json").read_text())["hidden_size"]
+        usual = usual_variants(load_settings(self.recipe).train.peak_lr(width)) * options.usual_variants
         self.variants = {" ".join(each): each for each in [*options.variant, *usual]}
 
     def say(self, text: str) -> None:
@@ -289,14 +287,14 @@ def verdicts(results: Results, name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("work", type=Path, help="for the run folders; other sizes or settings need another")
-    parser.add_argument("--model", required=True, help="SmolLM2-135M-Instruct's folder")
+    parser.add_argument("--model", type=Path, required=True, help="SmolLM2-135M-Instruct's folder")
     parser.add_argument("--alpaca", type=Path, required=True, help="a JSON list")
     parser.add_argument("--gsm8k-train", type=Path, required=True, help="JSON lines")
     parser.add_argument("--gsm8k-test", type=Path, required=True, help="JSON lines")
     parser.add_argument("--alpaca-prompts", type=int, default=850, help="of which a tenth is held out")
-    parser.add_argument("--gsm8k-prompts", type=int, default=800, help="the same")
+    parser.add_argument("--gsm8k-prompts", type=int, default=600, help="the same")
     parser.add_argument("--test-prompts", type=int, default=150, help="of each dataset")
-    parser.add_argument("--new-tokens", type=int, default=128, help="the most in an answer")
+    parser.add_argument("--new-tokens", type=int, default=96, help="the most in an answer")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--jobs", type=int, default=1, help="trainings side by side")
     parser.add_argument(

@@ -7,10 +7,9 @@ data:
   general_share: 0.2  # against forgetting
 
 train:
-  finetune: true
-  optimizer: adamw  # as the public drafts were trained
-  lr_scale: 0.3  # 2.1e-5 at Kimi's width
-  ttt_steps: 4
+  finetune: true  # this lowers the default learning rate too, to 2e-5 for Kimi
+  optimizer: muon  # it measured better than AdamW, also on weights that AdamW had trained
+  ttt_steps: 4  # as the public drafts were trained
 
 evaluate:
   baseline: null  # the draft that training starts from

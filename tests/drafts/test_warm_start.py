@@ -214,7 +214,8 @@ def test_a_qwen3_layer_is_measured_and_trained_on_with_its_norms(public, target,
     in_config(architectures=["Qwen3ForCausalLM"], model_type="qwen3")(public)
     run = Run(tmp_path / "run", target, init_from=str(public), **STILL)
     run.train()
-    assert depths(exported := run.export()) == depths(public) != as_llama
+    exported = run.export()
+    assert depths(exported) == depths(public) != as_llama
     with pytest.raises(Refusal, match="Qwen3 layer, whose norms SGLang drops"):
         for_sglang(find_draft(str(exported), tmp_path), target)
     edit_json(

@@ -12,7 +12,7 @@ def test_the_user_beats_the_recipe_and_the_recipe_beats_the_preset():
     tuned = load_settings(["recipe=finetune", KIMI])
     assert tuned == load_settings([KIMI, "+recipe=finetune"])
     assert (tuned.model.layer_ids, tuned.evaluate.baseline, tuned.train.nproc) == (None, None, 8)
-    assert tuned.train.peak_lr(7168) < load_settings([KIMI]).train.peak_lr(7168) / 2
+    assert [tuned.train.peak_lr(width) for width in (576, 7168)] == pytest.approx([2.5e-3, 2e-5])
     assert load_settings(["train.lr=1e-4", KIMI, "+recipe=finetune"]).train.peak_lr(7168) == 1e-4
     assert load_settings(["train.ttt_steps=2", KIMI, "+recipe=finetune"]).train.ttt_steps == 2
 

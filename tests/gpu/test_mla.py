@@ -1,4 +1,4 @@
-"""MLA drafts in the official vLLM beside a small Kimi: one trained from nothing, and a public one fine-tuned."""
+"""MLA drafts in the official vLLM beside a small Kimi: one from nothing, and a public one fine-tuned."""
 
 import json
 import sys
@@ -58,7 +58,7 @@ def test_a_draft_from_nothing_is_served_as_replayed_beyond_4096_positions(folder
 
     figures = read_json(folder / "run/evaluation.json")
     report("from nothing, long:", figures["served"], figures)
-    assert read_json(folder / "run/draft/config.json")["rope_scaling"]["factor"] == 64
+    assert json.loads((folder / "run/draft/config.json").read_text())["rope_scaling"]["factor"] == 64
     assert list(figures["by_context_length"]) == ["4096-8191"]
     assert figures["served"]["agrees"] and figures["acceptance_length"] > 1.3
 

@@ -19,7 +19,7 @@ def check_draft_layers(case: Case) -> Finding:
         return Finding(
             "warn",
             " ".join(doubts),
-            f"`eagle3pipe export` writes them for either server. If it was trained on others, put those under "
+            "`eagle3pipe export` writes them for either server. If it was trained on others, put those under "
             f"{KEY} at the top of a copy of its config.json.",
         )
     return Finding(

@@ -26,7 +26,7 @@ STEPS = (  # of `train`
     "epochs",
     "max_steps",
     "lr",
-    "lr_scale",
+    "finetune",
     "warmup",
     "batch_tokens",
     "train_head",
@@ -46,7 +46,7 @@ SHAPE = (  # of `draft`
 )
 
 # Every setting above that came after format 1, such as {"draft.window": None}.
-NEUTRAL: dict[str, Any] = {"draft.kind": "llama", "train.lr_scale": 1.0, "data.general_share": 0.0}
+NEUTRAL: dict[str, Any] = {"draft.kind": "llama", "train.finetune": False, "data.general_share": 0.0}
 
 
 def named_inputs(section: Section, prefix: str, names: tuple[str, ...]) -> dict[str, Any]:

@@ -40,9 +40,8 @@ class TrainSettings(StepSettings):
     max_steps: PositiveInt | None = None
     """Stop after this many optimizer steps, even within an epoch. The schedule ends there too."""
     lr: PositiveFloat | None = None
-    """Peak learning rate. Default: 0.1 / sqrt(the target's width) for Muon, 0.5 / width for AdamW."""
-    lr_scale: PositiveFloat = 1.0
-    """Experimental. Multiplies that default, and not a `train.lr` that you give."""
+    """Peak learning rate. Default: 0.1 / sqrt(the target's width) for Muon, 0.5 / width for AdamW.
+    A fine-tune has [a lower one](finetuning.md#the-learning-rate)."""
     warmup: float = Field(0.02, ge=0, lt=1)
     """Experimental. Share of the training over which the learning rate rises; it then falls linearly."""
     batch_tokens: PositiveInt = 8192
@@ -57,8 +56,9 @@ class TrainSettings(StepSettings):
     init_from: str | None = None
     """A draft to start from, local or on the hub. Its shape, vocabulary and layers are kept."""
     finetune: bool = False
-    """Start from `train.init_from`, or else from `model.public_draft`, and measure that draft too: as the
-    baseline, unless another is named. [`+recipe=finetune`](finetuning.md) sets this."""
+    """Start from `train.init_from`, or else from `model.public_draft`, at a lower default learning rate. That
+    draft is measured too: as the baseline, unless another is named. [`+recipe=finetune`](finetuning.md) sets
+    this."""
     checkpoint_every: PositiveInt = 500
     """Steps between checkpoints. The held-out samples are measured at each."""
     keep_checkpoints: PositiveInt = 2
@@ -77,7 +77,9 @@ class TrainSettings(StepSettings):
     def peak_lr(self, width: int) -> float:
         """The defaults change a layer's output by as much at any width."""
         usual = 0.1 / math.sqrt(width) if self.optimizer == "muon" else 0.5 / width
-        return self.lr or self.lr_scale * usual
+        if self.finetune:  # as measured on a small target, down to what Kimi's public drafts were tuned at
+            usual = min(0.6 * usual, 2e-5 * (7168 / width) ** 2)
+        return self.lr or usual
 
     @model_validator(mode="after")
     def _nodes_can_meet(self) -> Self:
