@@ -24,7 +24,7 @@ from eagle3pipe.drafts.step.batch import Rows
 TILES = {
     "large": {"forward": (64, 64, 4, 3), "queries": (64, 64, 4, 2), "keys": (64, 64, 4, 2)},
     "small": {"forward": (128, 32, 8, 3), "queries": (64, 32, 4, 3), "keys": (32, 64, 8, 3)},
-    "large latent": {"forward": (128, 64, 8, 3), "queries": (128, 64, 8, 2), "keys": (32, 128, 8, 3)},
+    "large latent": {"forward": (128, 64, 8, 3), "queries": (64, 32, 4, 3), "keys": (64, 128, 8, 3)},
     "small latent": {"forward": (128, 32, 8, 2), "queries": (64, 32, 4, 2), "keys": (32, 64, 8, 2)},
     "wide heads": {"forward": (32, 32, 4, 1), "queries": (32, 32, 4, 1), "keys": (32, 32, 4, 1)},
 }
