@@ -10,7 +10,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.facts import Target
 
-KINDS: dict[str, Kind[Any]] = {kind.shape_type.kind: kind for kind in [MLA, LLAMA]}
+KINDS: dict[str, Kind[Any]] = {each.shape_type.kind: each for each in (MLA, LLAMA)}
 FIRST_KIND = "llama"  # of whatever names none
 
 

@@ -22,7 +22,7 @@ class LatentAttention(nn.Module):
         self.scaling = softmax_scale(shape.rope, shape.key_dim)
         for name, size in shape.attention_modules(width).items():
             self.add_module(
-                name, nn.RMSNorm(size, shape.norm_eps) if len(size) == 1 else _linear(*size[::-1])
+                name, nn.RMSNorm(size[0], shape.norm_eps) if len(size) == 1 else _linear(*size[::-1])
             )
 
 

@@ -1,6 +1,7 @@
 """The MLA draft's shape."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from eagle3pipe.drafts.flat_config import rope_of
 from eagle3pipe.drafts.mla.rope import spelled_out
@@ -59,11 +60,10 @@ def sized_for(draft: DraftSettings, target: Target) -> MlaShape:
         raise Refusal(
             "No server reads draft.input_norm=joint in an MLA draft.", "Set it to per_layer or none."
         )
-    theirs = target.text_config if target.uses_mla else {"rope_theta": draft.rope_theta}
+    theirs: dict[str, Any] = target.text_config if target.uses_mla else {"rope_theta": draft.rope_theta}
     usual = USUAL_SIZES | {"q_lora_rank": min(USUAL_SIZES["q_lora_rank"], target.hidden_size)}
     return MlaShape(
         heads=draft.heads or target.num_heads,
         rope=spelled_out(rope_of(theirs), target.max_positions),
-        **{key: theirs.get(key) or size for key, size in usual.items()},
-        **common_sizes(draft, target),
+        **common_sizes(draft, target) | {key: theirs.get(key) or size for key, size in usual.items()},
     )
