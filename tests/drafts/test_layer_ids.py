@@ -46,6 +46,7 @@ def nested(ids, key=KEY):
         ("kimi", nested([3, 20, 40], "layer_ids"), [3, 20, 40], "names them for vLLM"),
         ("kimi", {"target_layer_ids": [3, 20, 40]}, [4, 21, 41], "names them for vLLM"),
         ("kimi", {KEY: [1, 29, 57]} | nested([1, 29, 57]), [1, 29, 57], "and SGLang [2, 30, 58]"),
+        ("llama", {KEY: [3, 20, 40]} | nested("2,19,39"), [3, 20, 40], None),
         ("llama", nested([3, 20, 40]), [4, 21, 41], "names none for vLLM"),
         ("llama", nested([2, 30, 58]), [2, 30, 58], "SGLang [3, 31, 59]; [2, 30, 58] are used"),
         ("llama", {KEY: [3, 20, 40], "speculators_model_type": "eagle3"}, [3, 20, 40], None),

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.copies import for_vllm
 from eagle3pipe.drafts.export import check_export
 from eagle3pipe.drafts.given import find_draft
 from eagle3pipe.drafts.kinds import shape_of
@@ -118,6 +119,12 @@ def test_a_warm_start_from_it_keeps_the_kind_the_weights_and_the_rope(trained, p
     assert shapes[0] == shapes[1] and shapes[0].rope["beta_fast"] == 1
 
 
+def test_vllm_is_given_a_type_that_it_does_not_take_for_an_mtp_head(public, target, tmp_path):
+    in_config(model_type="deepseek_v3", max_position_embeddings=None)(public)
+    given = for_vllm(find_draft(str(public), tmp_path), target)
+    assert json.loads(given["config.json"])["model_type"] == "kimi_k2"
+
+
 SECOND = "model-00002-of-00002.safetensors"
 
 
@@ -127,8 +134,9 @@ SECOND = "model-00002-of-00002.safetensors"
         (in_config(q_lora_rank=None), "no q_lora_rank"),
         (in_config(index_topk=2048), "index_topk=2048"),
         (in_config(kv_lora_rank=256), r"kv_a_proj_with_mqa.weight has shape \[576, 128\]"),
-        (in_config(rope_scaling={"type": "yarn"}), "incomplete.*factor"),
-        (in_config(rope_scaling=YARN | {"beta_fast": 0}), "must be positive"),
+        (in_config(rope_scaling={"type": "yarn"}), "factor=None"),
+        (in_config(rope_scaling=YARN | {"beta_fast": 0}), "beta_fast=0.0, and a number above 0"),
+        (in_config(rope_theta=1), "rope_theta=1"),
         (in_config(rope_scaling="yarn"), "incomplete"),
         (in_config(fc_norm=True), "fc_norm.0.weight is missing"),
         (in_config(eagle_config={"use_aux_hidden_state": False}), "use_aux_hidden_state=False"),

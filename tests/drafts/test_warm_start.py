@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from eagle3pipe.drafts.given import find_draft, find_warm_start
 from eagle3pipe.drafts.sglang import for_sglang
 from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.tensor_names import EMBEDDING
 from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.pipeline.artifacts import training_inputs
@@ -163,9 +164,16 @@ def in_tensors(change):
         (in_config(num_hidden_layers=2), "num_hidden_layers=2"),
         (in_config(architectures=["BertModel"]), "neither.*but .'BertModel'"),
         (in_config(attention_bias=True), "attention_bias=True"),
-        (in_config(logit_scale=2.0), "logit_scale=2.0"),
+        (in_config(logit_scale=-1), "logit_scale=-1"),
+        (in_config(layer_types=5), "incomplete"),
+        (in_config(num_attention_heads=float("inf")), "incomplete"),
+        (in_config(rope_theta="1e6"), "rope_theta='1e6', and a number"),
+        (in_config(rope_scaling={"type": "linear"}), "factor=None"),
+        (in_config(rope_scaling={"type": "llama3", "factor": 8}), "low_freq_factor=None"),
+        (in_config(rope_scaling={"type": "yarn", "factor": 8, "mscale": "1"}), "mscale='1'"),
+        (in_tensors(lambda tensors: tensors.update({EMBEDDING: torch.ones(272, 64) / 0})), "not finite"),
         (in_config(fc_norm=True, norm_before_fc=True), "both fc_norm and norm_before_fc"),
-        (in_config(rope_scaling={"type": "dynamic", "factor": 2}), "type 'dynamic'"),
+        (in_config(rope_scaling={"type": "dynamic", "alpha": 2}), "its RoPE is .*dynamic"),
         (in_config(model_type="phi3", partial_rotary_factor=0.75), "partial_rotary_factor=0.75"),
         (in_config(model_type="phi3", rope_scaling={"type": "longrope"}), "transformers refuses"),
         (in_config(intermediate_size=None), "incomplete"),
@@ -203,6 +211,22 @@ def test_a_llama_layer_under_another_type_gets_that_types_defaults(public, targe
     assert draft.load(target).head.shape == (150, 64)
 
 
+def test_what_changes_no_proposal_is_read_from_however_many_files(public, target, tmp_path):
+    def depths():
+        draft = find_draft(str(public), tmp_path).load(target)
+        return [replay_sequence(draft, each, 3)[0].depths for each in sequences(target.path)]
+
+    expected, head = depths(), {}
+    change_tensors(public, lambda tensors: head.update({"lm_head.weight": tensors.pop("lm_head.weight")}))
+    save_file(head, public / "lm_head.safetensors")
+    save_file({"momentum": torch.ones(1)}, public / "optimizer.safetensors")
+    rope = {"type": "dynamic", "factor": 2.0}
+    in_config(logit_scale=0.5, quantization_config={}, rope_scaling=rope, max_position_embeddings=None)(
+        public
+    )
+    assert depths() == expected
+
+
 def test_a_qwen3_layer_is_measured_and_trained_on_with_its_norms(public, target, tmp_path):
     def depths(folder):
         draft = find_draft(str(folder), tmp_path).load(target)
@@ -216,7 +240,7 @@ def test_a_qwen3_layer_is_measured_and_trained_on_with_its_norms(public, target,
     run.train()
     exported = run.export()
     assert depths(exported) == depths(public) != as_llama
-    with pytest.raises(Refusal, match="Qwen3 layer, whose norms SGLang drops"):
+    with pytest.raises(Refusal, match="Qwen3's norms"):
         for_sglang(find_draft(str(exported), tmp_path), target)
     edit_json(
         exported / "config.json", lambda config: config["transformer_layer_config"].update(model_type="phi3")

@@ -153,19 +153,29 @@ def test_a_presets_baseline_is_measured_once_the_hub_gives_it(copy, preset, draf
     assert len(job.evaluating(NAME).artifacts().given) == 1
 
 
-def test_a_presets_baseline_never_changes_the_command_of_an_engine_that_has_run(job, preset, other_layers):
+def test_a_presets_baseline_never_changes_the_engines_command(job, preset, other_layers, caplog):
     def engine(job):
         at = job.artifacts()
         return launch_for(at.settings, at.target).command
 
-    place = other_layers.with_name("public")
-    alone, job = engine(job), job.but(preset, f"model.public_draft={place}")
-    late = Job(job.folder.with_name("late"), *job.overrides)
-    assert engine(job) == engine(late) == alone
-    late.run("until=extract", "data.max_samples=4")
-    other_layers.rename(place)
-    assert engine(late) == alone
-    assert (joined := engine(job)) != alone  # nothing was loaded for this folder
-    (job.folder / "shards/some").mkdir(parents=True)
-    shutil.rmtree(place)
-    assert engine(job) == joined
+    public = job.but(preset, f"model.public_draft={other_layers}")
+    assert engine(public) == engine(job) and "reads layers [1, 4, 6]" in caplog.text
+    assert engine(public.but(f"evaluate.baseline={other_layers}")) != engine(job)
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_presets_baseline(
+    copy, preset, draft, monkeypatch, caplog
+):
+    job, cache = copy.but(preset, f"model.public_draft={NAME}", "retries.preflight=0"), draft.parent / "cache"
+    with Hub(draft) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        point_at(monkeypatch, hub.url, cache)
+        cache.write_text("not a folder")
+        assert job.run() == [] and "Not a directory" in caplog.text
+        cache.unlink()
+        assert job.artifacts().given
+        shutil.rmtree(cache)
+        cache.write_text("again, before its weights are there")
+        assert checks(job)["measured_drafts"].status == "warn"
+        assert job.run() == ["evaluate"] and "could not be measured" in said(job)["WARNING"]
+        hub.shutdown()

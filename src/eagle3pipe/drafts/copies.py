@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.drafts.given import GivenDraft
+from eagle3pipe.drafts.kinds import kind_reading
 from eagle3pipe.drafts.layer_ids import KEY, with_layer_ids
 from eagle3pipe.drafts.stored import CONFIG_FILE
 from eagle3pipe.errors import Refusal
@@ -26,8 +27,11 @@ def for_vllm(draft: GivenDraft, target: Target) -> Contents:
     vLLM would otherwise feed the draft its default layers, whatever SGLang's key says.
     """
     contents: Contents = {name: draft.path(name) for name in [*draft.files, CONFIG_FILE]}
-    if draft.config.get(KEY) != (layer_ids := draft.layer_ids(target)):
-        contents[CONFIG_FILE] = config_bytes(with_layer_ids(draft.config, layer_ids, target))
+    config = kind_reading(draft.config).mended_for_vllm(draft.config)
+    if config.get(KEY) != (layer_ids := draft.layer_ids(target)):
+        config = with_layer_ids(config, layer_ids, target)
+    if config != draft.config:
+        contents[CONFIG_FILE] = config_bytes(config)
     return contents
 
 

@@ -1,5 +1,6 @@
 """The keys of a draft's config.json that mean the same for every kind."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,7 +24,7 @@ def served_as(config: dict[str, Any]) -> set[str]:
 def reading() -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise Refusal(f"its config.json is incomplete ({error!r}).", "Download it again.") from error
 
 
@@ -36,11 +37,13 @@ def require_plain(layer: dict[str, Any], target: Target, **more: Any) -> None:
         "num_hidden_layers": 1,
         "hidden_act": "silu",
         "partial_rotary_factor": 1,
-        "logit_scale": 1,
         "use_aux_hidden_state": True,
-        "quantization_config": None,
+        "quantization_config": {},
     }
     found = eagle_config(layer) | rope_of(layer) | layer
+    scale = found.get("logit_scale")
+    if not (isinstance(scale, int | float) and scale > 0):  # else it changes no proposal
+        needed["logit_scale"] = 1
     for key, value in (needed | more).items():
         if found.get(key) not in (None, value):
             raise Refusal(
@@ -56,6 +59,17 @@ def rope_of(layer: dict[str, Any]) -> dict[str, Any]:
     rope.setdefault("rope_type", rope.pop("type", "default"))
     rope.setdefault("rope_theta", layer.get("rope_theta") or 10000.0)
     return rope
+
+
+def require_above(limit: float, values: dict[str, Any], *keys: str) -> None:
+    """Others would fail only when the draft is run, which is after the target's load."""
+    for key in keys:
+        value = values.get(key)
+        if not (isinstance(value, int | float) and limit < value < math.inf):
+            raise Refusal(
+                f"it has {key}={value!r}, and a number above {limit} is needed.",
+                "Download it again, or correct its config.json.",
+            )
 
 
 def flat_keys(shape: Shape, target: Target, dtype: str) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +33,8 @@ log = logging.getLogger(__name__)
 
 RECORD_FILE = "init_from.json"  # in the run folder, for every draft that was named there
 INIT_FROM, BASELINE = "train.init_from", "evaluate.baseline"
-WEIGHT_FILES, _INDEX_FILE = "model*.safetensors", "model.safetensors.index.json"
+_INDEX_FILE = "model.safetensors.index.json"
+_OF_A_TRAINING = ("optimizer", "scheduler", "training")  # files that a checkpoint has beside the weights
 _IDLE_NORM = "input_norm.weight"  # vLLM drops it unless the config asks for that norm
 
 
@@ -135,6 +135,8 @@ class GivenDraft:
             weights[EMBEDDING] = stored[EMBEDDING]
             if (found := list(stored[EMBEDDING].shape)) != [target.vocab_size, target.hidden_size]:
                 raise self._refusal(f"its embedding has shape {found}, which is not the target's")
+            if not stored[EMBEDDING].isfinite().all():
+                raise self._refusal("its embedding is not finite", "Download it again, or choose another.")
         if HEAD in weights and ids != sorted(ids):
             weights[HEAD] = weights[HEAD][torch.tensor(ids).argsort()]
         return weights, sorted(ids)
@@ -214,9 +216,9 @@ def _from_hub(source: str, title: str) -> GivenDraft:
 
 
 def _weight_files(title: str, names: list[str], path_of: Callable[[str], Path]) -> list[str]:
-    """Among several, an index says which count."""
+    """All of them, as in vLLM, unless an index says which count."""
     present = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
-    found = [name for name in present if fnmatch(name, WEIGHT_FILES)] or present
+    found = [name for name in present if not name.startswith(_OF_A_TRAINING)]
     if _INDEX_FILE in names and present != ["model.safetensors"]:
         listed = _read_config(title, path_of(_INDEX_FILE)).get("weight_map")
         found = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else found

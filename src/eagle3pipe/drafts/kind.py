@@ -50,6 +50,10 @@ class Kind(ABC, Generic[OwnShape]):
     ) -> None:
         """For the export."""
 
+    def mended_for_vllm(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A config from elsewhere, with whatever else than its layer ids vLLM would misread put right."""
+        return config
+
     @abstractmethod
     def speculation(self, folder: Path, target: Target) -> dict[str, Any]:
         """What vLLM's --speculative-config needs to serve an export."""

@@ -37,7 +37,10 @@ def read_layer_ids(config: dict[str, Any], target: Target) -> list[int]:
 
 def disagreement(config: dict[str, Any], target: Target) -> str | None:
     """Which layers are used and why, if the two servers would not take the same from this config."""
-    vllm, sglang = vllm_layer_ids(config, target), sglang_layer_ids(config, target)
+    try:
+        vllm, sglang = vllm_layer_ids(config, target), sglang_layer_ids(config, target)
+    except Refusal:  # only SGLang's key is unreadable, or the draft would have been refused
+        return None
     if vllm == sglang or "speculators_model_type" in config:  # SGLang refuses that format
         return None
     ids, reason = _chosen(config, target)

@@ -33,14 +33,12 @@ def for_sglang(draft: GivenDraft, target: Target) -> Contents:
     from safetensors.torch import save
 
     shape, layer_ids = draft.shape(target), draft.layer_ids(target)
-    if shape.norm_before_residual:
+    if option := shape.unknown_to_sglang():
         raise _refusal(
             draft,
-            "it has norm_before_residual, which SGLang ignores",
+            f"it has {option}, which SGLang ignores",
             "train one from nothing with draft.norm_before_residual=false, which suits both servers",
         )
-    if any(".q_norm." in name for name in shape.tensors(target.hidden_size)):
-        raise _refusal(draft, "it has a Qwen3 layer, whose norms SGLang drops", "train one from nothing")
     for key, idle in _UNLIKE_ROPE_KEYS.items():
         if shape.rope.get(key, idle) != idle:
             problem = f"its RoPE has {key}={shape.rope[key]}, which SGLang reads in another way"

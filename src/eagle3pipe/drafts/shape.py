@@ -17,6 +17,7 @@ class Shape(ABC):
     """A draft's sizes and options, every one spelled out. Each kind adds those of its attention."""
 
     kind: ClassVar[str]
+    uses_mla: ClassVar[bool] = False
     vocab_size: int
     heads: int
     mlp_size: int
@@ -32,6 +33,10 @@ class Shape(ABC):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    def unknown_to_sglang(self) -> str | None:
+        """An option that its draft classes ignore, in words."""
+        return "norm_before_residual" if self.norm_before_residual else None
 
     def tensors(self, width: int) -> Sizes:
         """The draft's own weights: all but the embedding and the vocabulary maps."""

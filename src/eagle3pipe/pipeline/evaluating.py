@@ -25,9 +25,8 @@ from eagle3pipe.evaluation.replay import replay_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.files import discard, fingerprint, read_if_whole, write_json
-from eagle3pipe.hub import HubTrouble
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
-from eagle3pipe.pipeline.optional_baseline import warn_of_absence
+from eagle3pipe.pipeline.optional_baseline import BASELINE_TROUBLES, warn_of_absence
 from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
 from eagle3pipe.pipeline.ranking import Ranking, Score, lead_of
 from eagle3pipe.pipeline.stage import Stage
@@ -134,7 +133,7 @@ class Evaluate(Stage):
                 continue
             try:
                 self._replay(each)
-            except (Refusal, HubTrouble) as trouble:
+            except BASELINE_TROUBLES as trouble:
                 optional = each is every[-1] and self.settings.evaluate.baseline_is_optional
                 if not optional or isinstance(trouble, Damaged):
                     raise

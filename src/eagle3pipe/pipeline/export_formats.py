@@ -66,7 +66,7 @@ class SglangFormat(ExportFormat):
         return for_sglang(self.draft, self.target)
 
     def command(self, settings: Settings, folder: Path) -> str:
-        return sglang_command(settings, self.target, folder, self.draft.shape(self.target).kind == "mla")
+        return sglang_command(settings, self.target, folder, self.draft.shape(self.target).uses_mla)
 
     def facts(self) -> Facts:
         return {

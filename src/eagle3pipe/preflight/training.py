@@ -95,7 +95,14 @@ def check_given_drafts(case: Case) -> Finding:
     drafts, problems = case.find_unread(), []
     optional = case.find_given()[-1] if case.settings.evaluate.baseline_is_optional else None
     for draft in drafts:
-        for problem in refusals(draft.check, case.target):
+        try:
+            found = refusals(draft.check, case.target)
+        except OSError as error:
+            cause = f"{draft.title} could not be stored or read ({error})."
+            found = [
+                Finding("fail", cause, "Check the space and the permissions there; HF_HOME moves the cache.")
+            ]
+        for problem in found:
             if draft is optional:
                 fix = "The run goes on, and tries again at its end. evaluate.baseline=null leaves it out."
                 problem = Finding("warn", problem.message, fix)

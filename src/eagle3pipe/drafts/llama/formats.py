@@ -4,7 +4,7 @@ import copy
 import logging
 from typing import Any
 
-from eagle3pipe.drafts.flat_config import flat_keys, reading, require_plain, rope_of, served_as
+from eagle3pipe.drafts.flat_config import flat_keys, reading, require_above, require_plain, rope_of, served_as
 from eagle3pipe.drafts.layer_ids import eagle_config
 from eagle3pipe.drafts.llama.shape import LlamaShape
 from eagle3pipe.errors import Refusal, one_line
@@ -22,9 +22,17 @@ _ARCHITECTURES = {
     "Eagle3Qwen2_5vlForCausalLM",
     "Eagle3Qwen3vlForCausalLM",
 }
+_YARN_OPTIONS = {"beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor"}
 _NO_BIASES = dict.fromkeys(["attention_bias", "qkv_bias", "mlp_bias", "bias"], False)
 _TYPED = ("rms_norm_eps", "rope_parameters", "head_dim", "hidden_act", "layer_types")
-_ROPES = ("default", "linear", "llama3", "yarn")  # the others depend on the length that a server is given
+# With the numbers that each needs. Others depend on the length that a server is given.
+_ROPES = {
+    "default": [],
+    "linear": ["factor"],
+    "dynamic": ["factor"],  # which vLLM never applies, unless `alpha` or `max_trained_positions` is there
+    "llama3": ["factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"],
+    "yarn": ["factor", "original_max_position_embeddings"],
+}
 
 
 def layer_of(config: dict[str, Any]) -> dict[str, Any] | None:
@@ -35,6 +43,7 @@ def layer_of(config: dict[str, Any]) -> dict[str, Any] | None:
     return layer if config["speculators_model_type"] == "eagle3" and isinstance(layer, dict) else None
 
 
+@reading()
 def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
     layer, of_speculators = layer_of(config) or {}, "speculators_model_type" in config
     qk_norm = layer.get("model_type") == "qwen3" if of_speculators else _QWEN3 in served_as(config)
@@ -47,22 +56,21 @@ def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
     joint = eagle_config(config).get("norm_before_fc", config.get("norm_before_fc"))
     if joint and config.get("fc_norm"):
         raise Refusal("it has both fc_norm and norm_before_fc.", "Choose a draft with at most one of them.")
-    with reading():
-        heads = int(layer["num_attention_heads"])
-        return LlamaShape(
-            vocab_size=int(config.get("draft_vocab_size") or target.vocab_size),
-            heads=heads,
-            kv_heads=int(layer.get("num_key_value_heads") or heads),
-            head_dim=int(layer.get("head_dim") or target.hidden_size // heads),
-            qk_norm=qk_norm,
-            mlp_size=int(layer["intermediate_size"]),
-            rope=_rope(layer),
-            norm_eps=float(layer.get("rms_norm_eps", 1e-6)),
-            input_norm="per_layer" if config.get("fc_norm") else "joint" if joint else "none",
-            # Where the key is absent, this is what vLLM assumes for each format.
-            norm_before_residual=bool(config.get("norm_before_residual", of_speculators)),
-            norm_output=bool(config.get("norm_output")),
-        )
+    heads = int(layer["num_attention_heads"])
+    return LlamaShape(
+        vocab_size=int(config.get("draft_vocab_size") or target.vocab_size),
+        heads=heads,
+        kv_heads=int(layer.get("num_key_value_heads") or heads),
+        head_dim=int(layer.get("head_dim") or target.hidden_size // heads),
+        qk_norm=qk_norm,
+        mlp_size=int(layer["intermediate_size"]),
+        rope=_rope(layer),
+        norm_eps=float(layer.get("rms_norm_eps", 1e-6)),
+        input_norm="per_layer" if config.get("fc_norm") else "joint" if joint else "none",
+        # Where the key is absent, this is what vLLM assumes for each format.
+        norm_before_residual=bool(config.get("norm_before_residual", of_speculators)),
+        norm_output=bool(config.get("norm_output")),
+    )
 
 
 def _completed(layer: dict[str, Any]) -> dict[str, Any]:
@@ -84,13 +92,13 @@ def _completed(layer: dict[str, Any]) -> dict[str, Any]:
 
 def _rope(layer: dict[str, Any]) -> dict[str, Any]:
     rope = rope_of(layer)
-    if rope["rope_type"] not in _ROPES:
-        raise Refusal(
-            f"its RoPE is of the type {rope['rope_type']!r}.",
-            f"Choose a draft with one of {', '.join(_ROPES)}.",
-        )
+    if rope["rope_type"] not in _ROPES or rope.keys() & {"alpha", "max_trained_positions"}:
+        raise Refusal(f"its RoPE is {rope}.", "Choose a draft with plain, linear, Llama 3 or YaRN scaling.")
     if rope["rope_type"] in ("llama3", "yarn"):  # else it would follow the positions that an export gets
-        rope.setdefault("original_max_position_embeddings", layer.get("max_position_embeddings", 2048))
+        rope.setdefault("original_max_position_embeddings", layer.get("max_position_embeddings") or 2048)
+    require_above(1, rope, "rope_theta")
+    require_above(0, rope, *_ROPES[rope["rope_type"]])
+    require_above(-1, {key: rope[key] or 0 for key in rope}, *rope.keys() & _YARN_OPTIONS)
     return rope
 
 

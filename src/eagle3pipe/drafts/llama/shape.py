@@ -22,6 +22,9 @@ class LlamaShape(Shape):
             f"of {self.head_dim}, MLP of {self.mlp_size:,}"
         )
 
+    def unknown_to_sglang(self) -> str | None:
+        return "Qwen3's norms of queries and keys" if self.qk_norm else super().unknown_to_sglang()
+
     def attention_modules(self, width: int) -> Sizes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         return {

@@ -9,6 +9,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.target.facts import Target
 
 ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"
+MODEL_TYPE = "kimi_k2"  # for any target: vLLM takes a draft of the type deepseek_v3 for an MTP head
 
 
 def reads(config: dict[str, Any]) -> bool:
@@ -16,7 +17,7 @@ def reads(config: dict[str, Any]) -> bool:
 
 
 def max_positions(config: dict[str, Any]) -> int:
-    return int(config.get("max_position_embeddings", 4096))
+    return int(config.get("max_position_embeddings") or 4096)
 
 
 def read_shape(config: dict[str, Any], target: Target) -> MlaShape:
@@ -46,7 +47,7 @@ def shape_in(config: dict[str, Any]) -> MlaShape:
 def flat_config(shape: MlaShape, target: Target, dtype: str) -> dict[str, Any]:
     return {
         "architectures": [ARCHITECTURE],
-        "model_type": "kimi_k2",  # for any target: vLLM takes a draft of the type deepseek_v3 for an MTP head
+        "model_type": MODEL_TYPE,
         **flat_keys(shape, target, dtype),
         "num_key_value_heads": shape.heads,
         **{key: getattr(shape, key) for key in USUAL_SIZES},

@@ -45,6 +45,9 @@ class Mla(Kind[MlaShape]):
     def max_positions(self, config: dict[str, Any]) -> int:
         return formats.max_positions(config)
 
+    def mended_for_vllm(self, config: dict[str, Any]) -> dict[str, Any]:
+        return config | {"model_type": formats.MODEL_TYPE}
+
     def speculation(self, folder: Path, target: Target) -> dict[str, Any]:
         return {"method": "eagle3", "model": str(folder)}
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from eagle3pipe.drafts.flat_config import require_above
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -19,15 +21,15 @@ _YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_al
 
 def spelled_out(rope: Rope, max_positions: int) -> Rope:
     """Exactly the keys that vLLM uses, with its defaults. To it, every scaled RoPE is YaRN."""
+    require_above(1, rope, "rope_theta")
     plain = {"rope_type": "default", "rope_theta": float(rope["rope_theta"])}
     if rope["rope_type"] == "default":
         return plain
     yarn = {key: float(rope.get(key, default)) for key, default in _YARN_DEFAULTS.items()}
     yarn |= {"attention_factor": 1.0} if rope.get("attention_factor") == 1 else {}
     original = int(rope.get("original_max_position_embeddings", max_positions))
-    if min(original, rope["factor"], yarn["beta_fast"], yarn["beta_slow"]) <= 0:
-        raise ValueError(f"YaRN's lengths and factor must be positive: {rope}")
-    stretch = {"factor": float(rope["factor"]), "original_max_position_embeddings": original}
+    stretch = {"factor": rope.get("factor"), "original_max_position_embeddings": original}
+    require_above(0, stretch | yarn, *stretch, "beta_fast", "beta_slow")
     return plain | {"rope_type": "yarn"} | stretch | yarn
 
 

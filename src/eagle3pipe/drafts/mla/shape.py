@@ -25,7 +25,7 @@ class MlaShape(Shape):
     """Queries, and keys with values, each pass through a narrow latent. A key is a plain part of its head's
     own, and a rotated part that all heads share."""
 
-    kind = "mla"
+    kind, uses_mla = "mla", True
     q_lora_rank: int
     kv_lora_rank: int
     qk_nope_head_dim: int  # the plain part
@@ -62,8 +62,10 @@ def sized_for(draft: DraftSettings, target: Target) -> MlaShape:
         )
     theirs: dict[str, Any] = target.text_config if target.uses_mla else {"rope_theta": draft.rope_theta}
     usual = USUAL_SIZES | {"q_lora_rank": min(USUAL_SIZES["q_lora_rank"], target.hidden_size)}
+    sizes: dict[str, Any] = {key: theirs.get(key) or size for key, size in usual.items()}
     return MlaShape(
         heads=draft.heads or target.num_heads,
         rope=spelled_out(rope_of(theirs), target.max_positions),
-        **common_sizes(draft, target) | {key: theirs.get(key) or size for key, size in usual.items()},
+        **sizes,
+        **common_sizes(draft, target),
     )

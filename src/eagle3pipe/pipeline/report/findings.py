@@ -49,8 +49,9 @@ class Findings:
     @property
     def serve_command(self) -> str:
         config = self.best.origin.config
-        if vllm_layer_ids(config, self._target) != read_layer_ids(config, self._target):
+        kind, layers = kind_reading(config), read_layer_ids(config, self._target)
+        if vllm_layer_ids(config, self._target) != layers or kind.mended_for_vllm(config) != config:
             export = shlex.join(["eagle3pipe", "export", str(self._root), "DEST", "--draft", self.best.name])
-            return f"{export}  # and serve that: from its own folder, vLLM would give it other layers"
-        speculation = kind_reading(config).speculation(self.best.folder, self._target)
+            return f"{export}  # and serve that: vLLM would misread the config in its own folder"
+        speculation = kind.speculation(self.best.folder, self._target)
         return serve_command(self._settings, self._target, speculation)
