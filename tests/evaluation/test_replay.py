@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from eagle3pipe.drafts.llama import reference
+from eagle3pipe.drafts import reference
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.figures import summarise

@@ -16,6 +16,7 @@ from eagle3pipe.store.job import load_job
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.shard_file import HEADER_BYTES
 from eagle3pipe.training.loader import Loader
+from eagle3pipe.training.optimizer import WEIGHTS
 from eagle3pipe.training.sizes import checkpoint_bytes
 from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same, edit_json, flip_bit, rebuild, sequences
 
@@ -65,8 +66,8 @@ def test_held_out_loss_falls_and_each_sample_is_used_once_an_epoch(target, tmp_p
     kept = list(run.folder.glob("step-*"))
     assert len(kept) == 3
     planned = checkpoint_bytes(shape_of(run.job.draft, target), run.job.train, target.hidden_size)
-    (best,) = run.folder.glob("best-*")
-    assert planned == pytest.approx(4 * size_of(kept[0]) + size_of(best), rel=0.03)
+    best = (kept[0] / WEIGHTS).stat().st_size  # kept apart only if the last step's are not the best
+    assert planned == pytest.approx(4 * size_of(kept[0]) + best, rel=0.03)
 
 
 def test_long_short_and_split_samples_are_all_trained(target, tmp_path):

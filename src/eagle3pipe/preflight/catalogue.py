@@ -88,7 +88,12 @@ CATALOGUE = [
     Entry("kv_cache", kv_cache.check_kv_cache, _engine),
     Entry("draft", training.check_draft, _trains, ("model",)),
     Entry("measured_drafts", training.check_given_drafts, _reads_drafts, ("model",)),
-    Entry("draft_layers", draft_layers.check_draft_layers, draft_layers.named_drafts, ("model",)),
+    Entry(
+        "draft_layers",
+        draft_layers.check_draft_layers,
+        draft_layers.named_drafts,
+        ("model", "draft", "measured_drafts"),
+    ),
     Entry(
         "speculators_api",
         training.check_speculators_api,

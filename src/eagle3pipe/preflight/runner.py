@@ -80,13 +80,14 @@ def _run(entry: Entry, case: Case, earlier: Mapping[str, Future[_Result | None]]
     try:
         if not entry.needed(case):
             return None
-        for future in earlier.values():
-            if (result := future.result()) and result.blocker:
-                return _Result(Finding("skip", f"It needs `{result.blocker}`, which failed."), result.blocker)
+        if skipped := _blocked(earlier):
+            return skipped
         finding = entry.run(case)
     except CannotRun as reason:
         finding = Finding("skip", str(reason))
     except Explained as refusal:
+        if skipped := _blocked(earlier):  # asking whether it is needed met the earlier check's fault again
+            return skipped
         finding = refused(refusal)
     except Exception as error:
         log.debug("The check %s crashed.", entry.id, exc_info=True)
@@ -95,6 +96,13 @@ def _run(entry: Entry, case: Case, earlier: Mapping[str, Future[_Result | None]]
     if finding.status == "fail" and entry.id in case.settings.preflight.waive:
         finding = Finding("warn", f"Failed, and waived by preflight.waive. {finding.message}", finding.fix)
     return _Result(finding, entry.id if finding.status == "fail" else None)
+
+
+def _blocked(earlier: Mapping[str, Future[_Result | None]]) -> _Result | None:
+    for future in earlier.values():
+        if (result := future.result()) and result.blocker:
+            return _Result(Finding("skip", f"It needs `{result.blocker}`, which failed."), result.blocker)
+    return None
 
 
 def _unknown_waivers(waived: list[str]) -> Finding | None:
