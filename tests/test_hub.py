@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from eagle3pipe.drafts.given import find_draft
 from eagle3pipe.errors import Refusal, Stalled
 from eagle3pipe.hub import HubTrouble, download, hub_errors
 from eagle3pipe.processes import free_port
@@ -107,6 +108,13 @@ def test_only_an_error_that_cannot_pass_is_a_refusal(hub, tmp_path, status, kind
     hub.errors = [status]
     with pytest.raises(kind, match=f"(?s)hub did not give it.*{status}"):
         resolve_target(ModelSettings(path=NAME), tmp_path)
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refused_draft_is_told_by_the_hubs_answer_and_not_blamed_on_the_connection(hub, tmp_path, status):
+    hub.errors = [status]
+    with pytest.raises(Refusal, match=rf"did not give it \((Client error .)?{status}"):
+        find_draft(NAME, tmp_path)
 
 
 def test_a_hub_out_of_reach_may_come_back_but_an_offline_one_will_not(tmp_path, monkeypatch):

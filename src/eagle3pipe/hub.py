@@ -34,9 +34,16 @@ def hub_errors(what: str, fix: str, in_doubt: type[Explained] = Refusal) -> Iter
         passing = _may_pass(error)
         if passing is None and isinstance(error, OSError) and error.errno:
             raise  # this machine's own, such as a full disk
-        cause = one_line(error) or type(error).__name__
+        cause = one_line(_hubs_answer(error) or error) or type(error).__name__
         kind = in_doubt if passing is None else HubTrouble if passing else Refusal
         raise kind(f"{what} ({cause}).", fix) from error
+
+
+def _hubs_answer(error: BaseException | None) -> BaseException | None:
+    """The hub client blames the connection for some answers, such as a 403, and keeps them as the cause."""
+    if error is None or getattr(error, "response", None) is not None:
+        return error
+    return _hubs_answer(error.__cause__)
 
 
 def _may_pass(error: BaseException | None) -> bool | None:

@@ -18,7 +18,7 @@ from eagle3pipe.pipeline.report.summary import summary_lines
 from tests import tiny
 from tests.pipeline.runs import Job
 from tests.sglang.stored import as_published
-from tests.training.runs import assert_same, flip_bit
+from tests.training.runs import assert_same, edit_json, flip_bit
 
 FURTHER = ["train.lr=1e-9", "train.max_steps=1"]
 
@@ -71,7 +71,7 @@ def test_drafts_lists_what_differs_also_after_the_trainings_are_cleaned_away(two
     assert [(each["kind"], each["best"]) for each in before] == [("llama", True), ("llama", False)]
     assert "Removed" in command("clean", two.folder, "--yes")[1] and listed(two) == before
     assert "a draft with train.max_steps=null train.lr=0.003" in command("clean", two.folder)[1]
-    assert "Serve either" in command("drafts", two.folder)[1]
+    assert "too few prompts to compare" in command("drafts", two.folder)[1]
 
 
 def test_a_default_learning_rate_is_listed_by_its_value(copy, listed):
@@ -91,7 +91,16 @@ def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, 
         (False, False, False),
     ]
     assert "on other prompts" in command("drafts", two.folder)[1]
-    assert "1 more are not ranked" in command("export", two.folder, tmp_path / "out")[1]
+    assert "not ranked: 1." in command("export", two.folder, tmp_path / "out")[1]
+
+
+def test_a_draft_stays_ahead_of_its_own_export(copy, listed, command, tmp_path):
+    (own,) = listed(copy)
+    command("export", copy.folder, tmp_path / "out")
+    edit_json(tmp_path / "out/config.json", lambda config: config.update(note="so that it is another draft"))
+    copy.evaluating(tmp_path / "out").run()
+    best, second = listed(copy)
+    assert (best["name"], second["acceptance_length"]) == (own["name"], own["acceptance_length"])
 
 
 def test_an_export_is_real_files_with_a_card_that_holds_nothing_local(two, listed, command, tmp_path, llama):

@@ -197,6 +197,23 @@ def test_a_baseline_that_is_better_is_the_one_to_serve(job, learnt, useless, pro
     )
 
 
+def test_a_verdict_on_two_others_says_where_the_last_draft_stands(learnt, useless, prompts, tmp_path):
+    folder = shutil.copytree(learnt.folder, tmp_path / "three", symlinks=True)
+    same = shutil.copytree(learnt.folder / "draft", tmp_path / "same")
+    job = Job(folder, *learnt.overrides, f"evaluate.path={prompts}")
+    job.run()
+    job.evaluating(same).run()
+    assert "The last command's" not in said(job.evaluating(same))["Verdict"]
+    job.evaluating(useless).run()
+    assert f"The last command's, {useless}, is in place" in said(job.evaluating(useless))["Verdict"]
+
+
+def test_too_few_prompts_are_called_so_in_the_verdict(copy, useless):
+    job = copy.but("evaluate.max_samples=4", f"evaluate.baseline={useless}")
+    job.run()
+    assert said(job)["Verdict"].startswith("There are too few prompts to compare")
+
+
 def test_an_evaluation_leaves_the_record_of_the_folders_training_alone(copy, useless, prompts):
     before = run_status(copy.folder)
     copy.but(f"evaluate.path={prompts}", "data.path=./nowhere").evaluating(useless).run()

@@ -81,6 +81,12 @@ def test_a_few_prompts_of_ones_own_do_not_count_as_the_most_allowed(job):
     assert checks["disk"].status == "pass"
 
 
+@pytest.mark.parametrize("count", [4, 5])
+def test_the_plan_says_when_the_prompts_are_too_few_for_a_verdict(job, count):
+    prompts = tiny.save_conversations(job.folder / "prompts.jsonl", count, seed=1)
+    assert ("too few" in job.set(evaluate__path=str(prompts)).run()["plan"].message) == (count == 4)
+
+
 def test_no_budget_is_suggested_where_none_would_do(job):
     leave_free(job, 10**5)
     disk = job.run()["disk"]

@@ -200,7 +200,7 @@ def _from_hub(source: str, title: str) -> GivenDraft:
 
     with hub_errors(
         f"{title} is not a local folder, and the hub did not give it",
-        "Check the name and the network, or give a folder that holds the draft.",
+        "Check the name, the network and `hf auth login`, or give a folder that holds the draft.",
     ):
         config = Path(hub.hf_hub_download(source, "config.json"))
         commit = config.parent.name

@@ -13,8 +13,8 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_if_whole, write_json
 
 MOST_DRAFT_TOKENS = 7  # that are always replayed
+FEWEST_PROMPTS = 5  # for an interval: one of two equal drafts wins on so many in a row once in 32 times
 _RESAMPLES = 2000
-_FEWEST = 5  # prompts for an interval: one of two equal drafts wins on so many in a row once in 32 times
 _SHORTEST_CONTEXT = 128
 
 Figures = dict[str, Any]
@@ -133,7 +133,7 @@ def _length(by_sample: Runs, draft_tokens: int) -> Figures:
 
 def _interval(resampled: npt.NDArray[np.float64], prompts: int, least: float, most: float) -> list[float]:
     """For 95%. Resampling few prompts understates their spread, so it is widened as by Student's t."""
-    if prompts < _FEWEST:
+    if prompts < FEWEST_PROMPTS:
         return [least, most]
     freedom = prompts - 1
     student = 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3  # Fisher's series

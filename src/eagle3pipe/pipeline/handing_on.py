@@ -38,7 +38,7 @@ def hand_on(run_dir: Path, destination: Path, name: str | None, format_name: str
     write_copy(destination, {_CARD: _card(export, chosen, ranking, settings).encode()} | export.contents())
     said = [f"Exported {ranking.title(chosen)} to {destination}.", *served_doubts(chosen)]
     if not name and (unranked := len(ranking.contenders) - len(ranking.ranked)) and ranking.ranked:
-        said.append(f"{unranked} more are not ranked; `eagle3pipe drafts` says why.")
+        said.append(f"Drafts that are not ranked: {unranked}. `eagle3pipe drafts` says why.")
     if target.local and target.path in (destination / CONFIG_FILE).read_text():
         said.append(f"Its {CONFIG_FILE} names the target by its local path, from which speculators loads it.")
     return [*said, f"Serve it: {command}"]

@@ -131,7 +131,11 @@ class Ranking:
 
     @cached_property
     def contenders(self) -> list[Contender]:
-        """The best first. The baseline wins a tie, being served already, and next a fine-tune's start."""
+        """The best first.
+
+        The baseline wins a tie, being served already. Next come a fine-tune's start, and then a draft that
+        was trained here, since more is known of it than of its exported copy.
+        """
         found, just_measured = [], (self.latest and self.latest.about["draft"], self.baseline, self.start)
         for name, origin in self.origins.items():
             own = [each for each in self.scores if each.about["draft"] == name]
@@ -148,6 +152,7 @@ class Ranking:
                 -each.score.length if each.score else 0,
                 each.name != self.baseline,
                 each.name != self.start,
+                bool(each.origin.source),
             ),
         )
 

@@ -4,6 +4,7 @@ import math
 import os
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.evaluation.figures import FEWEST_PROMPTS
 from eagle3pipe.preflight.case import Case, Forecast
 from eagle3pipe.preflight.check import Finding
 from eagle3pipe.preflight.model import weight_bytes
@@ -30,6 +31,8 @@ def check_plan(case: Case) -> Finding:
     trains = case.will("train") and not volume.trained
     lines = [_describe(training, "training samples", case)] if case.trains else []
     lines.append(_describe(evaluation, "evaluation prompts", case))
+    if case.will("evaluate") and evaluation.samples < FEWEST_PROMPTS:
+        lines.append("Those are too few to tell two drafts apart. Give more in evaluate.path.")
     ahead = (foresee_rounds(case, volume, budget) if budget is not None and trains else None) or Forecast(
         1, 1, 1
     )

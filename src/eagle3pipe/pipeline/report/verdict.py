@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from eagle3pipe.evaluation.figures import Figures
+from eagle3pipe.evaluation.figures import FEWEST_PROMPTS, Figures
 from eagle3pipe.pipeline.ranking import Contender, Ranking, Score, lead_of
 
 FROM_STEP_COSTS = "from hardware.step_costs (the presets' are for Kimi on eight SM120 cards)"
@@ -12,7 +12,22 @@ FROM_STEP_COSTS = "from hardware.step_costs (the presets' are for Kimi on eight 
 def verdict(ranking: Ranking) -> str:
     if not ranking.ranked:
         return "No draft has been measured here."
-    return " ".join([*_fruitless(ranking), _comparison(ranking), *served_doubts(ranking.ranked[0])])
+    doubts = served_doubts(ranking.ranked[0])
+    return " ".join([*_fruitless(ranking), _comparison(ranking), *doubts, *_also_ran(ranking)])
+
+
+def _also_ran(ranking: Ranking) -> list[str]:
+    """Said of the last command's draft, if the comparison leaves it out."""
+    return [
+        f"The last command's, {ranking.title(each)}, is in place {place} of {len(ranking.ranked)}."
+        for place, each in enumerate(ranking.ranked[1:], 2)
+        if ranking.latest and each.name == ranking.latest.about["draft"] and each is not _rival(ranking)
+    ]
+
+
+def _rival(ranking: Ranking) -> Contender:
+    others = ranking.ranked[1:]
+    return next((each for each in others if each.name == ranking.baseline), others[0])
 
 
 def _fruitless(ranking: Ranking) -> list[str]:
@@ -43,13 +58,16 @@ def _comparison(ranking: Ranking) -> str:
             f"Serve {title}, the only draft measured on these prompts. To learn whether it beats "
             "another, set evaluate.baseline."
         )
-    rival = next((each for each in others if each.name == ranking.baseline), others[0])
+    rival = _rival(ranking)
     theirs, lead = _score(rival), lead_of(ours, _score(rival))
+    found = f"acceptance length {ours.length:.3f} against {theirs.length:.3f}"
+    if lead["samples"] < FEWEST_PROMPTS:
+        return (
+            f"There are too few prompts to compare {title} with {ranking.title(rival)}: {found}, on "
+            f"{lead['samples']}. Give more in evaluate.path. The serve command and `export` take the first."
+        )
     low, high = lead["difference_interval"]
-    found = (
-        f"acceptance length {ours.length:.3f} against {theirs.length:.3f}, a difference of "
-        f"{lead['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f})"
-    )
+    found += f", a difference of {lead['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f})"
     if low <= 0:
         return (
             f"These {lead['samples']:,} prompts cannot tell {title} from {ranking.title(rival)}: {found}. "
@@ -71,7 +89,7 @@ def caveats(contender: Contender) -> list[str]:
     if contender.is_flattered:
         said.append(
             "The exported weights were chosen on these same prompts, which flatters the figure a little. "
-            "Other prompts in evaluate.path give one that is free of that, without retraining."
+            "For one that is free of that, set evaluate.path to new prompts; nothing is trained again."
         )
     looping = _score(contender).figures.get("looping", {})
     if looping.get("answers"):
