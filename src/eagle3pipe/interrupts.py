@@ -4,9 +4,12 @@ import asyncio
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _LOOK_SECONDS = 0.1
 
@@ -31,6 +34,16 @@ def raise_from_handler(interrupt: KeyboardInterrupt) -> None:
     if later is None:
         raise interrupt
     later(throw)
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    """As `asyncio.run`, whose clean-up fails and hides an interrupt that comes just as the work ends."""
+    try:
+        return asyncio.run(work)
+    except RuntimeError as error:
+        if not isinstance(interrupt := error.__context__, KeyboardInterrupt):
+            raise
+    raise interrupt
 
 
 def _leave(_number: int, frame: FrameType | None) -> None:

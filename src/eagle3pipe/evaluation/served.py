@@ -4,7 +4,6 @@ vLLM cannot turn speculation off for a request, so the target is loaded twice. E
 stored, and a failure leaves the server up, so a further attempt repeats neither.
 """
 
-import asyncio
 import logging
 from dataclasses import replace
 from itertools import chain
@@ -24,6 +23,7 @@ from eagle3pipe.evaluation.agreement import BY_ROUNDING, PROBE_TOKENS, Probe, ju
 from eagle3pipe.evaluation.figures import Figures, Replayed, Runs, lead, runs_of
 from eagle3pipe.evaluation.timing import Trial, run_trial
 from eagle3pipe.files import fingerprint, read_if_whole, read_json, write_json
+from eagle3pipe.interrupts import run_async
 from eagle3pipe.samples import Turn
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.evaluate import EvaluateSettings
@@ -197,7 +197,7 @@ def _measure(name: str, launch: Launch, settings: Settings, target: Target, tria
     with use_engine(launch, target, engine, settings.run_dir) as resident:
         try:
             with watching_engine(resident, f"serving {name}", "slow", answer_seconds(engine)) as watch:
-                measured = asyncio.run(ask(resident, watch))
+                measured = run_async(ask(resident, watch))
         except RequestFailed as error:
             if not healthy(resident.url):
                 raise why_it_was_lost(resident, f"while serving {name}") from error

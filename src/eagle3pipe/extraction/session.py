@@ -25,6 +25,7 @@ from eagle3pipe.extraction.capture import NextPrompt
 from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.extraction.work import Work
 from eagle3pipe.files import write_json
+from eagle3pipe.interrupts import run_async
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.ledger import READY
 from eagle3pipe.store.record import loads_of
@@ -86,7 +87,7 @@ class Engines:
         resident, engine = self._resident, self._settings.engine
         try:
             with watching_engine(resident, "answering the canary", "slow", answer_seconds(engine)) as watch:
-                asyncio.run(self._extract(urls, key, works, watch))
+                run_async(self._extract(urls, key, works, watch))
         except EngineStuck as error:
             raise stuck(resident, str(error), engine) from None
         except EngineLost:

@@ -14,6 +14,7 @@ import psutil
 from eagle3pipe.children import LOOPBACK
 from eagle3pipe.engine.client import Client, RequestFailed
 from eagle3pipe.errors import one_line
+from eagle3pipe.interrupts import run_async
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import Finding, worst
 from eagle3pipe.preflight.model import existing_parent
@@ -147,7 +148,7 @@ def check_servers(case: Case) -> Finding:
         length = case.settings.data.max_length
         return await asyncio.gather(*(_ask_server(url, length) for url in case.settings.engine.urls))
 
-    findings = asyncio.run(ask_all())
+    findings = run_async(ask_all())
     problems = [finding for finding in findings if finding.status != "pass"]
     if all(finding.status == "warn" for finding in findings):
         problems.append(Finding("fail", "No server in engine.urls is left to extract from."))

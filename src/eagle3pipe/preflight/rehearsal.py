@@ -27,6 +27,7 @@ from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import use_engine
 from eagle3pipe.errors import Explained, StageFailure
 from eagle3pipe.files import PARTIAL, remove
+from eagle3pipe.interrupts import run_async
 from eagle3pipe.preflight.builds import own_torch
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
@@ -160,7 +161,7 @@ def _rehearse_engine(settings: Settings, target: Target) -> Finding:
     try:
         with use_engine(launch_for(settings, target), target, settings.engine) as resident:
             try:
-                asyncio.run(_make_requests(resident, settings, target))
+                run_async(_make_requests(resident, settings, target))
             except (RequestFailed, EngineLost, TimeoutError) as error:
                 if isinstance(error.__cause__, BadValues):  # dummy weights promise nothing about values
                     message = f"{came_up}, but {error}, so the canary's requests were not rehearsed."
