@@ -30,6 +30,10 @@ class Sample:
     conversation: str | None = None  # JSON for rendering later prompts, if `generate` and there are any
 
 
+class CannotGoOn(Exception):
+    """A conversation has further turns, but the chat template turns down what the target wrote."""
+
+
 def supervised_spans(loss_mask: npt.ArrayLike) -> list[list[int]]:
     """The start and stop of each answer. The first token is never one's: it would have no prompt."""
     mask = np.concatenate([[False, False], np.asarray(loss_mask, bool)[1:], [False]])

@@ -173,7 +173,7 @@ class Artifacts:
         """Samples are kept by id, so the data itself is no input: more of it adds to the same shards."""
         data = self._answering(purpose)
         inputs: Inputs = {"for": purpose, "model": self.target.identity}
-        if data.responses == "generate":
+        if purpose == "evaluation" or data.generates:
             inputs |= named_inputs(data, "data", ANSWERS)
         return inputs | {"model.layer_ids": self.target.layout(layer_ids).draft_layers}
 
@@ -181,7 +181,7 @@ class Artifacts:
         data, evaluate = self.settings.data, self.settings.evaluate
         if purpose == "evaluation":
             sampling = {"temperature": evaluate.temperature, "top_p": evaluate.top_p, "seed": 0}
-            data = data.model_copy(update=sampling | {"responses": "generate"})
+            data = data.model_copy(update=sampling)
         return data if data.temperature else data.model_copy(update=_GREEDY)  # no nucleus, no seed
 
     def _split(self, purpose: str, samples: Path, layer_ids: list[int] | None) -> Split:

@@ -5,6 +5,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from eagle3pipe.settings.fields import Section
 
 RowPart = Literal["messages", "prompt", "context", "answer", "system", "reasoning", "tools"]
+Responses = Literal["generate", "keep"]
 Role = Literal["system", "user", "assistant", "tool", "function_call"]
 
 
@@ -20,7 +21,7 @@ class Source(Section):
     of plain files, all of them."""
     columns: dict[RowPart, str] = {}  # noqa: RUF012
     """`data.columns.<part>`: the column that holds `messages`, `prompt`, `context`, `answer`, `system`,
-    `reasoning` or `tools`. Default: found by its name."""
+    `reasoning` or `tools`, or a dotted path such as `request.messages`. Default: found by its name."""
     roles: dict[str, Role] = {}  # noqa: RUF012
     """`data.roles.<name>`: what a speaker of the dataset is: `system`, `user`, `assistant`, `tool` or
     `function_call`."""
@@ -31,12 +32,14 @@ class MixedSource(Source):
     """File, folder, glob or hub dataset."""
     weight: PositiveFloat = 1.0
     """Its share of the rows read, relative to the other weights."""
+    responses: Responses | None = None
+    """`keep` or `generate`, for this source. Default: `data.responses`."""
 
 
 class DataSettings(Source):
     mix: list[MixedSource] = []  # noqa: RUF012
-    """Several datasets in place of `data.path`, each with `path` and optionally `weight`, `config`,
-    `split`, `columns` and `roles`."""
+    """Several datasets in place of `data.path`, each with `path` and optionally `weight`,
+    `responses`, `config`, `split`, `columns` and `roles`."""
     max_samples: PositiveInt | None = None
     """Most samples to use, the held-out split included."""
     shuffle: bool = False
@@ -48,7 +51,7 @@ class DataSettings(Source):
     """Where those come from: a file, folder, glob or hub dataset. Default: the bundled prompts."""
     max_length: int = Field(2048, ge=8)
     """Most tokens in a sample, prompt and answer together."""
-    responses: Literal["generate", "keep"] = "generate"
+    responses: Responses = "generate"
     """`generate`: the target writes the answers (better drafts). `keep`: use the dataset's."""
     held_out: float = Field(0.1, gt=0, lt=1)
     """Share of the prompts that is kept out of training."""
@@ -81,8 +84,20 @@ class DataSettings(Source):
     @property
     def general(self) -> Source | None:
         """The general prompts to mix in, if any. The target must answer them."""
-        mixes = self.general_share and self.responses == "generate" and not self.holds_general
-        return Source(path=self.general_path) if mixes else None
+        return Source(path=self.general_path) if self.general_share and not self.holds_general else None
+
+    def responses_of(self, source: Source) -> Responses:
+        return (isinstance(source, MixedSource) and source.responses) or self.responses
+
+    @property
+    def generates(self) -> bool:
+        """Whether the target answers any of the training prompts."""
+        return bool(self.general) or "generate" in map(self.responses_of, self.sources)
+
+    @property
+    def keeps(self) -> bool:
+        """Whether any of the data's own answers are used."""
+        return "keep" in map(self.responses_of, self.sources)
 
     def general_samples(self, own: int) -> int:
         """How many of them go with `own` training samples."""

@@ -10,7 +10,7 @@ from typing import Any
 from eagle3pipe.settings.fields import Section
 
 TOKENIZING = ("thinking", "trust_remote_code")  # of `model`
-READING = ("config", "split", "columns", "roles", "weight")  # of each source; only a mix has weights
+READING = ("config", "split", "columns", "roles", "weight", "responses")  # of a source; the last two in a mix
 SAMPLES = ("max_samples", "shuffle", "max_length", "responses", "held_out", "max_held_out")  # of `data`
 GENERAL = ("general_share",)  # of `data`, where general prompts are mixed in
 ANSWERS = ("max_length", "max_new_tokens", "temperature", "top_p", "seed")  # of `data`
@@ -46,7 +46,12 @@ SHAPE = (  # of `draft`
 )
 
 # Every setting above that came after format 1, such as {"draft.window": None}.
-NEUTRAL: dict[str, Any] = {"draft.kind": "llama", "train.finetune": False, "data.general_share": 0.0}
+NEUTRAL: dict[str, Any] = {
+    "data.general_share": 0.0,
+    "data.mix.responses": None,
+    "draft.kind": "llama",
+    "train.finetune": False,
+}
 
 
 def named_inputs(section: Section, prefix: str, names: tuple[str, ...]) -> dict[str, Any]:
