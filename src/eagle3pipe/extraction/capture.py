@@ -6,9 +6,9 @@ import numpy as np
 
 from eagle3pipe.engine.client import Completion, Request, RequestFailed
 from eagle3pipe.files import fingerprint
-from eagle3pipe.samples import Sample, Tokens
+from eagle3pipe.samples import CannotGoOn, Sample, Tokens
 from eagle3pipe.states import States
-from eagle3pipe.store.answers import Answer
+from eagle3pipe.store.answers import Answer, CutOff
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.split import Split
 
@@ -35,7 +35,7 @@ async def generate(
     answers: list[list[int]] = []
     pieces: list[tuple[Tokens, States]] = []
     prompt: list[int] | None = sample.input_ids
-    cut_off = False
+    cut_off = CutOff.NO
     while prompt is not None and len(prompt) < sampling.max_length:
         most = sampling.room_after(prompt)
         seed = int(fingerprint([sampling.seed, sample.id, len(answers)]), 16) % 2**31
@@ -46,13 +46,17 @@ async def generate(
             mask[: len(earlier)] = earlier
         pieces.append((Tokens(prompt + completion.answer, mask), completion.states))
         answers.append(completion.answer)
-        cut_off = completion.cut_off
-        prompt = None if cut_off or sample.conversation is None else next_prompt(sample, answers)
+        cut_off = sampling.limit_met_by(completion.answer) if completion.cut_off else CutOff.NO
+        try:
+            prompt = None if cut_off or sample.conversation is None else next_prompt(sample, answers)
+        except CannotGoOn:
+            prompt, cut_off = None, CutOff.BY_TEMPLATE
         if prompt is not None:  # mapped states would keep their space in the hand-over folder
             pieces[-1] = pieces[-1][0], pieces[-1][1].copy()
             del completion
     if not pieces:
         raise RequestFailed(f"the prompt leaves no room for an answer in {sampling.max_length} tokens")
-    cut_off = cut_off or prompt is not None  # a later turn found no room
+    if prompt is not None:
+        cut_off = CutOff.NO_ROOM
     split.answers.add(sample.id, Answer([tokens for tokens, _ in pieces], cut_off))
     return [as_sequence(sample.id, tokens, states) for tokens, states in pieces]

@@ -5,7 +5,9 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,10 +37,22 @@ def answers_path(run_dir: Path, store_inputs: dict[str, object]) -> Path:
     return run_dir / "answers" / f"{fingerprint(inputs)}.sqlite"
 
 
+class CutOff(IntEnum):
+    """Why a conversation ended early. The numbers are stored."""
+
+    NO = 0
+    BY_LENGTH = 1  # one of the next three; the first release did not say which
+    AT_MAX_NEW_TOKENS = 2
+    AT_MAX_LENGTH = 3
+    NO_ROOM = 4  # for a later prompt
+    BY_TEMPLATE = 5  # which turned down what the target wrote
+    UNKNOWN = 6  # whether there were further turns: it was recovered from a shard
+
+
 @dataclass(frozen=True)
 class Answer:
     sequences: list[Tokens]  # more than one where the chat template rewrites earlier turns
-    cut_off: bool  # by a length limit
+    cut_off: CutOff
 
 
 class Answers:
@@ -57,7 +71,7 @@ class Answers:
             (
                 sample_id,
                 piece,
-                answer.cut_off,
+                int(answer.cut_off),
                 np.array(each.input_ids, "<i4").tobytes(),
                 bytes(each.loss_mask),
             )
@@ -82,7 +96,7 @@ class Answers:
             query = "SELECT cut_off, input_ids, loss_mask FROM sequences WHERE sample_id = ? ORDER BY piece"
             rows = database.execute(query, [sample_id]).fetchall()
         sequences = [Tokens(np.frombuffer(ids, "<i4").tolist(), list(mask)) for _, ids, mask in rows]
-        return Answer(sequences, bool(rows[0][0])) if rows else None
+        return Answer(sequences, CutOff(rows[0][0])) if rows else None
 
     def count(self) -> int:
         """Of sequences, at once however many there are. Those that were forgotten may still count."""
@@ -92,18 +106,15 @@ class Answers:
             return int(database.execute("SELECT max(rowid) FROM sequences").fetchone()[0] or 0)
 
     def ids(self) -> SampleIds:
-        return self._ids("piece = 0 ORDER BY sample_id")
+        return SampleIds.of(row[0] for row in self._select("sample_id", "piece = 0 ORDER BY sample_id"))
 
     def cut_off_ids(self) -> SampleIds:
-        return self._ids("cut_off")
+        return SampleIds.of(row[0] for row in self._select("sample_id", "cut_off"))
 
-    def _ids(self, condition: str) -> SampleIds:
-        if not self.path.exists():
-            return SampleIds.of([])
-        with self._open() as database:
-            return SampleIds.of(
-                row[0] for row in database.execute(f"SELECT sample_id FROM sequences WHERE {condition}")
-            )
+    def _select(self, columns: str, condition: str) -> Iterator[Any]:
+        if self.path.exists():
+            with self._open() as database:
+                yield from database.execute(f"SELECT {columns} FROM sequences WHERE {condition}")
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

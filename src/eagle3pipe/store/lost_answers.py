@@ -10,7 +10,7 @@ from pathlib import Path
 from eagle3pipe.errors import Damaged, Refusal
 from eagle3pipe.files import read_if_whole
 from eagle3pipe.progress import track
-from eagle3pipe.store.answers import Answer, answers_path, are_generated
+from eagle3pipe.store.answers import Answer, CutOff, answers_path, are_generated
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import DISTRUSTED, Shard, ShardStore
 from eagle3pipe.store.split import Split
@@ -85,7 +85,7 @@ def _recover(split: Split, store: ShardStore) -> list[Shard]:
             lost.append(shard)
             with suppress(DamagedShard):
                 for sample_id, sequences in store.reader(shard).tokens().items():
-                    answers.add(sample_id, Answer(sequences, sequences[-1].input_ids[-1] not in stop))
+                    answers.add(sample_id, Answer(sequences, CutOff(sequences[-1].input_ids[-1] not in stop)))
                     count += 1
                 answers.flush()
                 lost.pop()

@@ -12,7 +12,7 @@ from eagle3pipe.errors import Damaged
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.progress import track
 from eagle3pipe.samples import Sample, Tokens, Turn, turns_of
-from eagle3pipe.store.answers import Answers
+from eagle3pipe.store.answers import Answers, CutOff
 from eagle3pipe.store.ids import Mask, SampleIds
 from eagle3pipe.store.index import Index
 from eagle3pipe.store.ledger import READY, RETIRED
@@ -32,6 +32,10 @@ class Sampling:
 
     def room_after(self, prompt: list[int]) -> int:
         return min(self.max_new_tokens, self.max_length - len(prompt))
+
+    def limit_met_by(self, answer: list[int]) -> CutOff:
+        """For an answer that did not end by itself."""
+        return CutOff.AT_MAX_NEW_TOKENS if len(answer) >= self.max_new_tokens else CutOff.AT_MAX_LENGTH
 
 
 class Split:
