@@ -1,6 +1,8 @@
 import resource
 import shutil
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +12,8 @@ from speculators.models.eagle3.data import shift_batch
 from eagle3pipe.drafts.blueprint import Blueprint
 from eagle3pipe.drafts.kinds import shape_of
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.files import size_of
-from eagle3pipe.store.checkpoints import Position, newest_checkpoint, read_position
+from eagle3pipe.files import fingerprint, read_json, size_of, write_json
+from eagle3pipe.store.checkpoints import Cursor, Position, newest_checkpoint, read_position
 from eagle3pipe.store.job import load_job
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.shard_file import HEADER_BYTES
@@ -93,6 +95,24 @@ def test_a_stopped_training_resumes_exactly_elsewhere_from_other_shards(undistur
     run.job = load_job(run.folder)
     assert run.train() == "finished"
     assert_same(run.weights(), undisturbed.weights())
+
+
+def test_a_round_that_the_first_release_began_keeps_its_steps_and_the_next_gets_fuller_ones(target, tmp_path):
+    """Of sequences of 16 to 30 positions, a row of 31 holds one."""
+    made = sequences(target.path)
+    ids = [each.sample_id for each in made[:24] if len(each.input_ids) >= 18]
+    rounds = [Round(number, number, 1, ids, number / 2, (number + 1) / 2) for number in range(2)]
+    run = Run(tmp_path, target, rounds=rounds, batch_tokens=31)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("eagle3pipe.training.loop.Cursor", partial(Cursor, fixed_rows=True))
+        assert run.train(stop_at=6) == "stopped"
+    manifest = read_json(path := newest_checkpoint(run.folder).path / "checkpoint.json")
+    del manifest["checksum"], manifest["cursor"]["fixed_rows"]
+    write_json(path, manifest | {"checksum": fingerprint(manifest)})
+    assert (run.train(stop_at=9), run.train()) == ("stopped", "finished")
+    assert run.samples_by_epoch() == [ids, ids]
+    steps = Counter(record["round"] for record in run.metrics())
+    assert steps[0] == len(ids) > steps[1]
 
 
 def test_the_micro_batch_may_shrink_on_a_resume(undisturbed, target, tmp_path):

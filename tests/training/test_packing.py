@@ -7,7 +7,17 @@ from hypothesis import strategies as st
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.rounds import Round
 from eagle3pipe.store.shards import Location, Shard
-from eagle3pipe.training.packing import learning_rate, micro_batches, pack, plan_steps, row_tokens, share_of
+from eagle3pipe.training.packing import (
+    StepSizes,
+    learning_rate,
+    micro_batches,
+    pack,
+    pack_steps,
+    plan_steps,
+    row_tokens,
+    share_of,
+)
+from scripts.benchmark_packing import MIXES, draw_lengths
 
 
 def locations(lengths):
@@ -58,6 +68,35 @@ def test_rows_are_more_than_98_percent_full(capacity, draw):
     rng = random.Random(0)
     rows = list(pack(locations([draw(rng) for _ in range(5000)]), capacity))
     assert sum(map(row_tokens, rows)) > 0.98 * capacity * len(rows)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_steps_keep_to_batch_tokens_and_a_batch_of_eight_longest_samples_loads_eight_ranks(mix):
+    lengths = draw_lengths(mix, 2000, seed=1)
+    small, large = (StepSizes.of(lengths, batch, ranks=8) for batch in (65536, 262144))
+    assert (small.tokens, large.tokens) == pytest.approx((65536, 262144), rel=0.05)
+    assert large.load > 0.9
+
+
+@given(st.lists(st.integers(1, 40000), max_size=80), st.integers(1, 300000))
+def test_every_sequence_is_in_one_step(lengths, batch_tokens):
+    steps = list(pack_steps(locations(lengths), batch_tokens))
+    assert all(steps) and sorted(indices(row for rows in steps for row in rows)) == list(range(len(lengths)))
+
+
+@pytest.mark.parametrize(
+    ("mix", "batch_tokens", "same"),
+    [
+        ("uniform, 300 to 4k", 65536, True),
+        ("uniform, 1k to 32k", 8192, True),
+        ("uniform, 1k to 32k", 65536, False),
+        ("uniform, 4k to 6k", 8192, False),
+    ],
+)
+def test_steps_are_those_of_fixed_rows_unless_others_come_nearer_to_the_batch(mix, batch_tokens, same):
+    sequences = locations(draw_lengths(mix, 500))
+    fitted, fixed = (list(map(indices, pack_steps(sequences, batch_tokens, each))) for each in (False, True))
+    assert (fitted == fixed) == same
 
 
 def test_ranks_share_a_step_of_fewer_rows():

@@ -93,7 +93,8 @@ def _made_again(
     for round_ in map(of, _candidates(rounds, free, used)):
         ids = split.ids[round_.samples]
         located = located or split.store.locate(ids)
-        plan = islice(plan_steps(round_, {each: located[each] for each in ids}, train), len(trained))
+        steps = plan_steps(round_, {each: located[each] for each in ids}, train, position.fixed_rows)
+        plan = islice(steps, len(trained))
         planned = [{at.shard.sample_ids[at.index] for row in step.rows for at in row} for step in plan]
         if planned == trained:
             return round_

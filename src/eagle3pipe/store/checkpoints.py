@@ -28,6 +28,7 @@ class Cursor:
     skipped: int = 0
     finished: bool = False
     skipped_in_a_row: int = 0  # up to here
+    fixed_rows: bool = False  # `round_step` counts steps as the first release packed them
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def _open(path: Path) -> Checkpoint | None:
             return None
     except (FileNotFoundError, Damaged):
         return None
-    return Checkpoint(path, Cursor(**manifest["cursor"]), manifest["checksums"], manifest.get("score", {}))
+    cursor = {"fixed_rows": manifest["cursor"]["round_step"] > 0} | manifest["cursor"]
+    return Checkpoint(path, Cursor(**cursor), manifest["checksums"], manifest.get("score", {}))
 
 
 def newest_checkpoint(training: Path) -> Checkpoint | None:
@@ -139,6 +141,7 @@ class Position:
     round: int  # the shards of earlier rounds may be retired
     finished: bool
     round_step: int = field(default=0, compare=False)  # it follows from the step
+    fixed_rows: bool = field(default=False, compare=False)
 
     @property
     def rounds_begun(self) -> int:
@@ -150,4 +153,4 @@ def read_position(folder: Path) -> Position:
     if checkpoint is None:
         return Position(0, 0, False)
     cursor = checkpoint.cursor
-    return Position(cursor.step, cursor.round, cursor.finished, cursor.round_step)
+    return Position(cursor.step, cursor.round, cursor.finished, cursor.round_step, cursor.fixed_rows)

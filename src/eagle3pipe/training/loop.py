@@ -111,7 +111,7 @@ class _Loop:
                 finished = work.round.last or self.cursor.step == self.settings.max_steps
                 self._validate(work, candidate=finished, last=finished)
                 self.cursor = replace(
-                    self.cursor, round=work.round.index + 1, round_step=0, finished=finished
+                    self.cursor, round=work.round.index + 1, round_step=0, fixed_rows=False, finished=finished
                 )
                 self._save()
                 if finished:
@@ -165,7 +165,8 @@ class _Loop:
     def _train_round(self, work: _Assignment) -> None:
         done, limit = self.cursor.round_step, self.settings.max_steps
         end = None if limit is None else done + limit - self.cursor.step
-        steps, to_read = tee(islice(plan_steps(work.round, work.located, self.settings), done, end))
+        plan = plan_steps(work.round, work.located, self.settings, self.cursor.fixed_rows)
+        steps, to_read = tee(islice(plan, done, end))
         loader = Loader(self.store, pinned=self.ranks.device.type == "cuda")
         shares = (share_of(step.rows, self.ranks.rank, self.ranks.count) for step in to_read)
         mine = (micro_batches(rows, self.settings.micro_batch_tokens) for rows in shares)

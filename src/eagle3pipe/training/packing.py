@@ -11,12 +11,14 @@ import xxhash
 
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.rounds import Round
-from eagle3pipe.store.shards import Location
+from eagle3pipe.store.shards import Location, Shard
 
 PackedRow = list[Location]  # sequences that are packed together
 
+BATCH_TOLERANCE = 0.1  # of train.batch_tokens, by which the mean step may miss it
 _ROW_TOKENS = 8192  # a larger step is packed as several rows, so that ranks get equal shares
 _LOOKAHEAD = 512  # sequences from which a row is filled
+_STEPS_AT_ONCE = 4  # whose rows are sorted by size, so that a step's rows are alike even if none is full
 
 
 def positions(at: Location) -> int:
@@ -39,37 +41,44 @@ def shuffled(located: Mapping[str, list[Location]], salt: str) -> list[Location]
     return [keyed[key] for key in sorted(keyed)]
 
 
-def pack(sequences: list[Location], capacity: int) -> Iterator[PackedRow]:
-    """Rows of at most `capacity` positions, nearly in the order given. A longer sequence goes alone.
+class _Queue:
+    """Sequences that wait for a row, and leave nearly in the order given."""
 
-    A row takes the sequences that have waited longest, until one in the lookahead fills it.
-    """
-    coming = enumerate(map(positions, sequences))
-    waiting: dict[int, int] = {}  # number to size, oldest first
-    by_size: list[tuple[int, int]] = []
-    row: PackedRow = []
-    room = capacity
-    while True:
-        for number, size in islice(coming, _LOOKAHEAD - len(waiting)):
-            waiting[number] = size
-            insort(by_size, (size, number))
-        fitting = bisect_right(by_size, (room, len(sequences)))
-        if row and not fitting:
-            yield row
-            row, room = [], capacity
-        if not waiting:
-            return
-        if row:
-            longest, chosen = by_size[fitting - 1]
-            if room - longest > capacity // 200:
-                leaving_room = (number for number, size in waiting.items() if size <= room - by_size[0][0])
-                chosen = next(leaving_room, chosen)
-        else:
-            chosen = next(iter(waiting))
-        size = waiting.pop(chosen)
-        del by_size[bisect_left(by_size, (size, chosen))]
-        row.append(sequences[chosen])
-        room -= size
+    def __init__(self, sequences: list[Location]) -> None:
+        self._sequences = sequences
+        self._coming = enumerate(map(positions, sequences))
+        self._waiting: dict[int, int] = {}  # number to size, oldest first
+        self._by_size: list[tuple[int, int]] = []
+
+    def take_row(self, capacity: int) -> PackedRow:
+        """Those that have waited longest, until one in the lookahead fills the row. Empty if none is left."""
+        waiting, by_size, room = self._waiting, self._by_size, capacity
+        row: PackedRow = []
+        while True:
+            for number, size in islice(self._coming, _LOOKAHEAD - len(waiting)):
+                waiting[number] = size
+                insort(by_size, (size, number))
+            fitting = bisect_right(by_size, (room, len(self._sequences)))
+            if not waiting or (row and not fitting):
+                return row
+            if row:
+                longest, chosen = by_size[fitting - 1]
+                if room - longest > capacity // 200:
+                    leaving_room = (each for each, size in waiting.items() if size <= room - by_size[0][0])
+                    chosen = next(leaving_room, chosen)
+            else:
+                chosen = next(iter(waiting))
+            size = waiting.pop(chosen)
+            del by_size[bisect_left(by_size, (size, chosen))]
+            row.append(self._sequences[chosen])
+            room -= size
+
+
+def pack(sequences: list[Location], capacity: int) -> Iterator[PackedRow]:
+    """Rows of at most `capacity` positions. A longer sequence goes alone."""
+    queue = _Queue(sequences)
+    while row := queue.take_row(capacity):
+        yield row
 
 
 @dataclass(frozen=True)
@@ -80,24 +89,54 @@ class Step:
     stop: float
 
 
-def row_plan(train: TrainSettings) -> tuple[int, int]:
-    """Rows in a step, and positions in a row."""
-    rows = -(-train.batch_tokens // _ROW_TOKENS)
-    return rows, train.batch_tokens // rows
+def pack_steps(
+    sequences: list[Location], batch_tokens: int, fixed_rows: bool = False
+) -> Iterator[list[PackedRow]]:
+    """The rows of each step of one pass. They have a fixed size where the sequences fill that well.
+
+    `fixed_rows` asks for that size however badly they do, as a checkpoint of the first release needs it.
+    """
+    count, longest = -(-batch_tokens // _ROW_TOKENS), max(map(positions, sequences), default=0)
+    capacity = batch_tokens // count
+    if fixed_rows or count == 1 or longest <= capacity:
+        rows = list(pack(sequences, capacity))
+        if fixed_rows or sum(map(row_tokens, rows[:-1])) >= (1 - BATCH_TOLERANCE) * capacity * (
+            len(rows) - 1
+        ):
+            return _in_steps(rows, count)
+    return _fitted_steps(sequences, batch_tokens, longest)
+
+
+def _fitted_steps(sequences: list[Location], batch_tokens: int, longest: int) -> Iterator[list[PackedRow]]:
+    """Equal rows that hold the longest sequence. What some steps fall short by, the next take on top."""
+    most = max(batch_tokens // max(longest, _ROW_TOKENS), 1)
+    count = 2 ** (most.bit_length() - 1)  # as ranks usually are
+    queue, at_once = _Queue(sequences), count * _STEPS_AT_ONCE
+    allowed = asked = batch_tokens * _STEPS_AT_ONCE
+    while rows := list(filter(None, (queue.take_row(allowed // at_once) for _ in range(at_once)))):
+        rows.sort(key=row_tokens, reverse=True)
+        yield from _in_steps(rows, count)
+        allowed = asked + max(allowed - sum(map(row_tokens, rows)), 0)
+
+
+def _in_steps(rows: list[PackedRow], count: int) -> Iterator[list[PackedRow]]:
+    return (rows[start : start + count] for start in range(0, len(rows), count))
 
 
 def plan_steps(
-    round_: Round[object], located: Mapping[str, list[Location]], train: TrainSettings
+    round_: Round[object],
+    located: Mapping[str, list[Location]],
+    train: TrainSettings,
+    fixed_rows: bool = False,
 ) -> Iterator[Step]:
     """Every sequence of the round once in each of its passes."""
-    rows_per_step, capacity = row_plan(train)
     total = round_.passes * sum(map(row_tokens, located.values()))
     per_token, done = (round_.stop - round_.start) / max(total, 1), 0
     for epoch in range(round_.epoch, round_.epoch + round_.passes):
-        rows = pack(shuffled(located, f"{train.seed} {round_.index} {epoch}"), capacity)
-        while taken := list(islice(rows, rows_per_step)):
-            before, done = done, done + sum(map(row_tokens, taken))
-            yield Step(taken, epoch, round_.start + before * per_token, round_.start + done * per_token)
+        sequences = shuffled(located, f"{train.seed} {round_.index} {epoch}")
+        for rows in pack_steps(sequences, train.batch_tokens, fixed_rows):
+            before, done = done, done + sum(map(row_tokens, rows))
+            yield Step(rows, epoch, round_.start + before * per_token, round_.start + done * per_token)
 
 
 def share_of(rows: list[PackedRow], rank: int, ranks: int) -> list[PackedRow]:
@@ -112,6 +151,26 @@ def share_of(rows: list[PackedRow], rank: int, ranks: int) -> list[PackedRow]:
         if max(map(row_tokens, dealt)) <= max(map(row_tokens, rows)):
             rows = dealt
     return [row for row in rows[rank::ranks] if row]
+
+
+@dataclass(frozen=True)
+class StepSizes:
+    """Of one pass, without its last step, which takes whatever is left."""
+
+    tokens: float  # in the mean step
+    load: float  # the mean rank's tokens over the busiest rank's
+
+    @staticmethod
+    def of(lengths: list[int], batch_tokens: int, ranks: int, fixed_rows: bool = False) -> "StepSizes":
+        shard = Shard("", "pending", [], lengths, "", 0, 0)
+        sequences = [Location(shard, index) for index in range(len(lengths))]
+        steps = list(pack_steps(sequences, batch_tokens, fixed_rows))
+        loads = [
+            [sum(map(row_tokens, share_of(rows, rank, ranks))) for rank in range(ranks)]
+            for rows in steps[:-1] or steps
+        ]
+        tokens = sum(map(sum, loads))
+        return StepSizes(tokens / len(loads), tokens / max(ranks * sum(map(max, loads)), 1))
 
 
 def micro_batches(rows: list[PackedRow], limit: int) -> list[PackedRow]:
