@@ -24,6 +24,7 @@ from eagle3pipe.data.locations import BUNDLED
 from eagle3pipe.data.prepare import prepare_samples
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.target.resolve import resolve_target
 
 
@@ -41,16 +42,16 @@ def write_conversations(path: Path, count: int) -> None:
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
-def prepare(model: ModelSettings, path: Path) -> tuple[float, float, int]:
-    """Wall seconds, CPU seconds with the workers', and tokens."""
+def prepare(model: ModelSettings, path: Path) -> tuple[float, float, Path]:
+    """Wall seconds, CPU seconds with the workers', and the samples' folder."""
     run_dir = path.with_suffix("")
     target = resolve_target(model, run_dir)
     load_chat(model, target)
-    data = DataSettings(path=str(path), responses="keep", max_rejected=0)
+    data = DataSettings(path=str(path), responses="keep", max_rejected=0, max_length=32_768)
     before = os.times()
     started = time.perf_counter()
     samples = prepare_samples(data, model, target, run_dir / "samples" / "all")
-    return time.perf_counter() - started, sum(os.times()[:4]) - sum(before[:4]), samples.summary["tokens"]
+    return time.perf_counter() - started, sum(os.times()[:4]) - sum(before[:4]), samples.folder
 
 
 def memory_of_children() -> int:
@@ -61,10 +62,10 @@ def memory_of_children() -> int:
     return total
 
 
-def measure(model: ModelSettings, path: Path) -> tuple[float, float, int, int]:
+def measure(model: ModelSettings, path: Path) -> tuple[float, float, Path, int]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         result, peak = process.submit(prepare, model, path), 0
-        while not wait([result], timeout=1).done:
+        while not wait([result], timeout=0.5).done:
             peak = max(peak, memory_of_children())
         return *result.result(), peak
 
@@ -84,7 +85,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "conversations.jsonl"
             write_conversations(path, size)
-            wall, cpu, tokens, peak = measure(model, path)
+            wall, cpu, samples, peak = measure(model, path)
+            tokens = SampleSet(samples).summary["tokens"]
         print(f"| {size:,} | {tokens:,} | {wall:.1f} s | {cpu:.1f} s | {peak / 1e9:.2f} GB |", flush=True)
         times.append((wall, cpu))
     (small_wall, small_cpu), (wall, cpu) = times

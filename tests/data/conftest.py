@@ -1,6 +1,8 @@
 import itertools
 import json
+import re
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.resolve import resolve_target
 from tests import tiny
+from tests.data.examples import CHATS
 from tests.data.tiktoken_tokenizer import IDS, TEMPLATE, save_tiktoken_tokenizer
 
 
@@ -62,7 +65,8 @@ def preparer(tmp_path_factory):
     def make(save, *arguments, eos=2, **settings):
         root = tmp_path_factory.mktemp("data")
         save(root / "model", *arguments)
-        (root / "model" / "config.json").write_text(json.dumps({"vocab_size": 272, "eos_token_id": eos}))
+        config = {"vocab_size": 272, "eos_token_id": eos, "max_position_embeddings": 65_536}
+        (root / "model" / "config.json").write_text(json.dumps(config))
         return Preparer(root / "run", ModelSettings(path=str(root / "model"), **settings))
 
     return make
@@ -71,6 +75,21 @@ def preparer(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chatml(preparer):
     return preparer(tiny.save_tokenizer)
+
+
+@pytest.fixture(scope="session")
+def imitation(preparer):
+    """Makes a Preparer with one of the templates in chats/, each of which imitates a real one."""
+
+    def save(folder, template):
+        from tokenizers import Tokenizer
+
+        tiny.save_tokenizer(folder, template)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_special_tokens(sorted({*re.findall(r"<\|\w+\|>", template), "<think>", "</think>"}))
+        tokenizer.save(str(folder / "tokenizer.json"))
+
+    return cache(lambda name: preparer(save, (CHATS / "templates" / f"{name}.jinja").read_text()))
 
 
 @pytest.fixture(scope="session", params=["own", pytest.param("kimi", marks=tiny.needs_shared)])

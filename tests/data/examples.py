@@ -1,5 +1,8 @@
 """Small conversations for the tests."""
 
+from pathlib import Path
+
+CHATS = Path(__file__).with_name("chats")  # model-written rows and templates
 PAIRS = [
     ("Name the largest planet.", "Jupiter is the largest planet."),
     ("What is 12 times 12?", "144"),

@@ -52,7 +52,7 @@ def messages_of(dialogue):
 
 def assert_each_answer_follows_its_prompt(prepare, dialogue, expected):
     messages, chat = messages_of(dialogue), prepare.chat
-    sequences, _ = chat.with_answers(Conversation(messages, []), 10_000)
+    sequences = chat.with_answers(Conversation(messages, []), 10_000).sequences
     assert [text for sequence in sequences for text in prepare.supervised(sequence)] == expected
     shown = [
         chat.decode(sequence.input_ids[:index])
@@ -212,10 +212,13 @@ def test_other_kinds_of_template(preparer, template, expected):
 
 
 def test_without_an_end_marker_a_call_ends_with_the_marker_of_its_result(preparer):
-    calls = "{% for call in m.tool_calls %}{{ call.function.name }}(){% endfor %}"
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments.when }}){% endfor %}"
     turn = "{% if m.role == 'tool' %}<|endoftext|>{% else %}A:{% endif %}{{ m.content }}" + calls
     prepare = preparer(tiny.save_tokenizer, template_of(turn, "A:"))
-    assert prepare.supervised(*prepare([alarm(12)])) == ["set_alarm()<|endoftext|>", "It is set.<|im_start|>"]
+    assert prepare.supervised(*prepare([alarm(12)])) == [
+        "set_alarm(12)<|endoftext|>",
+        "It is set.<|im_start|>",
+    ]
 
 
 def test_a_generation_prompt_unlike_any_history_serves_only_for_generated_answers(preparer):

@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from eagle3pipe.data import convert
+from eagle3pipe.data import workers
 from eagle3pipe.data.prepare import check_rejections, prepare_evaluation, preview
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import DataSettings
@@ -124,7 +124,7 @@ def test_too_many_rejections_stop_the_run_also_when_the_samples_are_reused(chatm
 
 @pytest.fixture
 def early_pool(monkeypatch):
-    monkeypatch.setattr(convert, "ROWS_BEFORE_POOL", 10)
+    monkeypatch.setattr(workers, "ROWS_BEFORE_POOL", 10)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
 
 
@@ -150,18 +150,19 @@ def test_with_a_limit_later_rows_do_not_matter(chatml, early_pool, tmp_path):
 ENDLESS = """
 import fcntl, itertools, os, sys
 from pathlib import Path
-from eagle3pipe.data import chat, convert, rows, shapes, tokenizer
+from eagle3pipe.data import chat, convert, rows, shapes, tokenizer, workers
 from eagle3pipe.settings import DataSettings, ModelSettings
 from eagle3pipe.target.resolve import stored_target
 
 tokenizer.forgo_torch()
 lock = open(sys.argv[2], "w")
 fcntl.flock(lock, fcntl.LOCK_EX)
-os.sched_getaffinity, convert.ROWS_BEFORE_POOL = lambda pid: {0, 1}, 1
+os.sched_getaffinity, workers.ROWS_BEFORE_POOL = lambda pid: {0, 1}, 1
 loaded = chat.load_chat(ModelSettings(path=""), stored_target(Path(sys.argv[1])))
-converter = convert.Converter(loaded, [shapes.Reading(DataSettings(), False)], True, 64)
-outcomes = convert.convert_rows(converter, itertools.repeat((0, rows.Row("file", 1, {"prompt": "Q"}))))
-print(len(list(itertools.islice(outcomes, 2))[1][1][0].loss_mask), flush=True)
+converter = convert.Converter(loaded, [shapes.Reading(DataSettings(), False)], 64, 8)
+tasks = itertools.repeat(convert.Task(0, rows.Row("file", 1, {"prompt": "Q"})))
+outcomes = workers.Workers(converter).map(convert.Converter.convert, tasks)
+print(len(list(itertools.islice(outcomes, 2))[1][1].samples[0].loss_mask), flush=True)
 sys.stdin.read()
 """
 
@@ -222,6 +223,6 @@ def test_a_preview_reads_the_first_rows_and_writes_nothing(chatml):
     before = sorted(chatml.run_dir.rglob("*"))
     seen = preview(DataSettings(path=str(path), responses="keep"), chatml.model, chatml.target, 4)
     assert sorted(chatml.run_dir.rglob("*")) == before
-    assert (seen.rows, seen.rejected, seen.estimated_rows) == (4, {"no answer": 1}, 8)
+    assert (seen.rows, seen.tally.rejected, seen.estimated_rows) == (4, {"no answer": 1}, 8)
     assert (seen.mean_prompt_tokens, seen.mean_supervised_tokens) == (PROMPT_TOKENS, 2)
     assert seen.samples == list(chatml(path))[:3]

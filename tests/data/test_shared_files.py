@@ -93,4 +93,4 @@ def test_prompts_only(chatml):
 def test_public_files_prepare_without_a_rejection(thinker, name, rows, responses):
     summary = thinker(DATA / name, responses=responses, max_length=32_768).summary
     assert (summary["rows"], summary["rejected"], summary["truncated"]) == (rows, {}, 0)
-    assert summary["samples"] + summary["duplicates"] == rows
+    assert summary["samples"] + summary["duplicates"] + summary["merged"] == rows

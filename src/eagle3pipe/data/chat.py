@@ -1,19 +1,26 @@
 """Conversations as token ids: each prompt as the server renders it, each answer as the target writes it."""
 
 import json
-from dataclasses import asdict
-from functools import lru_cache
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any
 
-from eagle3pipe.data.messages import Message, is_answer
+from eagle3pipe.data.adaptation import split_reasoning
+from eagle3pipe.data.losses import Marked
+from eagle3pipe.data.messages import CONTEXT, CUT, Message, is_answer
 from eagle3pipe.data.rows import BadRow, quoted
 from eagle3pipe.data.shapes import Conversation
 from eagle3pipe.data.template import Template
 from eagle3pipe.data.tokenizer import load_tokenizer
 from eagle3pipe.errors import Refusal
-from eagle3pipe.samples import Sample, Tokens
+from eagle3pipe.samples import CannotGoOn, Sample, Tokens
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.facts import Target, read_model_json
+
+REASONING_LEFT_OUT = "reasoning, for which the chat template has no place"
+TOOLS_LEFT_OUT = "tool definitions, which the chat template does not show"
 
 _loaded: dict[tuple[str, bool, bool | None], "Chat"] = {}
 
@@ -31,18 +38,33 @@ def load_chat(model: ModelSettings, target: Target) -> "Chat":
     return _loaded[key]
 
 
+@dataclass
+class Answered:
+    """The sequences that hold a conversation's own answers."""
+
+    sequences: list[Tokens] = field(default_factory=list)
+    ends: dict[int, int] = field(default_factory=dict)  # of each answer in its sequence, by its message
+    turns_left_out: bool = False  # for lack of room
+    losses: set[str] = field(default_factory=set)
+
+
 class Chat:
     def __init__(self, tokenizer: Any, thinking: bool | None, target: Target) -> None:
         self._tokenizer = tokenizer
         # Any argument sends Kimi's tokenizer down a slow path, so one is given only where it matters.
         self._encoding = {"add_special_tokens": False} if tokenizer.encode("") else {}
         self._encode_context = lru_cache(maxsize=64)(self.encode)
-        self.template = Template(tokenizer, thinking)
+        self._templates = cache(lambda switch: Template(tokenizer, switch))
+        self.template: Template = self._templates(thinking)
+        self.context_length: int = target.text_config.get("max_position_embeddings") or sys.maxsize
         self.vocab_size = target.vocab_size
         stops = [*self.encode(self.template.end_of_turn)[-1:], *_eos_token_ids(target)]
         self.stop_token_ids = list(dict.fromkeys(stops))
         if not self.template.end_of_turn:
             raise BadRow("template error", "it has no end-of-turn token, and the tokenizer no EOS token")
+
+    def template_of(self, conversation: Conversation) -> Template:
+        return self.template if conversation.thinking is None else self._templates(conversation.thinking)
 
     def encode(self, text: str) -> list[int]:
         """No special tokens are added: a template writes its own."""
@@ -78,36 +100,38 @@ class Chat:
                 return ids[len(head) :]
         return self._encode_start(text, limit)
 
-    def _render_prompt(self, messages: list[Message], tools: list[Any]) -> str:
-        return _valid(self.template.render(messages, tools, prompt=True))
+    def _render_prompt(self, conversation: Conversation, end: int) -> str:
+        template = self.template_of(conversation)
+        return _valid(template.render(conversation.messages[:end], conversation.tools, prompt=True))
 
-    def with_answers(self, conversation: Conversation, limit: int) -> tuple[list[Tokens], bool]:
-        """The sequences that hold the dataset's answers, and whether `limit` left out whole turns.
+    def prompt(self, conversation: Conversation, end: int, limit: int) -> list[int]:
+        """For the answer at index `end`: all its ids, or at least `limit` of them."""
+        return self._encode_start(self._render_prompt(conversation, end), limit)
 
-        A sequence goes on for as long as the next prompt starts with it. The last may exceed `limit`.
-        """
-        conversation = self.template.adapt(conversation)
-        messages, tools = conversation.messages, conversation.tools
-        answers = [messages[index] for index in conversation.answers]
-        if not answers or any(not m["content"].strip() and "tool_calls" not in m for m in answers):
+    def with_answers(self, conversation: Conversation, limit: int) -> Answered:
+        """A sequence goes on for as long as the next prompt starts with it. The last may exceed `limit`."""
+        template, messages, found = self.template_of(conversation), conversation.messages, Answered()
+        supervised = [index for index in conversation.answers if CONTEXT not in messages[index]]
+        if any(_is_empty(messages[index], template) for index in supervised):
             raise BadRow(
-                "empty answer" if answers else "no answer",
-                "data.responses=keep needs answers; with data.responses=generate the target writes them"
-                + ("" if answers else ", or name their column with +data.columns.answer=NAME"),
+                "empty answer",
+                "data.responses=keep needs answers; with data.responses=generate the target writes them",
             )
-        sequences: list[Tokens] = []
-        seen = ""
-        for index in conversation.answers:
-            prompt = self._render_prompt(messages[:index], tools)
+        sequences, seen = found.sequences, ""
+        for index in supervised:
+            prompt = self._render_prompt(conversation, index)
             goes_on = bool(seen) and prompt.startswith(seen)
             if goes_on:
-                unseen = self._encode_after(self.template.end_of_turn, prompt[len(seen) :], limit)
+                unseen = self._encode_after(template.end_of_turn, prompt[len(seen) :], limit)
             else:
                 unseen = self._encode_start(prompt, limit)
             if len(unseen) + (len(sequences[-1].input_ids) if goes_on else 0) >= limit:
-                return sequences, True
-            answer = _valid(self.template.answer(messages[index], tools))
-            cue = self.template.cue if prompt.endswith(self.template.cue) else prompt[-32:]
+                found.turns_left_out = True
+                break
+            answer = _valid(template.answer(messages[index], conversation.tools))
+            if messages[index].get("reasoning_content", "").strip() not in answer:
+                found.losses.add(REASONING_LEFT_OUT)
+            cue = template.cue if prompt.endswith(template.cue) else prompt[-32:]
             written = self._encode_after(cue, answer, limit)
             if stops := [token for token in self.stop_token_ids if token in written[:-1]]:
                 detail = f"the target would have stopped at {quoted(self.decode(stops[:1]))}; remove it"
@@ -116,26 +140,35 @@ class Chat:
                 sequences.append(Tokens([], []))
             sequences[-1].input_ids.extend(unseen + written)
             sequences[-1].loss_mask.extend([0] * len(unseen) + [1] * len(written))
-            seen = prompt + answer
-        return sequences, False
+            found.ends[index] = len(sequences[-1].input_ids)
+            seen = "" if CUT in messages[index] else prompt + answer
+        if found.ends:
+            found.losses |= self._check_rendering(conversation, list(found.ends), answered=True)
+        return found
 
-    def without_answers(self, conversation: Conversation, limit: int) -> tuple[list[int], str | None]:
-        """The first prompt, and what `next_prompt` needs for later ones, if there are any."""
-        conversation = self.template.adapt(conversation)
-        first = min(conversation.answers, default=len(conversation.messages))
-        messages = conversation.messages[:first]
-        for message in [*conversation.messages[first:], {"role": "assistant"}]:
-            if not is_answer(message) or "tool_calls" in message:
-                messages.append(message)
-            elif not is_answer(messages[-1]):
-                messages.append({"role": "assistant", "content": ""})
-        script = Conversation(messages, conversation.tools)
-        ids = self._encode_start(self._render_prompt(messages[:first], script.tools), limit)
-        if len(script.answers) == 1:
-            return ids, None
-        # A later turn that cannot be rendered is to fail now, not with the model loaded.
-        self._render_prompt(messages[: script.answers[-1]], script.tools)
-        return ids, json.dumps(asdict(script), default=str)
+    def without_answers(self, script: Conversation, limit: int) -> tuple[list[int], str | None, set[str]]:
+        """The first prompt, what `next_prompt` needs for later ones if there are any, and what is lost.
+
+        A later turn that cannot be rendered fails now, and not with the model loaded.
+        """
+        turns = script.answers
+        ids = self.prompt(script, turns[0], limit)
+        losses = self._check_rendering(with_stand_ins(script), turns, answered=False)
+        stored = {name: value for name, value in vars(script).items() if value is not None}
+        return ids, json.dumps(stored, default=str) if len(turns) > 1 else None, losses
+
+    def _check_rendering(self, conversation: Conversation, turns: list[int], answered: bool) -> set[str]:
+        """Each text must be in some turn's prompt or answer. Mostly the last turn has them all."""
+        template = self.template_of(conversation)
+        marked = Marked(conversation.messages[: turns[-1] + answered], conversation.tools)
+        for turn in reversed(turns):
+            marked.notice(_valid(template.render(marked.messages[:turn], marked.tools, prompt=True)))
+            if answered:
+                marked.notice(template.answer(marked.messages[turn], marked.tools))
+            if marked.is_whole:
+                break
+        marked.require_whole()
+        return {TOOLS_LEFT_OUT} if marked.lacks_tools else set()
 
     def next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
         """The whole prompt of the next turn, given the target's answers so far. None when it is over.
@@ -147,25 +180,26 @@ class Chat:
         if sample.conversation is None:
             return None
         script = Conversation(**json.loads(sample.conversation))
-        turns, messages = script.answers, script.messages
+        turns, messages, template = script.answers, script.messages, self.template_of(script)
         if len(answers) >= len(turns):
             return None
-        ids, prompt = sample.input_ids, self._render_prompt(messages[: turns[0]], script.tools)
-        for answer, turn, next_turn in zip(answers, turns, turns[1:], strict=False):
-            text = self._decode_after(ids, answer)
-            if "tool_calls" not in messages[turn]:  # the dataset's results fit only the dataset's calls
-                content = text.removesuffix(self.decode(answer[-1:])) if self._stops(answer) else text
-                messages[turn] = self.template.split_reasoning({"role": "assistant", "content": content})
-            try:
-                seen, prompt = prompt + text, self._render_prompt(messages[:next_turn], script.tools)
-            except BadRow:  # the template turns down what the target wrote
-                return None
-            if prompt.startswith(seen):
-                rest = prompt[len(seen) :]
-                ids = ids + answer + self._encode_after(self.template.end_of_turn, rest, len(rest))
-            else:
-                ids = self.encode(prompt)
-        return ids
+        texts = [self._decode_after(sample.input_ids, answer) for answer in answers]
+        try:
+            for answer, text, turn in zip(answers, texts, turns, strict=False):
+                if _is_placeholder(messages[turn]):
+                    content = text.removesuffix(self.decode(answer[-1:])) if self._stops(answer) else text
+                    messages[turn] = split_reasoning({"role": "assistant", "content": content}, template)
+            prompt = self._render_prompt(script, turns[len(answers)])
+            tail: list[int] = []
+            for number in reversed(range(len(answers))):  # back to where the history was last rewritten
+                earlier = self._render_prompt(script, turns[number])
+                if not prompt.startswith(seen := earlier + texts[number]):
+                    return self.encode(prompt) + tail
+                rest, prompt = prompt[len(seen) :], earlier
+                tail = answers[number] + self._encode_after(template.end_of_turn, rest, len(rest)) + tail
+        except BadRow as error:
+            raise CannotGoOn(error.detail) from error
+        return sample.input_ids + tail
 
     def outline(self, sample: Sample, limit: int) -> list[tuple[int, int]]:
         """For each sequence that a sample will make: its tokens besides the answers, and how many it has.
@@ -175,12 +209,13 @@ class Chat:
         stand_in = self.encode(f"Hm.</think>Yes.{self.template.end_of_turn}")
         prompt, answers, kept = sample.input_ids, [stand_in], 0  # kept: tokens of stand-ins in the prompt
         sequences = [(len(prompt), 1)]
-        while (following := self.next_prompt(sample, answers)) is not None:
-            goes_on = following[: len(prompt) + len(stand_in)] == prompt + stand_in
-            prompt, answers, kept = following, [*answers, stand_in], kept + len(stand_in) * goes_on
-            if len(prompt) - kept >= limit:
-                break
-            sequences[len(sequences) - goes_on :] = [(len(prompt) - kept, len(answers))]
+        with suppress(CannotGoOn):
+            while (following := self.next_prompt(sample, answers)) is not None:
+                goes_on = following[: len(prompt) + len(stand_in)] == prompt + stand_in
+                prompt, answers, kept = following, [*answers, stand_in], kept + len(stand_in) * goes_on
+                if len(prompt) - kept >= limit:
+                    break
+                sequences[len(sequences) - goes_on :] = [(len(prompt) - kept, len(answers))]
         return sequences
 
     def _stops(self, answer: list[int]) -> bool:
@@ -189,6 +224,36 @@ class Chat:
     def _decode_after(self, before: list[int], ids: list[int]) -> str:
         """Some tokenizers drop the space that a text starts with."""
         return self.decode(before[-4:] + ids).removeprefix(self.decode(before[-4:]))
+
+
+def script_of(conversation: Conversation) -> Conversation:
+    """With a placeholder for each answer that the target is to write.
+
+    An answer that a tool's result follows stays as later turns' history, since that fits no other call.
+    """
+    first = min(conversation.answers, default=len(conversation.messages))
+    messages, later = conversation.messages[:first], [*conversation.messages[first:], {"role": "assistant"}]
+    for message, following in zip(later, [*later[1:], later[-1]], strict=True):
+        if not is_answer(message) or "tool_calls" in message or following["role"] == "tool":
+            messages.append({key: value for key, value in message.items() if key not in (CUT, CONTEXT)})
+        elif not is_answer(messages[-1]):
+            messages.append({"role": "assistant", "content": ""})
+    return Conversation(messages, conversation.tools, conversation.thinking)
+
+
+def with_stand_ins(script: Conversation) -> Conversation:
+    """Some templates turn down an empty answer."""
+    messages = [each | {"content": "Yes."} if _is_placeholder(each) else each for each in script.messages]
+    return Conversation(messages, script.tools, script.thinking)
+
+
+def _is_placeholder(message: Message) -> bool:
+    return is_answer(message) and not message["content"] and "tool_calls" not in message
+
+
+def _is_empty(answer: Message, template: Template) -> bool:
+    unfinished = CUT in answer and template.reasoning_form and answer.get("reasoning_content", "").strip()
+    return not (answer["content"].strip() or "tool_calls" in answer or unfinished)
 
 
 def _valid(text: str) -> str:

@@ -1,12 +1,14 @@
-"""Which column of a row holds which part of a conversation."""
+"""Which column of a row holds which part of a conversation, and its values as the types that are needed."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from eagle3pipe.data.rows import BadRow, quoted
+from eagle3pipe.data.rows import BadRow, parse_json, quoted
 from eagle3pipe.settings.data import RowPart
 
 USUAL_NAMES: dict[RowPart, tuple[str, ...]] = {
@@ -21,7 +23,12 @@ USUAL_NAMES: dict[RowPart, tuple[str, ...]] = {
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "tools": ("tools", "functions"),
 }
-KNOWN_NAMES = {name for names in USUAL_NAMES.values() for name in names} | {"input_ids", "loss_mask"}
+ROLE_KEYS = ("role", "from", "speaker")  # of a message
+KNOWN_NAMES = {name for names in USUAL_NAMES.values() for name in names} | {
+    "input_ids",
+    "loss_mask",
+    "request",
+}
 
 
 @lru_cache(maxsize=1024)
@@ -41,11 +48,68 @@ def by_plain_name(fields: Mapping[str, Any]) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for name, value in fields.items():
         key = plain_name(name)
-        if is_blank(plain.get(key)):
+        if key not in plain or is_blank(plain[key]):
             plain[key] = value
         elif key in KNOWN_NAMES and not is_blank(value) and value != plain[key]:
             raise BadRow("ambiguous columns", f"two columns are named like {quoted(name)}; rename one")
     return plain
+
+
+def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    """The first that is filled, or else the first that is there."""
+    present = [fields[key] for key in keys if key in fields]
+    if len(present) < 2:
+        return present[0] if present else None
+    return next((value for value in present if not is_blank(value)), present[0])
+
+
+def as_text(value: object, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if is_blank(value):
+        return ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    raise BadRow("wrong type", f"{what} must be text, and is {quoted(value)}")
+
+
+def as_list(value: object, what: str) -> list[Any]:
+    """Tables often hold a list, or each of its entries, as JSON text."""
+    value = parse_json(value, what) if isinstance(value, str) else value
+    entries = value if isinstance(value, list) else [value]
+    return [
+        parse_json(entry, what) if isinstance(entry, str) and entry.startswith('{"') else entry
+        for entry in entries
+        if entry is not None
+    ]
+
+
+def as_fields(value: object, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BadRow("wrong type", f"{what} must be an object, and is {quoted(value)}")
+    return by_plain_name(value)
+
+
+def opened(value: Any) -> Any:
+    """An object or a list that is given as JSON text, parsed. Anything else as it is."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        with suppress(BadRow):
+            return parse_json(value)
+    return value
+
+
+def along(fields: dict[str, Any], path: str) -> list[Any]:
+    """The values on the way to one such as `response.choices.0.message`, and that one. Empty if it lacks."""
+    values: list[Any] = [fields]
+    for step in filter(None, re.split(r"[.\[\]]", path)):
+        holder = opened(values[-1])
+        if isinstance(holder, dict) and step in (holder := by_plain_name(holder)):
+            values[-1:] = holder, holder[step]
+        elif isinstance(holder, list) and step.isdecimal() and int(step) < len(holder):
+            values.append(holder[int(step)])
+        else:
+            return []
+    return values
 
 
 class Columns:

@@ -1,31 +1,47 @@
-"""Rows to samples: in this process for the first few, then on all cores."""
+"""One row's way to samples. It is first traced, which is cheap, and converted only if no other holds it."""
 
-import ctypes
-import gc
-import multiprocessing
-import os
-import signal
-from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, replace
-from pathlib import Path
+from bisect import bisect_left
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from eagle3pipe.data.chat import Chat
+from eagle3pipe.data.adaptation import adapt
+from eagle3pipe.data.answer_keys import AnswerKey, answer_keys
+from eagle3pipe.data.chat import REASONING_LEFT_OUT, Answered, Chat, script_of, with_stand_ins
+from eagle3pipe.data.messages import CONTEXT
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.shapes import Conversation, Reading, read_row
-from eagle3pipe.errors import Explained, StageFailure
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.samples import Packed, pack, prompt_digest
 
-ROWS_BEFORE_POOL = 2000
-_BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
-_MAX_WORKERS = 32  # one process that reads and stores cannot feed more
-_PR_SET_PDEATHSIG = 1
+UNANSWERED = "messages after the last answer"
+_LENGTH_STEP = 1024  # of a suggested data.max_length
 
-Converted = list[Packed] | BadRow
-RowBatch = list[tuple[int, Row]]  # each row with the index of its source
+
+@dataclass(frozen=True)
+class Task:
+    source: int
+    row: Row
+    # Both are about the row's answers, by their number.
+    supervised: list[bool] | None = None  # by default those that the row itself asks for
+    joined: tuple[int, ...] = ()  # at which other requests of its session end
+
+
+@dataclass(frozen=True)
+class Trace:
+    answers: list[AnswerKey]  # none for a row of tokens
+    ends_with_answer: bool
+    session: str | None
+    losses: list[str]
+
+
+@dataclass
+class Converted:
+    samples: list[Packed] = field(default_factory=list)
+    losses: set[str] = field(default_factory=set)
+    fits: int = 0  # a data.max_length that would cut nothing off, if this one did
+    tokens: dict[int, int] = field(default_factory=dict)  # that each joined request would take by itself
+    fault: BadRow | None = None
+    sound: int = 0  # with a fault: the answers before it that the samples hold
 
 
 def first_prompt(tokens: Tokens) -> list[int]:
@@ -37,49 +53,148 @@ def first_prompt(tokens: Tokens) -> list[int]:
 class Converter:
     chat: Chat
     readings: list[Reading]
-    generate: bool
     max_length: int
+    max_new_tokens: int
 
-    def convert(self, source: int, row: Row) -> Converted:
+    def trace(self, task: Task) -> Trace | BadRow:
+        reading = self.readings[task.source]
         try:
-            content, label = read_row(row, self.readings[source])
-            packed = self._from_tokens(content) if isinstance(content, Tokens) else self._from_text(content)
-            return [replace(each, label=label) for each in packed] if label else packed
+            record = read_row(task.row, reading)
+            if isinstance(record.content, Tokens):
+                return Trace([], False, record.session, [])
+            conversation = self._adapted(record.content, reading)
         except BadRow as error:
-            return BadRow(error.reason, error.detail)  # a new one, which holds no frames alive
+            return BadRow(*error.args)  # a new one, which holds no frames alive
+        messages, reasons = conversation.messages, bool(self.chat.template_of(conversation).reasoning_form)
+        answers = answer_keys(conversation, reading.answers, reasons)
+        if not any(answer.supervised for answer in answers):
+            return BadRow(
+                "no answer",
+                "data.responses=keep needs answers; with data.responses=generate the target writes them"
+                + ("" if answers else ", or name their column with +data.columns.answer=NAME"),
+            )
+        losses = [f"the field `{name}`, which is not read" for name in record.unread]
+        if not (ends := answers[-1].supervised and conversation.answers[-1] == len(messages) - 1):
+            losses.append(UNANSWERED)
+        if reading.answers and not reasons and any(m.get("reasoning_content", "").strip() for m in messages):
+            losses.append(REASONING_LEFT_OUT)
+        return Trace(answers, ends, record.session, losses)
 
-    def _from_text(self, conversation: Conversation) -> list[Packed]:
-        if self.generate:
-            return [self._prompt(*self.chat.without_answers(conversation, self.max_length))]
-        return self._answered(*self.chat.with_answers(conversation, self.max_length))
+    def convert(self, task: Task) -> Converted:
+        """If the row has a fault, the earlier requests of its session that are free of it are converted."""
+        if task.supervised and not any(task.supervised):
+            return Converted()
+        if (whole := self._attempt(task, None)).fault is None:
+            return whole
+        ends = [number + 1 for number in task.joined if any((task.supervised or [])[: number + 1])]
+        count = bisect_left(ends, True, key=lambda end: self._attempt(task, end).fault is not None)
+        if not count:
+            return whole
+        return replace(self._attempt(task, ends[count - 1]), fault=whole.fault, sound=ends[count - 1])
 
-    def _from_tokens(self, tokens: Tokens) -> list[Packed]:
+    def _adapted(self, conversation: Conversation, reading: Reading) -> Conversation:
+        template = self.chat.template_of(conversation)
+        conversation = adapt(conversation, template)
+        return conversation if reading.answers else script_of(conversation)
+
+    def _attempt(self, task: Task, answers: int | None) -> Converted:
+        """Of the row's first few answers, or of all."""
+        reading = self.readings[task.source]
+        try:
+            record = read_row(task.row, reading, checked=False)
+            if isinstance(record.content, Tokens):
+                found = self._from_tokens(record.content, reading.answers)
+            else:
+                conversation = self._adapted(record.content, reading)
+                if answers is not None:
+                    end = conversation.answers[answers - 1] + 1
+                    conversation = replace(conversation, messages=conversation.messages[:end])
+                found = (self._kept if reading.answers else self._to_answer)(conversation, task)
+        except BadRow as error:
+            return Converted(fault=BadRow(*error.args))
+        served = reading.answers and (record.logged or bool(task.joined))
+        found.samples = [replace(each, label=record.label, served=served) for each in found.samples]
+        return found
+
+    def _to_answer(self, script: Conversation, task: Task) -> Converted:
+        ids, later, losses = self.chat.without_answers(script, self.max_length)
+        turns, filled = script.answers, with_stand_ins(script)
+        if len(ids) >= self.max_length:
+            raise self._no_room(len(self.chat.prompt(script, turns[0], self.chat.context_length)))
+        tokens = {
+            number: min(len(self.chat.prompt(filled, turns[number], self.max_length)), self.max_length)
+            for number in task.joined
+            if number < len(turns)
+        }
+        return Converted([self._prompt(ids, later)], losses, tokens=tokens)
+
+    def _kept(self, conversation: Conversation, task: Task) -> Converted:
+        messages, turns, limit = conversation.messages, conversation.answers, self.max_length
+        for index, supervised in zip(turns, task.supervised or [], strict=False):
+            messages[index] = {key: value for key, value in messages[index].items() if key != CONTEXT}
+            if not supervised:
+                messages[index][CONTEXT] = True
+        answered = self.chat.with_answers(conversation, limit)
+        fits = 0
+        if answered.turns_left_out or any(end > limit for end in answered.ends.values()):
+            fits = limit + 1
+            with suppress(BadRow):  # a fault beyond the limit does not matter yet
+                ends = self.chat.with_answers(conversation, self.chat.context_length).ends
+                fits = max(ends.values(), default=0)
+            fits = self._fitting(fits)
+        prompt = None  # the first, which decides the side also where its answer is only context
+        if CONTEXT in messages[turns[0]]:
+            prompt = self.chat.prompt(conversation, turns[0], limit)
+        reached = {
+            number: answered.ends.get(turns[number], limit if fits else 0)
+            for number in task.joined
+            if number < len(turns)
+        }
+        tokens = {number: min(end, limit) for number, end in reached.items()}
+        return Converted(self._answered(answered, fits, prompt), answered.losses, fits, tokens)
+
+    def _from_tokens(self, tokens: Tokens, kept: bool) -> Converted:
         self._check_vocabulary(tokens.input_ids)
         if 1 not in tokens.loss_mask[2:]:
             raise BadRow("no answer", "loss_mask marks no token after the first two")
-        return (
-            [self._prompt(first_prompt(tokens), None)] if self.generate else self._answered([tokens], False)
+        if not kept:
+            return Converted([self._prompt(first_prompt(tokens), None)])
+        fits = self._fitting(len(tokens.input_ids))
+        return Converted(self._answered(Answered([tokens]), fits, None), fits=fits)
+
+    def _fitting(self, length: int) -> int:
+        """A round data.max_length for that many tokens. 0 if this one has room, or can be no higher."""
+        value = min(-(-length // _LENGTH_STEP) * _LENGTH_STEP, self.chat.context_length)
+        return value if min(length, value) > self.max_length else 0
+
+    def _too_long(self, reason: str, finding: str, fits: int) -> BadRow:
+        fix = (
+            f"data.max_length={fits} would fit" if fits else "the model's context is too short for it as well"
         )
+        return BadRow(reason, f"{finding} data.max_length={self.max_length} tokens; {fix}", fits)
+
+    def _no_room(self, prompt: int) -> BadRow:
+        fits = self._fitting(prompt + self.max_new_tokens) if prompt < self.chat.context_length else 0
+        return self._too_long("prompt too long", "it leaves no room for an answer in", fits)
 
     def _prompt(self, ids: list[int], conversation: str | None) -> Packed:
         if len(ids) >= self.max_length:
-            raise BadRow(
-                "prompt too long",
-                f"it leaves no room for an answer in data.max_length={self.max_length} tokens",
-            )
+            raise self._no_room(len(ids))
         self._check_vocabulary(ids)
         return pack(ids, None, prompt_digest(ids), conversation)
 
-    def _answered(self, sequences: list[Tokens], turns_left_out: bool) -> list[Packed]:
-        limit, samples = self.max_length, []
+    def _answered(self, answered: Answered, fits: int, prompt: list[int] | None) -> list[Packed]:
+        limit, sequences, samples = self.max_length, answered.sequences, []
         for tokens in sequences:
             ids, mask = tokens.input_ids[:limit], tokens.loss_mask[:limit]
             if 1 in mask[2:]:  # the draft predicts token t + 2 from state t
                 self._check_vocabulary(ids)
-                truncated = len(tokens.input_ids) > limit or (turns_left_out and tokens is sequences[-1])
-                samples.append(pack(ids, mask, prompt_digest(first_prompt(sequences[0])), None, truncated))
+                cut = len(tokens.input_ids) > limit or (answered.turns_left_out and tokens is sequences[-1])
+                samples.append(
+                    pack(ids, mask, prompt_digest(prompt or first_prompt(sequences[0])), None, cut)
+                )
         if not samples:
-            raise BadRow("answer truncated away", f"no answer starts within data.max_length={limit} tokens")
+            raise self._too_long("answer truncated away", "no answer starts within", fits)
         return samples
 
     def _check_vocabulary(self, ids: list[int]) -> None:
@@ -90,88 +205,3 @@ class Converter:
                     f"the target has {self.chat.vocab_size} tokens and the row has id {token}; "
                     "tokenize it with this model's tokenizer",
                 )
-
-
-def convert_rows(
-    converter: Converter, rows: Iterator[tuple[int, Row]]
-) -> Generator[tuple[Row, Converted], None, None]:
-    """In input order. Close the generator to stop early."""
-    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    for count, (source, row) in enumerate(rows, 1):
-        yield row, converter.convert(source, row)
-        if count == ROWS_BEFORE_POOL and workers > 1:
-            yield from _in_pool(converter, rows, workers)
-            return
-
-
-def _in_pool(
-    converter: Converter, rows: Iterator[tuple[int, Row]], workers: int
-) -> Iterator[tuple[Row, Converted]]:
-    # Forked workers share the loaded tokenizer; new interpreters would each import and load their own.
-    context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (converter, os.getpid()))
-    pending: deque[tuple[RowBatch, Future[list[Converted]]]] = deque()
-    unreadable = None
-    try:
-        while True:
-            while unreadable is None and len(pending) < 2 * workers:
-                batch, unreadable = _next_batch(rows)
-                if not batch:
-                    break
-                pending.append((batch, pool.submit(_convert_batch, batch)))
-            if not pending:
-                break
-            batch, future = pending.popleft()
-            yield from zip((row for _, row in batch), future.result(), strict=True)
-    except BrokenProcessPool as error:
-        raise StageFailure("A tokenizing process died, most likely for lack of memory.") from error
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if unreadable is not None:  # only now: damage past data.max_samples must not matter
-        raise unreadable
-
-
-def _next_batch(rows: Iterator[tuple[int, Row]]) -> tuple[RowBatch, Exception | None]:
-    batch: RowBatch = []
-    size = 0
-    try:
-        for source, row in rows:
-            batch.append((source, row))
-            size += len(row.content) if isinstance(row.content, str) else 0
-            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-                break
-    except Explained as error:
-        return batch, error
-    return batch, None
-
-
-_converter: Converter
-
-
-def _start_worker(converter: Converter, parent: int) -> None:
-    global _converter
-    _converter = converter
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before that call
-        os._exit(1)
-    _let_go_of_files()
-    gc.freeze()  # collecting would touch, and so copy, every object of the parent
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-
-
-def _let_go_of_files() -> None:
-    """A fork shares the parent's open files and sockets, and with them the lock on the run folder.
-
-    They are replaced, not closed, because inherited objects still know their numbers.
-    """
-    with Path(os.devnull).open("r+b") as nothing:
-        for entry in list(Path("/proc/self/fd").iterdir()):
-            if int(entry.name) > 2 and (entry.is_file() or entry.is_socket()):
-                os.dup2(nothing.fileno(), int(entry.name))
-
-
-def _convert_batch(batch: RowBatch) -> list[Converted]:
-    return [_converter.convert(source, row) for source, row in batch]

@@ -6,7 +6,7 @@ from itertools import chain, islice, takewhile
 from typing import TextIO
 
 from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
-from eagle3pipe.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, quoted, too_large
+from eagle3pipe.data.rows import MAX_ROW_CHARACTERS, BadRow, Padding, Row, quoted, table_row, too_large
 from eagle3pipe.errors import Refusal
 
 _SEPARATORS = ",;\t|"
@@ -16,14 +16,19 @@ _HEADER_LINES = 20
 def read_csv(text: TextIO, name: str, usual_separator: str, named: Iterable[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _lines(text, name)
-    head = list(islice(lines, _HEADER_LINES))
-    if not any(line.strip() for line in head):
+    padding, rows, blank = Padding(name), 0, 0
+    while (first := next(lines, "")).isspace():
+        blank += 1
+        padding.skip(1, rows)
+    if not first:
         return
+    head = [first, *islice(lines, _HEADER_LINES - 1)]
     known = KNOWN_NAMES | set(map(plain_name, named))
     index, separator = _find_header(head, usual_separator, known, name)
     padded = separator + " " in head[index]
     reader = csv.reader(chain(head[index:], lines), delimiter=separator, skipinitialspace=padded, strict=True)
     header = _names(head[index], separator)
+    index += blank
     if twice := [column for column in header if column in known and header.count(column) > 1]:
         raise Refusal(f"{name} has two columns named {quoted(twice[0])} in line {index + 1}.", "Rename one.")
     while True:
@@ -40,14 +45,16 @@ def read_csv(text: TextIO, name: str, usual_separator: str, named: Iterable[str]
             yield from (Row(name, number, fault) for number in range(line, last + 1))
             continue
         if not any(cell.strip() for cell in cells) or _is_header(cells, header):
+            padding.skip(1, rows)
             continue
+        rows += 1
         if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
             detail = (
                 f"{len(cells)} cells under {len(header)} columns; quote cells that hold {quoted(separator)}"
             )
             yield Row(name, line, BadRow("broken CSV", detail))
         else:
-            yield Row(name, line, dict(zip(header, cells, strict=False)))
+            yield table_row(name, line, dict(zip(header, cells, strict=False)))
 
 
 def _lines(text: TextIO, name: str) -> Iterator[str]:
@@ -74,10 +81,9 @@ def _find_header(head: list[str], usual: str, known: set[str], name: str) -> tup
     # One known name right below a line as wide is a value, such as `user` under `role`.
     widths = [sum(map(bool, _names(line, separator))) for line in takewhile(str.strip, head[index::-1])]
     if not max(scores) or (max(scores) == 1 and widths[0] > 1 and widths[0] in widths[1:]):
-        first = next(line for line in head if line.strip())
         raise Refusal(
             f"{name} is not JSON, and none of its first {_HEADER_LINES} lines is a header with a column "
-            f"such as prompt, question or messages; it starts with {quoted(first.strip())}.",
+            f"such as prompt, question or messages; it starts with {quoted(head[0].strip())}.",
             "Add a header, or name the columns with +data.columns.prompt=NAME and +data.columns.answer=NAME.",
         )
     return index, separator

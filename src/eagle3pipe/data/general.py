@@ -10,9 +10,9 @@ from contextlib import closing
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat
-from eagle3pipe.data.convert import Converter, convert_rows
+from eagle3pipe.data.convert import Converter
 from eagle3pipe.data.inputs import GENERAL_PATH, pinned_commit
-from eagle3pipe.data.rows import BadRow
+from eagle3pipe.data.sessions import outcomes_of
 from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import read_source
@@ -31,17 +31,24 @@ def add_general(
     if source is None or not (wanted := data.general_samples(counts["samples"] - counts["held_out"])):
         return
     before, rejection, usable = dict(counts), "", False
-    converter = Converter(chat, [Reading(source, False, chat.template.joint)], True, data.max_length)
+    reading = Reading(source, False, chat.template.joint)
+    converter = Converter(chat, [reading], data.max_length, data.max_new_tokens)
     rows = read_source(source, pinned_commit(source, run_dir, GENERAL_PATH), GENERAL_PATH)
-    with closing(convert_rows(converter, ((0, row) for row in drawn(rows, wanted, run_dir)))) as outcomes:
-        for row, outcome in outcomes:
-            if isinstance(outcome, BadRow):
-                rejection = rejection or f" {row.file}:{row.number}: {outcome.detail}."
-                continue
-            usable = True
-            if not is_held_out(outcome[0].prompt):  # a prompt to be answered is one sample
-                writer.add(outcome[0], row.file, row.number, False)
-            if counts["samples"] - before["samples"] == wanted:
+
+    def lacking() -> int:
+        return wanted - counts["samples"] + before["samples"]
+
+    tasks = ((0, row) for row in drawn(rows, wanted, run_dir))
+    with closing(outcomes_of(converter, tasks, run_dir, lacking, 1)) as outcomes:
+        for outcome in outcomes:
+            row = outcome.row
+            if outcome.rejection:
+                rejection = rejection or f" {row.file}:{row.number}: {outcome.rejection.detail}."
+            for packed in outcome.samples:  # a prompt to be answered is one sample
+                usable = True
+                if not is_held_out(packed.prompt):
+                    writer.add(packed, row.file, row.number, False)
+            if not lacking():
                 break
     name = f"{GENERAL_PATH}={source.path}" if source.path else "The bundled set"
     if not usable:

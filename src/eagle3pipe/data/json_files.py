@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
-from eagle3pipe.data.messages import ROLE_KEYS
-from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, quoted, too_large
+from eagle3pipe.data.columns import KNOWN_NAMES, ROLE_KEYS, plain_name
+from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Padding, Row, quoted, text_row, too_large
 from eagle3pipe.data.shapes import MESSAGES_AS_TEXT
 from eagle3pipe.errors import Refusal
 
 _MAX_VALUE_CHARACTERS = 2**27  # in a document, where a value cannot be skipped without parsing it
+_MAX_SKIPPED_CHARACTERS = 2**30
 _BLOCK = 2**16
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _ARRAY = re.compile(r'\[\s*([\[\]{"]|\Z)')
@@ -51,7 +51,7 @@ def _unwrapped(row: Row) -> list[Row]:
     keys = [key for key, entry in value.items() if _holds_rows(entry)]
     if len(keys) != 1 or any(plain_name(key) in KNOWN_NAMES for key in value if key != keys[0]):
         return [row]
-    return [_row(row.file, number, json.dumps(entry)) for number, entry in enumerate(value[keys[0]], 1)]
+    return [text_row(row.file, number, json.dumps(entry)) for number, entry in enumerate(value[keys[0]], 1)]
 
 
 def _holds_rows(value: object) -> bool:
@@ -60,23 +60,26 @@ def _holds_rows(value: object) -> bool:
     return bool(names & KNOWN_NAMES) and names.isdisjoint(ROLE_KEYS)
 
 
-def _row(name: str, number: int, content: str) -> Row:
-    return Row(name, number, content if len(content) <= MAX_ROW_CHARACTERS else too_large())
-
-
 def _lines(head: str, text: TextIO, name: str) -> Iterator[Row]:
     *whole, begun = head.split("\n")
-    for number, line in enumerate(chain(whole, _bounded_lines(begun, text)), 1):
+    padding, rows = Padding(name), 0
+    for number, line in enumerate(chain(whole, _bounded_lines(begun, text, name)), 1):
         # Files joined with `cat` have byte-order marks inside; lines cut from an array end in commas.
         if len(line) > MAX_ROW_CHARACTERS or (line := line.strip().lstrip("\ufeff").removesuffix(",")):
-            yield _row(name, number, line)
+            rows += 1
+            yield text_row(name, number, line)
+        else:
+            padding.skip(1, rows)
 
 
-def _bounded_lines(begun: str, text: TextIO) -> Iterator[str]:
+def _bounded_lines(begun: str, text: TextIO, name: str) -> Iterator[str]:
     """Of an overlong line, only enough to see that it is."""
     while line := begun + (piece := text.readline(MAX_ROW_CHARACTERS + 1)):
+        skipped = 0
         while piece and not piece.endswith("\n"):
             piece = text.readline(_BLOCK)
+            if (skipped := skipped + len(piece)) > _MAX_SKIPPED_CHARACTERS:
+                raise Refusal(f"A line of {name} is too large even to be skipped: {too_large().detail}.")
         yield line.removesuffix("\n")
         begun = ""
 
@@ -84,9 +87,12 @@ def _bounded_lines(begun: str, text: TextIO) -> Iterator[str]:
 def _document(buffer: str, text: TextIO, name: str) -> Iterator[Row]:
     """The entries of arrays, or objects one after another, without holding the whole file."""
     position, number, lines_before, in_array, ended = 0, 0, 0, False, False
+    padding = Padding(name)
     while True:
         gap = _BETWEEN_VALUES.match(buffer, position)
-        position = gap.end() if gap else position
+        assert gap is not None
+        padding.skip(len(gap[0]) + 1, number)
+        position = gap.end()
         if buffer.startswith("]" if in_array else "[", position):
             position, in_array = position + 1, not in_array
             continue
@@ -96,7 +102,7 @@ def _document(buffer: str, text: TextIO, name: str) -> Iterator[Row]:
             end = _DECODER.raw_decode(buffer, position)[1]
             if end < len(buffer) or ended:  # a number may go on in the next block
                 number += 1
-                yield _row(name, number, buffer[position:end])
+                yield text_row(name, number, buffer[position:end])
                 position = end
                 continue
         except RecursionError:

@@ -3,26 +3,29 @@
 import filecmp
 import json
 import logging
+import math
 import shutil
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
-from eagle3pipe.data.convert import Converted, Converter, convert_rows, first_prompt
+from eagle3pipe.data.convert import Converter, first_prompt
 from eagle3pipe.data.general import add_general
 from eagle3pipe.data.inputs import pinned_commit, prompt_source
-from eagle3pipe.data.rows import BadRow, Row
+from eagle3pipe.data.rows import Row
+from eagle3pipe.data.sessions import outcomes_of
 from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import estimate_rows, interleave, read_in_turns, read_source
+from eagle3pipe.data.tally import Outcome, Tally, length_advice, list_reasons, rejection_fix
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import atomic
 from eagle3pipe.progress import track
-from eagle3pipe.samples import Sample, Tokens
+from eagle3pipe.samples import Sample, Tokens, supervised_spans
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.model import ModelSettings
@@ -31,7 +34,8 @@ from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)
 
-_HOPELESS_ROWS = 10_000  # this many rejected rows before the first sample end the reading
+# From a function that tells how many samples are still lacking.
+_Outcomes = Callable[[Callable[[], float]], Generator[Outcome, None, None]]
 
 
 class HoldOut:
@@ -74,17 +78,14 @@ def prepare_samples(
         streams = [drawn(stream, data.max_samples, run_dir) for stream in streams]
     rows = interleave(streams, [entry.weight for entry in data.mix] or [1])
     split, chat = HoldOut(data), converter.chat
-    with closing(convert_rows(converter, rows)) as outcomes:
-
-        def top_up(writer: SampleWriter) -> None:
-            outcomes.close()  # ends its workers
-            add_general(writer, data, chat, split.is_held_out, run_dir)
-
-        samples = _store(
-            outcomes, split.holds_out, data.max_samples, chat, folder, _name(data), confirm, top_up
-        )
+    outcomes = partial(outcomes_of, converter, rows, run_dir, max_rejected=data.max_rejected)
+    top_up = partial(add_general, data=data, chat=chat, is_held_out=split.is_held_out, run_dir=run_dir)
+    samples = _store(
+        outcomes, split.holds_out, data.max_samples, data, chat, folder, _name(data), confirm, top_up
+    )
     check_rejections(samples, data)
     log.info("Prepared %s.", describe(samples))
+    _warn_of_losses(samples, _name(data))
     return samples
 
 
@@ -101,14 +102,16 @@ def prepare_evaluation(
     chat = load_chat(model, target)
     if evaluate.path is None:
         assert samples is not None
-        return _store(_held_out_prompts(samples), _always, evaluate.max_samples, chat, folder, None, confirm)
+        held_out = _held_out_prompts(samples)
+        return _store(lambda _: held_out, _always, evaluate.max_samples, data, chat, folder, None, confirm)
     source = prompt_source(evaluate, data)
     rows = read_in_turns(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
     converter, name = _prompt_converter(source, data, chat), f"evaluate.path={evaluate.path}"
-    with closing(convert_rows(converter, rows)) as outcomes:
-        prompts = _store(outcomes, _always, evaluate.max_samples, chat, folder, name, confirm)
+    outcomes = partial(outcomes_of, converter, rows, folder.parents[1], max_rejected=data.max_rejected)
+    prompts = _store(outcomes, _always, evaluate.max_samples, data, chat, folder, name, confirm)
     if prompts.summary["rejected"]:
         log.warning("%s gave %s; see %s.", name, describe(prompts), prompts.rejected_path)
+    _warn_of_losses(prompts, name)
     if samples and (trained := sum(samples.trains_on(prompt.input_ids) for prompt in prompts)):
         log.warning(
             "%d of the %d prompts of %s are also in the training samples, so the acceptance length will "
@@ -126,20 +129,41 @@ def check_rejections(samples: SampleSet, data: DataSettings) -> None:
     if rejected / rows > data.max_rejected:
         raise Refusal(
             f"{rejected} of {rows} rows ({rejected / rows:.1%}) of {_name(data)} were rejected, more than "
-            f"data.max_rejected={data.max_rejected}:\n{_reasons(reasons, samples.first_rejections)}\nAll "
+            f"data.max_rejected={data.max_rejected}:{list_reasons(reasons, samples.first_rejections)}\nAll "
             f"are listed in {shown}.",
-            "Correct them, or raise data.max_rejected to go on without them.",
+            rejection_fix(reasons, samples.summary.get("fitting", []), any_sample=True),
         )
+
+
+def _warn_of_losses(samples: SampleSet, name: str) -> None:
+    if losses := samples.summary["losses"]:
+        log.warning(
+            "Rows of %s have text that is in no sample:%s",
+            name,
+            list_reasons(losses, samples.first_rejections),
+        )
+    if altered := samples.summary["altered"]:
+        log.warning(
+            "%d requests of %s could not be merged, since their client changed the history, as by dropping "
+            "reasoning. Each is extracted with the whole history that the server saw, which takes more "
+            "tokens. data.max_samples limits them.",
+            *(altered, name),
+        )
+    if advice := length_advice(samples.summary["fitting"]):
+        log.warning("Rows of %s are cut or rejected for their length. %s", name, advice)
 
 
 def describe(samples: SampleSet) -> str:
     summary = samples.summary
+    saved = f"earlier requests merged into their sessions (saving {summary.get('saved_tokens', 0):,} tokens)"
     counts = {
         "held out": summary["held_out"],
+        saved: summary.get("merged"),
         "general prompts added": summary.get("general"),
         "truncated": summary["truncated"],
         "duplicates removed": summary["duplicates"],
         **{f"rejected ({reason})": count for reason, count in summary["rejected"].items()},
+        **{f"used without {loss}": count for loss, count in summary.get("losses", {}).items()},
     }
     details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
     return f"{len(samples):,} samples from {summary['rows']:,} rows{details}"
@@ -149,8 +173,7 @@ def describe(samples: SampleSet) -> str:
 class Preview:
     rows: int  # that were read
     samples: list[Sample]
-    rejected: dict[str, int]  # rows, by reason
-    first_rejections: dict[str, str]  # where and why, for each reason
+    tally: Tally
     mean_prompt_tokens: float  # unsupervised ones; with `generate`, those of the first prompt
     mean_supervised_tokens: float  # 0 with `generate`
     estimated_rows: int | None  # in the whole source, whatever data.max_samples says
@@ -167,51 +190,40 @@ def preview(
         converter, weights, setting = _prompt_converter(prompts, data, chat), [], "evaluate.path"
     streams = [read_source(source, None, setting) for source in sources]
     samples: dict[str, Sample] = {}
-    rejections, split, read, held = _Rejections(), HoldOut(data), 0, 0
-    for source, row in islice(interleave(streams, weights or [1]), rows):
-        read += 1
-        outcome = converter.convert(source, row)
-        if isinstance(outcome, BadRow):
-            rejections.add(row, outcome)
-            continue
-        for packed in outcome:
-            if packed.id not in samples:
-                samples[packed.id] = unpack(
-                    packed, row.file, row.number, split.holds_out(packed.prompt, held)
-                )
-                held += samples[packed.id].held_out
-        if limit is not None and len(samples) >= limit:
-            break
+    tally, split, held = Tally(data.max_rejected), HoldOut(data), 0
+
+    def lacking() -> float:
+        return (limit or math.inf) - len(samples)
+
+    first = islice(interleave(streams, weights or [1]), rows)
+    with closing(outcomes_of(converter, first, None, lacking, data.max_rejected)) as outcomes:
+        for outcome in outcomes:
+            tally.add(outcome)
+            for packed in outcome.samples:
+                if packed.id not in samples:
+                    side = split.holds_out(outcome.side, held)
+                    samples[packed.id] = unpack(packed, outcome.row.file, outcome.row.number, side)
+                    held += side
+            if lacking() <= 0:
+                break
     kept = list(samples.values())[:limit]
     supervised = sum(sum(sample.loss_mask) for sample in kept)
     unsupervised = sum(len(sample.input_ids) for sample in kept) - supervised
     estimates = [estimate_rows(source) for source in sources]
     total = None if None in estimates else sum(filter(None, estimates))
     count = max(len(kept), 1)
-    return Preview(
-        read, kept, dict(rejections.counts), rejections.first, unsupervised / count, supervised / count, total
-    )
-
-
-class _Rejections:
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.first: dict[str, str] = {}
-
-    def add(self, row: Row, error: BadRow) -> None:
-        self.counts[error.reason] += 1
-        self.first.setdefault(error.reason, f"{row.file}:{row.number}: {error.detail}")
+    return Preview(tally.patience.rows, kept, tally, unsupervised / count, supervised / count, total)
 
 
 def _converter(data: DataSettings, chat: Chat) -> Converter:
-    generate = data.responses == "generate"
-    readings = [Reading(source, not generate, chat.template.joint) for source in data.sources]
-    return Converter(chat, readings, generate, data.max_length)
+    joint = chat.template.joint
+    readings = [Reading(source, data.responses_of(source) == "keep", joint) for source in data.sources]
+    return Converter(chat, readings, data.max_length, data.max_new_tokens)
 
 
 def _prompt_converter(source: Source, data: DataSettings, chat: Chat) -> Converter:
     reading = Reading(source, answers=False, joint=chat.template.joint, borrowed=True)
-    return Converter(chat, [reading], True, data.max_length)
+    return Converter(chat, [reading], data.max_length, data.max_new_tokens)
 
 
 def _name(data: DataSettings) -> str:
@@ -222,20 +234,25 @@ def _always(prompt: str, held_so_far: int) -> bool:
     return True
 
 
-def _held_out_prompts(samples: SampleSet) -> Iterator[tuple[Row, Converted]]:
-    labels = samples.labels()
+def _held_out_prompts(samples: SampleSet) -> Generator[Outcome, None, None]:
+    """Of a logged session, any one of its requests: the first ones alone would all be short."""
+    labels, served = samples.labels(), samples.served()
     for sample in map(samples.get, samples.ids(held_out=True)):
-        ids = (
-            sample.input_ids if sample.generate else first_prompt(Tokens(sample.input_ids, sample.loss_mask))
-        )
+        ids = sample.input_ids
+        if sample.id in served:
+            spans = supervised_spans(sample.loss_mask)
+            ids = ids[: spans[int(sample.id, 16) % len(spans)][0]]
+        elif not sample.generate:
+            ids = first_prompt(Tokens(ids, sample.loss_mask))
         packed = pack(ids, None, prompt_digest(ids), sample.conversation)
-        yield Row(sample.source, sample.row, {}), [replace(packed, label=labels.get(sample.id))]
+        yield Outcome(Row(sample.source, sample.row, {}), [replace(packed, label=labels.get(sample.id))])
 
 
 def _store(
-    outcomes: Iterable[tuple[Row, Converted]],
+    outcomes_for: _Outcomes,
     holds_out: Callable[[str, int], bool],
     limit: int | None,
+    data: DataSettings,
     chat: Chat,
     folder: Path,
     name: str | None,
@@ -246,40 +263,50 @@ def _store(
 
     `top_up` may add samples once the rows are in.
     """
-    rejections, rows = _Rejections(), 0
+    tally = Tally(data.max_rejected)
     with atomic(folder) as temporary, closing(SampleWriter(temporary)) as writer:
         counts = writer.counts
-        with (temporary / REJECTED).open("w") as listing, track("prepare", limit, "samples") as progress:
-            for rows, (row, outcome) in enumerate(outcomes, 1):
-                if isinstance(outcome, BadRow):
-                    rejections.add(row, outcome)
-                    entry = {"file": row.file, "line": row.number, "reason": outcome.reason}
-                    listing.write(json.dumps(entry | {"detail": outcome.detail}) + "\n")
-                else:
-                    for packed in outcome:
-                        if counts["samples"] != limit:
-                            writer.add(
-                                packed, row.file, row.number, holds_out(packed.prompt, counts["held_out"])
-                            )
-                if counts["samples"] == limit or (rows == _HOPELESS_ROWS and not counts["samples"]):
+        with (
+            (temporary / REJECTED).open("w") as listing,
+            track("prepare", limit, "samples") as progress,
+            closing(outcomes_for(lambda: (limit or math.inf) - counts["samples"])) as outcomes,
+        ):
+            for outcome in outcomes:
+                tally.add(outcome)
+                row, error = outcome.row, outcome.rejection
+                if error:
+                    entry = {"file": row.file, "line": row.number, "reason": error.reason}
+                    listing.write(json.dumps(entry | {"detail": error.detail}) + "\n")
+                for packed in outcome.samples:
+                    if counts["samples"] != limit:
+                        writer.add(packed, row.file, row.number, holds_out(outcome.side, counts["held_out"]))
+                if counts["samples"] == limit or tally.patience.is_lost:
                     break
-                if rows % 256 == 0:
+                if tally.patience.rows % 256 == 0:
                     progress.update(counts["samples"])
             progress.update(counts["samples"], total=counts["samples"])
         top_up(writer)
         confirm()
-        if name is not None and not counts["samples"]:
-            shown = _show_rejected(temporary / REJECTED, folder)
-            if not rows:
-                raise Refusal(f"{name} holds no rows.", "Check that it is the file you meant.")
-            raise Refusal(
-                f"{name} gave no sample: all {rows} rows read were rejected, so raising data.max_rejected "
-                f"cannot help:\n{_reasons(rejections.counts, rejections.first)}\nAll are listed in {shown}."
-            )
-        summary = {"rows": rows, **counts, "rejected": dict(rejections.counts.most_common())}
+        summary = tally.summary(counts)
+        if name is not None and (not counts["samples"] or tally.patience.is_lost):
+            raise _hopeless(name, tally, _show_rejected(temporary / REJECTED, folder))
         facts = {"stop_token_ids": chat.stop_token_ids, "tokenizer_probe": chat.probe}
-        writer.finish({"summary": summary, "first_rejections": rejections.first, **facts})
+        writer.finish({"summary": summary, "first_rejections": tally.first, **facts})
     return SampleSet(folder)
+
+
+def _hopeless(name: str, tally: Tally, shown: Path) -> Refusal:
+    rows, rejected, patience = tally.patience.rows, tally.rejected, tally.patience
+    if not rows:
+        return Refusal(f"{name} holds no rows.", "Check that it is the file you meant.")
+    fix = rejection_fix(rejected, sorted(tally.fitting.items()), any_sample=False)
+    found = (
+        f"{name} gave no sample: all {rows} rows read were rejected, so raising data.max_rejected cannot help"
+    )
+    if patience.is_lost and not patience.found_nothing:
+        found = f"{rejected.total()} of the first {rows} rows of {name} were rejected, so no more were read"
+        fix += " With data.max_rejected=1 the reading goes on."
+    return Refusal(f"{found}:{list_reasons(rejected, tally.first)}\nAll are listed in {shown}.", fix)
 
 
 def _show_rejected(listing: Path, folder: Path) -> Path:
@@ -288,7 +315,3 @@ def _show_rejected(listing: Path, folder: Path) -> Path:
         with atomic(shown) as temporary:
             shutil.copyfile(listing, temporary)
     return shown
-
-
-def _reasons(counts: dict[str, int], first: dict[str, str]) -> str:
-    return "\n".join(f"  {count} x {reason}, first at {first[reason]}" for reason, count in counts.items())

@@ -4,15 +4,20 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from eagle3pipe.errors import Refusal
+
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_NESTING = 64
+TOO_LARGE = "row too large"
+_MOST_PADDING = 2_000_000  # a spreadsheet may write all of its 1,048,576 rows
 
 
 class BadRow(Exception):
     """`reason` is one of a few fixed phrases, by which rows are counted. `detail` is about this row."""
 
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(reason, detail)
+    def __init__(self, reason: str, detail: str, fits: int = 0) -> None:
+        super().__init__(reason, detail, fits)
+        self.fits = fits  # a data.max_length with which the row would be taken, if that is all it lacks
         self.reason = reason
         self.detail = detail
 
@@ -22,11 +27,44 @@ class Row:
     file: str
     number: int  # from 1: the line in JSON Lines and CSV, the position in anything else
     content: str | dict[str, Any] | BadRow  # text is JSON, left for the workers to parse
+    size: int = 0  # characters
+
+
+def text_row(file: str, number: int, text: str) -> Row:
+    return (
+        Row(file, number, text, len(text))
+        if len(text) <= MAX_ROW_CHARACTERS
+        else Row(file, number, too_large())
+    )
+
+
+def table_row(file: str, number: int, cells: dict[str, Any]) -> Row:
+    try:
+        return Row(file, number, cells, check_limits(cells))
+    except BadRow as error:
+        return Row(file, number, error.with_traceback(None))
+
+
+class Padding:
+    """What a text file has between its rows. A small archive can unpack to days of it."""
+
+    def __init__(self, file: str) -> None:
+        self._file, self._amount = file, 0
+
+    def skip(self, amount: int, rows: int) -> None:
+        """`rows` have been read so far."""
+        self._amount += amount
+        if self._amount > _MOST_PADDING + 100 * rows:
+            raise Refusal(
+                f"{self._file} has over {_MOST_PADDING:,} blank lines or separators beside {rows:,} rows, "
+                "so it was not read to its end.",
+                "Remove them, or check that it is the file you meant.",
+            )
 
 
 def too_large() -> BadRow:
     return BadRow(
-        "row too large",
+        TOO_LARGE,
         f"a row may have {MAX_ROW_CHARACTERS:,} characters; if it is a whole dataset, write one row a line",
     )
 
@@ -56,7 +94,8 @@ def parse_json(text: str, what: str = "the row") -> Any:
     return value
 
 
-def check_limits(value: object) -> None:
+def check_limits(value: object) -> int:
+    """Returns its size."""
     level, size = [value], 0
     for _ in range(MAX_NESTING + 1):
         size += sum(len(item) if isinstance(item, str) else 1 for item in level)
@@ -64,6 +103,6 @@ def check_limits(value: object) -> None:
             raise too_large()
         nested = [item for item in level if isinstance(item, dict | list)]
         if not nested:
-            return
+            return size
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
     raise too_deep()

@@ -1,28 +1,33 @@
 """From a row of any usual shape to a conversation, or to tokens if it holds them already."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from eagle3pipe.data.columns import Columns, is_blank
+from eagle3pipe.data.calls import read_tools
+from eagle3pipe.data.columns import Columns, as_list, as_text, is_blank, opened
+from eagle3pipe.data.logs import Exchange, read_exchange, session_of, thinking_of
+from eagle3pipe.data.losses import unread_fields
 from eagle3pipe.data.messages import (
+    CUT,
     MEDIA,
-    ROLE_KEYS,
     Message,
-    as_list,
-    as_text,
     is_answer,
+    is_message,
+    pair_calls_with_results,
+    read_answer,
     read_messages,
-    read_tools,
+    read_text,
 )
-from eagle3pipe.data.rows import BadRow, Row, check_limits, parse_json, quoted
+from eagle3pipe.data.rows import BadRow, Row, parse_json, quoted
 from eagle3pipe.redaction import printable
 from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import RowPart, Source
 
 MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 # In some datasets a column named `reasoning` or `thinking` holds only the mode that wrote the answer.
-_SWITCHES = ("true", "false", "on", "off", "none", "low", "medium", "high")
+_SWITCHES = ["true", "false", "on", "off", "none", "low", "medium", "high"]
 _LONGEST_LABEL = 100
 
 
@@ -30,6 +35,7 @@ _LONGEST_LABEL = 100
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]]
+    thinking: bool | None = None  # the row's own switch
 
     @property
     def answers(self) -> list[int]:
@@ -43,20 +49,38 @@ class Reading:
     """How to understand the rows of one source."""
 
     source: Source
-    answers: bool  # whether answer columns are wanted; if not, nothing in them can spoil a row
+    answers: bool  # whether the data's answers are wanted; if not, nothing in their columns can spoil a row
     joint: str = "\n"  # between the text parts of a message
     borrowed: bool = False  # the column names were given for another dataset, so rows may lack them
 
 
-def read_row(row: Row, reading: Reading) -> tuple[Conversation | Tokens, str | None]:
-    """With the row's own name for where it comes from, if it has one."""
-    columns = _columns(row, reading)
+class Record(NamedTuple):
+    content: Conversation | Tokens
+    label: str | None  # the row's own name for where it comes from
+    session: str | None  # and for its session
+    logged: bool  # it is a request that was really served
+    unread: Sequence[str]  # fields with text that is not in the content
+
+
+def read_row(row: Row, reading: Reading, checked: bool = True) -> Record:
+    """Unless `checked`, unread fields are not looked for."""
+    value = _fields(row)
+    exchange, columns = _columns(value, reading)
     names = (columns.fields.get(name) for name in ("source", "category"))
     label = next((str(each) for each in names if isinstance(each, str | int) and not is_blank(each)), None)
-    return _content(columns, reading), label and printable(" ".join(label.split()))[:_LONGEST_LABEL]
+    label = label and printable(" ".join(label.split()))[:_LONGEST_LABEL]
+    content, unread = _content(exchange, columns, reading), []
+    if checked and isinstance(content, Conversation):
+        read: list[object] = [content.messages, content.tools]
+        read += [each for name in columns.names("reasoning") if _is_switch(each := columns.fields[name])]
+        if not reading.answers:
+            read += [columns.fields[name] for name in columns.names("answer") + columns.names("reasoning")]
+            read.append(exchange.response and exchange.response.whole)
+        unread = unread_fields(value, read)
+    return Record(content, label, session_of(columns.fields), exchange.logged, unread)
 
 
-def _content(columns: Columns, reading: Reading) -> Conversation | Tokens:
+def _content(exchange: Exchange, columns: Columns, reading: Reading) -> Conversation | Tokens:
     if not is_blank(columns.fields.get("input_ids")) and not columns.named:
         has_text = any(columns.names(part) for part in ("messages", "prompt", "context"))
         if "loss_mask" in columns.fields or not has_text:
@@ -64,44 +88,52 @@ def _content(columns: Columns, reading: Reading) -> Conversation | Tokens:
     for medium in MEDIA:
         if not all(is_blank(columns.fields.get(name)) for name in (medium, medium + "s")):
             raise BadRow(f"{medium} content", f"only text can be used, and the row has a column of {medium}s")
-    messages = _messages(columns, reading)
+    messages = _messages(exchange, columns, reading)
     if not any(message["role"] == "user" for message in messages):
         raise BadRow("no prompt", "no message is the user's")
     if any(message["role"] == "user" and is_blank(message["content"]) for message in messages):
         raise BadRow("empty prompt", "a message of the user has no text")
+    if exchange.cut and is_answer(messages[-1]):
+        messages[-1][CUT] = True
+    pair_calls_with_results(messages)
     messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
-    if messages[0]["role"] != "system" and (system := columns.get("system")) is not None:
-        messages.insert(0, {"role": "system", "content": as_text(system, "the system prompt")})
-    return Conversation(messages, read_tools(columns.get("tools")))
+    # In a dataset, a column of system text gives way to a message. A server shows the model both.
+    if (exchange.logged or messages[0]["role"] != "system") and (system := columns.get("system")) is not None:
+        first = {"role": "system", "content": read_text(system, "the system prompt", reading.joint)}
+        messages = [first] * (first != messages[0]) + messages
+    return Conversation(messages, read_tools(columns.get("tools")), thinking_of(columns.fields))
 
 
-def _columns(row: Row, reading: Reading) -> Columns:
+def _fields(row: Row) -> dict[str, Any]:
     if isinstance(row.content, BadRow):
         raise row.content
-    if isinstance(row.content, str):
-        value = parse_json(row.content)
-    else:
-        check_limits(value := row.content)
+    value = parse_json(row.content) if isinstance(row.content, str) else row.content
     if isinstance(value, str | list):
         value = {"prompt" if isinstance(value, str) else "messages": value}
     if not isinstance(value, dict):
         raise BadRow("wrong type", f"a row must be an object, and is {quoted(value)}")
-    columns = Columns(value, reading.source.columns)
+    return value
+
+
+def _columns(value: dict[str, Any], reading: Reading) -> tuple[Exchange, Columns]:
+    exchange = read_exchange(value, reading.source.columns)
+    columns = Columns(exchange.fields, reading.source.columns)
     needed: tuple[RowPart, ...] = (
         ("messages", "prompt", "answer") if reading.answers else ("messages", "prompt")
     )
     for part in needed:
         if part in columns.named and not columns.names(part):
             if reading.borrowed:
-                return Columns(value, {})
+                exchange = read_exchange(value, {})
+                return exchange, Columns(exchange.fields, {})
             raise BadRow(
                 "missing column",
                 f"data.columns.{part}={columns.named[part]} is not among {quoted(list(value))}",
             )
-    return columns
+    return exchange, columns
 
 
-def _messages(columns: Columns, reading: Reading) -> list[Message]:
+def _messages(exchange: Exchange, columns: Columns, reading: Reading) -> list[Message]:
     prompt_is_named = "prompt" in columns.named and "messages" not in columns.named
     listed = None if prompt_is_named else columns.get("messages")
     if listed is None and not columns.named and _is_dialogue(columns.fields.get("chosen")):
@@ -109,19 +141,30 @@ def _messages(columns: Columns, reading: Reading) -> list[Message]:
     messages = _prompt(columns, reading) if listed is None else _listed(listed, reading)
     if not messages:
         raise BadRow("no messages", "the list of messages is empty")
-    if not reading.answers or is_answer(messages[-1]) or not columns.names("answer"):
+    if not reading.answers or is_answer(messages[-1]):
+        return messages
+    if exchange.response:
+        return [*messages, read_answer(exchange.response.entries, exchange.cut, reading.joint)]
+    if not columns.names("answer"):
         return messages
     answer = columns.get("answer")
     if _holds_messages(answer):
         added = _listed(answer, reading)
         return added if added[: len(messages)] == messages else messages + added
-    if answer is None and listed is not None:
+    if isinstance(answer, list) and isinstance(answer[0], dict):  # the parts of one
+        return [*messages, read_answer([{"content": answer}], exchange.cut, reading.joint)]
+    failed = isinstance(fields := opened(answer), dict) and bool({"error", "status_code"} & fields.keys())
+    if (answer is None and listed is not None) or (failed and (exchange.logged or fields is answer)):
         return messages
     message = {"role": "assistant", "content": as_text(answer, "the answer")}
     reasoning = columns.get("reasoning")
-    if reasoning is not None and str(reasoning).lower() not in _SWITCHES:
+    if reasoning is not None and not _is_switch(reasoning):
         message["reasoning_content"] = as_text(reasoning, "the reasoning")
     return [*messages, message]
+
+
+def _is_switch(reasoning: object) -> bool:
+    return isinstance(reasoning, dict) or str(reasoning).lower() in _SWITCHES
 
 
 def _listed(value: object, reading: Reading) -> list[Message]:
@@ -132,8 +175,7 @@ def _listed(value: object, reading: Reading) -> list[Message]:
 def _holds_messages(value: object) -> bool:
     if isinstance(value, str):
         return bool(MESSAGES_AS_TEXT.match(value)) and value.rstrip().endswith("]")
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and any(key.lower() in ROLE_KEYS for key in first)
+    return is_message(value[0] if isinstance(value, list) and value else value)
 
 
 def _is_dialogue(value: object) -> bool:

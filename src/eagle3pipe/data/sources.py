@@ -18,7 +18,7 @@ from eagle3pipe.data import hub
 from eagle3pipe.data.csv_files import read_csv
 from eagle3pipe.data.json_files import read_json_rows
 from eagle3pipe.data.locations import BUNDLED, JSON_SUFFIXES, locate, suffix_of
-from eagle3pipe.data.rows import Row
+from eagle3pipe.data.rows import Row, table_row
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import Source
 
@@ -146,8 +146,9 @@ def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
 
     try:
         if suffix_of(path) == ".parquet":
+            # A row at a time: a file of 2 kB may repeat a value of 20 MB in every row.
             with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-                yield from [file.metadata] if counting else file.iter_batches(256, use_threads=False)
+                yield from [file.metadata] if counting else file.iter_batches(1, use_threads=False)
             return
         with pyarrow.OSFile(str(path)) as file:
             seekable = file.read(6) == b"ARROW1"
@@ -157,6 +158,11 @@ def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
                 yield from map(reader.get_batch, range(reader.num_record_batches))
             else:
                 yield from pyarrow.ipc.open_stream(file)
+    except MemoryError as error:
+        raise Refusal(
+            f"{path} unpacks to more than the free memory ({error}).",
+            "Remove its largest rows, or write it in smaller pages or batches.",
+        ) from error
     except (OSError, pyarrow.ArrowException) as error:
         raise Refusal(
             f"Cannot read {path} ({error}).", "Check that it is whole and what its name says."
@@ -164,12 +170,14 @@ def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
 
 
 def _table_rows(path: Path) -> Iterator[dict[str, Any]]:
+    kind, has_json = None, False
     for batch in _batches(path):
-        kind = batch.to_struct_array().type
-        has_json = "arrow.json" in str(kind)
-        for start in range(0, batch.num_rows, 256):
-            for record in batch.slice(start, 256).to_pylist():
-                yield _parsed(record, kind) if has_json else record
+        if kind is None:
+            kind = batch.to_struct_array().type
+            has_json = "arrow.json" in str(kind)
+        for number in range(batch.num_rows):
+            (record,) = batch.slice(number, 1).to_pylist()
+            yield _parsed(record, kind) if has_json else record
 
 
 def _parsed(value: Any, kind: Any) -> Any:
@@ -183,7 +191,7 @@ def _parsed(value: Any, kind: Any) -> Any:
 
 def _numbered(name: str, records: Iterator[dict[str, Any]]) -> Iterator[Row]:
     for number, record in enumerate(records, 1):
-        yield Row(name, number, {column: _without_nulls(value) for column, value in record.items()})
+        yield table_row(name, number, {column: _without_nulls(value) for column, value in record.items()})
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,20 +1,31 @@
 """A chat template, and what rendering a few probes tells about it. No model is known by name."""
 
+import json
 import re
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from eagle3pipe.data.messages import Message, is_answer
+from eagle3pipe.data.messages import CUT, Message
 from eagle3pipe.data.rows import BadRow, quoted
-from eagle3pipe.data.shapes import Conversation
 
 # Some templates write today's date, which would give every sample a new id each day.
 _DATE = datetime(2026, 1, 1)
 _QUESTION: Message = {"role": "user", "content": "Probe question"}
 _ANSWER: Message = {"role": "assistant", "content": "Probe answer"}
+_REASONING, _END = "Probe reasoning", "Probe end"
 _THINK_AT_END = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
 _EMPTY_THINK = re.compile(r"\A\s*(<think>)?\s*</think>\s*")
+
+
+@dataclass(frozen=True)
+class ReasoningForm:
+    """What the target writes around its reasoning."""
+
+    before: str
+    between: str  # it and the text
+    without: str  # before a text that has no reasoning
 
 
 class Template:
@@ -30,17 +41,21 @@ class Template:
             for number, token in tokenizer.added_tokens_decoder.items()
             if str(token).strip()
         }
-        self._has_think_tags = "<think>" in self.source or "</think>" in self.source
+        self.has_think_tags = "<think>" in self.source or "</think>" in self.source
+        self._find_spellings()
         self.first_prompt = self.render([_QUESTION], prompt=True)
         self.cue = self.first_prompt.rpartition(_QUESTION["content"])[2]  # from the user's text to the answer
         self._find_end_of_turn()
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool) -> str:
+        return self._apply([self._spelled(message) for message in messages], tools, prompt)
+
+    def _apply(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
         """Every argument is given, because a model's own tokenizer class may have other defaults."""
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    [_with_every_name_for_reasoning(message) for message in messages],
+                    messages,
                     tools=tools or None,
                     tokenize=False,
                     add_generation_prompt=prompt,
@@ -49,6 +64,34 @@ class Template:
             )
         except Exception as error:  # a template may raise anything
             raise BadRow("template error", f"the chat template says {quoted(str(error))}") from error
+
+    def _find_spellings(self) -> None:
+        """How it wants reasoning and the arguments of calls."""
+
+        def shows(answer: Message, text: str) -> bool:
+            try:
+                rendered = self._apply([_QUESTION, answer], None, False)
+            except BadRow:
+                return False
+            return text in rendered and "'type':" not in rendered  # else it has printed our Python objects
+
+        reasoned, calling = (
+            _ANSWER | {"reasoning_content": _REASONING},
+            _calling("probe", "call00000", {"a": _END}),
+        )
+        in_field = shows(_with_every_name_for_reasoning(reasoned), _REASONING)
+        self._reasoning_as_part = not in_field and shows(_with_reasoning_as_part(reasoned), _REASONING)
+        self._shows_reasoning = in_field or self._reasoning_as_part
+        self._arguments_as_text = not shows(calling, _END) and shows(_with_arguments_as_text(calling), _END)
+
+    def _spelled(self, message: Message) -> Message:
+        if "tool_calls" in message and self._arguments_as_text:
+            message = _with_arguments_as_text(message)
+        if not message.get("reasoning_content"):
+            return message
+        return (_with_reasoning_as_part if self._reasoning_as_part else _with_every_name_for_reasoning)(
+            message
+        )
 
     def _find_end_of_turn(self) -> None:
         """The first marker after an answer. In some templates that is the start of the next turn."""
@@ -95,10 +138,9 @@ class Template:
         return match[1] if match else "\n"
 
     def _shows_call(self, name: str, identifier: str) -> bool:
-        call = {"id": identifier, "type": "function", "function": {"name": name, "arguments": {}}}
         parameters = {"type": "object", "properties": {}}
         tool = {"type": "function", "function": {"name": name, "description": "", "parameters": parameters}}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        calling = _calling(name, identifier, {})
         try:
             texts = [self.render([_QUESTION, answer], [tool], prompt=False) for answer in (calling, _ANSWER)]
         except BadRow:
@@ -106,44 +148,56 @@ class Template:
         return texts[0].count(name) > texts[1].count(name)
 
     @cached_property
-    def _names_calls(self) -> bool:
+    def names_calls(self) -> bool:
         return self._shows_call("probe_tool", "call00000")
 
     @cached_property
-    def _names_calls_by_id(self) -> bool:
+    def names_calls_by_id(self) -> bool:
         """Kimi's template writes only a call's id, where the model writes `functions.NAME:N`."""
         return self._shows_call("probe_tool", "functions.probe_tool:0")
 
-    def adapt(self, conversation: Conversation) -> Conversation:
-        """The conversation as a client of this model would have sent it."""
-        messages = [self.split_reasoning(m) if is_answer(m) else m for m in conversation.messages]
-        if any("tool_calls" in m or m["role"] == "tool" for m in messages) and not self._names_calls:
-            if not self._names_calls_by_id:
-                raise BadRow(
-                    "template cannot render tool calls",
-                    "the row has tool calls, which this model's chat template would drop; use rows without",
-                )
-            messages = _with_names_in_ids(messages)
-        return Conversation(messages, conversation.tools)
+    @cached_property
+    def _empty_thought(self) -> str:
+        """What only the generation prompt has, if that both begins and ends with a marker."""
+        history = self.render([_QUESTION, _ANSWER], prompt=False).rpartition(_ANSWER["content"])[0]
+        extra = self.first_prompt.removeprefix(history) if self.first_prompt.startswith(history) else ""
+        opening = next((marker for marker in self.markers if extra.lstrip().startswith(marker)), None)
+        closed = opening and extra.strip().removeprefix(opening).endswith(tuple(self.markers))
+        return extra if closed else ""
 
-    def split_reasoning(self, answer: Message) -> Message:
-        """Move inline reasoning to its field; left in the text, a template would double its tags."""
-        before, tag, after = answer["content"].partition("</think>")
-        opened = before.lstrip().startswith("<think>")
-        if not tag or not self._has_think_tags or ("<think>" in before and not opened):
-            return answer
-        reasoning = before.partition("<think>")[2] if opened else before
-        return {
-            **answer,
-            "content": after,
-            "reasoning_content": reasoning or answer.get("reasoning_content", ""),
-        }
+    @property
+    def knows_reasoning(self) -> bool:
+        """Whether the model reasons at all, also if that is turned off."""
+        return self.has_think_tags or self._shows_reasoning or bool(self._empty_thought)
+
+    @cached_property
+    def reasoning_form(self) -> ReasoningForm | None:
+        """None if an answer has no place for reasoning."""
+        try:
+            plain, reasoned = (
+                self.answer(_ANSWER | {"reasoning_content": each}, []) for each in ("", _REASONING)
+            )
+        except BadRow:
+            return None
+        before, found, rest = reasoned.partition(_REASONING)
+        text = _ANSWER["content"]
+        return ReasoningForm(before, rest.partition(text)[0], plain.partition(text)[0]) if found else None
 
     def answer(self, message: Message, tools: list[Any]) -> str:
-        """What the target would write after its generation prompt, up to and with its end-of-turn token.
+        """What the target would write after its generation prompt: up to and with its end-of-turn token, or
+        as far as it got.
 
         The answer is rendered after a probe question, so no text of the user can pass for a part of it.
         """
+        if CUT not in message:
+            return self._whole_answer(message, tools)
+        if "tool_calls" in message:
+            return self._whole_answer(message, tools).removesuffix(self._ending_of(message, tools))
+        last = "content" if message["content"].strip() else "reasoning_content"
+        ended = message | {"content": _ANSWER["content"], last: message.get(last, "") + _END}
+        return self._whole_answer(ended, tools).rpartition(_END)[0]
+
+    def _whole_answer(self, message: Message, tools: list[Any]) -> str:
         tools = tools if "tool_calls" in message else []
         prompt = self.render([_QUESTION], tools, prompt=True) if tools else self.first_prompt
         tail = _THINK_AT_END.search(prompt, max(len(prompt) - 64, 0))
@@ -162,6 +216,8 @@ class Template:
         elif tail[0] and whole.startswith(prompt[: tail.start()]):  # only the generation prompt has the tag
             text = _EMPTY_THINK.sub("", whole[tail.start() :], count=1)
             text = "</think>" + text if opened else text
+        elif self._empty_thought and whole.startswith(history := prompt.removesuffix(self._empty_thought)):
+            text = whole[len(history) :]
         else:
             raise BadRow(
                 "template error",
@@ -171,32 +227,31 @@ class Template:
 
         if reasoning and opened:  # the template dropped it, as Kimi's does
             text = (reasoning if prompt.endswith(">") else reasoning.lstrip()) + text
-        elif reasoning and self._has_think_tags:
+        elif reasoning and self.has_think_tags:
             text = f"<think>{reasoning}</think>" + _EMPTY_THINK.sub("", text, count=1)
         if not text.endswith(self._closing):
             return text.rstrip()
         return text.removesuffix(self._closing) + self._ending_of(plain, tools)
 
 
+def _calling(name: str, identifier: str, arguments: dict[str, str]) -> Message:
+    call = {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
 def _with_every_name_for_reasoning(message: Message) -> Message:
     """Each template reads it under one of three."""
-    reasoning = message.get("reasoning_content")
-    return {**message, "reasoning": reasoning, "thinking": reasoning} if reasoning else message
+    return {**message, "reasoning": message["reasoning_content"], "thinking": message["reasoning_content"]}
 
 
-def _with_names_in_ids(messages: list[Message]) -> list[Message]:
-    renamed: dict[str, str] = {}
-    result, count = [], 0
-    for message in messages:
-        if "tool_calls" in message:
-            calls = []
-            for call in message["tool_calls"]:
-                start = f"functions.{call['function']['name']}:"
-                renamed[call["id"]] = call["id"] if call["id"].startswith(start) else f"{start}{count}"
-                calls.append({**call, "id": renamed[call["id"]]})
-                count += 1
-            message = {**message, "tool_calls": calls}
-        elif message.get("tool_call_id") in renamed:
-            message = {**message, "tool_call_id": renamed[message["tool_call_id"]]}
-        result.append(message)
-    return result
+def _with_reasoning_as_part(message: Message) -> Message:
+    thought = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return {**message, "content": [thought, {"type": "text", "text": message["content"]}]}
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def spelled(function: dict[str, Any]) -> dict[str, Any]:
+        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
+
+    calls = [{**call, "function": spelled(call["function"])} for call in message["tool_calls"]]
+    return {**message, "tool_calls": calls}

@@ -8,7 +8,9 @@ from eagle3pipe.data.chat import Chat, load_chat
 from eagle3pipe.data.hub import latest_commit
 from eagle3pipe.data.inputs import GENERAL_PATH
 from eagle3pipe.data.locations import locate
+from eagle3pipe.data.prepare import Preview
 from eagle3pipe.data.sources import read_source
+from eagle3pipe.data.tally import Tally, length_advice, list_reasons, rejection_fix
 from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
 from eagle3pipe.preflight.check import CannotRun, Finding, Status, refusals, some, worst
@@ -88,12 +90,8 @@ def _reach(source: Source, setting: str, read: bool) -> None:
 def _judge_prompts(case: Case) -> Finding:
     seen = case.preview
     if not seen.samples:
-        reasons = "; ".join(f"{reason}, first at {where}" for reason, where in seen.first_rejections.items())
-        return Finding(
-            "fail",
-            f"The first {seen.rows} rows of evaluate.path are all rejected: {reasons}.",
-            "Correct them.",
-        )
+        message = f"The first {seen.rows} rows of evaluate.path are all rejected:{_reasons(seen.tally)}"
+        return Finding("fail", message, _fix(seen))
     return Finding("pass", f"The first {seen.rows} rows of evaluate.path give {len(seen.samples)} prompts.")
 
 
@@ -102,21 +100,32 @@ def _judge_rows(case: Case) -> Finding:
     seen, data, until = case.preview, case.settings.data, case.settings.until
     if not seen.rows:
         return Finding("fail", "The data holds no rows.", "Check that data.path is the file you meant.")
-    rejected = sum(seen.rejected.values())
-    reasons = "".join(
-        f"\n{count} x {reason}, first at {seen.first_rejections[reason]}"
-        for reason, count in seen.rejected.items()
-    )
+    tally, rejected = seen.tally, seen.tally.rejected.total()
     if not seen.samples or rejected / seen.rows > data.max_rejected:
         certain = not seen.samples or (until == "preflight" and seen.rows < PREVIEW_ROWS)
         limit = f"data.max_rejected={data.max_rejected}"
-        message = f"{rejected} of the first {seen.rows} rows are rejected ({limit}):{reasons}"
-        fix = "Correct the rows" + (", or raise data.max_rejected." if seen.samples else ".")
+        message = f"{rejected} of the first {seen.rows} rows are rejected ({limit}):{_reasons(tally)}"
         status: Status = "fail" if certain and until != "prepare" else "warn"
-        return Finding(status, message, f"{fix} until=prepare lists them all in rejected.jsonl.")
-    if data.responses == "generate":
+        return Finding(status, message, f"{_fix(seen)} until=prepare lists them all in rejected.jsonl.")
+    prompts = sum(sample.generate for sample in seen.samples)
+    if prompts == len(seen.samples):
         content = f"prompts of {seen.mean_prompt_tokens:.0f} tokens on average, which the target will answer"
+    elif prompts:
+        content = f"samples, {prompts} of them prompts that the target will answer"
     else:
         content = f"samples with {seen.mean_supervised_tokens:.0f} supervised tokens on average"
-    rest = f" {rejected} are rejected." if rejected else ""
-    return Finding("pass", f"The first {seen.rows} rows give {len(seen.samples)} {content}.{rest}")
+    message = f"The first {seen.rows} rows give {len(seen.samples)} {content}."
+    message += f" {tally.merged} are earlier requests of a session." * bool(tally.merged)
+    message += f" {rejected} are rejected." * bool(rejected)
+    if tally.fitting.total() > data.max_rejected * (seen.rows - tally.merged):
+        advice = length_advice(sorted(tally.fitting.items()))
+        return Finding("warn", f"{message} Many are cut at data.max_length={data.max_length}.", advice)
+    return Finding("pass", message)
+
+
+def _reasons(tally: Tally) -> str:
+    return list_reasons(tally.rejected, tally.first)
+
+
+def _fix(seen: Preview) -> str:
+    return rejection_fix(seen.tally.rejected, sorted(seen.tally.fitting.items()), bool(seen.samples))

@@ -32,6 +32,7 @@ class Packed:
     conversation: str | None
     truncated: bool
     label: str | None = None  # from its row's `source` or `category` column
+    served: bool = False  # its answers are those to logged requests
 
 
 def prompt_digest(ids: list[int]) -> str:
@@ -82,6 +83,7 @@ class SampleWriter:
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536;"
             f"CREATE TABLE samples (prompt, {_COLUMNS}, UNIQUE (id));"
             "CREATE TABLE labels (id PRIMARY KEY, label);"
+            "CREATE TABLE served (id PRIMARY KEY);"
         )
         self.counts = dict.fromkeys(
             ("samples", "held_out", "duplicates", "tokens", "supervised_tokens", "truncated"), 0
@@ -98,6 +100,8 @@ class SampleWriter:
             return
         if held_out and packed.label:
             self._database.execute("INSERT INTO labels VALUES (?, ?)", (packed.id, packed.label))
+        if held_out and packed.served:
+            self._database.execute("INSERT INTO served VALUES (?)", (packed.id,))
         self.counts["samples"] += 1
         self.counts["held_out"] += held_out
         self.counts["tokens"] += len(packed.loss_mask)
@@ -118,7 +122,7 @@ class SampleSet:
         self.folder = folder
         facts = read_json(folder / _SUMMARY)
         self.summary: dict[str, Any] = facts["summary"]
-        self.first_rejections: dict[str, str] = facts["first_rejections"]  # where and why, for each reason
+        self.first_rejections: dict[str, str] = facts["first_rejections"]  # where, by reason and by loss
         self.stop_token_ids: list[int] = facts["stop_token_ids"]
         self.tokenizer_probe: tuple[str, list[int]] = tuple(facts["tokenizer_probe"])
         self.rejected_path = folder / REJECTED
@@ -164,9 +168,17 @@ class SampleSet:
         ]
 
     def labels(self) -> dict[str, str]:
-        """Of the held-out samples that have one. The first release stored none."""
-        stored = self._select("SELECT 1 FROM sqlite_master WHERE name = 'labels'")
-        return dict(self._select("SELECT id, label FROM labels")) if stored else {}
+        """Of the held-out samples that have one."""
+        return dict(self._table("labels"))
+
+    def served(self) -> set[str]:
+        """The held-out samples whose answers are those to logged requests."""
+        return {id for (id,) in self._table("served")}
+
+    def _table(self, name: str) -> list[Any]:
+        """One that the first release did not store."""
+        stored = self._select("SELECT 1 FROM sqlite_master WHERE name = ?", name)
+        return self._select(f"SELECT * FROM {name}") if stored else []
 
     def sources(self) -> dict[str, str]:
         """For each held-out sample, its label, or else its file's name; the path if two share that."""

@@ -1,0 +1,203 @@
+"""The request and the response in a row of a log, however they are wrapped.
+
+Loggers differ in their envelopes far more than the APIs do in what is inside. So both are searched for by
+their own keys, in a row's objects and in objects that it holds as JSON text.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from eagle3pipe.data.columns import (
+    ROLE_KEYS,
+    USUAL_NAMES,
+    along,
+    by_plain_name,
+    first_of,
+    is_blank,
+    opened,
+    plain_name,
+)
+from eagle3pipe.data.rows import BadRow
+from eagle3pipe.settings.data import RowPart
+
+Fields = dict[str, Any]
+
+_DEPTH = 3
+_PROMPTS = (*USUAL_NAMES["messages"], *USUAL_NAMES["prompt"], *USUAL_NAMES["context"])
+_ENDINGS = ("finish_reason", "stop_reason", "done_reason", "status")
+_UNFINISHED = {
+    "length",
+    "max_tokens",
+    "model_context_window_exceeded",
+    "incomplete",
+    "abort",
+    "content_filter",
+}
+_SESSIONS = ("session_id", "conversation_id", "thread_id")
+_SWITCHES = {  # of thinking: where each API has it, and the values that turn it off
+    "chat_template_kwargs.thinking": (False,),
+    "chat_template_kwargs.enable_thinking": (False,),
+    "enable_thinking": (False,),
+    "thinking.type": ("disabled",),
+    "thinking": (False,),
+    "reasoning.enabled": (False,),
+    "reasoning.effort": ("none",),
+    "reasoning_effort": ("none",),
+    "generation_config.thinking_config.thinking_budget": (0,),
+    "config.thinking_config.thinking_budget": (0,),
+}
+
+
+@dataclass(frozen=True)
+class Response:
+    entries: list[Any]  # a message, or the items that make one
+    cut: bool
+    whole: Fields  # with its other choices and all else
+
+
+@dataclass(frozen=True)
+class Exchange:
+    fields: Fields  # the row's columns, with those of its request among them
+    response: Response | None
+    cut: bool  # the answer ended at a limit
+    logged: bool  # the row is a request that was really served
+
+
+def is_cut(fields: Mapping[str, Any]) -> bool:
+    return any(str(fields[key]).lower() in _UNFINISHED for key in _ENDINGS if key in fields)
+
+
+def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
+    """`named` is data.columns. What a dotted path leads to becomes a column of that name."""
+    top = by_plain_name(row)
+    names = {part: plain_name(name) for part, name in named.items()}
+    ways = {part: [top, top[name]] if name in top else along(top, name) for part, name in names.items()}
+    given = {names[part]: way[-1] for part, way in ways.items() if way}
+    if way := ways.get("messages") or ways.get("prompt"):
+        inner = _find_request({"": way[-1]}) if ways.get("messages") else None
+        request = inner or (way[-2] if isinstance(way[-2], dict) and way[-2] is not top else None)
+        if inner:
+            given[names["messages"]] = first_of(inner, ("messages", "contents", "input"))
+    else:
+        request = None if _has_text(top, _PROMPTS) else _find_request(top)
+    if "answer" in ways:
+        response = _find_response({"": ways["answer"][-1]}) if ways["answer"] else None
+    else:
+        response = _find_response(top, own_only=_has_text(top, USUAL_NAMES["answer"]))
+    logged = bool(request or response)
+    if request:  # the envelope's own `input` or `user` is no prompt
+        top = {name: value for name, value in top.items() if name not in _PROMPTS}
+    fields = _in_usual_columns(top | (request or {}), logged) | given
+    holders = [top, *(each for each in ways.get("answer", []) if isinstance(each, dict))]
+    return Exchange(fields, response, any(map(is_cut, holders)) or bool(response and response.cut), logged)
+
+
+def thinking_of(fields: Fields) -> bool | None:
+    """The row's own switch. A level of effort above none leaves it to the model."""
+    for holder in filter(None, [fields, _as_object(fields.get("extra_body"))]):
+        for path, off in _SWITCHES.items():
+            if path.partition(".")[0] in holder and (way := along(holder, path)):
+                if way[-1] in off:
+                    return False
+                if way[-1] is True or way[-1] == "enabled":
+                    return True
+    return None
+
+
+def session_of(fields: Fields) -> str | None:
+    for holder in filter(None, [fields, _as_object(fields.get("metadata"))]):
+        if isinstance(name := first_of(holder, _SESSIONS), str | int) and not is_blank(name):
+            return str(name)
+    return None
+
+
+def _in_usual_columns(fields: Fields, logged: bool) -> Fields:
+    if not is_blank(fields.get("previous_response_id")):
+        raise BadRow(
+            "history not in the row",
+            "with previous_response_id the server holds the earlier turns; log each request's whole input",
+        )
+    contents = opened(fields.get("contents"))
+    if _has_parts(contents) and is_blank(fields.get("messages")):
+        fields["messages"] = contents
+    elif logged and isinstance(contents, str):
+        fields.setdefault("input", contents)
+    if "input" in fields and (logged or "model" in fields):
+        fields.pop("user", None)  # there it names whoever sent the request
+    instructions = fields.get("instructions")
+    system = fields.get("system_instruction") or (instructions if isinstance(instructions, str) else None)
+    if system and is_blank(first_of(fields, USUAL_NAMES["system"])):
+        fields["system"] = system
+    return fields
+
+
+def _as_object(value: object) -> Fields | None:
+    return by_plain_name(value) if isinstance(value := opened(value), dict) else None
+
+
+def _has_text(fields: Fields, names: tuple[str, ...]) -> bool:
+    """In one of these columns, and not just another envelope."""
+    values = (fields[name] for name in names if name in fields and name != "user")
+    return any(not is_blank(value) and not _is_envelope(opened(value)) for value in values)
+
+
+def _is_envelope(value: object) -> bool:
+    """An object that is not itself a message, or the lists of a conversation's speakers and texts."""
+    return isinstance(value, dict) and ("stop_reason" in value or value.keys().isdisjoint(ROLE_KEYS))
+
+
+def _has_parts(contents: object) -> bool:
+    first = contents[0] if isinstance(contents, list) and contents else contents
+    return isinstance(first, dict) and "parts" in first
+
+
+def _objects(fields: Fields) -> Iterator[Fields]:
+    """The nearest first."""
+    level = [fields]
+    for _ in range(_DEPTH):
+        level = [found for each in level for value in each.values() if (found := _as_object(value))]
+        yield from level
+
+
+def _find_request(row: Fields) -> Fields | None:
+    """An `input` is common elsewhere, so it needs a sign that it is a request's."""
+    found = list(_objects(row))
+    listing = (
+        each
+        for each in found
+        if isinstance(opened(each.get("messages")), list) or _has_parts(each.get("contents"))
+    )
+    named = filter(None, (_as_object(row.get(name)) for name in ("request", "body")))
+    others = chain(named, (each for each in found if "model" in each))
+    return next(
+        chain(listing, (each for each in others if _has_text(each, ("input", "contents", "prompt")))), None
+    )
+
+
+def _find_response(row: Fields, own_only: bool = False) -> Response | None:
+    found = _response(row)
+    return found or (None if own_only else next(filter(None, map(_response, _objects(row))), None))
+
+
+def _response(fields: Fields) -> Response | None:
+    listed = opened(first_of(fields, ("choices", "candidates")))
+    choice = (_as_object(listed[0]) if isinstance(listed, list) and listed else None) or fields
+    output, message, content = opened(fields.get("output")), choice.get("message"), choice.get("content")
+    if isinstance(message, dict) and (choice is not fields or message.get("role") == "assistant"):
+        entries = [message]
+    elif choice is not fields and ("finish_reason" in choice or _has_parts(content)):
+        entries = [content if isinstance(content, dict) else {"content": choice.get("text")}]
+    elif isinstance(output, list) and output and all(map(_is_output_item, output)):
+        entries = output
+    elif "content" in fields and ("stop_reason" in fields or fields.get("type") == "message"):
+        entries = [{"content": content}]
+    else:
+        return None
+    return Response(entries, is_cut(choice) or is_cut(fields), fields)
+
+
+def _is_output_item(item: object) -> bool:
+    kind = str(item.get("type")) if isinstance(item, dict) else ""
+    return kind in ("message", "reasoning") or kind.endswith("_call")

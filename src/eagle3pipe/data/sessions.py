@@ -1,0 +1,215 @@
+"""The requests of a session, merged. Each repeats the one before, so only the longest is tokenized.
+
+Rows are first entered in a scratch database, under the digests of their answers. A row whose last answer
+another row holds too has joined that one. The others are then converted in input order, and each answer is
+supervised by the first that holds it as it was written.
+"""
+
+import pickle
+import sqlite3
+import tempfile
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.data.answer_keys import AnswerKey, digest
+from eagle3pipe.data.convert import Converted, Converter, Task, Trace
+from eagle3pipe.data.rows import BadRow, Row
+from eagle3pipe.data.tally import Outcome, Patience
+from eagle3pipe.data.workers import Workers
+from eagle3pipe.progress import track
+
+# An answer is `written` if a row ends with it, and `followed` if one goes on from it.
+_SCHEMA = """
+PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -131072;
+CREATE TABLE waiting (number INTEGER PRIMARY KEY, place, entry);
+CREATE TABLE joined (exact, number, place, PRIMARY KEY (exact, number)) WITHOUT ROWID;
+CREATE TABLE exact (key INTEGER PRIMARY KEY, batch, row, written, joined);
+CREATE TABLE loose (key INTEGER PRIMARY KEY, written, followed);
+CREATE TABLE supervised (key INTEGER PRIMARY KEY);
+CREATE TABLE sides (key INTEGER PRIMARY KEY, prompt);
+"""
+
+
+def outcomes_of(
+    converter: Converter,
+    rows: Iterator[tuple[int, Row]],
+    scratch: Path | None,
+    lacking: Callable[[], float],
+    max_rejected: float,
+) -> Generator[Outcome, None, None]:
+    """One for each row. Close the generator to stop early. Without a `scratch` folder, memory is used.
+
+    Rows are read in batches, each only until it promises the samples that are `lacking`. A later batch cannot
+    change a sample that is made, so it only leaves out the answers that are supervised already.
+    """
+    with closing(_Sessions(scratch)) as sessions, closing(Workers(converter)) as workers:
+        traced = workers.map(Converter.trace, (Task(source, row) for source, row in rows))
+        patience, more = Patience(max_rejected), True
+        while more:
+            more = False
+            with track("read", None, "rows", patience.rows) as progress:
+                for task, trace in traced:
+                    if isinstance(trace, BadRow) and not sessions.open:
+                        yield Outcome(task.row, rejection=trace)
+                    else:
+                        sessions.enter(task, trace)
+                    patience.count(trace if isinstance(trace, BadRow) else None)
+                    if patience.rows % 256 == 0:
+                        progress.update(patience.rows)
+                    if more := bool(sessions.open) and (sessions.open >= lacking() or patience.is_lost):
+                        break
+                progress.update(patience.rows)
+            yield from sessions.drain(workers)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Of a row that is being converted."""
+
+    trace: Trace
+    links: list[int]  # what it has in common with the other samples of its session
+    altered: bool = False  # its history differs from the earlier requests and their answers
+
+
+class _Sessions:
+    def __init__(self, scratch: Path | None) -> None:
+        if scratch is None:
+            self._database = sqlite3.connect(":memory:")
+        else:
+            with tempfile.NamedTemporaryFile(dir=scratch) as file:  # without a name, no crash can leave it
+                self._database = sqlite3.connect(file.name)
+        self._database.executescript(_SCHEMA)
+        self._run = self._database.execute
+        self._batch = self._entered = 0
+        self.open = 0  # rows that wait to be converted
+
+    def close(self) -> None:
+        self._database.close()
+
+    def enter(self, task: Task, trace: Trace | BadRow) -> None:
+        self._entered += 1
+        number, losses = self._entered, [] if isinstance(trace, BadRow) else trace.losses
+        place = pickle.dumps((task.row.file, task.row.number, losses))
+        if isinstance(trace, Trace) and trace.answers and self._is_held(trace, number):
+            self._run("INSERT INTO joined VALUES (?, ?, ?)", (trace.answers[-1].exact, number, place))
+            return
+        self.open += isinstance(trace, Trace)
+        entry = pickle.dumps((task, trace) if isinstance(trace, Trace) else trace)
+        self._run("INSERT INTO waiting VALUES (?, ?, ?)", (number, place, entry))
+
+    def _is_held(self, trace: Trace, number: int) -> bool:
+        """Notes its answers from the last one back. Where one is held already, so are all before it."""
+        for answer in reversed(trace.answers):
+            last = answer is trace.answers[-1]
+            written = last and trace.ends_with_answer
+            self._run(
+                "INSERT INTO loose VALUES (?1, ?2, ?3) "
+                "ON CONFLICT DO UPDATE SET written = written OR ?2, followed = followed OR ?3",
+                (answer.loose, written, not last),
+            )
+            found = self._one("SELECT batch, row, written FROM exact WHERE key = ?", answer.exact)
+            batch, row, was_written = found or (None, None, False)
+            if batch != self._batch:
+                values = (answer.exact, self._batch, number if last else None, written or was_written)
+                self._run("INSERT OR REPLACE INTO exact VALUES (?, ?, ?, ?, 0)", values)
+                continue
+            if last:
+                self._run(
+                    "UPDATE exact SET written = written OR ?, joined = 1 WHERE key = ?",
+                    (written, answer.exact),
+                )
+            elif row is not None:  # this row goes on from that one
+                self._run(
+                    "INSERT INTO joined SELECT ?, number, place FROM waiting WHERE number = ?",
+                    (answer.exact, row),
+                )
+                self._run("DELETE FROM waiting WHERE number = ?", (row,))
+                self._run("UPDATE exact SET row = NULL, joined = 1 WHERE key = ?", (answer.exact,))
+                self.open -= 1
+            return last
+        return False
+
+    def drain(self, workers: Workers) -> Iterator[Outcome]:
+        plans: deque[_Plan] = deque()
+        for task, converted in workers.map(Converter.convert, self._tasks(plans)):
+            yield from self._outcomes(task, plans.popleft(), converted)
+        self._database.executescript("DELETE FROM waiting; DELETE FROM joined;")
+        self._batch, self.open = self._batch + 1, 0
+
+    def _tasks(self, plans: deque[_Plan]) -> Iterator[Task]:
+        for place, entry in self._run("SELECT place, entry FROM waiting ORDER BY number"):
+            if isinstance(content := pickle.loads(entry), BadRow):  # it only keeps its place among the others
+                plans.append(_Plan(Trace([], False, None, []), []))
+                file, line, _ = pickle.loads(place)
+                yield Task(0, Row(file, line, content))
+                continue
+            task, plan = self._planned(*content)
+            plans.append(plan)
+            yield task
+
+    def _planned(self, task: Task, trace: Trace) -> tuple[Task, _Plan]:
+        supervised, joined, shared, altered = [], [], [], False
+        for number, answer in enumerate(trace.answers):
+            written, has_joined = self._one("SELECT written, joined FROM exact WHERE key = ?", answer.exact)
+            like_written, followed = self._one(
+                "SELECT written, followed FROM loose WHERE key = ?", answer.loose
+            )
+            supervised.append(self._claims(answer, written, like_written))
+            altered |= like_written and not written
+            if has_joined:
+                joined.append(number)
+                self._run("UPDATE exact SET joined = 0 WHERE key = ?", (answer.exact,))
+            if like_written and followed:
+                shared.append(answer.loose)
+        links = [digest(trace.session)] * (trace.session is not None) + shared[:1]
+        return replace(task, supervised=supervised, joined=tuple(joined)), _Plan(trace, links, altered)
+
+    def _claims(self, answer: AnswerKey, written: bool, like_written: bool) -> bool:
+        """A client's altered copy, such as one without reasoning, leaves it to the request that got it."""
+        if not written and (like_written or not answer.supervised):
+            return False
+        key = answer.exact if written else answer.in_setting
+        return bool(self._run("INSERT OR IGNORE INTO supervised VALUES (?)", (key,)).rowcount)
+
+    def _outcomes(self, task: Task, plan: _Plan, converted: Converted) -> Iterator[Outcome]:
+        """The samples come last, since their reader may stop at them."""
+        fault, samples = converted.fault, converted.samples
+        held = converted.sound if fault else len(plan.trace.answers)
+        own = None if fault else Outcome(task.row, losses=plan.trace.losses, duplicates=int(not samples))
+        if fault:
+            yield Outcome(task.row, rejection=fault)
+        for number in task.joined:
+            query = "SELECT place FROM joined WHERE exact = ? ORDER BY number"
+            for (place,) in self._run(query, (plan.trace.answers[number].exact,)):
+                file, line, losses = pickle.loads(place)
+                outcome = Outcome(Row(file, line, {}), losses=losses)
+                if number >= held:
+                    yield Outcome(outcome.row, rejection=fault)
+                elif number < held - 1:
+                    yield replace(outcome, merged=True, saved_tokens=converted.tokens.get(number, 0))
+                elif own is None:
+                    own = outcome
+                else:
+                    yield replace(outcome, duplicates=len(samples) or 1)
+        if own is not None:
+            side = self._side(plan.links, samples[0].prompt) if samples else ""
+            losses = sorted(converted.losses.union(own.losses))
+            yield replace(
+                own, samples=samples, side=side, losses=losses, fits=converted.fits, altered=plan.altered
+            )
+
+    def _side(self, links: list[int], prompt: str) -> str:
+        """The first prompt of the session's first sample. Others may differ in tools or system text."""
+        known = (self._one("SELECT prompt FROM sides WHERE key = ?", link) for link in links)
+        (side,) = next(filter(None, known), [prompt])
+        self._database.executemany(
+            "INSERT OR IGNORE INTO sides VALUES (?, ?)", ((link, side) for link in links)
+        )
+        return str(side)
+
+    def _one(self, query: str, key: int) -> Any:
+        return self._run(query, (key,)).fetchone()
