@@ -96,11 +96,9 @@ def main() -> None:
             ]
             merged, gigabytes = SampleSet(folder), sum(path.stat().st_size for path in log.iterdir()) / 1e9
             same = "yes" if ids_of(merged) == ids_of(SampleSet(last)) else "NO"
-        counts = f"{merged.summary['tokens']:,} | {merged.summary['saved_tokens']:,}"
-        print(
-            f"| {size:,} | {gigabytes:.2f} GB | {counts} | {same} | {wall:.0f} s | {cpu:.0f} s | {peak / 1e9:.2f} GB |",
-            flush=True,
-        )
+        tokens, saved = merged.summary["tokens"], merged.summary["saved_tokens"]
+        print(f"| {size:,} | {gigabytes:.2f} GB | {tokens:,} | {saved:,} | {same} ", end="")
+        print(f"| {wall:.0f} s | {cpu:.0f} s | {peak / 1e9:.2f} GB |", flush=True)
         times.append((wall, cpu))
     (small_wall, small_cpu), (wall, cpu) = times
     print(f"\nWall time grew {wall / small_wall:.1f} times, CPU time {cpu / small_cpu:.1f} times.")

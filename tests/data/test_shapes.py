@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from eagle3pipe.data.convert import Converter
 from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Row
-from eagle3pipe.data.sessions import outcomes_of
+from eagle3pipe.data.sessions import fates_of
 from eagle3pipe.data.shapes import Reading, read_row
 from eagle3pipe.settings.data import Source
 from tests.data.examples import alarm, assistant, turns, user
@@ -165,6 +165,6 @@ def test_any_value_anywhere_gives_samples_or_a_rejection(thinker, value):
     for generate in (True, False):
         converter = Converter(thinker.chat, [Reading(Source(), not generate)], 2048, 8)
         numbered = ((0, Row("file", number, json.dumps(row))) for number, row in enumerate(rows))
-        outcomes = list(outcomes_of(converter, numbered, None, lambda: 99, 1))
-        assert sorted(outcome.row.number for outcome in outcomes) == list(range(len(rows)))
-        assert all(generate or 1 in packed.loss_mask for each in outcomes for packed in each.samples)
+        fates = list(fates_of(converter, numbered, None, lambda: 99, 1))
+        assert sorted(fate.row.number for fate in fates) == list(range(len(rows)))
+        assert all(generate or 1 in packed.loss_mask for each in fates for packed in each.samples)

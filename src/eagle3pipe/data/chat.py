@@ -39,7 +39,7 @@ def load_chat(model: ModelSettings, target: Target) -> "Chat":
 
 
 @dataclass
-class Answered:
+class KeptAnswers:
     """The sequences that hold a conversation's own answers."""
 
     sequences: list[Tokens] = field(default_factory=list)
@@ -108,9 +108,9 @@ class Chat:
         """For the answer at index `end`: all its ids, or at least `limit` of them."""
         return self._encode_start(self._render_prompt(conversation, end), limit)
 
-    def with_answers(self, conversation: Conversation, limit: int) -> Answered:
+    def with_answers(self, conversation: Conversation, limit: int) -> KeptAnswers:
         """A sequence goes on for as long as the next prompt starts with it. The last may exceed `limit`."""
-        template, messages, found = self.template_of(conversation), conversation.messages, Answered()
+        template, messages, found = self.template_of(conversation), conversation.messages, KeptAnswers()
         supervised = [index for index in conversation.answers if CONTEXT not in messages[index]]
         if any(_is_empty(messages[index], template) for index in supervised):
             raise BadRow(

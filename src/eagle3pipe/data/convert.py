@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from eagle3pipe.data.adaptation import adapt
 from eagle3pipe.data.answer_keys import AnswerKey, answer_keys
-from eagle3pipe.data.chat import REASONING_LEFT_OUT, Answered, Chat, script_of, with_stand_ins
+from eagle3pipe.data.chat import REASONING_LEFT_OUT, Chat, KeptAnswers, script_of, with_stand_ins
 from eagle3pipe.data.messages import CONTEXT
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.shapes import Conversation, Reading, read_row
@@ -160,7 +160,7 @@ class Converter:
         if not kept:
             return Converted([self._prompt(first_prompt(tokens), None)])
         fits = self._fitting(len(tokens.input_ids))
-        return Converted(self._answered(Answered([tokens]), fits, None), fits=fits)
+        return Converted(self._answered(KeptAnswers([tokens]), fits, None), fits=fits)
 
     def _fitting(self, length: int) -> int:
         """A round data.max_length for that many tokens. 0 if this one has room, or can be no higher."""
@@ -183,7 +183,7 @@ class Converter:
         self._check_vocabulary(ids)
         return pack(ids, None, prompt_digest(ids), conversation)
 
-    def _answered(self, answered: Answered, fits: int, prompt: list[int] | None) -> list[Packed]:
+    def _answered(self, answered: KeptAnswers, fits: int, prompt: list[int] | None) -> list[Packed]:
         limit, sequences, samples = self.max_length, answered.sequences, []
         for tokens in sequences:
             ids, mask = tokens.input_ids[:limit], tokens.loss_mask[:limit]

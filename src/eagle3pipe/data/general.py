@@ -12,7 +12,7 @@ from pathlib import Path
 from eagle3pipe.data.chat import Chat
 from eagle3pipe.data.convert import Converter
 from eagle3pipe.data.inputs import GENERAL_PATH, pinned_commit
-from eagle3pipe.data.sessions import outcomes_of
+from eagle3pipe.data.sessions import fates_of
 from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import read_source
@@ -39,12 +39,12 @@ def add_general(
         return wanted - counts["samples"] + before["samples"]
 
     tasks = ((0, row) for row in drawn(rows, wanted, run_dir))
-    with closing(outcomes_of(converter, tasks, run_dir, lacking, 1)) as outcomes:
-        for outcome in outcomes:
-            row = outcome.row
-            if outcome.rejection:
-                rejection = rejection or f" {row.file}:{row.number}: {outcome.rejection.detail}."
-            for packed in outcome.samples:  # a prompt to be answered is one sample
+    with closing(fates_of(converter, tasks, run_dir, lacking, 1)) as fates:
+        for fate in fates:
+            row = fate.row
+            if fate.rejection:
+                rejection = rejection or f" {row.file}:{row.number}: {fate.rejection.detail}."
+            for packed in fate.samples:  # a prompt to be answered is one sample
                 usable = True
                 if not is_held_out(packed.prompt):
                     writer.add(packed, row.file, row.number, False)

@@ -17,11 +17,11 @@ from eagle3pipe.data.convert import Converter, first_prompt
 from eagle3pipe.data.general import add_general
 from eagle3pipe.data.inputs import pinned_commit, prompt_source
 from eagle3pipe.data.rows import Row
-from eagle3pipe.data.sessions import outcomes_of
+from eagle3pipe.data.sessions import fates_of
 from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import estimate_rows, interleave, read_in_turns, read_source
-from eagle3pipe.data.tally import Outcome, Tally, length_advice, list_reasons, rejection_fix
+from eagle3pipe.data.tally import Fate, Tally, length_advice, list_reasons, rejection_fix
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import atomic
 from eagle3pipe.progress import track
@@ -35,7 +35,7 @@ from eagle3pipe.target.facts import Target
 log = logging.getLogger(__name__)
 
 # From a function that tells how many samples are still lacking.
-_Outcomes = Callable[[Callable[[], float]], Generator[Outcome, None, None]]
+_Fates = Callable[[Callable[[], float]], Generator[Fate, None, None]]
 
 
 class HoldOut:
@@ -78,10 +78,10 @@ def prepare_samples(
         streams = [drawn(stream, data.max_samples, run_dir) for stream in streams]
     rows = interleave(streams, [entry.weight for entry in data.mix] or [1])
     split, chat = HoldOut(data), converter.chat
-    outcomes = partial(outcomes_of, converter, rows, run_dir, max_rejected=data.max_rejected)
+    fates = partial(fates_of, converter, rows, run_dir, max_rejected=data.max_rejected)
     top_up = partial(add_general, data=data, chat=chat, is_held_out=split.is_held_out, run_dir=run_dir)
     samples = _store(
-        outcomes, split.holds_out, data.max_samples, data, chat, folder, _name(data), confirm, top_up
+        fates, split.holds_out, data.max_samples, data, chat, folder, _name(data), confirm, top_up
     )
     check_rejections(samples, data)
     log.info("Prepared %s.", describe(samples))
@@ -107,8 +107,8 @@ def prepare_evaluation(
     source = prompt_source(evaluate, data)
     rows = read_in_turns(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
     converter, name = _prompt_converter(source, data, chat), f"evaluate.path={evaluate.path}"
-    outcomes = partial(outcomes_of, converter, rows, folder.parents[1], max_rejected=data.max_rejected)
-    prompts = _store(outcomes, _always, evaluate.max_samples, data, chat, folder, name, confirm)
+    fates = partial(fates_of, converter, rows, folder.parents[1], max_rejected=data.max_rejected)
+    prompts = _store(fates, _always, evaluate.max_samples, data, chat, folder, name, confirm)
     if prompts.summary["rejected"]:
         log.warning("%s gave %s; see %s.", name, describe(prompts), prompts.rejected_path)
     _warn_of_losses(prompts, name)
@@ -196,13 +196,13 @@ def preview(
         return (limit or math.inf) - len(samples)
 
     first = islice(interleave(streams, weights or [1]), rows)
-    with closing(outcomes_of(converter, first, None, lacking, data.max_rejected)) as outcomes:
-        for outcome in outcomes:
-            tally.add(outcome)
-            for packed in outcome.samples:
+    with closing(fates_of(converter, first, None, lacking, data.max_rejected)) as fates:
+        for fate in fates:
+            tally.add(fate)
+            for packed in fate.samples:
                 if packed.id not in samples:
-                    side = split.holds_out(outcome.side, held)
-                    samples[packed.id] = unpack(packed, outcome.row.file, outcome.row.number, side)
+                    side = split.holds_out(fate.side, held)
+                    samples[packed.id] = unpack(packed, fate.row.file, fate.row.number, side)
                     held += side
             if lacking() <= 0:
                 break
@@ -234,7 +234,7 @@ def _always(prompt: str, held_so_far: int) -> bool:
     return True
 
 
-def _held_out_prompts(samples: SampleSet) -> Generator[Outcome, None, None]:
+def _held_out_prompts(samples: SampleSet) -> Generator[Fate, None, None]:
     """Of a logged session, any one of its requests: the first ones alone would all be short."""
     labels, served = samples.labels(), samples.served()
     for sample in map(samples.get, samples.ids(held_out=True)):
@@ -245,11 +245,11 @@ def _held_out_prompts(samples: SampleSet) -> Generator[Outcome, None, None]:
         elif not sample.generate:
             ids = first_prompt(Tokens(ids, sample.loss_mask))
         packed = pack(ids, None, prompt_digest(ids), sample.conversation)
-        yield Outcome(Row(sample.source, sample.row, {}), [replace(packed, label=labels.get(sample.id))])
+        yield Fate(Row(sample.source, sample.row, {}), [replace(packed, label=labels.get(sample.id))])
 
 
 def _store(
-    outcomes_for: _Outcomes,
+    fates_for: _Fates,
     holds_out: Callable[[str, int], bool],
     limit: int | None,
     data: DataSettings,
@@ -269,17 +269,17 @@ def _store(
         with (
             (temporary / REJECTED).open("w") as listing,
             track("prepare", limit, "samples") as progress,
-            closing(outcomes_for(lambda: (limit or math.inf) - counts["samples"])) as outcomes,
+            closing(fates_for(lambda: (limit or math.inf) - counts["samples"])) as fates,
         ):
-            for outcome in outcomes:
-                tally.add(outcome)
-                row, error = outcome.row, outcome.rejection
+            for fate in fates:
+                tally.add(fate)
+                row, error = fate.row, fate.rejection
                 if error:
                     entry = {"file": row.file, "line": row.number, "reason": error.reason}
                     listing.write(json.dumps(entry | {"detail": error.detail}) + "\n")
-                for packed in outcome.samples:
+                for packed in fate.samples:
                     if counts["samples"] != limit:
-                        writer.add(packed, row.file, row.number, holds_out(outcome.side, counts["held_out"]))
+                        writer.add(packed, row.file, row.number, holds_out(fate.side, counts["held_out"]))
                 if counts["samples"] == limit or tally.patience.is_lost:
                     break
                 if tally.patience.rows % 256 == 0:

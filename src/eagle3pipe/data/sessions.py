@@ -18,7 +18,7 @@ from typing import Any
 from eagle3pipe.data.answer_keys import AnswerKey, digest
 from eagle3pipe.data.convert import Converted, Converter, Task, Trace
 from eagle3pipe.data.rows import BadRow, Row
-from eagle3pipe.data.tally import Outcome, Patience
+from eagle3pipe.data.tally import Fate, Patience
 from eagle3pipe.data.workers import Workers
 from eagle3pipe.progress import track
 
@@ -34,13 +34,13 @@ CREATE TABLE sides (key INTEGER PRIMARY KEY, prompt);
 """
 
 
-def outcomes_of(
+def fates_of(
     converter: Converter,
     rows: Iterator[tuple[int, Row]],
     scratch: Path | None,
     lacking: Callable[[], float],
     max_rejected: float,
-) -> Generator[Outcome, None, None]:
+) -> Generator[Fate, None, None]:
     """One for each row. Close the generator to stop early. Without a `scratch` folder, memory is used.
 
     Rows are read in batches, each only until it promises the samples that are `lacking`. A later batch cannot
@@ -54,7 +54,7 @@ def outcomes_of(
             with track("read", None, "rows", patience.rows) as progress:
                 for task, trace in traced:
                     if isinstance(trace, BadRow) and not sessions.open:
-                        yield Outcome(task.row, rejection=trace)
+                        yield Fate(task.row, rejection=trace)
                     else:
                         sessions.enter(task, trace)
                     patience.count(trace if isinstance(trace, BadRow) else None)
@@ -133,10 +133,10 @@ class _Sessions:
             return last
         return False
 
-    def drain(self, workers: Workers) -> Iterator[Outcome]:
+    def drain(self, workers: Workers) -> Iterator[Fate]:
         plans: deque[_Plan] = deque()
         for task, converted in workers.map(Converter.convert, self._tasks(plans)):
-            yield from self._outcomes(task, plans.popleft(), converted)
+            yield from self._fates(task, plans.popleft(), converted)
         self._database.executescript("DELETE FROM waiting; DELETE FROM joined;")
         self._batch, self.open = self._batch + 1, 0
 
@@ -175,26 +175,26 @@ class _Sessions:
         key = answer.exact if written else answer.in_setting
         return bool(self._run("INSERT OR IGNORE INTO supervised VALUES (?)", (key,)).rowcount)
 
-    def _outcomes(self, task: Task, plan: _Plan, converted: Converted) -> Iterator[Outcome]:
+    def _fates(self, task: Task, plan: _Plan, converted: Converted) -> Iterator[Fate]:
         """The samples come last, since their reader may stop at them."""
         fault, samples = converted.fault, converted.samples
         held = converted.sound if fault else len(plan.trace.answers)
-        own = None if fault else Outcome(task.row, losses=plan.trace.losses, duplicates=int(not samples))
+        own = None if fault else Fate(task.row, losses=plan.trace.losses, duplicates=int(not samples))
         if fault:
-            yield Outcome(task.row, rejection=fault)
+            yield Fate(task.row, rejection=fault)
         for number in task.joined:
             query = "SELECT place FROM joined WHERE exact = ? ORDER BY number"
             for (place,) in self._run(query, (plan.trace.answers[number].exact,)):
                 file, line, losses = pickle.loads(place)
-                outcome = Outcome(Row(file, line, {}), losses=losses)
+                fate = Fate(Row(file, line, {}), losses=losses)
                 if number >= held:
-                    yield Outcome(outcome.row, rejection=fault)
+                    yield Fate(fate.row, rejection=fault)
                 elif number < held - 1:
-                    yield replace(outcome, merged=True, saved_tokens=converted.tokens.get(number, 0))
+                    yield replace(fate, merged=True, saved_tokens=converted.tokens.get(number, 0))
                 elif own is None:
-                    own = outcome
+                    own = fate
                 else:
-                    yield replace(outcome, duplicates=len(samples) or 1)
+                    yield replace(fate, duplicates=len(samples) or 1)
         if own is not None:
             side = self._side(plan.links, samples[0].prompt) if samples else ""
             losses = sorted(converted.losses.union(own.losses))

@@ -17,8 +17,8 @@ _ROWS_IN_A_LARGE_ONE = 1000  # in the time that it takes to read
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Of one row."""
+class Fate:
+    """What became of one row."""
 
     row: Row
     samples: Sequence[Packed] = ()
@@ -65,25 +65,24 @@ class Tally:
         self.fitting: Counter[int] = Counter()  # rows that lack room, by the data.max_length that has it
         self.duplicates = self.merged = self.saved_tokens = self.altered = 0
 
-    def add(self, outcome: Outcome) -> None:
-        place, error = f"{outcome.row.file}:{outcome.row.number}", outcome.rejection
+    def add(self, fate: Fate) -> None:
+        place, error = f"{fate.row.file}:{fate.row.number}", fate.rejection
         self.patience.count(error)
         if error:
             self.rejected[error.reason] += 1
             self.first.setdefault(error.reason, f"{place}: {error.detail}")
         room = len(self.losses) < _MOST_KINDS
         for loss in {
-            each if room or each in self.losses or "`" not in each else _OTHER_FIELDS
-            for each in outcome.losses
+            each if room or each in self.losses or "`" not in each else _OTHER_FIELDS for each in fate.losses
         }:
             self.losses[loss] += 1
             self.first.setdefault(loss, place)
-        if fits := error.fits if error else outcome.fits:
+        if fits := error.fits if error else fate.fits:
             self.fitting[fits] += 1
-        self.duplicates += outcome.duplicates
-        self.merged += outcome.merged
-        self.altered += outcome.altered and bool(outcome.samples)
-        self.saved_tokens += outcome.saved_tokens
+        self.duplicates += fate.duplicates
+        self.merged += fate.merged
+        self.altered += fate.altered and bool(fate.samples)
+        self.saved_tokens += fate.saved_tokens
 
     def summary(self, counts: Mapping[str, int]) -> dict[str, Any]:
         """With the `counts` of the samples that were stored."""
