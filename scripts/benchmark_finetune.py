@@ -55,9 +55,9 @@ def usual_variants(lr: float) -> list[list[str]]:
     ]
 
 
-def run_pipeline(folder: Path, overrides: Sequence[str]) -> Artifacts:
+def run_pipeline(folder: Path, overrides: Sequence[str], named: Sequence[str] = ()) -> Artifacts:
     with hold(folder) as record:
-        run = Run(load_settings([*overrides, f"run.dir={folder}"]), record)
+        run = Run(load_settings([*overrides, f"run.dir={folder}"]), record, named)
         for name in run.stage_names[1:]:
             try:
                 run.run_stage(name)
@@ -101,7 +101,7 @@ def train(folder: Path, overrides: list[str]) -> None:
         stop_engines()  # there is one only if the overrides ask for other states
 
 
-def measure(folder: Path, work: Path) -> dict[str, float]:
+def measure(folder: Path, work: Path, sets: Sequence[str] = SETS) -> dict[str, float]:
     """In a worker: the evaluate stage's replay, without a new process for each set of prompts."""
     import torch
 
@@ -112,7 +112,7 @@ def measure(folder: Path, work: Path) -> dict[str, float]:
     prompts, draft = read_json(work / "prompts.json"), Draft.load(folder / "draft")
     draft.model.cuda() if torch.cuda.is_available() else draft.model.float()
     store, accepted = ShardStore.open(work / "states" / "shards" / prompts["store"]), {}
-    for name in SETS:
+    for name in sets:
         sequences = store.sequences(prompts[name])
         answers = [answer for each in sequences for answer in replay_sequence(draft, each, DRAFT_TOKENS)]
         accepted[name] = summarise(answers, DRAFT_TOKENS)["acceptance_length"] - 1

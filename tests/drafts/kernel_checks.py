@@ -17,7 +17,7 @@ from eagle3pipe.drafts.step.kernels import attention, fp8, loss
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training import muon
 from eagle3pipe.training.learner import Learner
-from tests.drafts.models import conversations, distance, make_batch, make_mla, make_model
+from tests.drafts.models import conversations, distance, make_batch, make_mla, make_model, sliding
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 1e-2) if GPU else ("cpu", torch.float32, 1e-5)
@@ -97,23 +97,26 @@ def test_a_whole_step_that_slices_its_heads(kind, sizes, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("tiles", "heads", "kv_heads", "dim", "extra", "earlier"),
+    ("tiles", "heads", "kv_heads", "dim", "extra", "earlier", "window"),
     [
-        ("large", 4, 1, 128, 0, 0),
-        ("small", 6, 2, 24, 0, 2),
-        ("small", 2, 1, 128, 0, 1),
-        ("wide heads", 1, 1, 256, 0, 1),
-        ("large", 2, 2, 128, 64, 2),
-        ("small", 2, 2, 128, 64, 0),
-        ("small", 2, 1, 24, 6, 1),
+        ("large", 4, 1, 128, 0, 0, None),
+        ("large", 4, 1, 128, 0, 1, 150),
+        ("small", 6, 2, 24, 0, 2, None),
+        ("small", 6, 2, 24, 0, 2, 3),
+        ("small", 2, 1, 128, 0, 1, None),
+        ("small", 2, 1, 128, 0, 0, 40),
+        ("wide heads", 1, 1, 256, 0, 1, None),
+        ("large", 2, 2, 128, 64, 2, None),
+        ("small", 2, 2, 128, 64, 0, None),
+        ("small", 2, 1, 24, 6, 1, None),
     ],
 )
-def test_attention(tiles, heads, kv_heads, dim, extra, earlier, monkeypatch):
+def test_attention(tiles, heads, kv_heads, dim, extra, earlier, window, monkeypatch):
     if tiles != "large" or not GPU:
         monkeypatch.setattr(attention, "shared_memory", lambda _: 2**20 if tiles == "large" else 0)
     masks = [[0] * 140 + [1] * 40 + [0] * 9 + [1] * 3, [1], [0] * 70, [1, 0, 0, 0, 0, 1, 1], [0] * 5]
     found = find_rows(make_batch(masks), 3)
-    rows = Rows(**{name: tensor.to(DEVICE) for name, tensor in vars(found).items()})
+    rows = Rows(**{name: tensor.to(DEVICE) for name, tensor in vars(found).items()}).within(window, earlier)
     count, tokens = len(rows.at), len(rows.positions)
     shapes = [(count, heads), (tokens, 2 * kv_heads), (earlier, count, 2 * kv_heads)]
     inputs = [random(*shape, dim) for shape in shapes]
@@ -181,6 +184,7 @@ def test_muon(shape, monkeypatch):
             {"norm_before_fc": True, "norm_before_residual": True},
             {"optimizer": "adamw", "ttt_steps": 4},
         ),
+        (LLAMA, {"fc_norm": True, "layer": sliding(6)}, {"ttt_steps": 4}),
         (MLA, {"fc_norm": True, "rope_scaling": None}, {"ttt_steps": 4}),
     ],
 )

@@ -49,6 +49,12 @@ def make_model(seed=0, vocabulary=48, train_head=False, layer=None, **options):
     return model
 
 
+def sliding(window):
+    """Keys for a layer's config."""
+    keys = {"layer_types": ["sliding_attention"], "sliding_window": window, "use_sliding_window": True}
+    return keys if window else {}
+
+
 # As the public Kimi draft's, but so short that a test's tokens lie beyond it.
 YARN = {"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16, "beta_fast": 1.0}
 YARN |= {"beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}

@@ -13,7 +13,7 @@ from eagle3pipe.drafts.step.batch import find_rows
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training.learner import Learner
-from tests.drafts.models import conversations, distance, make_batch, make_model, speculators_step
+from tests.drafts.models import conversations, distance, make_batch, make_model, sliding, speculators_step
 
 runs = st.lists(st.tuples(st.booleans(), st.integers(1, 7)), min_size=1, max_size=5)
 documents = st.lists(runs.map(lambda runs: [on for on, n in runs for _ in range(n)]), min_size=1, max_size=4)
@@ -118,7 +118,6 @@ def test_measuring_gives_the_training_loss_without_noise():
         ({"num_hidden_layers": 2}, "2 layers"),
         ({"attention_bias": True}, "biases"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"layer_types": ["sliding_attention"], "sliding_window": 8}, "sliding window"),
     ],
 )
 def test_other_layers_are_refused(layer, cause):
@@ -132,9 +131,10 @@ def test_fp8_is_refused_without_a_gpu():
 
 
 @pytest.mark.parametrize("input_norm", [{}, {"norm_before_fc": True}, {"fc_norm": True}], ids=str)
-@given(options=models)
+@given(options=models, window=st.sampled_from([None, 3, 4, 7]))
 @hypothesis.settings(max_examples=8)
-def test_the_fast_step_equals_the_readable_pass(input_norm, options):
+def test_the_fast_step_equals_the_readable_pass(input_norm, options, window):
+    options = options | {"layer": options["layer"] | sliding(window)}
     model, batch, count = make_model(**options, **input_norm), make_batch([[0] * 4 + [1] * 8]), 3
     rows, weights = find_rows(batch, count), Learner(LLAMA, model, StepSettings()).weights
     fast = torch.stack(weights.unroll(plain, batch.states.float(), batch.input_ids, rows, 12), dim=1)

@@ -27,10 +27,13 @@ def draft_by_decoding(draft, states, ids, count):
         )
     hidden, tokens, positions = draft.fc(states), ids[:, 1:], torch.arange(ids.shape[1] - 1)[None]
     cache, proposed = DynamicCache(), []
+    window = draft.sliding_window or ids.shape[1] + count
     for _ in range(count):
         joined = torch.cat([draft.embed_tokens(tokens), hidden], -1)
         angles = draft.rotary_emb(joined, positions)
-        hidden = draft.layers[0](joined, past_key_values=cache, position_embeddings=angles)[:, -1:]
+        behind = positions[0, :, None] - torch.arange(int(positions[0, -1]) + 1)
+        mask = ((behind >= 0) & (behind < window))[None, None]
+        hidden = draft.layers[0](joined, mask, past_key_values=cache, position_embeddings=angles)[:, -1:]
         tokens = draft.lm_head(draft.norm(hidden)).argmax(-1)
         tokens = tokens if draft.d2t is None else tokens + draft.d2t[tokens]
         hidden = draft.norm(hidden) if draft.config.norm_output else hidden
@@ -60,8 +63,8 @@ def draft_and_verify(model, draft, prompt, max_tokens, count):
 @pytest.mark.parametrize(
     ("count", "shape"),
     [
-        (3, {"heads": 4, "kv_heads": 2}),
-        (4, {"vocab_size": None, "input_norm": "joint", "norm_before_residual": False, "norm_output": False}),
+        (3, {"heads": 4, "kv_heads": 2, "window": 4}),
+        (4, {"vocab_size": None, "input_norm": "joint", "norm_output": False, "window": None}),
     ],
 )
 def test_replay_equals_a_literal_draft_and_verify_loop(target, tmp_path, monkeypatch, count, shape):

@@ -42,24 +42,22 @@ SETTINGS = [
 ]
 
 
-def serve_one_too_high(at, folder):
+def serve_changed(at, folder, change):
+    """The run's draft with another config, against the replay of the unchanged one."""
     (right,) = measurements(at)
     wrong = shutil.copytree(at.draft_folder, folder / "wrong")
-    layers = [each + 1 for each in LAYERS]
-    edit_json(wrong / "config.json", lambda config: config.update(eagle_aux_hidden_state_layer_ids=layers))
+    edit_json(wrong / "config.json", change)
     replayed, speculation = load_replayed(right.stored.depths), speculation_of(wrong, at.target)
     with at_home(folder / "other-home"):
         return measure_served(at.settings, at.target, speculation, right.split, replayed, (wrong, wrong))
 
 
-@pytest.fixture(scope="module", params=[0, 1], ids=["greedy", "sampled"])
-def story(request, tmp_path_factory, prefect):
-    """While the run serves its draft, a second server is given the same draft with other layers."""
-    folder = tmp_path_factory.mktemp("kimi")
+def serve_right_and_wrong(folder, settings, change):
+    """While the run serves its draft, a second server is given the same draft with a changed config."""
     save_kimi(folder / "model", teach_kimi().bfloat16())
     data, log = save_prompts(folder / "data.jsonl", 600), folder / "flow.log"
     places = [f"model.path={folder / 'model'}", f"data.path={data}", f"run.dir={folder / 'run'}"]
-    overrides = [*SMALL, *ONE_CARD, *SETTINGS, *places, f"evaluate.temperature={request.param}"]
+    overrides = [*SMALL, *ONE_CARD, *SETTINGS, *places, *settings]
     command = [sys.executable, "-m", "flows.train", *overrides]
     with at_home(folder / "home"), pytest.MonkeyPatch.context() as patch, log.open("w") as output:
         patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
@@ -67,9 +65,18 @@ def story(request, tmp_path_factory, prefect):
             while "Serving the target in vLLM" not in log.read_text():
                 assert flow.poll() is None, log.read_text()
                 time.sleep(0.2)
-            wrong = serve_one_too_high(Artifacts(load_settings(overrides)), folder)
+            wrong = serve_changed(Artifacts(load_settings(overrides)), folder, change)
     assert flow.returncode == 0, log.read_text()
     return SimpleNamespace(figures=read_json(folder / "run/evaluation.json"), wrong=wrong)
+
+
+@pytest.fixture(scope="module", params=[0, 1], ids=["greedy", "sampled"])
+def story(request, tmp_path_factory, prefect):
+    def one_too_high(config):
+        config["eagle_aux_hidden_state_layer_ids"] = [each + 1 for each in LAYERS]
+
+    settings = [f"evaluate.temperature={request.param}"]
+    return serve_right_and_wrong(tmp_path_factory.mktemp("kimi"), settings, one_too_high)
 
 
 def test_the_right_draft_passes(story):

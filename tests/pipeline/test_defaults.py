@@ -23,7 +23,7 @@ from pathlib import Path
 from tests.pipeline.runs import Job
 job = Job(Path(sys.argv[1]), *sys.argv[2:])
 with job.opened() as run:
-    chosen = [run.settings.train.warmup, run.settings.data.seed, run.settings.draft.window]
+    chosen = [run.settings.train.warmup, run.settings.data.seed, run.settings.draft.layers]
     print(json.dumps([run.remaining_stages(run.foresee()), *chosen]))
 """
 
@@ -39,13 +39,13 @@ def later_release(tmp_path):
         (
             "src/eagle3pipe/settings/train.py",
             "    norm_output:",
-            "    window: int | None = 8\n    norm_output:",
+            "    layers: int | None = 8\n    norm_output:",
         ),
-        ("src/eagle3pipe/settings/inputs.py", '    "norm_output",', '    "norm_output", "window",'),
+        ("src/eagle3pipe/settings/inputs.py", '    "norm_output",', '    "norm_output", "layers",'),
         (
             "src/eagle3pipe/settings/inputs.py",
             "NEUTRAL: dict[str, Any] = {",
-            "NEUTRAL = {'draft.window': None, ",
+            "NEUTRAL = {'draft.layers': None, ",
         ),
         ("conf/model/custom.yaml", "model:", "data: {seed: 7, temperature: 1}\nmodel:"),
     ]:
@@ -67,7 +67,7 @@ def test_only_a_new_folder_gets_a_later_releases_defaults(later_release, stored,
     (ours.folder / "settings.json").unlink()
     assert ours.run() == []
     assert later_release(stored) == later_release(ours) == [[], 0.02, 0, None]
-    assert later_release(ours.but("draft.window=8")) == [["train", "export", "evaluate"], 0.02, 0, 8]
+    assert later_release(ours.but("draft.layers=8")) == [["train", "export", "evaluate"], 0.02, 0, 8]
     assert later_release(Job(tmp_path / "new", *stored.overrides))[1:] == [0.5, 7, 8]
 
 

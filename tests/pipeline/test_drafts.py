@@ -15,8 +15,10 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json, write_json
 from eagle3pipe.pipeline import evaluating
 from eagle3pipe.pipeline.report.summary import summary_lines
+from eagle3pipe.preflight.window import check_window
 from tests import tiny
 from tests.pipeline.runs import Job
+from tests.preflight.bench import case_of
 from tests.sglang.stored import as_published
 from tests.training.runs import assert_same, edit_json, flip_bit
 
@@ -276,3 +278,22 @@ def test_a_draft_of_the_first_release_keeps_its_origin_when_its_training_goes(st
     command("export", stored.folder, tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
     assert "recipe" in card and "made with" not in card
+
+
+def test_a_draft_without_a_window_is_handed_on_with_the_length_that_it_was_really_trained_on(
+    copy, command, tmp_path
+):
+    job = copy.but("draft.window=null", "train.epochs=3")
+    assert job.run() == ["train", "export", "evaluate"]
+    at = job.artifacts()
+    longest = max(len(each.input_ids) for each in at.training.store.sequences(at.training.ids))
+    words, name = f"hardly any of its samples exceed {longest} tokens", at.draft_folder.name
+    said = command("export", job.folder, tmp_path / "out", "--draft", name)[1]
+    assert words in " ".join(said.split()) and "draft.window=auto" in said
+    assert all(words in (each / "README.md").read_text() for each in (at.draft_folder, tmp_path / "out"))
+    assert "Warning" not in (copy.artifacts().draft_folder / "README.md").read_text()
+    job.run("evaluate.max_samples=3")  # so that it alone is ranked
+    with job.but("evaluate.max_samples=3").opened() as run:
+        (label, warning), _ = summary_lines(run)[-2:]
+        assert label == "WARNING" and words in warning
+        assert words in check_window(case_of(run.artifacts, ["train"])).message

@@ -53,9 +53,11 @@ class Attention:
         self.keys.append(key.reshape(rows, layer.tp_k_head_num, -1))
         self.values.append(value.reshape(rows, layer.tp_v_head_num, -1))
         parts = query.reshape(rows, layer.tp_q_head_num, -1), torch.cat(self.keys), torch.cat(self.values)
+        tokens, window = torch.arange(len(parts[1])), layer.sliding_window_size
+        behind = tokens[-rows:, None] - tokens
         mixed = nn.functional.scaled_dot_product_attention(
             *(part.transpose(0, 1) for part in parts),
-            is_causal=rows > 1,
+            attn_mask=(behind >= 0) & (behind < (window if window > 0 else len(tokens))),
             scale=layer.scaling,
             enable_gqa=True,
         )

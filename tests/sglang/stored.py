@@ -14,9 +14,9 @@ from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.weights import TargetTensors
 
 
-def save_draft(folder, target, layer_ids=(2, 4, 5), rope=None, **settings):
+def save_draft(folder, target, layer_ids=(2, 4, 5), rope=None, window=None, **settings):
     """In the format of a training's export."""
-    shape = shape_of(DraftSettings(**settings), target)
+    shape = replace(shape_of(DraftSettings(**settings), target), window=window)
     shape, generator = replace(shape, rope=shape.rope | (rope or {})), torch.Generator().manual_seed(0)
     weights = {
         name: torch.rand(size, generator=generator) + 0.5

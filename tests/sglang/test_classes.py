@@ -31,6 +31,7 @@ PLAIN = {"input_norm": "none", "norm_output": False}
 CASES = {
     "llama": ("llama", {"vocab_size": 100, "head_dim": 16}, None),
     "llama, joint norm": ("llama", {"input_norm": "joint", "layer_ids": [0, 3, 7], "rope": LLAMA3}, None),
+    "llama, window": ("llama", {"window": 6}, [0, 2, 5]),
     "llama, published": ("llama", {**PLAIN, "rope": {"rope_type": "yarn", **STRETCH}}, [0, 2, 5]),
     "llama beside mla": (
         "mla",

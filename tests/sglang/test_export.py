@@ -55,8 +55,8 @@ def test_the_command_for_kimi_has_what_the_target_and_each_kind_of_draft_need(tm
     kimi = Target("moonshotai/Kimi-K2.5", "c0ffee", "fingerprint", tmp_path, {})
     settings = load_settings(["+model=kimi_k25", "evaluate.draft_tokens=5"])
     mla, llama = (
-        " ".join(shlex.split(sglang_command(settings, kimi, Path("/draft"), uses_mla).replace("\\\n", "")))
-        for uses_mla in (True, False)
+        " ".join(shlex.split(sglang_command(settings, kimi, Path("/draft"), *attention).replace("\\\n", "")))
+        for attention in ((True, None), (False, 512))
     )
     assert mla == (
         "NCCL_P2P_DISABLE=1 sglang serve --model-path moonshotai/Kimi-K2.5 --host 127.0.0.1 --tp-size 8 "
@@ -64,6 +64,6 @@ def test_the_command_for_kimi_has_what_the_target_and_each_kind_of_draft_need(tm
         "--speculative-draft-model-path /draft --speculative-num-steps 5 --speculative-eagle-topk 1 "
         "--speculative-num-draft-tokens 6 --speculative-draft-model-quantization unquant"
     )
-    assert llama == f"{mla} --speculative-draft-attention-backend triton"
+    assert llama == f"{mla} --speculative-draft-window-size 512 --speculative-draft-attention-backend triton"
     with pytest.raises(Refusal, match="Mistral's own format"):
-        sglang_command(settings, kimi, Path("/models/Mistral-7B/eagle3"), False)
+        sglang_command(settings, kimi, Path("/models/Mistral-7B/eagle3"), False, None)

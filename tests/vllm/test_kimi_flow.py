@@ -53,6 +53,7 @@ def story(tmp_path_factory, prefect):
         *SMALL,
         *ON_CPU,
         "evaluate.temperature=0",
+        "draft.window=5",  # so short that one token more or less would change the drafts
         f"model.path={folder / 'model'}",
         f"data.path={data}",
         f"run.dir={story.run}",

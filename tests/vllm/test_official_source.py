@@ -7,6 +7,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -44,6 +45,7 @@ def commands_of(preset, folder):
 
     def speculation(kind):
         shape = shape_of(settings.draft.model_copy(update={"kind": kind}), target)
+        shape = replace(shape, window=1024 if shape.takes_window else None)
         (folder / kind).mkdir()
         KINDS[kind].write_config(shape, target, layer_ids, "bfloat16", folder / kind / "config.json")
         return speculation_of(folder / kind, target)

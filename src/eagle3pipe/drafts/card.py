@@ -59,14 +59,16 @@ def model_card(
     library: str | None,
     serve_command: str,
     facts: Facts,
+    warning: tuple[str, str] | None,
     scores: str = "",
     server: str = "vLLM",
 ) -> str:
     header = {"library_name": library, "base_model": None if target.local else target.path}
     keys = "".join(f"{key}: {value}\n" for key, value in header.items() if value)
     table = "".join(f"| {key} | {value} |\n" for key, value in facts.items())
+    caution = f"**Warning.** {warning[0]}\n\n" if warning else ""
     return (
         f"---\n{keys}tags: [eagle3, speculative-decoding]\n---\n\n"
         f"# EAGLE-3 draft for {public_name(target)}\n\nServe it with {server}:\n\n"
-        f"```sh\n{serve_command}\n```\n\n| | |\n| --- | --- |\n{table}{scores}"
+        f"```sh\n{serve_command}\n```\n\n{caution}| | |\n| --- | --- |\n{table}{scores}"
     )

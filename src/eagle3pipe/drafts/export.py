@@ -11,9 +11,11 @@ from eagle3pipe.drafts.card import model_card, shape_facts, training_facts
 from eagle3pipe.drafts.layer_ids import read_layer_ids
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
 from eagle3pipe.drafts.tensor_names import EMBEDDING
+from eagle3pipe.drafts.window import overreach
 from eagle3pipe.errors import Lacking, StageFailure
 from eagle3pipe.files import atomic
 from eagle3pipe.store.checkpoints import best_weights, discard_best_weights, verified_checkpoint
+from eagle3pipe.store.trained_length import trained_length
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
 
@@ -54,8 +56,9 @@ def export_draft(
                 f"{folder} could not be written ({error}).", "Free some space there and repeat the command."
             ) from error
         facts = shape_facts(blueprint.shape, blueprint.layer_ids, target) | training_facts(training, target)
-        command = serve_command(blueprint.kind.speculation(folder, target))
-        card = model_card(target, blueprint.kind.library, command, facts)
+        command = serve_command(blueprint.kind.speculation(blueprint.shape, folder, target))
+        warning = overreach(blueprint.shape, trained_length(training), target.max_positions)
+        card = model_card(target, blueprint.kind.library, command, facts, warning)
         (temporary / "README.md").write_text(card, encoding="utf-8")
         check_export(temporary, target, blueprint)
         temporary.chmod(0o755)
@@ -83,7 +86,7 @@ def check_export(folder: Path, target: Target, blueprint: Blueprint) -> None:
         "its embedding is not the target's": torch.equal(
             tensors[EMBEDDING], TargetTensors.load(target).embedding
         ),
-        f"its sizes, RoPE or norms are not as trained ({altered})": not altered,
+        f"its sizes, RoPE, norms or window are not as trained ({altered})": not altered,
         "it has fewer positions than the target": draft.kind.max_positions(draft.config)
         >= target.max_positions,
         "it has weights that are not finite": all(tensor.isfinite().all() for tensor in tensors.values()),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -19,6 +19,7 @@ from eagle3pipe.drafts.layer_ids import disagreement, read_layer_ids
 from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS, our_name
+from eagle3pipe.drafts.window import with_window
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import file_digest, fingerprint, read_if_whole, write_json
 from eagle3pipe.hub import download, hub_errors
@@ -246,8 +247,10 @@ def find_warm_start(source: str, run_dir: Path) -> GivenDraft:
     return find_draft(source, run_dir, INIT_FROM)
 
 
-def planned_shape(draft: DraftSettings, train: TrainSettings, target: Target, run_dir: Path) -> Shape:
-    """The shape that will be trained."""
-    if train.init_from is None:
-        return shape_of(draft, target)
-    return find_warm_start(train.init_from, run_dir).shape(target)
+def planned_shape(
+    draft: DraftSettings, train: TrainSettings, target: Target, run_dir: Path, lengths: Sequence[int] = ()
+) -> Shape:
+    """The shape that will be trained. An automatic window needs the `lengths` of the samples."""
+    start = train.init_from
+    shape = shape_of(draft, target) if start is None else find_warm_start(start, run_dir).shape(target)
+    return with_window(shape, draft, train, lengths)

@@ -55,8 +55,8 @@ class Kind(ABC, Generic[OwnShape]):
         return config
 
     @abstractmethod
-    def speculation(self, folder: Path, target: Target) -> dict[str, Any]:
-        """What vLLM's --speculative-config needs to serve an export."""
+    def speculation(self, shape: OwnShape, folder: Path, target: Target) -> dict[str, Any]:
+        """What vLLM needs to serve an export: keys of its --speculative-config, and any further --options."""
 
     @abstractmethod
     def oldest_vllm(self, shape: OwnShape) -> str:

@@ -19,10 +19,18 @@ _ROWS = 256  # at once: each holds a score for every head and earlier token
 
 
 def unroll(
-    model: Any, project: Project, states: Tensor, input_ids: Tensor, after: Tensor, count: int
+    model: Any,
+    project: Project,
+    states: Tensor,
+    input_ids: Tensor,
+    after: Tensor,
+    count: int,
+    window: int | None = None,
 ) -> Tensor:
-    """See `Kind.forward`."""
+    """See `Kind.forward`. A query sees the keys that are less than `window` positions before it."""
     layer, last = model.layers[0], len(input_ids) - 1
+    window = window or last + count
+    first = max(int(after[0]) - window, 0)  # no query sees an earlier row
 
     def read(hidden: Tensor, tokens: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         """The residual, queries, keys and values."""
@@ -32,24 +40,25 @@ def unroll(
 
     # The draft's cache: row t has read the target's state t and token t + 1. A server replaces a
     # rejected or accepted proposal's entry by this one before it drafts again.
-    fused = torch.cat([_fuse(model, part) for part in states.split(_STATE_ROWS)])  # [T - 1, H]
-    everywhere = torch.arange(last, device=states.device)
-    parts = [read(fused[at], input_ids[at + 1], at)[2:] for at in everywhere.split(_STATE_ROWS)]
-    keys, values = (torch.cat(cached, dim=2) for cached in zip(*parts, strict=True))  # [KV, 1, T - 1, D]
+    fused = torch.cat([_fuse(model, part) for part in states[first:].split(_STATE_ROWS)])  # [cached, H]
+    cached = torch.arange(first, last, device=states.device)
+    parts = [read(fused[at - first], input_ids[at + 1], at)[2:] for at in cached.split(_STATE_ROWS)]
+    keys, values = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))  # [KV, 1, cached, D]
     outputs = []
     for rows in (after - 1).split(_ROWS):
-        seen = int(rows[-1]) + 1
-        hidden, own_keys, own_values, by_depth = fused[rows], [], [], []
+        near = slice(max(int(rows[0]) + 1 - window - first, 0), int(rows[-1]) + 1 - first)
+        behind, seen = rows[:, None] - cached[near], near.stop - near.start
+        hidden, own_keys, own_values, by_depth = fused[rows - first], list[Tensor](), list[Tensor](), []
         for depth in range(count):
             fed = input_ids[(rows + depth + 1).clamp(max=last)]
             residual, query, key, value = read(hidden, fed, rows + depth)
             if depth:
-                own_keys.append(key)
-                own_values.append(value)
-            scores = (query @ keys[:, :, :seen].mT).masked_fill(everywhere[:seen] > rows[:, None], -torch.inf)
+                own_keys, own_values = [*own_keys, key][-window:], [*own_values, value][-window:]
+            unseen = (behind < 0) | (behind + depth >= window)
+            scores = (query @ keys[:, :, near].mT).masked_fill(unseen, -torch.inf)
             scores = torch.cat([scores, *((query * key).sum(-1, keepdim=True) for key in own_keys)], dim=-1)
-            shares = (scores * layer.self_attn.scaling).softmax(-1)  # [KV, G, rows, seen + depth]
-            mixed = shares[..., :seen] @ values[:, :, :seen]
+            shares = (scores * layer.self_attn.scaling).softmax(-1)  # [KV, G, rows, seen + own]
+            mixed = shares[..., :seen] @ values[:, :, near]
             for number, value in enumerate(own_values):
                 mixed += shares[..., seen + number, None] * value
             hidden = residual + layer.self_attn.o_proj(mixed.permute(2, 0, 1, 3).flatten(1))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from eagle3pipe.settings.train import DraftSettings
@@ -18,6 +18,7 @@ class Shape(ABC):
 
     kind: ClassVar[str]
     uses_mla: ClassVar[bool] = False
+    takes_window: ClassVar[bool] = False  # whether the servers can give it one
     vocab_size: int
     heads: int
     mlp_size: int
@@ -26,6 +27,7 @@ class Shape(ABC):
     input_norm: Literal["per_layer", "joint", "none"]
     norm_before_residual: bool
     norm_output: bool
+    window: int | None = field(default=None, kw_only=True)  # tokens that it attends to, its newest included
 
     @abstractmethod
     def attention_modules(self, width: int) -> Sizes:

@@ -20,8 +20,10 @@ _ROWS = 256  # whose logits are held at once
 
 
 def speculation_of(folder: Path, target: Target) -> dict[str, Any]:
-    """What vLLM's --speculative-config needs to serve an exported draft."""
-    return kind_reading(json.loads((folder / CONFIG_FILE).read_bytes())).speculation(folder, target)
+    """See `Kind.speculation`."""
+    config = json.loads((folder / CONFIG_FILE).read_bytes())
+    kind = kind_reading(config)
+    return kind.speculation(kind.read_shape(config, target), folder, target)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,10 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.target.facts import Target
 
 
-def sglang_command(settings: Settings, target: Target, folder: Path, uses_mla: bool) -> str:
-    """What the user pastes. `uses_mla` is the draft's. engine.args and engine.flags are vLLM's alone."""
+def sglang_command(
+    settings: Settings, target: Target, folder: Path, uses_mla: bool, window: int | None
+) -> str:
+    """What the user pastes, for a draft of that attention. engine.args and engine.flags are vLLM's alone."""
     if all(word in str(folder).lower() for word in ("eagle", "mistral")):
         raise Refusal(
             f"SGLang would not load {folder}: by such a path it expects Mistral's own format.",
@@ -33,6 +35,8 @@ def sglang_command(settings: Settings, target: Target, folder: Path, uses_mla: b
         "--speculative-num-draft-tokens": [str(steps + 1)],  # it counts the target's own token
         "--speculative-draft-model-quantization": ["unquant"],  # the default is the target's
     }
+    if window:  # it does not read that from the config
+        options["--speculative-draft-window-size"] = [str(window)]
     if uses_mla != target.uses_mla:
         # The default is the target's backend, which may know only one kind of attention.
         options["--speculative-draft-attention-backend"] = ["triton"]

@@ -14,7 +14,7 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 
-Speculation = dict[str, Any]  # what a draft asks for in --speculative-config
+Speculation = dict[str, Any]  # what a draft asks for: keys of --speculative-config, and further --options
 
 # vLLM skips its drafter, which is what records the states, for a batch that is about to reach the limit.
 _LENGTH_MARGIN = 16
@@ -87,10 +87,18 @@ def serve_command(settings: Settings, target: Target, draft: Speculation) -> str
     return pasted_command(settings, "vllm serve", target.path, options)
 
 
+def served_length(settings: Settings, target: Target) -> int:
+    """The longest context that the server of `serve_command` may take."""
+    given = "".join(user_options(settings.engine).get("--max-model-len", []))
+    return int(read_number(given, target.max_positions))
+
+
 def _speculating(settings: Settings, draft: Speculation) -> Options:
     # The keys' order is part of the command, and so of the ids of a resident engine and of its measurement.
     config = {"method": None, "model": None, "num_speculative_tokens": settings.evaluate.draft_tokens} | draft
-    return {"--speculative-config": [json.dumps(config)]}
+    options = {name: draft[name] for name in draft if name.startswith("--")}
+    config = {key: value for key, value in config.items() if key not in options}
+    return {"--speculative-config": [json.dumps(config)], **options}
 
 
 def _pipeline_options(settings: Settings) -> Options:

@@ -22,7 +22,7 @@ from eagle3pipe.pipeline.schedule import Rules, Schedule
 from eagle3pipe.samples import Sample
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings
-from eagle3pipe.settings.inputs import ANSWERS, SHAPE, STEPS, named_inputs
+from eagle3pipe.settings.inputs import ANSWERS, SHAPE, STEPS, WARM_SHAPE, named_inputs
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.store.answers import Answers, answers_path
 from eagle3pipe.store.checkpoints import read_position
@@ -44,8 +44,8 @@ def training_inputs(train: TrainSettings, draft: DraftSettings, run_dir: Path) -
     """The settings that decide the weights."""
     inputs = named_inputs(train, "train", STEPS)
     if train.init_from is not None:
-        return inputs | {"train.init_from contents": find_warm_start(train.init_from, run_dir).digest}
-    return inputs | named_inputs(draft, "draft", SHAPE)
+        inputs["train.init_from contents"] = find_warm_start(train.init_from, run_dir).digest
+    return inputs | named_inputs(draft, "draft", SHAPE if train.init_from is None else WARM_SHAPE)
 
 
 def draft_inputs(training: Path) -> Inputs:

@@ -47,8 +47,8 @@ class VllmFormat(ExportFormat):
         return for_vllm(self.draft, self.target)
 
     def command(self, settings: Settings, folder: Path) -> str:
-        speculation = kind_reading(self.draft.config).speculation(folder, self.target)
-        return serve_command(settings, self.target, speculation)
+        kind, shape = kind_reading(self.draft.config), self.draft.shape(self.target)
+        return serve_command(settings, self.target, kind.speculation(shape, folder, self.target))
 
     def facts(self) -> Facts:
         oldest = kind_reading(self.draft.config).oldest_vllm(self.draft.shape(self.target))
@@ -66,7 +66,8 @@ class SglangFormat(ExportFormat):
         return for_sglang(self.draft, self.target)
 
     def command(self, settings: Settings, folder: Path) -> str:
-        return sglang_command(settings, self.target, folder, self.draft.shape(self.target).uses_mla)
+        shape = self.draft.shape(self.target)
+        return sglang_command(settings, self.target, folder, shape.uses_mla, shape.window)
 
     def facts(self) -> Facts:
         return {

@@ -6,6 +6,8 @@ from eagle3pipe.drafts.card import model_card, public_name, shape_facts
 from eagle3pipe.drafts.copies import write_copy
 from eagle3pipe.drafts.given import GivenDraft, still_holds
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE
+from eagle3pipe.drafts.window import overreach
+from eagle3pipe.engine.vllm import served_length
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.export_formats import EXPORT_FORMATS, ExportFormat
@@ -41,6 +43,9 @@ def hand_on(run_dir: Path, destination: Path, name: str | None, format_name: str
         said.append(f"Drafts that are not ranked: {unranked}. `eagle3pipe drafts` says why.")
     if target.local and target.path in (destination / CONFIG_FILE).read_text():
         said.append(f"Its {CONFIG_FILE} names the target by its local path, from which speculators loads it.")
+    shape, served = export.draft.shape(target), served_length(settings, target)
+    if warning := overreach(shape, chosen.origin.trained_length, served):
+        said.append(" ".join(warning))
     return [*said, f"Serve it: {command}"]
 
 
@@ -87,7 +92,9 @@ def _card(export: ExportFormat, chosen: Contender, ranking: Ranking, settings: S
         evaluate=settings.evaluate,
     )
     command = export.command(bare, Path("THIS_FOLDER")).replace(target.path, public_name(target))
-    return model_card(target, export.library(), command, facts, _scores(chosen, ranking), export.server)
+    warning = overreach(draft.shape(target), origin.trained_length, target.max_positions)
+    scores = _scores(chosen, ranking)
+    return model_card(target, export.library(), command, facts, warning, scores, export.server)
 
 
 def _scores(chosen: Contender, ranking: Ranking) -> str:

@@ -10,8 +10,19 @@ from eagle3pipe.drafts.layer_ids import read_layer_ids
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.inventory import StoredTraining
 from eagle3pipe.settings.data import DataSettings
-from eagle3pipe.settings.inputs import ANSWERS, GENERAL, NEUTRAL, READING, SAMPLES, SHAPE, STEPS, TOKENIZING
+from eagle3pipe.settings.inputs import (
+    ANSWERS,
+    GENERAL,
+    NEUTRAL,
+    READING,
+    SAMPLES,
+    SHAPE,
+    STEPS,
+    TOKENIZING,
+    WARM_SHAPE,
+)
 from eagle3pipe.store.job import load_job
+from eagle3pipe.store.trained_length import trained_length
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 
@@ -32,6 +43,7 @@ class DraftOrigin:
     started_from: str | None = None  # a draft of this folder by its name, or another as it was given
     chosen_on: list[str] = field(default_factory=list)  # the prompts on which its weights were the best
     facts: Facts = field(default_factory=dict)
+    trained_length: int | None = None  # of its samples, in tokens; not known of a warm start
     # Of one that was only measured:
     source: str | None = None  # a hub id, or a folder with its links resolved
     commit: str | None = None
@@ -69,7 +81,7 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Draft
         f"{section}.{name}": sections.get(section, {}).get(name, NEUTRAL.get(f"{section}.{name}"))
         for section, names in _DECIDING.items()
         for name in names
-        if not (start and section == "draft")
+        if not (start and section == "draft") or name in WARM_SHAPE
     }
     settings["model.layer_ids"] = read_layer_ids(config, target)  # also where they are the default
     data = DataSettings(**sections["data"])
@@ -84,10 +96,11 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Draft
     if commit := known.get(start, {}).get("commit"):
         facts["started from"] = f"`{start}`, revision `{commit}`"
     settings["train.init_from"] = start = start and (own_name(start, run_dir) or start)
+    length = trained_length(training.folder)
     if not job.get("validation_prompts"):  # the first release exported the last weights, at another time
         del facts["made with"]
-        return DraftOrigin(config, target.folder.name, settings, start, [], facts)
-    return DraftOrigin(config, target.folder.name, settings, start, job["validation_ids"], facts)
+        return DraftOrigin(config, target.folder.name, settings, start, [], facts, length)
+    return DraftOrigin(config, target.folder.name, settings, start, job["validation_ids"], facts, length)
 
 
 def _describe_data(data: DataSettings, run_dir: Path) -> str:

@@ -20,6 +20,7 @@ from eagle3pipe.preflight import (
     training,
     trials,
     vllm,
+    window,
 )
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import Finding
@@ -122,6 +123,7 @@ CATALOGUE = [
     Entry("servers", machine.check_servers, lambda case: case.will("extract") and case.settings.engine.urls),
     Entry("tokenizer", data.check_tokenizer, _prepares, ("model",)),
     Entry("data", data.check_data, _prepares),
+    Entry("window", window.check_window, _trains, ("model", "data", "draft")),
     Entry("plan", plan.check_plan, _fills_disk, ("model", "layers", "tokenizer", "data", "draft")),
     Entry("disk", disk.check_disk, _fills_disk, ("model", "layers", "tokenizer", "data", "draft")),
     Entry(

@@ -43,13 +43,16 @@ SHAPE = (  # of `draft`
     "input_norm",
     "norm_before_residual",
     "norm_output",
+    "window",
 )
+WARM_SHAPE = ("window",)  # those that apply to a warm start too
 
-# Every setting above that came after format 1, such as {"draft.window": None}.
+# Every setting above that came after format 1.
 NEUTRAL: dict[str, Any] = {
     "data.general_share": 0.0,
     "data.mix.responses": None,
     "draft.kind": "llama",
+    "draft.window": None,
     "train.finetune": False,
 }
 

@@ -8,7 +8,8 @@ from eagle3pipe.settings.step import StepSettings
 
 
 class DraftSettings(Section):
-    """One layer of the target's width. With `train.init_from`, that draft's own kind and shape are kept."""
+    """One layer of the target's width. With `train.init_from`, that draft's own kind and shape are kept, and
+    only `window` applies."""
 
     kind: Literal["llama", "mla"] = "llama"
     """The layer's attention: Llama's, or latent attention (MLA) as in Kimi and DeepSeek."""
@@ -22,6 +23,9 @@ class DraftSettings(Section):
     """Size of a Llama draft's heads. Default: the target's, and 128 for a target with latent attention."""
     mlp_size: PositiveInt | None = None
     """Inner size of the MLP. Default: the target's, but at most four times its width."""
+    window: PositiveInt | Literal["auto"] | None = "auto"
+    """The last tokens that a Llama draft [attends to](training.md#the-window); `null` is all. `auto` suits it
+    to the samples' lengths, or keeps that of `train.init_from`."""
     rope_theta: PositiveFloat = 1e6
     """Experimental. Base of the draft's own rotary embedding, which is never scaled. An MLA draft for an MLA
     target takes the target's rotary embedding instead."""

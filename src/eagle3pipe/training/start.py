@@ -8,14 +8,14 @@ from pathlib import Path
 from torch import Tensor
 
 from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights, first_weights
-from eagle3pipe.drafts.given import find_warm_start
-from eagle3pipe.drafts.kinds import shape_of
+from eagle3pipe.drafts.given import find_warm_start, planned_shape
 from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.errors import Refusal
 from eagle3pipe.store.job import Job
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
 from eagle3pipe.store.token_counts import load_counts
+from eagle3pipe.store.trained_length import save_trained_length
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import TargetTensors
@@ -41,6 +41,10 @@ def first_trainee(
     weights: dict[str, Tensor] = {}  # a warm start's, on rank 0, from which the Learner takes them
 
     def plan() -> Blueprint | dict[str, str]:
+        lengths = [at.length for sequences in located.values() for at in sequences]
+        shape = planned_shape(job.draft, job.train, target, folder.parents[1], lengths)
+        if shape.window:
+            log.info("The draft attends to the last %d tokens.", shape.window)
         if job.train.init_from is not None:
             warm = find_warm_start(job.train.init_from, folder.parents[1])
             warm.check_layers(layer_ids, target)
@@ -51,9 +55,11 @@ def first_trainee(
                     "Repeat the command to start from it as it is now.",
                 )
             weights.update(found)
-            log.info("Starting from %s, whose shape and vocabulary replace draft.*.", warm.source)
-            return Blueprint(warm.shape(target), layer_ids, token_ids)
-        shape = shape_of(job.draft, target)
+            log.info("Starting from %s, whose sizes and vocabulary replace those of draft.*.", warm.source)
+            if (own := warm.shape(target).window) not in (None, shape.window):
+                log.warning("draft.window replaces its window of %d; draft.window=auto keeps that.", own)
+            return Blueprint(shape, layer_ids, token_ids)
+        save_trained_length(folder, lengths)
         try:
             token_ids = choose_vocabulary(
                 store, located, shape.vocab_size, target.vocab_size, load_counts(folder)

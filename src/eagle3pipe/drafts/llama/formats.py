@@ -1,7 +1,6 @@
 """A Llama draft's config, in speculators' layout or the flat one, read as vLLM reads it."""
 
 import copy
-import logging
 from typing import Any
 
 from eagle3pipe.drafts.flat_config import flat_keys, reading, require_above, require_plain, rope_of, served_as
@@ -9,8 +8,6 @@ from eagle3pipe.drafts.layer_ids import eagle_config
 from eagle3pipe.drafts.llama.shape import LlamaShape
 from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.target.facts import Target
-
-log = logging.getLogger(__name__)
 
 _QWEN3 = "Eagle3Qwen3ForCausalLM"
 # vLLM runs all but the first as a plain Llama layer, whatever their `model_type`.
@@ -24,7 +21,7 @@ _ARCHITECTURES = {
 }
 _YARN_OPTIONS = {"beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor"}
 _NO_BIASES = dict.fromkeys(["attention_bias", "qkv_bias", "mlp_bias", "bias"], False)
-_TYPED = ("rms_norm_eps", "rope_parameters", "head_dim", "hidden_act", "layer_types")
+_TYPED = ("rms_norm_eps", "rope_parameters", "head_dim", "hidden_act", "layer_types", "sliding_window")
 # With the numbers that each needs. Others depend on the length that a server is given.
 _ROPES = {
     "default": [],
@@ -49,10 +46,8 @@ def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
     qk_norm = layer.get("model_type") == "qwen3" if of_speculators else _QWEN3 in served_as(config)
     if of_speculators:  # only there does the type choose the layer
         require_plain(config | layer, target, model_type="qwen3" if qk_norm else "llama")
-    layer = _completed(layer)
+    stored, layer = layer, _completed(layer)
     require_plain(layer, target, is_causal=True, **_NO_BIASES)
-    if "sliding_attention" in (layer.get("layer_types") or []):
-        log.warning("This draft has a sliding window; it is measured, trained and exported without one.")
     joint = eagle_config(config).get("norm_before_fc", config.get("norm_before_fc"))
     if joint and config.get("fc_norm"):
         raise Refusal("it has both fc_norm and norm_before_fc.", "Choose a draft with at most one of them.")
@@ -70,7 +65,27 @@ def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
         # Where the key is absent, this is what vLLM assumes for each format.
         norm_before_residual=bool(config.get("norm_before_residual", of_speculators)),
         norm_output=bool(config.get("norm_output")),
+        window=window_in(stored if of_speculators else layer),  # there no type's class reads the layer
     )
+
+
+def window_in(layer: dict[str, Any]) -> int | None:
+    """vLLM ignores `sliding_window` unless the layer's type asks for it."""
+    if (layer.get("layer_types") or [None])[0] != "sliding_attention" or layer["sliding_window"] is None:
+        return None
+    if type(window := layer["sliding_window"]) is not int or window < 1:
+        raise Refusal(
+            f"it has sliding_window={window!r}, and a whole number above 0 is needed.",
+            "Download it again, or correct its config.json.",
+        )
+    return window
+
+
+def window_keys(shape: LlamaShape) -> dict[str, Any]:
+    if shape.window is None:
+        return {}
+    switch = {"use_sliding_window": True} if shape.qk_norm else {}  # else Qwen3's config drops the size
+    return {"layer_types": ["sliding_attention"], "sliding_window": shape.window, **switch}
 
 
 def _completed(layer: dict[str, Any]) -> dict[str, Any]:
@@ -110,4 +125,5 @@ def flat_config(shape: LlamaShape, target: Target, dtype: str) -> dict[str, Any]
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
         "norm_before_fc": shape.input_norm == "joint",
+        **window_keys(shape),
     }

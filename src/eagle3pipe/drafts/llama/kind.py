@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,10 +47,13 @@ class Llama(Kind[LlamaShape]):
     def max_positions(self, config: dict[str, Any]) -> int:
         return int((formats.layer_of(config) or {})["max_position_embeddings"])
 
-    def speculation(self, folder: Path, target: Target) -> dict[str, Any]:
+    def speculation(self, shape: LlamaShape, folder: Path, target: Target) -> dict[str, Any]:
         # vLLM would give the draft the target's attention backend, and those for MLA crash on a Llama layer.
         backend = {"attention_backend": "TRITON_ATTN"} if target.uses_mla else {}
-        return {"method": "eagle3", "model": str(folder), **backend}
+        # For one layer with a window, it would split the target's cache into a group for each layer.
+        splits = shape.window and not _mixes_caches(target)
+        cache: dict[str, Any] = {"--disable-hybrid-kv-cache-manager": []} if splits else {}
+        return {"method": "eagle3", "model": str(folder), **backend, **cache}
 
     def write_config(
         self, shape: LlamaShape, target: Target, layer_ids: list[int], dtype: str, path: Path
@@ -90,6 +94,15 @@ class Llama(Kind[LlamaShape]):
         from eagle3pipe.drafts.llama.step import LlamaWeights
 
         return LlamaWeights(model, device, dtype, matrix)
+
+
+def _mixes_caches(target: Target) -> bool:
+    """Whether it has windowed or recurrent layers of its own, and so needs vLLM's hybrid cache manager."""
+    config = target.text_config
+    if layer_types := config.get("layer_types"):
+        return set(layer_types) != {"full_attention"}
+    windowed = config.get("sliding_window") and config.get("use_sliding_window", True)
+    return bool(windowed) or any(re.search("mamba|linear_|hybrid|conv_|chunk", key) for key in config)
 
 
 LLAMA = Llama()

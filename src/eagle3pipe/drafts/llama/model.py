@@ -11,6 +11,7 @@ from speculators.proposals.greedy import GreedyTokenProposalConfig
 from torch import Tensor
 from transformers import LlamaConfig, Qwen3Config
 
+from eagle3pipe.drafts.llama.formats import window_keys
 from eagle3pipe.drafts.llama.shape import LlamaShape
 from eagle3pipe.target.facts import Target
 
@@ -29,6 +30,7 @@ def config_of(shape: LlamaShape, target: Target, layer_ids: list[int]) -> Eagle3
         rope_parameters=dict(shape.rope),
         tie_word_embeddings=False,
         attn_implementation="sdpa",
+        **window_keys(shape),
     )
     return Eagle3SpeculatorConfig(
         architectures=["Eagle3DraftModel"],
@@ -52,6 +54,10 @@ def stored_config(content: dict[str, Any]) -> Eagle3SpeculatorConfig:
     config = Eagle3SpeculatorConfig.from_dict(copy.deepcopy(content))
     config.transformer_layer_config._attn_implementation = "sdpa"
     return config
+
+
+def window_of(model: Eagle3DraftModel) -> int | None:
+    return model.sliding_window if model.uses_sliding_window_attn else None
 
 
 def assemble(config: Eagle3SpeculatorConfig, tensors: Mapping[str, Tensor]) -> Eagle3DraftModel:

@@ -4,6 +4,7 @@ from speculators.models.eagle3 import Eagle3DraftModel
 from torch import Tensor
 from transformers.models.llama.modeling_llama import rotate_half
 
+from eagle3pipe.drafts.llama.model import window_of
 from eagle3pipe.drafts.reference import unroll
 
 
@@ -23,4 +24,4 @@ def forward(model: Eagle3DraftModel, states: Tensor, input_ids: Tensor, after: T
             query, key = attention.q_norm(query), attention.k_norm(key)
         return query * cos + rotate_half(query) * sin, key * cos + rotate_half(key) * sin, value
 
-    return unroll(model, project, states, input_ids, after, count)
+    return unroll(model, project, states, input_ids, after, count, window_of(model))

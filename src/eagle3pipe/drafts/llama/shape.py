@@ -10,7 +10,7 @@ from eagle3pipe.target.facts import Target
 
 @dataclass(frozen=True)
 class LlamaShape(Shape):
-    kind = "llama"
+    kind, takes_window = "llama", True
     kv_heads: int
     head_dim: int
     qk_norm: bool = False  # Qwen3's norm of each query and key; only a draft from elsewhere has it
@@ -20,7 +20,7 @@ class LlamaShape(Shape):
             f"one {'Qwen3' if self.qk_norm else 'Llama'} layer, "
             f"{self.heads} heads ({self.kv_heads} for keys and values) "
             f"of {self.head_dim}, MLP of {self.mlp_size:,}"
-        )
+        ) + (f", window of {self.window:,}" if self.window else "")
 
     def unknown_to_sglang(self) -> str | None:
         return "Qwen3's norms of queries and keys" if self.qk_norm else super().unknown_to_sglang()

@@ -1,4 +1,7 @@
-"""The Llama draft's attention in the fast step, equal to speculators'."""
+"""The Llama draft's attention in the fast step, equal to speculators' but for the window.
+
+Theirs keeps the window where it is at the first draft position. Ours moves it on, as the servers do.
+"""
 
 import copy
 from types import ModuleType
@@ -7,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eagle3pipe.drafts.llama.model import window_of
 from eagle3pipe.drafts.step.batch import Rows
 from eagle3pipe.drafts.step.layer import ATTENTION, Attend, LayerInput, LayerWeights, OwnKeys
 from eagle3pipe.drafts.step.matrix import Matrix, linear
@@ -21,7 +25,6 @@ def check_supported(model: Any) -> None:
         f"a {layer.model_type} layer": layer.model_type not in ("llama", "qwen3"),
         f"the activation {layer.hidden_act}": layer.hidden_act != "silu",
         "biases": any(name.endswith(".bias") for name, _ in model.named_parameters()),
-        "a sliding window": model.uses_sliding_window_attn,
         "attention dropout": layer.attention_dropout,
         "partial RoPE": 2 * len(model.rotary_emb.inv_freq) != layer.head_dim,
     }
@@ -43,6 +46,7 @@ class LlamaWeights(LayerWeights):
         if self.layer.model_type == "qwen3":
             self.q_norm, self.k_norm = self.vector(f"{ATTENTION}.q_norm"), self.vector(f"{ATTENTION}.k_norm")
         self.rotary = copy.deepcopy(model.rotary_emb).to(device)
+        self.window = window_of(model)
 
     def angles(self, positions: Tensor) -> Tensor:
         return torch.cat(
@@ -70,6 +74,7 @@ class LlamaWeights(LayerWeights):
 
         def attend(x: LayerInput, token_q: Tensor) -> Tensor:
             queries = project(x, self.q_of_state, token_q, self.q_norm, heads)
-            return ops.attend(queries, *cache.context, *cache.add(x), rows)
+            (own,) = cache.add(x)
+            return ops.attend(queries, *cache.context, own, rows.within(self.window, len(own)))
 
         return attend

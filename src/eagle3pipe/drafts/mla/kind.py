@@ -48,7 +48,7 @@ class Mla(Kind[MlaShape]):
     def mended_for_vllm(self, config: dict[str, Any]) -> dict[str, Any]:
         return config | {"model_type": formats.MODEL_TYPE}
 
-    def speculation(self, folder: Path, target: Target) -> dict[str, Any]:
+    def speculation(self, shape: MlaShape, folder: Path, target: Target) -> dict[str, Any]:
         return {"method": "eagle3", "model": str(folder)}
 
     def write_config(

@@ -1,6 +1,6 @@
 """A packed batch, the rows of it that reach a loss, and its way to the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -38,6 +38,19 @@ class Rows:
     first_reader: Tensor  # [T] first row that attends to the token
     end_reader: Tensor  # [T] one past the last such row
     positions: Tensor  # [T] in the document, from 1
+
+    def within(self, window: int | None, position: int) -> "Rows":
+        """What they attend to at a draft position, whose own tokens take up that much of the window."""
+        if window is None:
+            return self
+        reach = window - position  # tokens up to the row's own
+        assert reach > 0, "every row must see a token of the context"
+        beyond = torch.arange(reach, reach + len(self.positions), device=self.at.device)
+        return replace(
+            self,
+            start=torch.maximum(self.start, self.at - (reach - 1)),
+            end_reader=torch.minimum(self.end_reader, torch.searchsorted(self.at, beyond)),
+        )
 
 
 def find_rows(batch: Batch, steps: int) -> Rows:

@@ -58,7 +58,7 @@ def attend(
     scale: float | None = None,
     shared: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """Each row attends to its document up to itself, and to its own earlier draft positions.
+    """Each row attends to the tokens from its start to itself, and to its own earlier draft positions.
 
     queries: [R, heads, D]. context: [T, 2 * KV, D], keys then values. own: [k, R, 2 * KV, D].
     `shared` lengthens the queries by [R, heads, E], and every head's keys by the same [T, E] and [k, R, E].

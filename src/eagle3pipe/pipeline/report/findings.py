@@ -6,7 +6,8 @@ from typing import Any
 
 from eagle3pipe.drafts.kinds import kind_reading
 from eagle3pipe.drafts.layer_ids import read_layer_ids, vllm_layer_ids
-from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.drafts.window import overreach
+from eagle3pipe.engine.vllm import serve_command, served_length
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.ranking import Ranking
@@ -53,5 +54,13 @@ class Findings:
         if vllm_layer_ids(config, self._target) != layers or kind.mended_for_vllm(config) != config:
             export = shlex.join(["eagle3pipe", "export", str(self._root), "DEST", "--draft", self.best.name])
             return f"{export}  # and serve that: vLLM would misread the config in its own folder"
-        speculation = kind.speculation(self.best.folder, self._target)
+        speculation = kind.speculation(kind.read_shape(config, self._target), self.best.folder, self._target)
         return serve_command(self._settings, self._target, speculation)
+
+    @property
+    def length_warnings(self) -> list[str]:
+        """Of the draft that `serve_command` serves."""
+        origin, served = self.best.origin, served_length(self._settings, self._target)
+        shape = kind_reading(origin.config).read_shape(origin.config, self._target)
+        found = overreach(shape, origin.trained_length, served)
+        return [" ".join(found)] if found else []

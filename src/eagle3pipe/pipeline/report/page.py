@@ -47,6 +47,7 @@ def write_report(run: Run) -> None:
         "caveats": caveats(found.measured),
         "examples": read_json(measurements(at)[0].stored.replayed)["examples"],
         "serve": found.serve_command,
+        "length_warnings": found.length_warnings,
         "stages": _stages(run, metrics),
         "data": _samples(run).summary,
         "extraction": describe_extraction(run),

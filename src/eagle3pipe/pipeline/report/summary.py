@@ -65,6 +65,7 @@ def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
         ("Verdict", found.verdict),
         ("Its speed", "\n  ".join(speed)),
         ("Report", str(run.artifacts.root / "report.html")),
+        *(("WARNING", warning) for warning in found.length_warnings),
         ("Serve it", found.serve_command),
     ]
 
