@@ -106,10 +106,12 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
     arguments += [_as_hydra(key, value) for key, value in pairs if key not in _GROUPS]
     if config_dir is not None:
         arguments.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
+    # A defaults list cannot read `${model}` from the command, since Hydra goes through it backwards.
+    OmegaConf.register_new_resolver("chosen", lambda group: chosen[group], replace=True)
     try:
         with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as conf:
             for name, text in defaults.conf.items():
-                Path(conf, name).parent.mkdir(exist_ok=True)
+                Path(conf, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(conf, name).write_text(text)
             with initialize_config_dir(conf, version_base="1.3"):
                 content: Any = OmegaConf.to_container(compose("config", arguments), resolve=True)
@@ -130,6 +132,8 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
             sources = " and ".join(map(str, files.values()))
             problems.append(f"These settings come from the command and from {sources}.")
         raise Refusal("\n".join(problems)) from error
+    if "recipe" in chosen and "data.max_length" not in dict(pairs):
+        settings = settings.with_yielding_length()
     baseline = settings.evaluate.baseline
     optional = baseline == settings.model.public_draft and "evaluate.baseline" not in dict(pairs)
     return settings.model_copy(update={"evaluate": settings.evaluate.with_baseline(baseline, optional)})

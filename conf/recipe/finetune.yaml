@@ -1,9 +1,14 @@
 # @package _global_
 # Train the model's public draft, or train.init_from, further on your own prompts.
+defaults:
+  - _self_
+  - optional finetune: ${chosen:model}  # what differs for one model, if anything does
+
 model:
   layer_ids: null  # the draft decides
 
 data:
+  max_length: 32768  # or the model's context, if that is shorter
   general_share: 0.2  # against forgetting
 
 train:

@@ -17,6 +17,21 @@ def test_the_user_beats_the_recipe_and_the_recipe_beats_the_preset():
     assert load_settings(["train.ttt_steps=2", KIMI, "+recipe=finetune"]).train.ttt_steps == 2
 
 
+@pytest.mark.parametrize(
+    ("overrides", "length", "batch"),
+    [
+        (["+model=kimi_k25"], 32768, 262144),
+        ([KIMI], 32768, 262144),
+        ([KIMI, "data.max_length=4096", "train.batch_tokens=65536"], 4096, 65536),
+        (["+model=custom", "model.path=any"], 32768, 8192),
+        (["+model=smollm2_135m"], 512, 1024),
+    ],
+)
+def test_the_recipe_takes_long_samples_in_a_batch_that_suits_the_model(overrides, length, batch):
+    tuned = load_settings([*overrides, "+recipe=finetune"])
+    assert (tuned.data.max_length, tuned.train.batch_tokens) == (length, batch)
+
+
 def test_recipes_are_listed_and_ones_own_may_build_on_them(tmp_path):
     assert "\n  finetune  " in build_parser().format_help()
     with pytest.raises(Refusal, match=r"no recipe preset 'fine-tune'. Did you mean finetune\?"):
@@ -27,7 +42,7 @@ def test_recipes_are_listed_and_ones_own_may_build_on_them(tmp_path):
         load_settings([KIMI, "+recipe=mine"], tmp_path)
     (tmp_path / "recipe/mine.yaml").write_text(f"# @package _global_\n{own}")
     train = load_settings([KIMI, "+recipe=mine"], tmp_path).train
-    assert (train.epochs, train.finetune) == (7, True)
+    assert (train.epochs, train.finetune, train.batch_tokens) == (7, True, 262144)
 
 
 def test_only_a_baseline_that_the_user_did_not_name_is_optional():

@@ -47,7 +47,8 @@ def disk_bytes(lengths: list[int], layout: Layout, own_shard: bool = True) -> in
 
 def room_for(split: Split, sample: Sample, known: list[Tokens] | None) -> int:
     """The bytes without which a sample is not asked for. An unknown answer counts at its longest."""
-    most = split.sampling.max_length
-    if sample.conversation is None:  # one turn
-        most = min(len(sample.input_ids) + split.sampling.max_new_tokens, most)
+    script = sample.conversation or ""  # its JSON has more characters than the later prompts have tokens
+    turns = max(script.count('"assistant"'), 1)
+    most = len(sample.input_ids) + len(script) + turns * split.sampling.max_new_tokens
+    most = min(most, split.sampling.max_length)
     return disk_bytes([len(tokens.input_ids) for tokens in known] if known else [most], split.store.layout)

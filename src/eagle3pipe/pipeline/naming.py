@@ -68,7 +68,7 @@ def _completed(settings: Settings, named: Sequence[str]) -> Settings:
     if start or named:
         layer_ids = drafts[0].layer_ids(target)
     model = settings.model.with_layers(layer_ids, _layers_of(drafts, target))
-    return settings.model_copy(update={"model": model})
+    return settings.model_copy(update={"model": model}).within_context(target.max_positions)
 
 
 def _layers_of(drafts: list[GivenDraft], target: Target) -> list[int]:

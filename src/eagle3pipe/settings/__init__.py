@@ -1,9 +1,9 @@
 """The typed settings of a run, one file for each section."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PrivateAttr
 
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.engine import EngineSettings
@@ -47,6 +47,18 @@ class Settings(Section):
     evaluate: EvaluateSettings = EvaluateSettings()
     wandb: WandbSettings = WandbSettings()
     notify: NotifySettings = NotifySettings()
+    _length_yields: bool = PrivateAttr(False)
+
+    def with_yielding_length(self) -> Self:
+        """A recipe chose data.max_length for all models, and the user did not. No setting gives this."""
+        settings = self.model_copy()
+        settings._length_yields = True
+        return settings
+
+    def within_context(self, context: int) -> Self:
+        if not self._length_yields or self.data.max_length <= context:
+            return self
+        return self.model_copy(update={"data": self.data.model_copy(update={"max_length": context})})
 
     @property
     def model_name(self) -> str:
