@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -24,7 +24,17 @@ PARTIAL = ".partial"
 
 def fingerprint(value: object) -> str:
     """A short stable name for a JSON value."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+    return xxhash.xxh3_64_hexdigest(_canonical(value))
+
+
+def fingerprints(value: dict[str, object], key: str, numbers: Iterable[int]) -> Iterator[str]:
+    """Of `value` with each of the numbers under `key`, at millions a second."""
+    before, after = _canonical(value | {key: "\0"}).split(_canonical("\0"))
+    return (xxhash.xxh3_64_hexdigest(b"%b%d%b" % (before, number, after)) for number in numbers)
+
+
+def _canonical(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
 def sync(path: Path) -> None:

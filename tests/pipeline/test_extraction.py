@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -59,8 +60,10 @@ def test_sampled_answers_follow_the_seed_and_evaluation_stays_greedy(job, llama)
         assert_states_are_transformers(llama, sampled.artifacts().evaluation, greedy=True)
         return [each.input_ids.tolist() for each in stored(sampled.artifacts().training)]
 
-    # Another length limit makes the run generate anew.
-    assert answers() == answers("data.max_length=127", "engine.concurrency=2") != answers("data.seed=1")
+    first = answers()
+    for kind in ("answers", "shards"):
+        shutil.rmtree(job.folder / kind)
+    assert first == answers("engine.concurrency=2") != answers("data.seed=1")
 
 
 def test_the_target_answers_every_turn_and_cut_off_answers_are_counted(job, llama, tmp_path):
@@ -87,7 +90,7 @@ def test_the_target_answers_every_turn_and_cut_off_answers_are_counted(job, llam
         assert tokenizer.decode(sequence.input_ids[:-8]).endswith("second<|im_end|>\n<|im_start|>assistant\n")
         assert sequence.input_ids[sequence.loss_mask].tolist() == [2, *sequence.input_ids[-8:]]
     with job.opened() as run:
-        assert "12 answers cut off by length" in describe_extraction(run)
+        assert "12 answers cut off by length (raise data.max_new_tokens from 8)" in describe_extraction(run)
 
 
 def test_a_request_that_fails_hangs_or_brings_a_bad_file_is_tried_again(job, llama, caplog):

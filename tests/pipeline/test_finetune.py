@@ -117,14 +117,19 @@ def test_the_plan_counts_general_prompts_and_a_missing_dataset_fails_before_it(j
     assert "data.general_path=./nowhere" in checks(job.but("data.general_path=./nowhere"))["data"].message
 
 
-@pytest.mark.parametrize(
-    ("override", "words"),
-    [("data.responses=keep", "No general prompts are mixed in"), ("data.path=null", "general prompts alone")],
-)
-def test_where_none_are_mixed_in_it_says_so(job, override, words, caplog):
-    with job.but("data.general_share=0.2", override).opened() as run:
-        assert run.artifacts.samples_folder == job.but(override).artifacts().samples_folder
-    assert words in caplog.text
+def test_where_none_are_mixed_in_it_says_so(job, caplog):
+    job = job.but("data.path=null")
+    with job.but("data.general_share=0.2").opened() as run:
+        assert run.artifacts.samples_folder == job.artifacts().samples_folder
+    assert "general prompts alone" in caplog.text
+
+
+def test_the_recipes_length_yields_to_a_short_context_and_the_users_does_not(job, draft):
+    job = job.but(RECIPE, f"train.init_from={draft}")
+    assert job.but("data.max_length=32768").artifacts().settings.data.max_length == 32768
+    job.overrides.remove("data.max_length=128")
+    at = job.artifacts()
+    assert at.settings.data.max_length == at.target.max_positions < 32768
 
 
 def test_a_presets_baseline_is_measured_once_the_hub_gives_it(copy, preset, draft, monkeypatch, caplog):

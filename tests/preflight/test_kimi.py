@@ -56,6 +56,20 @@ def test_int4_fits_the_eight_cards(judge):
 
 
 @tiny.needs_shared
+def test_the_recipes_long_samples_fit_the_eight_cards(judge):
+    checks = judge(
+        "kimi_k25",
+        "+recipe=finetune",
+        "data.general_share=0",
+        "train.finetune=false",
+        remaining=["extract", "train"],
+    )
+    assert {checks[id].status for id in ("length", "kv_cache", "gpus", "memory", "draft")} == {"pass"}
+    assert "3 sequences of 32,768" in checks["memory"].message
+    assert "train.batch_tokens=262144 is large for this data" in checks["plan"].message
+
+
+@tiny.needs_shared
 @pytest.mark.parametrize(
     ("override", "id", "words"),
     [

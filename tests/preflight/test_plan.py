@@ -11,8 +11,14 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Prepare
+from eagle3pipe.preflight.steps import foresee_steps
+from eagle3pipe.preflight.volume import Part
+from eagle3pipe.samples import Tokens
 from eagle3pipe.settings import Settings
+from eagle3pipe.settings.train import TrainSettings
+from eagle3pipe.store.answers import Answer, CutOff
 from eagle3pipe.units import show_bytes
+from scripts.benchmark_packing import draw_lengths
 from tests import tiny
 from tests.data.tiktoken_tokenizer import save_tiktoken_tokenizer
 from tests.pipeline.runs import Job
@@ -85,6 +91,41 @@ def test_a_few_prompts_of_ones_own_do_not_count_as_the_most_allowed(job):
 def test_the_plan_says_when_the_prompts_are_too_few_for_a_verdict(job, count):
     prompts = tiny.save_conversations(job.folder / "prompts.jsonl", count, seed=1)
     assert ("too few" in job.set(evaluate__path=str(prompts)).run()["plan"].message) == (count == 4)
+
+
+@pytest.mark.parametrize(
+    ("mix", "samples", "batch_tokens", "nproc", "fault", "better"),
+    [
+        ("uniform, 1k to 32k", 1000, 8192, 1, "never split", 32768),
+        ("uniform, 1k to 32k", 1000, 65536, 8, "Ranks will idle", 262144),
+        ("uniform, 300 to 4k", 2000, 262144, 8, "few steps", 65536),
+    ],
+)
+def test_a_batch_that_does_not_suit_the_samples_gets_a_better_one(
+    mix, samples, batch_tokens, nproc, fault, better
+):
+    lengths = tuple(draw_lengths(mix, 1000))
+    part = Part(samples, samples, sum(lengths) / 1000, 0, lengths=lengths)
+    found = foresee_steps(part, TrainSettings(batch_tokens=batch_tokens, nproc=nproc))
+    assert found.status == "warn" and fault in found.message and f"train.batch_tokens={better}," in found.fix
+    assert foresee_steps(part, TrainSettings(batch_tokens=better, nproc=nproc)).status == "pass"
+
+
+def test_stored_answers_are_not_counted_as_generation(job):
+    job.set(preflight__prefill_rate=20, preflight__decode_rate=1, data__max_new_tokens=8)
+    artifacts = Artifacts(Settings(**job.settings))
+    Prepare(artifacts).work()
+    for split in artifacts.splits:
+        for sample in map(split.samples.get, split.ids):
+            tokens = Tokens([*sample.input_ids, 5], [*sample.loss_mask, 1])
+            split.answers.add(sample.id, Answer([tokens], CutOff.NO))
+        split.answers.flush()
+
+    def time(**changes):
+        return re.search(r"extraction [^,]+", job.set(**changes).run()["plan"].message)[0]
+
+    assert time(data__max_length=512) == time(preflight__decode_rate=20)
+    assert time(data__temperature=1) != time(preflight__decode_rate=1)
 
 
 def test_no_budget_is_suggested_where_none_would_do(job):

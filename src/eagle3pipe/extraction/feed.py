@@ -44,6 +44,7 @@ class _Item:
 
 def _item(work: Work, sample_id: str, shard: Shard | None) -> _Item:
     sample = work.split.samples.get(sample_id)
+    work.split.take_over_answer(sample)
     known = work.split.known_tokens(sample)
     return _Item(work.split, sample, known, shard, work.vital, room_for(work.split, sample, known))
 

@@ -6,7 +6,7 @@ Only the target and the hashes of the user's files are stored on the way; asking
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,13 @@ from eagle3pipe.files import fingerprint, read_if_whole
 from eagle3pipe.pipeline.lost_rounds import recover_rounds
 from eagle3pipe.pipeline.rounds import Rounds
 from eagle3pipe.pipeline.schedule import Rules, Schedule
+from eagle3pipe.redaction import hide_in
 from eagle3pipe.samples import Sample
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.inputs import ANSWERS, SHAPE, STEPS, WARM_SHAPE, named_inputs
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
-from eagle3pipe.store.answers import Answers, answers_path
+from eagle3pipe.store.answers import Answers, answers_path, under_other_limits
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.samples import SampleSet
@@ -187,10 +188,30 @@ class Artifacts:
     def _split(self, purpose: str, samples: Path, layer_ids: list[int] | None) -> Split:
         target, data, inputs = self.target, self._answering(purpose), self.store_inputs(purpose, layer_ids)
         folder, layout = self.root / "shards" / fingerprint(inputs), target.layout(layer_ids)
-        store = ShardStore.of(folder, layout, target.path, target.revision, inputs=inputs)
+        store = ShardStore.of(
+            folder, layout, target.path, target.revision, inputs=inputs, responses=self.responses
+        )
         sampling = Sampling(data.max_length, data.max_new_tokens, data.temperature, data.top_p, data.seed)
         answers = Answers(answers_path(self.root, inputs))
-        return Split(SampleSet(samples), purpose == "evaluation", sampling, answers, store)
+        others = partial(under_other_limits, self.root, inputs, target.max_positions)
+        return Split(SampleSet(samples), purpose == "evaluation", sampling, answers, store, others)
+
+    @property
+    def responses(self) -> Inputs:
+        """The settings that decide whether the target answers any training prompt."""
+        values = self.settings.data.model_dump(mode="json", include={"responses", "mix", "general_share"})
+        return {f"data.{name}": value for name, value in hide_in(values).items()}
+
+    def under_the_old_limit(self, purpose: str) -> Split | None:
+        """Its samples as another data.max_length prepared them, to stand in until they are prepared anew."""
+        inputs = self.store_inputs(purpose, self.settings.model.layer_ids)
+        for limit in under_other_limits(self.root, inputs, self.target.max_positions):
+            data = self.settings.data.model_copy(update={"max_length": limit})
+            then = Artifacts(self.settings.model_copy(update={"data": data}), self.named)
+            folder = then.prompts_folder if purpose == "evaluation" else then.samples_folder
+            if SampleSet.exists(folder):
+                return self._split(purpose, folder, self.settings.model.layer_ids)
+        return None
 
     def require_both_splits(self) -> None:
         if not self.reads_data:

@@ -111,7 +111,10 @@ def _describe_data(data: DataSettings, run_dir: Path) -> str:
         f"`{path}`" if path in on_hub else "local files" if path else "eagle3pipe's model-written prompts"
         for path in paths
     )
-    answers = "the data's own answers"
-    if data.responses == "generate":
-        answers = f"the target's answers at temperature {data.temperature:g}"
+    answers = describe_answers(data)
     return f"{' and '.join(names)}, with {answers}, in samples of up to {data.max_length:,} tokens"
+
+
+def describe_answers(data: DataSettings) -> str:
+    generated = f"the target's answers at temperature {data.temperature:g}"
+    return " and ".join(["the data's own answers"] * data.keeps + [generated] * data.generates)

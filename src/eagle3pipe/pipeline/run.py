@@ -257,12 +257,6 @@ def warn_of_general_prompts(settings: Settings) -> None:
             "The data is the general prompts alone, so none are added, and the draft learns nothing of your "
             "own traffic. Give your prompts as data.path."
         )
-    elif data.general_share and data.responses == "keep" and not data.holds_general:
-        log.warning(
-            "No general prompts are mixed in, since with data.responses=keep the target answers none. "
-            "Against forgetting, add general conversations with data.mix; data.general_share=0 ends this "
-            "warning."
-        )
 
 
 def _mend_for_the_plan(at: Artifacts) -> None:
@@ -297,6 +291,7 @@ def case_of(at: Artifacts, remaining: Collection[StageName]) -> Case:
         at.trains,
         lambda: at.given,
         partial(drafts_to_read, at),
+        at.under_the_old_limit,
     )
 
 

@@ -103,9 +103,11 @@ class _Comparison:
         overrides = " ".join(f"{name}={typed(then)}" for name, (then, _) in settings.items())
         back = "".join(f"put back what {name} held, " for name in files) + "and repeat the command"
         back += f" with {overrides}" if overrides else ""
+        reused = store and self._of_store(store).keys() == {"data.max_length"}
+        kept = ", and the answers that neither limit cuts need only a prefill" if reused else ""
         yield (
             f"WARNING: this command leaves unfinished work behind: {' and '.join(work)}{cost}. That is "
-            f"because {'; '.join(found)}. Nothing is deleted. "
+            f"because {'; '.join(found)}. Nothing is deleted{kept}. "
             f"To go back, stop this run, {back}."
         )
 
@@ -118,7 +120,10 @@ class _Comparison:
             name = "model.path contents" if target.local else "model.revision"
             changes[name] = store.about["revision"], target.revision
         if are_generated(then) != are_generated(now):
-            changes["data.responses"] = ("generate", "keep") if are_generated(then) else ("keep", "generate")
+            responses = "generate" if are_generated(then) else "keep"
+            first_release = {"data.responses": responses, "data.general_share": 0.0}
+            before, after = store.about.get("responses", first_release), self._at.responses
+            changes |= {name: (value, after[name]) for name, value in before.items() if value != after[name]}
         unused = (
             ("data.top_p", "data.seed")
             if 0 in (then.get("data.temperature"), now.get("data.temperature"))

@@ -74,6 +74,9 @@ class Case:
     trains: bool  # else the command only measures drafts
     find_given: Callable[[], list[GivenDraft]]  # the drafts to measure, besides a trained one
     find_unread: Callable[[], list[GivenDraft]]  # those of them whose weights are still needed
+    find_stand_in: Callable[
+        [str], Split | None
+    ]  # for `training` or `evaluation`, from another data.max_length
     interrupted: threading.Event = field(default_factory=threading.Event)
 
     def will(self, *stages: StageName) -> bool:

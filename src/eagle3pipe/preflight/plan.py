@@ -8,6 +8,8 @@ from eagle3pipe.evaluation.figures import FEWEST_PROMPTS
 from eagle3pipe.preflight.case import Case, Forecast
 from eagle3pipe.preflight.check import Finding
 from eagle3pipe.preflight.model import weight_bytes
+from eagle3pipe.preflight.steps import foresee_steps
+from eagle3pipe.preflight.training import has_begun
 from eagle3pipe.preflight.volume import (
     Part,
     foresee_rounds,
@@ -58,9 +60,14 @@ def check_plan(case: Case) -> Finding:
         parts = [evaluation] + [training] * (not volume.trained)
         later_epochs = (settings.train.epochs - 1) * ahead.with_engine / rounds if rounds > 1 else 0
         read = later_epochs * training.tokens(training.samples)
-        read += sum(part.new * part.given + part.tokens(part.lost) for part in parts)
-        times["extraction"] = read / prefill + sum(part.new * part.written for part in parts) / decode
+        read += sum(part.tokens(pending(part)) for part in parts)
+        written = sum(part.new * part.written * (1 - part.reused) for part in parts)
+        times["extraction"] = (read - written) / prefill + written / decode
         assumed = f", assuming {prefill:,.0f} tokens/s of prefill and {decode:,.0f} of decoding"
+    steps = Finding("pass", "")
+    if trains and training.lengths and not has_begun(case):  # another batch would start it anew
+        steps = foresee_steps(training, settings.train)
+        lines.append(steps.message)
     if trains:
         times["training"] = _training_seconds(case, training)
         if case.train_cards and times["training"]:
@@ -74,7 +81,7 @@ def check_plan(case: Case) -> Finding:
             f"This trains a draft from nothing, which is unlikely to beat {settings.model.public_draft}. To "
             "start from that one instead, add +recipe=finetune and your own prompts as data.path."
         )
-    return Finding("pass", "\n".join(lines))
+    return Finding(steps.status, "\n".join(lines), steps.fix)
 
 
 def extraction_loads(case: Case, ahead: Forecast) -> int:
@@ -111,7 +118,8 @@ def _describe(part: Part, what: str, case: Case) -> str:
     tokens = part.tokens(part.samples)
     done = f", {part.samples - part.new:,} of them extracted" if part.new < part.samples else ""
     size = show_bytes(tokens * part.copies * case.target.bytes_per_token)
-    return f"{part.samples:,} {what}{done}: {bound(part)} {tokens:,.0f} tokens, {size} of shards."
+    stored = f" The answers of {part.answered:,} are stored, and need only a prefill." * bool(part.answered)
+    return f"{part.samples:,} {what}{done}: {bound(part)} {tokens:,.0f} tokens, {size} of shards.{stored}"
 
 
 def _flops(gpus: int, each: float) -> float:

@@ -1,6 +1,7 @@
 """How many tokens a run comes to, and how many of them are still to be extracted."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
@@ -14,6 +15,7 @@ from eagle3pipe.preflight.case import PREVIEW_ROWS, Case, Demand, Forecast
 from eagle3pipe.preflight.check import CannotRun
 from eagle3pipe.samples import Sample
 from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.ids import Mask
 from eagle3pipe.store.ledger import UNRECORDED
 from eagle3pipe.store.split import Split
 
@@ -33,6 +35,11 @@ class Part:
     lost: int = 0  # samples of retired or damaged shards, which only need a prefill
     guessed: bool = False  # `given` comes from other rows than these samples' own
     copies: int = 1  # that are stored, each with other layers
+    answered: int = 0  # of the new samples, those whose generated answers are stored
+    reused: float = 0.0  # their share of the new samples that the target answers
+    lengths: tuple[
+        int, ...
+    ] = ()  # of some samples' sequences; answers that are not known use half their room
 
     def tokens(self, samples: int, answered: float = 1.0) -> float:
         """`answered` is the share of their allowance that the answers are taken to use."""
@@ -83,14 +90,20 @@ def _foreseen(case: Case, split: Split | None) -> tuple[Part, Part]:
     else:
         first, total = case.preview.samples, _expected_samples(case)
         held = min(max(round(total * data.held_out), 1), data.max_held_out, total - 1)
-        given, written = map(fmean, zip(*(_tokens(case, sample) for sample in first), strict=True))
-        count = total - held + data.general_samples(total - held)
-        training = Part(count, count, given, written, guessed=len(first) < count + held)
+        general = data.general_samples(total - held)
+        count = total - held + general
+        training = _like(case, first, Part(count, count, 0, 0, guessed=len(first) < count + held))
+        if data.keeps:  # the general prompts are answered, however few of the rows are
+            more = (min(data.max_new_tokens, data.max_length) - training.written) * general / max(count, 1)
+            training = replace(training, written=training.written + more)
+        if case.trains:
+            training = _with_stored_answers(training, case.find_stand_in("training"))
     source = case.prompts
     count = min(most, (estimate_rows(source) or most) if source else held)
     length = fmean([*sample.loss_mask, 1].index(1) for sample in first)
     written = min(data.max_new_tokens, data.max_length - length)
     evaluation = Part(count, count, length, written, guessed=source is not None or training.guessed)
+    evaluation = _with_stored_answers(evaluation, case.find_stand_in("evaluation"))
     return training, _with_copies(evaluation, case.layer_choices - 1, (case.layer_choices - 1) * count)
 
 
@@ -99,27 +112,51 @@ def _counted(case: Case, split: Split, held_out: bool) -> Part:
     ledger, usable, count = split.index.ledger(), split.usable(), len(split.ids)
     new, lost = ledger.unrecorded(usable), ledger.held_by(ledger.lost(usable)) & usable
     part, recorded = Part(count, int(new.sum()), 0, 0, lost=int(lost.sum())), ~ledger.where(UNRECORDED)
+    part = _with_stored_answers(part, split, new)
     average, extracted = (
         split.samples.summary["tokens"] / max(len(split.samples), 1),
         int(ledger.held_by(recorded).sum()),
     )
-    generates = held_out or case.settings.data.responses == "generate"
+    generates = held_out or case.settings.data.generates
     if generates and extracted >= min(_ENOUGH_TO_MEASURE, count) > 0:
         mean = ledger.tokens_in(recorded) / extracted
-        return replace(part, given=min(average, mean), written=max(mean - average, 0), measured=True)
-    drawn = [_tokens(case, split.samples.get(each)) for each in split.ids[:_MOST_DRAWN]]  # ids are hashes
-    given, written = np.mean(drawn or [(0, 0)], axis=0)
-    return replace(part, given=given, written=written)
+        lengths = ledger.sequences["length"][:: len(ledger.sequences) // _MOST_DRAWN + 1]
+        part = replace(part, measured=True, lengths=tuple(lengths.tolist()))
+        return replace(part, given=min(average, mean), written=max(mean - average, 0))
+    return _like(case, map(split.samples.get, split.ids[:_MOST_DRAWN]), part)  # ids are hashes
 
 
-def _tokens(case: Case, sample: Sample) -> tuple[int, int]:
-    """The tokens that are given, and the most that are written."""
+def _with_stored_answers(part: Part, split: Split | None, new: Mask | slice = slice(None)) -> Part:
+    """By a draw from the split's `new` samples. A killed run leaves such answers, as does another limit."""
+    if split is None or not (split.answers.path.exists() or split.other_limits):
+        return part
+    ids = split.ids[new]
+    drawn = ids[:_MOST_DRAWN]
+    known = [split.known_tokens(each) is not None for each in map(split.samples.get, drawn) if each.generate]
+    if not any(known):
+        return part
+    answered = min(round(sum(known) / len(drawn) * len(ids)), part.new)
+    return replace(
+        part, answered=answered, reused=min(answered / max(len(known) / len(drawn) * part.new, 1), 1)
+    )
+
+
+def _like(case: Case, samples: Iterable[Sample], part: Part) -> Part:
+    outlines = [_outline(case, sample) for sample in samples]
+    given, written = np.mean([np.sum(each, axis=0) for each in outlines] or [(0, 0)], axis=0)
+    lengths = tuple(known + most // 2 for each in outlines for known, most in each)
+    return replace(part, given=given, written=written, lengths=lengths)
+
+
+def _outline(case: Case, sample: Sample) -> list[tuple[int, int]]:
+    """For each of its sequences, the tokens that are given and the most that are written."""
     data = case.settings.data
     sequences = [(len(sample.input_ids), int(sample.generate))]  # each one's tokens and answers
     if sample.conversation is not None:
         sequences = load_chat(case.settings.model, case.target).outline(sample, data.max_length)
-    written = (min(answers * data.max_new_tokens, data.max_length - given) for given, answers in sequences)
-    return sum(given for given, _ in sequences), sum(written)
+    return [
+        (given, min(answers * data.max_new_tokens, data.max_length - given)) for given, answers in sequences
+    ]
 
 
 def _expected_samples(case: Case) -> int:

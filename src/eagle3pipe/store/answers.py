@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from eagle3pipe.errors import Damaged
-from eagle3pipe.files import FORMAT, atomic, check_format, fingerprint
+from eagle3pipe.files import FORMAT, atomic, check_format, fingerprint, fingerprints
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.ids import SampleIds
 
@@ -27,14 +27,31 @@ PRAGMA user_version = {FORMAT};
 
 
 def are_generated(store_inputs: dict[str, object]) -> bool:
-    """Otherwise a store's answers are the data's own, and no setting of the sampling decides it."""
+    """Whether any may be. If all are the data's own, no setting of the sampling decides the store."""
     return "data.temperature" in store_inputs
 
 
 def answers_path(run_dir: Path, store_inputs: dict[str, object]) -> Path:
+    return run_dir / "answers" / f"{fingerprint(_without_layers(store_inputs))}.sqlite"
+
+
+def _without_layers(store_inputs: dict[str, object]) -> dict[str, object]:
     """Stores of different layers share their answers."""
-    inputs = {name: value for name, value in store_inputs.items() if name != "model.layer_ids"}
-    return run_dir / "answers" / f"{fingerprint(inputs)}.sqlite"
+    return {name: value for name, value in store_inputs.items() if name != "model.layer_ids"}
+
+
+def under_other_limits(run_dir: Path, store_inputs: dict[str, object], context: int) -> dict[int, Path]:
+    """The files of answers that differ only in data.max_length, by that limit and the highest first.
+
+    A file says nothing of itself and outlives its shards, so every limit up to the model's context is tried.
+    """
+    others = {path.stem: path for path in run_dir.glob("answers/*.sqlite")}
+    others.pop(answers_path(run_dir, store_inputs).stem, None)
+    if not others or not are_generated(store_inputs):
+        return {}
+    limits = range(context, 0, -1)
+    names = fingerprints(_without_layers(store_inputs), "data.max_length", limits)
+    return {limit: others[name] for limit, name in zip(limits, names, strict=True) if name in others}
 
 
 class CutOff(IntEnum):
@@ -108,8 +125,11 @@ class Answers:
     def ids(self) -> SampleIds:
         return SampleIds.of(row[0] for row in self._select("sample_id", "piece = 0 ORDER BY sample_id"))
 
-    def cut_off_ids(self) -> SampleIds:
-        return SampleIds.of(row[0] for row in self._select("sample_id", "cut_off"))
+    def cut_off_ids(self) -> dict[CutOff, SampleIds]:
+        found: dict[CutOff, list[str]] = {}
+        for sample_id, reason in self._select("sample_id, cut_off", "cut_off AND piece = 0"):
+            found.setdefault(CutOff(reason), []).append(sample_id)
+        return {reason: SampleIds.of(ids) for reason, ids in found.items()}
 
     def _select(self, columns: str, condition: str) -> Iterator[Any]:
         if self.path.exists():

@@ -4,13 +4,18 @@ Generating them again takes days and gives other answers, so that never happens 
 """
 
 import logging
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import compress, islice
 from pathlib import Path
 
 from eagle3pipe.errors import Damaged, Refusal
 from eagle3pipe.files import read_if_whole
 from eagle3pipe.progress import track
+from eagle3pipe.samples import Sample
 from eagle3pipe.store.answers import Answer, CutOff, answers_path, are_generated
+from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import DISTRUSTED, Shard, ShardStore
 from eagle3pipe.store.split import Split
@@ -28,14 +33,15 @@ def recover_answers(split: Split, give_up: bool = False) -> Refusal | None:
     if not are_generated(split.store.about.get("inputs", {})):
         return None
     answers, mark, stores = split.answers, loss_mark(split.answers.path), _stores_of(split)
-    _notice_loss(split, stores)
+    samples = _Samples(split)
+    _notice_loss(split, stores, samples)
     if not mark.exists():
         return None
-    unread = [(store, shard) for store in stores for shard in _recover(split, store)]
+    unread = [(store, shard) for store in stores for shard in _recover(split, store, samples)]
     stored = answers.ids()  # one store may have made up for another
-    lost = [(store, shard) for store, shard in unread if (stored.places(shard.sample_ids) < 0).any()]
+    lost = [(store, shard) for store, shard in unread if any(samples.generated(_unanswered(shard, stored)))]
     if (lost or not answers.count()) and not give_up:
-        count = len({sample_id for _, shard in lost for sample_id in shard.sample_ids})
+        count = len({each for _, shard in lost for each in samples.generated(_unanswered(shard, stored))})
         which = f"{count:,} of them are in no shard that is on disk" if lost else "no shard holds them"
         return Refusal(
             f"{answers.path} has lost its answers, and {which}.",
@@ -57,13 +63,41 @@ def _stores_of(split: Split) -> list[ShardStore]:
     return found
 
 
-def _notice_loss(split: Split, stores: list[ShardStore]) -> None:
+class _Samples:
+    """All that the run folder has prepared, since its shards may hold any. Those of the split come first."""
+
+    def __init__(self, split: Split) -> None:
+        own = split.samples.folder
+        others = (
+            path
+            for path in sorted(own.parent.glob("[0-9a-f]" * 16))
+            if path != own and SampleSet.exists(path)
+        )
+        self._sets = [split.samples, *map(SampleSet, others)]
+
+    def find(self, sample_id: str) -> Sample | None:
+        for each in self._sets:
+            with suppress(KeyError, Refusal):  # a damaged set is refused by the command that uses it
+                return each.get(sample_id)
+        return None
+
+    def generated(self, sample_ids: Iterable[str]) -> Iterator[str]:
+        """A kept sample has no answer to lose, and nobody asks for that of a sample which is gone."""
+        return (each for each in sample_ids if (sample := self.find(each)) and sample.generate)
+
+
+def _unanswered(shard: Shard, stored: SampleIds) -> Iterator[str]:
+    return compress(shard.sample_ids, stored.places(shard.sample_ids) < 0)
+
+
+def _notice_loss(split: Split, stores: list[ShardStore], samples: _Samples) -> None:
     """Answers are stored before their shard is, so a look at a few shards shows it."""
     path = split.answers.path
     shards = [shard for store in stores for shard in store.some_shards() if shard.damage != DISTRUSTED]
+    last = (each for shard in shards for each in islice(samples.generated(reversed(shard.sample_ids)), 1))
     try:
         split.answers.count()
-        if not all(split.answers.get(each) for shard in shards for each in shard.sample_ids[-1:]):
+        if not all(map(split.answers.get, last)):
             path.parent.mkdir(exist_ok=True)
             loss_mark(path).touch()
     except Damaged:
@@ -71,24 +105,29 @@ def _notice_loss(split: Split, stores: list[ShardStore]) -> None:
         path.replace(loss_mark(path))
 
 
-def _recover(split: Split, store: ShardStore) -> list[Shard]:
-    """Returns the shards whose answers are neither stored nor in their files."""
-    answers, stop, lost, count = split.answers, split.samples.stop_token_ids, [], 0
+def _recover(split: Split, store: ShardStore, samples: _Samples) -> list[Shard]:
+    """Returns the shards that could not be read for the answers that are not stored."""
+    answers, unread, count = split.answers, [], 0
     stored = answers.ids()
     store.drop_damaged_records()
     shards = [shard for shard in store.shards() if shard.damage != DISTRUSTED]
     with track("recover", len(shards), "shards") as progress:
         for shard in shards:
             progress.advance()
-            if (stored.places(shard.sample_ids) >= 0).all():
+            lacking = {each: samples.find(each) for each in _unanswered(shard, stored)}
+            lacking = {each: sample for each, sample in lacking.items() if not sample or sample.generate}
+            if not lacking:
                 continue
-            lost.append(shard)
+            unread.append(shard)
             with suppress(DamagedShard):
-                for sample_id, sequences in store.reader(shard).tokens().items():
-                    answers.add(sample_id, Answer(sequences, CutOff(sequences[-1].input_ids[-1] not in stop)))
+                tokens = store.reader(shard).tokens()
+                for sample_id in lacking.keys() & tokens.keys():
+                    sample, sequences = lacking[sample_id], tokens[sample_id]
+                    ended = CutOff.NO if sample and sample.conversation is None else CutOff.UNKNOWN
+                    answers.add(sample_id, Answer(sequences, split.limit_met_by(sequences[-1]) or ended))
                     count += 1
                 answers.flush()
-                lost.pop()
+                unread.pop()
     if count:
         log.warning("%s had lost answers; %s were recovered from the shards.", answers.path, f"{count:,}")
-    return lost
+    return unread

@@ -1,9 +1,10 @@
 """A set of samples with the places where its answers and states go."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,8 @@ import numpy as np
 from eagle3pipe.errors import Damaged
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.progress import track
-from eagle3pipe.samples import Sample, Tokens, Turn, turns_of
-from eagle3pipe.store.answers import Answers, CutOff
+from eagle3pipe.samples import Sample, Tokens, Turn, supervised_spans, turns_of
+from eagle3pipe.store.answers import Answer, Answers, CutOff
 from eagle3pipe.store.ids import Mask, SampleIds
 from eagle3pipe.store.index import Index
 from eagle3pipe.store.ledger import READY, RETIRED
@@ -42,8 +43,15 @@ class Split:
     """A run has two: the training samples, and the evaluation prompts, which are held out."""
 
     def __init__(
-        self, samples: SampleSet, held_out: bool, sampling: Sampling, answers: Answers, store: ShardStore
+        self,
+        samples: SampleSet,
+        held_out: bool,
+        sampling: Sampling,
+        answers: Answers,
+        store: ShardStore,
+        find_other_limits: Callable[[], dict[int, Path]] = dict,
     ) -> None:
+        self._find_other_limits = find_other_limits
         self.samples, self.sampling, self.answers, self.store = samples, sampling, answers, store
         self.index = Index(samples, held_out, store)
 
@@ -55,8 +63,44 @@ class Split:
         """None while the answers remain to be generated."""
         if not sample.generate:
             return [Tokens(sample.input_ids, sample.loss_mask)]
-        answer = self.answers.get(sample.id)
+        answer = self.answers.get(sample.id) or self._answer_under_another_limit(sample.id)
         return answer.sequences if answer else None
+
+    @cached_property
+    def other_limits(self) -> dict[int, Answers]:
+        """The answers that were generated as these are, but for data.max_length."""
+        return {limit: Answers(path) for limit, path in self._find_other_limits().items()}
+
+    def take_over_answer(self, sample: Sample) -> None:
+        """Before it goes into a shard, so that rebuilding the shard depends on no other limit's file."""
+        answer = self._answer_under_another_limit(sample.id) if sample.generate else None
+        if answer and not self.answers.get(sample.id):
+            self.answers.add(sample.id, answer)
+
+    def _answer_under_another_limit(self, sample_id: str) -> Answer | None:
+        """One that fits, and that would have gone no further under this limit."""
+        own = self.sampling.max_length
+        for limit, answers in list(self.other_limits.items()):
+            try:
+                answer = answers.get(sample_id)
+            except Damaged as damaged:
+                log.warning("%s So the answers of data.max_length=%d are not used.", damaged.cause, limit)
+                del self.other_limits[limit]
+                continue
+            if answer is None or any(len(each.input_ids) > own for each in answer.sequences):
+                continue
+            if answer.cut_off == CutOff.BY_LENGTH:
+                answer = replace(answer, cut_off=self.limit_met_by(answer.sequences[-1]) or CutOff.NO_ROOM)
+            if limit > own or answer.cut_off in (CutOff.NO, CutOff.AT_MAX_NEW_TOKENS, CutOff.BY_TEMPLATE):
+                return answer
+        return None
+
+    def limit_met_by(self, tokens: Tokens) -> CutOff:
+        """By their last answer, as far as the tokens show it."""
+        if tokens.input_ids[-1] in self.samples.stop_token_ids:
+            return CutOff.NO
+        start, _ = supervised_spans(tokens.loss_mask)[-1]
+        return self.sampling.limit_met_by(tokens.input_ids[start:])
 
     def turns(self) -> Iterator[Turn]:
         """From the shards, in the order of the samples. No state is read."""
@@ -126,6 +170,8 @@ class Split:
     def _has_the_known_tokens(self, shard: Shard) -> bool:
         for sample_id, found in self.store.reader(shard).tokens().items():
             with suppress(KeyError, Damaged):  # it has left the data, or the answers are lost too
-                if self.known_tokens(self.samples.get(sample_id)) not in (None, found):
+                sample = self.samples.get(sample_id)
+                settled = not sample.generate or self.answers.get(sample_id)
+                if settled and self.known_tokens(sample) != found:
                     return False
         return True

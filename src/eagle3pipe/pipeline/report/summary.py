@@ -1,6 +1,6 @@
 """The closing summary, as labelled lines."""
 
-import numpy as np
+from collections import Counter
 
 from eagle3pipe.data.prepare import describe
 from eagle3pipe.drafts.stored import speculation_of
@@ -10,12 +10,18 @@ from eagle3pipe.pipeline.report.findings import UNKNOWN_SPEED, Findings
 from eagle3pipe.pipeline.report.verdict import caveats, describe_measurement, describe_speed
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.pipeline.status import extracted_in
-from eagle3pipe.store.ids import Mask
+from eagle3pipe.store.answers import CutOff
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.store.split import Split
 
 _SOURCES = 6  # that are shown
+_ENDED_EARLY = {
+    CutOff.BY_LENGTH: "answers cut off by length (raise data.max_new_tokens or data.max_length)",
+    CutOff.AT_MAX_NEW_TOKENS: "answers cut off by length (raise data.max_new_tokens from {max_new_tokens})",
+    CutOff.AT_MAX_LENGTH: "answers cut off by length (raise data.max_length from {max_length})",
+    CutOff.NO_ROOM: "conversations ended for lack of room (raise data.max_length from {max_length})",
+    CutOff.BY_TEMPLATE: "conversations ended because the chat template turned down the target's answer",
+}
 
 
 def summary_lines(run: Run) -> list[tuple[str, str]]:
@@ -76,12 +82,11 @@ def describe_extraction(run: Run) -> str:
     parts = [extracted_in(split.index) for split in splits]
     samples, tokens = sum(int(part.held.sum()) for part in parts), sum(part.tokens for part in parts)
     found = [f"{samples:,} samples, {tokens:,} tokens"]
-    if cut_off := sum(_cut_off(split, part.held) for split, part in zip(splits, parts, strict=True)):
-        found.append(f"{cut_off:,} answers cut off by length")
+    early, limits = Counter[CutOff](), vars(at.evaluation.sampling)
+    for split, part in zip(splits, parts, strict=True):
+        for reason, ids in split.answers.cut_off_ids().items():
+            early[reason] += int((split.ids.among(ids) & part.held).sum())
+    found += [f"{early[why]:,} {said.format(**limits)}" for why, said in _ENDED_EARLY.items() if early[why]]
     if set_aside := sum(int((~split.usable()).sum()) for split in splits):
         found.append(f"{set_aside:,} set aside (see shards/*/set_aside.json)")
     return "; ".join([*found, f"model loads: {len(loads_of(run.record.folder))} in this folder"])
-
-
-def _cut_off(split: Split, held: Mask) -> int:
-    return int(split.ids.among(split.answers.cut_off_ids())[np.flatnonzero(held)].sum())
