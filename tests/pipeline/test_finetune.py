@@ -127,7 +127,7 @@ def test_where_none_are_mixed_in_it_says_so(job, caplog):
 def test_the_recipes_length_yields_to_a_short_context_and_the_users_does_not(job, draft):
     job = job.but(RECIPE, f"train.init_from={draft}")
     assert job.but("data.max_length=32768").artifacts().settings.data.max_length == 32768
-    job.overrides.remove("data.max_length=128")
+    job.overrides = [each for each in job.overrides if not each.startswith("data.max_length")]
     at = job.artifacts()
     assert at.settings.data.max_length == at.target.max_positions < 32768
 

@@ -11,7 +11,6 @@ from eagle3pipe.evaluation.examples import readable_example
 from eagle3pipe.pipeline.report.page import write_report
 
 MARKUP = "<script>document.title='x'</script><img src=x><b>&amp;</pre>"
-CONTROLS = "\x1b[2J\x07\u202e"
 
 
 class Page(HTMLParser):
@@ -29,7 +28,7 @@ class Page(HTMLParser):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 def test_a_browser_shows_the_figures_and_markup_in_a_prompt_as_text(copy, tmp_path):
-    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": MARKUP + CONTROLS}))
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": MARKUP}))
     job = copy.but(f"evaluate.path={tmp_path / 'prompts.jsonl'}")
     job.run()
     with job.opened() as run:
@@ -43,10 +42,20 @@ def test_a_browser_shows_the_figures_and_markup_in_a_prompt_as_text(copy, tmp_pa
     )
     page, figures = Page(shown.stdout), json.loads((job.folder / "evaluation.json").read_text())
     assert MARKUP in page.text and not {"script", "img", "link"} & set(page.tags)
-    assert r"\x1b[2J\x07\u202e" in page.text and not set("\x1b\x07\u202e") & set(report.read_text())
     assert re.search(f'id="acceptance">{figures["acceptance_length"]:.2f}<', shown.stdout)
     assert page.text.index("Serve draft") < page.text.index("vllm serve") and "prompts.jsonl" in page.text
     assert page.tags.count("svg") == 4 and "vllm serve" in page.text
+
+
+def test_control_characters_of_a_prompt_are_spelled_out(copy, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "<b>\x1b[2J\x07\u202e"}))
+    job = copy.but(f"evaluate.path={tmp_path / 'prompts.jsonl'}")
+    job.run()
+    with job.opened() as run:
+        write_report(run)
+    html = (job.folder / "report.html").read_text()
+    assert r"<b>\x1b[2J\x07\u202e" in Page(html).text and not set("\x1b\x07\u202e") & set(html)
+    assert Page(html).tags.count("svg") == 4 and "<tr" not in Page(html).text
 
 
 def test_a_character_that_spans_tokens_stays_whole_in_an_example():

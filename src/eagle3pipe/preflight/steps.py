@@ -51,22 +51,23 @@ def foresee_steps(training: Part, train: TrainSettings) -> Finding:
     count = min(own.count, train.max_steps or own.count)
     said = f"Training takes about {count:,} step{'s' * (count > 1)} of {own.sizes.tokens:,.0f} tokens"
     said += f", which load the {ranks} ranks to {own.sizes.load:.0%}." if ranks > 1 else "."
+    few = own.few and count == own.count
     faults = {
         f"Steps exceed train.batch_tokens={train.batch_tokens}, since sequences of up to {max(lengths):,} "
         "tokens are never split.": own.swollen,
         "Ranks will idle, since a step holds too few sequences to share out evenly.": own.idle,
-        f"Those are few steps, since train.batch_tokens={train.batch_tokens} is large for this data.": own.few
-        and count == own.count,
+        f"Those are few steps, since train.batch_tokens={train.batch_tokens} is large for this data.": few,
     }
-    if not any(faults.values()):
-        return Finding("pass", said)
+    message = " ".join([said, *(text for text, found in faults.items() if found)])
+    brief = count < _FEW_STEPS  # idle ranks then cost little
+    if not (own.swollen or few or (own.idle and not brief)):
+        return Finding("pass", message)
     largest = 2 * ranks * max(lengths)  # gives each rank two sequences or more
     batches = [
         2**power
         for power in range(min(train.batch_tokens, _SMALL_BATCH).bit_length() - 1, largest.bit_length() + 1)
     ]
-    message = " ".join([said, *(text for text, found in faults.items() if found)])
-    return Finding("warn", message, _fix(own, [steps_of(each) for each in batches]))
+    return Finding("warn", message, _fix(own, [own, *map(steps_of, batches)]))
 
 
 def _fix(own: _Steps, others: list[_Steps]) -> str:
