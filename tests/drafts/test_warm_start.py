@@ -23,7 +23,7 @@ from tests.preflight.bench import checks_for
 from tests.training.runs import Run, assert_same, edit_json, sequences
 
 STILL = {"lr": 1e-12, "max_steps": 1}  # a training that leaves the weights where they start
-SHAPE = {"vocab_size": 150, "mlp_size": 96, "kv_heads": 2, "head_dim": 16, "rope_theta": 5e4}
+SHAPE = {"vocab_size": 150, "mlp_size": 96, "kv_heads": 2, "head_dim": 16, "rope_theta": 5e4, "window": None}
 NO_NORMS = {"input_norm": "none", "norm_before_residual": False, "norm_output": False}
 
 

@@ -63,7 +63,7 @@ def later_release(tmp_path):
 def test_only_a_new_folder_gets_a_later_releases_defaults(later_release, stored, tmp_path):
     """The stored folder is first as its own release left it, and then as this one does."""
     ours = Job(shutil.copytree(stored.folder, tmp_path / "ours", symlinks=True), *stored.overrides)
-    ours = ours.but("draft.norm_before_residual=true")  # the default when its draft was trained
+    ours = ours.but("draft.norm_before_residual=true", "draft.window=null")  # as its draft was trained
     (ours.folder / "settings.json").unlink()
     assert ours.run() == []
     assert later_release(stored) == later_release(ours) == [[], 0.02, 0, None]

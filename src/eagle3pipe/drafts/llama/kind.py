@@ -50,7 +50,8 @@ class Llama(Kind[LlamaShape]):
     def speculation(self, shape: LlamaShape, folder: Path, target: Target) -> dict[str, Any]:
         # vLLM would give the draft the target's attention backend, and those for MLA crash on a Llama layer.
         backend = {"attention_backend": "TRITON_ATTN"} if target.uses_mla else {}
-        # For one layer with a window, it would split the target's cache into a group for each layer.
+        # For one layer with a window, that manager splits the target's cache into a group for each
+        # layer. Beside Kimi the cache then holds half as much, and vLLM 0.22 cannot make the pages fit.
         splits = shape.window and not _mixes_caches(target)
         cache: dict[str, Any] = {"--disable-hybrid-kv-cache-manager": []} if splits else {}
         return {"method": "eagle3", "model": str(folder), **backend, **cache}
