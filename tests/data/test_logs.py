@@ -1,5 +1,7 @@
 """Rows that hold a request and its response."""
 
+import json
+
 import pytest
 
 from eagle3pipe.data.prepare import describe
@@ -129,9 +131,17 @@ def test_requests_that_cannot_be_used_say_why(thinker):
         {"request": {"model": "kimi", "input": "Go on.", "previous_response_id": "resp_1"}},
         {"contents": [{"parts": [{"inlineData": {"mimeType": "image/png", "data": ""}}]}]},
         {"messages": [user("Q"), assistant("", tool_calls=[{"name": "tide", "with": {"port": 7}}])]},
+        {"request": request, "response": json.dumps(response)[:-40]},
+        {"request": request, "response": 'data: {"choices": [{"delta": {"content": "A"}}]}\n\ndata: [DONE]'},
     ]
     assert len(thinker(rows)) == 1
-    reasons = ["no answer", "history not in the row", "image content", "unknown content"]
+    reasons = [
+        "no answer",
+        "history not in the row",
+        "image content",
+        "unknown content",
+        *["broken JSON"] * 2,
+    ]
     assert [entry["reason"] for entry in thinker.rejected()] == reasons
 
 

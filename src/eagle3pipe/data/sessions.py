@@ -26,6 +26,7 @@ from eagle3pipe.progress import track
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -131072;
 CREATE TABLE waiting (number INTEGER PRIMARY KEY, place, entry);
+CREATE TABLE rejected (number INTEGER PRIMARY KEY, rejection);
 CREATE TABLE joined (exact, number, place, PRIMARY KEY (exact, number)) WITHOUT ROWID;
 CREATE TABLE exact (key INTEGER PRIMARY KEY, batch, row, written, joined);
 CREATE TABLE loose (key INTEGER PRIMARY KEY, written, followed);
@@ -70,9 +71,10 @@ def fates_of(
 class _Plan:
     """Of a row that is being converted."""
 
+    number: int
     trace: Trace
     links: list[int]  # what it has in common with the other samples of its session
-    altered: bool = False  # its history differs from the earlier requests and their answers
+    altered: bool  # its history differs from the earlier requests and their answers
 
 
 class _Sessions:
@@ -92,14 +94,16 @@ class _Sessions:
 
     def enter(self, task: Task, trace: Trace | BadRow) -> None:
         self._entered += 1
-        number, losses = self._entered, [] if isinstance(trace, BadRow) else trace.losses
-        place = pickle.dumps((task.row.file, task.row.number, losses))
-        if isinstance(trace, Trace) and trace.answers and self._is_held(trace, number):
-            self._run("INSERT INTO joined VALUES (?, ?, ?)", (trace.answers[-1].exact, number, place))
+        number, file, line = self._entered, task.row.file, task.row.number
+        if isinstance(trace, BadRow):
+            self._run("INSERT INTO rejected VALUES (?, ?)", (number, pickle.dumps((file, line, trace.args))))
             return
-        self.open += isinstance(trace, Trace)
-        entry = pickle.dumps((task, trace) if isinstance(trace, Trace) else trace)
-        self._run("INSERT INTO waiting VALUES (?, ?, ?)", (number, place, entry))
+        place = pickle.dumps((file, line, trace.losses))
+        if trace.answers and self._is_held(trace, number):
+            self._run("INSERT INTO joined VALUES (?, ?, ?)", (trace.answers[-1].exact, number, place))
+        else:
+            self._run("INSERT INTO waiting VALUES (?, ?, ?)", (number, place, pickle.dumps((task, trace))))
+            self.open += 1
 
     def _is_held(self, trace: Trace, number: int) -> bool:
         """Notes its answers from the last one back. Where one is held already, so are all before it."""
@@ -135,23 +139,30 @@ class _Sessions:
 
     def drain(self, workers: Workers) -> Iterator[Fate]:
         plans: deque[_Plan] = deque()
+        last = 0
         for task, converted in workers.map(Converter.convert, self._tasks(plans)):
-            yield from self._fates(task, plans.popleft(), converted)
-        self._database.executescript("DELETE FROM waiting; DELETE FROM joined;")
+            plan = plans.popleft()
+            yield from self._rejected(last, plan.number)
+            yield from self._fates(task, plan, converted)
+            last = plan.number
+        yield from self._rejected(last, self._entered)
+        self._database.executescript("DELETE FROM waiting; DELETE FROM joined; DELETE FROM rejected;")
         self._batch, self.open = self._batch + 1, 0
 
+    def _rejected(self, first: int, last: int) -> Iterator[Fate]:
+        """They have waited only to keep their place among the others."""
+        query = "SELECT rejection FROM rejected WHERE number BETWEEN ? AND ? ORDER BY number"
+        for (rejection,) in self._run(query, (first, last)):
+            file, line, arguments = pickle.loads(rejection)
+            yield Fate(Row(file, line, {}), rejection=BadRow(*arguments))
+
     def _tasks(self, plans: deque[_Plan]) -> Iterator[Task]:
-        for place, entry in self._run("SELECT place, entry FROM waiting ORDER BY number"):
-            if isinstance(content := pickle.loads(entry), BadRow):  # it only keeps its place among the others
-                plans.append(_Plan(Trace([], False, None, []), []))
-                file, line, _ = pickle.loads(place)
-                yield Task(0, Row(file, line, content))
-                continue
-            task, plan = self._planned(*content)
+        for number, entry in self._run("SELECT number, entry FROM waiting ORDER BY number"):
+            task, plan = self._planned(number, *pickle.loads(entry))
             plans.append(plan)
             yield task
 
-    def _planned(self, task: Task, trace: Trace) -> tuple[Task, _Plan]:
+    def _planned(self, row: int, task: Task, trace: Trace) -> tuple[Task, _Plan]:
         supervised, joined, shared, altered = [], [], [], False
         for number, answer in enumerate(trace.answers):
             written, has_joined = self._one("SELECT written, joined FROM exact WHERE key = ?", answer.exact)
@@ -166,7 +177,7 @@ class _Sessions:
             if like_written and followed:
                 shared.append(answer.loose)
         links = [digest(trace.session)] * (trace.session is not None) + shared[:1]
-        return replace(task, supervised=supervised, joined=tuple(joined)), _Plan(trace, links, altered)
+        return replace(task, supervised=supervised, joined=tuple(joined)), _Plan(row, trace, links, altered)
 
     def _claims(self, answer: AnswerKey, written: bool, like_written: bool) -> bool:
         """A client's altered copy, such as one without reasoning, leaves it to the request that got it."""

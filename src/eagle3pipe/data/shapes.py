@@ -26,6 +26,7 @@ from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import RowPart, Source
 
 MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
+_RESPONSE_AS_TEXT = re.compile(r'\s*(\{|data:|event:).*?"(choices|candidates|object|usage)"\s*:', re.DOTALL)
 # In some datasets a column named `reasoning` or `thinking` holds only the mode that wrote the answer.
 _SWITCHES = ["true", "false", "on", "off", "none", "low", "medium", "high"]
 _LONGEST_LABEL = 100
@@ -156,6 +157,8 @@ def _messages(exchange: Exchange, columns: Columns, reading: Reading) -> list[Me
     failed = isinstance(fields := opened(answer), dict) and bool({"error", "status_code"} & fields.keys())
     if (answer is None and listed is not None) or (failed and (exchange.logged or fields is answer)):
         return messages
+    if exchange.logged and isinstance(answer, str) and _RESPONSE_AS_TEXT.match(answer):
+        raise BadRow("broken JSON", f"the response is cut off, or in streamed chunks: {quoted(answer)}")
     message = {"role": "assistant", "content": as_text(answer, "the answer")}
     reasoning = columns.get("reasoning")
     if reasoning is not None and not _is_switch(reasoning):

@@ -11,8 +11,8 @@ from eagle3pipe.store.samples import Packed
 
 _MOST_KINDS = 20  # of loss; each unread field is one, and a file may have any number of them
 _OTHER_FIELDS = "other fields, which are not read"
-# Reading ends once this many rows are rejected, if nearly all were. Before the first usable one, a tenth do.
-_HOPELESS_ROWS, _HOPELESS_SHARE = 100_000, 0.9
+# Reading ends once this many rows are rejected, if nearly all were. Before the first usable one, a fifth do.
+_HOPELESS_ROWS, _HOPELESS_SHARE = 50_000, 0.9
 _ROWS_IN_A_LARGE_ONE = 1000  # in the time that it takes to read
 
 
@@ -53,7 +53,7 @@ class Patience:
 
     @property
     def found_nothing(self) -> bool:
-        return self._rejected == self.rows >= _HOPELESS_ROWS // 10
+        return self._rejected == self.rows >= _HOPELESS_ROWS // 5
 
 
 class Tally:
