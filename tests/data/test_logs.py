@@ -6,7 +6,8 @@ import pytest
 
 from eagle3pipe.data.prepare import describe
 from tests.data.examples import assistant, tokens, turns, user
-from tests.data.layouts import APIS, ENVELOPES, answer, openai
+from tests.data.layouts import APIS, ENVELOPES, answer, gemini, openai
+from tests.data.tiktoken_tokenizer import save_tiktoken_tokenizer
 
 END = "<|im_end|>"
 CALLS = [("a", "tide", {"port": "Leith"}, "low"), ("b", "tide", {"port": "Cork"}, "high")]
@@ -15,7 +16,11 @@ STORY = (
     "Tides?",
     [answer("I will look.", "Two ports.", CALLS), answer("Low, high.", "Both are in.")],
 )
-pytestmark = pytest.mark.parametrize("reasoning_template", ["own"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def thinker(preparer):
+    return preparer(save_tiktoken_tokenizer, trust_remote_code=True)
 
 
 def logged(*story, **options):
@@ -87,10 +92,8 @@ def test_a_row_may_turn_thinking_off(thinker, switch):
     assert all(thinker.chat.decode(ids).endswith("<think></think>") for ids in (prompt.input_ids, second))
 
 
-def test_a_row_may_turn_thinking_on(preparer, reasoning_template):
-    from tests.data.tiktoken_tokenizer import save_tiktoken_tokenizer
-
-    prepare = preparer(save_tiktoken_tokenizer, reasoning_template, trust_remote_code=True, thinking=False)
+def test_a_row_may_turn_thinking_on(preparer):
+    prepare = preparer(save_tiktoken_tokenizer, trust_remote_code=True, thinking=False)
     row = turns("Q", "<think>R</think>A")
     samples = prepare([row | {"thinking": {"type": "enabled", "budget_tokens": 99}}, row])
     assert [prepare.supervised(sample) for sample in samples] == [[f"R</think>A{END}"], [f"A{END}"]]
@@ -153,3 +156,49 @@ def test_each_source_of_a_mix_has_its_own_responses(thinker):
     ):
         mix = [{"path": str(path)} | entry for path, entry in zip((logs, public), entries, strict=True)]
         assert [sample.generate for sample in thinker(None, mix=mix, responses=default)] == [False, True]
+
+
+ASK = {"messages": [user("Q")]}
+
+
+@pytest.mark.parametrize(
+    ("row", "supervised"),
+    [
+        ({"request": ASK, "response": json.dumps(assistant("A"))}, "A" + END),
+        ({"request": ASK, "response": "A"}, "A" + END),
+        (
+            {"messages": [user("Q"), assistant('{"a":')], "content": " 1}", "stop_reason": "end_turn"},
+            '{"a": 1}' + END,
+        ),
+        ({"messages": [user("Q"), assistant("A")], "choices": [{"message": assistant("A")}]}, "A" + END),
+        (
+            {"request": ASK, "response": {"output": {"message": assistant("A")}, "stopReason": "max_tokens"}},
+            "A",
+        ),
+        (ASK | {"choices": [{"message": assistant("A"), "finish_reason": "FinishReason.MAX_TOKENS"}]}, "A"),
+        ({"prompt": '{"add": 1}', "response": "2", "meta": {"model": "m", "prompt": "A form"}}, "2" + END),
+    ],
+)
+def test_other_responses(chatml, row, supervised):
+    (sample,) = chatml([row])
+    assert chatml.supervised(sample) == [supervised] and "A form" not in chatml.text(sample)
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        {"response": "<html>Bad Gateway</html>", "status_code": 502},
+        {"response": '{"object": "error", "message": "No."}'},
+        {"response": '{"detail": "Not Found"}'},
+        {"response": {"status_code": 400, "body": {}}},
+    ],
+)
+def test_a_servers_error_is_no_answer(chatml, failure):
+    assert chatml([turns("R", "A"), {"request": ASK} | failure]).summary["rejected"] == {"no answer": 1}
+
+
+def test_options_may_lie_in_an_object_of_their_own(thinker):
+    request, response = gemini("S", "Q", [answer("A")])
+    config = {"system_instruction": "S", "tools": request["tools"], "thinking_config": {"thinking_budget": 0}}
+    row = {"contents": request["contents"], "config": config} | response
+    assert tokens(thinker([row])) == tokens(thinker([request | response | {"enable_thinking": False}]))

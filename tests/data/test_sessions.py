@@ -12,9 +12,14 @@ from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from tests.data.examples import assistant, tokens, turns, user
 from tests.data.layouts import APIS, ENVELOPES, answer, openai
+from tests.data.tiktoken_tokenizer import save_tiktoken_tokenizer
 
 END = "<|im_end|>"
-pytestmark = pytest.mark.parametrize("reasoning_template", ["own"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def thinker(preparer):
+    return preparer(save_tiktoken_tokenizer, trust_remote_code=True)
 
 
 def requests(name, count, api=openai, forgetful=False, system=lambda number: "S"):
@@ -81,7 +86,7 @@ def test_requests_with_one_session_id_share_a_side_whatever_their_history(thinke
     assert len({(sample.row % 5, sample.held_out) for sample in thinker(rows, held_out=0.5)}) == 5
 
 
-def test_branches_supervise_their_common_answer_once_and_a_later_one_changes_no_sample(chatml, thinker):
+def test_branches_supervise_their_common_answer_once_and_a_later_one_changes_no_sample(chatml):
     trunk = ["Q", "A"]
     rows = [turns(*trunk, "R", "B"), turns(*trunk), turns(*trunk, "S", "C", "T", "D")]
     first, second = chatml(rows)
@@ -99,7 +104,7 @@ def test_other_answers_or_system_texts_are_other_samples(thinker):
     assert [len(thinker.supervised(sample)) for sample in thinker(rows)] == [1, 1, 1, 2, 2]
 
 
-def test_requests_that_weight_only_their_own_answer_make_one_sample(chatml, thinker):
+def test_requests_that_weight_only_their_own_answer_make_one_sample(chatml):
     history = [user("Q"), assistant("A", weight=0), user("R")]
     (sample,) = chatml([{"messages": [*history, assistant("B")]}, turns("Q", "A")])
     assert chatml.supervised(sample) == ["A" + END, "B" + END]
@@ -111,7 +116,7 @@ def test_a_failed_request_adds_no_second_copy(thinker):
     assert thoughts(thinker, samples) == once(a=3) and len(samples) == 3
 
 
-def test_a_fault_costs_only_the_requests_that_have_it(chatml, thinker):
+def test_a_fault_costs_only_the_requests_that_have_it(chatml):
     texts = ["Q", "A", "R", "B", "S", f"C{END}", "T", "D"]
     samples = chatml([turns(*texts[:end]) for end in (8, 2, 6, 4)])
     assert [(sample.row, chatml.supervised(sample)) for sample in samples] == [(4, ["A" + END, "B" + END])]
@@ -143,3 +148,62 @@ def test_held_out_sessions_are_evaluated_at_any_of_their_requests(thinker):
     ]
     assert {text.count("low") for text in prompts} == {0, 1, 2, 3}
     assert all(text.endswith("<think>") for text in prompts)
+
+
+def exchange(*texts, **fields):
+    *history, last = turns(*texts)["messages"]
+    return {"request": {"messages": history}, "response": {"choices": [{"message": last}]}} | fields
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        pytest.param(
+            [exchange("Q", "A", "R", "B"), exchange("Q", "A", "[cleared]", "B", "S", "C")], id="cleared"
+        ),
+        pytest.param([exchange("Q", "A", "R", "B"), exchange("Q", "B", "S", "C")], id="shortened"),
+        pytest.param(
+            [exchange("Q", "A", "R!", "B"), exchange("Q", "A", "R", "B", "S!", "C")], id="a reminder"
+        ),
+    ],
+)
+def test_a_history_that_the_client_rewrites_gives_no_answer_twice(chatml, later):
+    samples = chatml([exchange("Q", "A"), *later])
+    assert sorted(text for each in samples for text in chatml.supervised(each)) == [
+        each + END for each in "ABC"
+    ]
+    assert len({each.held_out for each in samples}) == 1
+
+
+def test_a_window_that_loses_the_first_words_needs_a_session_id(chatml):
+    texts = ["Q", "A", "R", "B", "S", "C", "T", "D"]
+    samples = chatml([exchange(*texts[max(end - 4, 0) : end], session_id="s") for end in (8, 6, 4, 2)])
+    assert sorted(text for each in samples for text in chatml.supervised(each)) == [
+        each + END for each in "ABCD"
+    ]
+
+
+def test_arguments_in_another_order_are_the_same_call(thinker):
+    call, turned = (
+        [("c", "tide", dict(each), "low")] for each in ([("a", 1), ("b", 2)], [("b", 2), ("a", 1)])
+    )
+    stories = [[answer(calls=call)], [answer(calls=turned), answer("Low.")]]
+    assert thinker([ENVELOPES["flat"](*openai("S", "Q", each)) for each in stories]).summary["merged"] == 1
+
+
+def test_a_rejected_branch_does_not_take_the_common_answer_with_it(chatml):
+    samples = chatml([turns("Q", "A", "R", ""), turns("Q", "A", "S", "B")])
+    assert [chatml.supervised(each) for each in samples] == [["A" + END], ["B" + END]]
+    assert (samples.summary["rows"], samples.summary["rejected"]) == (2, {"empty answer": 1})
+
+
+def test_a_datasets_rows_with_other_system_texts_are_unrelated(chatml):
+    samples = chatml(
+        [turns("Hi", "Hello") | {"system": "X"}, turns("Hi", "Hello", "R", "B") | {"system": "Y"}]
+    )
+    assert [(len(chatml.supervised(each)), each.held_out) for each in samples] == [(1, False), (2, True)]
+
+
+def test_an_answer_that_is_given_again_is_supervised_again(chatml):
+    (sample,) = chatml([exchange("Q", "A", "R", "A")])
+    assert chatml.supervised(sample) == ["A" + END] * 2

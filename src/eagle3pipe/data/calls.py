@@ -1,6 +1,5 @@
 """Tool calls and tool definitions in their many spellings, brought into the form that templates get."""
 
-import re
 from typing import Any
 
 from eagle3pipe.data.columns import as_fields, as_list, as_text, first_of, is_blank, plain_name
@@ -13,25 +12,26 @@ _NAMES = ("name", "tool_name")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
 _BESIDE_ARGUMENTS = {*_NAMES, *CALL_IDS, "type", "index", "status", "cache_control", "thought_signature"}
 _SCHEMAS = ("input_schema", "parameters_json_schema")
-_TAGGED_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
 def read_calls(value: object) -> list[Call]:
     if is_blank(value):
         return []
-    if isinstance(value, str) and value.lstrip().startswith("<tool_call>"):
-        value = [parse_json(text, "a tool call") for text in _TAGGED_CALL.findall(value)]
+    if isinstance(value, str) and value.lstrip().startswith(_OPEN):
+        value = [parse_json(text.partition(_CLOSE)[0], "a tool call") for text in value.split(_OPEN)[1:]]
     return [_read_call(as_fields(call, "a tool call")) for call in as_list(value, "a tool call")]
 
 
 def calls_in_text(text: str) -> tuple[str, list[Call]]:
     """The rest of the text, and the calls that stand in it between `<tool_call>` tags."""
+    before, *tagged = text.split(_OPEN)
+    pieces = [each.partition(_CLOSE) for each in tagged]
     try:
-        return _TAGGED_CALL.sub("", text), [
-            c for each in _TAGGED_CALL.findall(text) for c in read_calls(each)
-        ]
+        calls = [call for inside, _, _ in pieces for call in read_calls(inside)]
     except BadRow:  # the tags hold some other notation, which stays text
         return text, []
+    return before.rstrip() + "".join(after.rstrip() for _, _, after in pieces), calls
 
 
 def _read_call(fields: dict[str, Any]) -> Call:
@@ -68,6 +68,8 @@ def _read_tool(tool: Any) -> dict[str, Any]:
     function = {
         "parameters" if plain_name(key) in _SCHEMAS else key: entry
         for key, entry in tool.items()
-        if key != "cache_control" and (key, entry) not in (("type", "function"), ("type", "custom"))
+        if key != "cache_control"
+        and not (entry is None and plain_name(key) in ("parameters", *_SCHEMAS))
+        and (key, entry) not in (("type", "function"), ("type", "custom"))
     }
     return {"type": "function", "function": function}

@@ -8,8 +8,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 from eagle3pipe.data.adaptation import split_reasoning
-from eagle3pipe.data.losses import Marked
 from eagle3pipe.data.messages import CONTEXT, CUT, Message, is_answer
+from eagle3pipe.data.omissions import Marked
 from eagle3pipe.data.rows import BadRow, quoted
 from eagle3pipe.data.shapes import Conversation
 from eagle3pipe.data.template import Template
@@ -146,6 +146,12 @@ class Chat:
             found.losses |= self._check_rendering(conversation, list(found.ends), answered=True)
         return found
 
+    def length_of(self, conversation: Conversation, turn: int) -> int:
+        """Of that answer with its prompt. Beyond the model's context, it is not counted to its end."""
+        answer = self.template_of(conversation).answer(conversation.messages[turn], conversation.tools)
+        text = self._render_prompt(conversation, turn) + _valid(answer)
+        return len(self._encode_start(text, self.context_length))
+
     def without_answers(self, script: Conversation, limit: int) -> tuple[list[int], str | None, set[str]]:
         """The first prompt, what `next_prompt` needs for later ones if there are any, and what is lost.
 
@@ -158,16 +164,20 @@ class Chat:
         return ids, json.dumps(stored, default=str) if len(turns) > 1 else None, losses
 
     def _check_rendering(self, conversation: Conversation, turns: list[int], answered: bool) -> set[str]:
-        """Each text must be in some turn's prompt or answer. Mostly the last turn has them all."""
+        """Each text must be in the last turn, or else in the first that should show it."""
         template = self.template_of(conversation)
         marked = Marked(conversation.messages[: turns[-1] + answered], conversation.tools)
-        for turn in reversed(turns):
+
+        def render(turn: int) -> None:
             marked.notice(_valid(template.render(marked.messages[:turn], marked.tools, prompt=True)))
             if answered:
                 marked.notice(template.answer(marked.messages[turn], marked.tools))
-            if marked.is_whole:
-                break
-        marked.require_whole()
+
+        render(turns[-1])
+        while missing := marked.first_missing:
+            render(next(turn for turn in turns if turn + answered > missing.message))
+            if marked.first_missing is missing:
+                raise missing.rejection()
         return {TOOLS_LEFT_OUT} if marked.lacks_tools else set()
 
     def next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:

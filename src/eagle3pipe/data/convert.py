@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from eagle3pipe.data.adaptation import adapt
-from eagle3pipe.data.answer_keys import AnswerKey, answer_keys
+from eagle3pipe.data.answer_keys import AnswerKey, answer_keys, session_keys
 from eagle3pipe.data.chat import REASONING_LEFT_OUT, Chat, KeptAnswers, script_of, with_stand_ins
 from eagle3pipe.data.messages import CONTEXT
 from eagle3pipe.data.rows import BadRow, Row
@@ -23,14 +23,14 @@ class Task:
     row: Row
     # Both are about the row's answers, by their number.
     supervised: list[bool] | None = None  # by default those that the row itself asks for
-    joined: tuple[int, ...] = ()  # at which other requests of its session end
+    joined: tuple[int, ...] = ()  # at which other requests of its session end or branch off
 
 
 @dataclass(frozen=True)
 class Trace:
     answers: list[AnswerKey]  # none for a row of tokens
     ends_with_answer: bool
-    session: str | None
+    session: list[int]  # digests that it shares with the other requests of its session
     losses: list[str]
 
 
@@ -61,12 +61,12 @@ class Converter:
         try:
             record = read_row(task.row, reading)
             if isinstance(record.content, Tokens):
-                return Trace([], False, record.session, [])
+                return Trace([], False, [], [])
             conversation = self._adapted(record.content, reading)
         except BadRow as error:
             return BadRow(*error.args)  # a new one, which holds no frames alive
         messages, reasons = conversation.messages, bool(self.chat.template_of(conversation).reasoning_form)
-        answers = answer_keys(conversation, reading.answers, reasons)
+        answers = answer_keys(conversation, record, reading.answers, reasons)
         if not any(answer.supervised for answer in answers):
             return BadRow(
                 "no answer",
@@ -78,7 +78,7 @@ class Converter:
             losses.append(UNANSWERED)
         if reading.answers and not reasons and any(m.get("reasoning_content", "").strip() for m in messages):
             losses.append(REASONING_LEFT_OUT)
-        return Trace(answers, ends, record.session, losses)
+        return Trace(answers, ends, session_keys(conversation, record), losses)
 
     def convert(self, task: Task) -> Converted:
         """If the row has a fault, the earlier requests of its session that are free of it are converted."""
@@ -137,11 +137,7 @@ class Converter:
         answered = self.chat.with_answers(conversation, limit)
         fits = 0
         if answered.turns_left_out or any(end > limit for end in answered.ends.values()):
-            fits = limit + 1
-            with suppress(BadRow):  # a fault beyond the limit does not matter yet
-                ends = self.chat.with_answers(conversation, self.chat.context_length).ends
-                fits = max(ends.values(), default=0)
-            fits = self._fitting(fits)
+            fits = self._length_for(conversation)
         prompt = None  # the first, which decides the side also where its answer is only context
         if CONTEXT in messages[turns[0]]:
             prompt = self.chat.prompt(conversation, turns[0], limit)
@@ -152,6 +148,22 @@ class Converter:
         }
         tokens = {number: min(end, limit) for number, end in reached.items()}
         return Converted(self._answered(answered, fits, prompt), answered.losses, fits, tokens)
+
+    def _length_for(self, conversation: Conversation) -> int:
+        """The last turn is the longest, unless the template has dropped the reasoning of an earlier one."""
+        messages, longest = conversation.messages, self.max_length + 1
+        turns = [turn for turn in conversation.answers if CONTEXT not in messages[turn]]
+        if (
+            len(self.chat.prompt(conversation, turns[0], self.chat.context_length))
+            >= self.chat.context_length
+        ):
+            return 0
+        reasoned = max(turns, key=lambda turn: len(messages[turn].get("reasoning_content", "")))
+        with suppress(BadRow):  # a fault beyond the limit does not matter yet
+            longest = max(
+                longest, *(self.chat.length_of(conversation, turn) for turn in {reasoned, turns[-1]})
+            )
+        return self._fitting(longest)
 
     def _from_tokens(self, tokens: Tokens, kept: bool) -> Converted:
         self._check_vocabulary(tokens.input_ids)

@@ -28,13 +28,10 @@ _DEPTH = 3
 _PROMPTS = (*USUAL_NAMES["messages"], *USUAL_NAMES["prompt"], *USUAL_NAMES["context"])
 _ENDINGS = ("finish_reason", "stop_reason", "done_reason", "status")
 _UNFINISHED = {
-    "length",
-    "max_tokens",
-    "model_context_window_exceeded",
-    "incomplete",
-    "abort",
-    "content_filter",
+    *("length", "max_tokens", "model_context_window_exceeded", "incomplete"),
+    *("abort", "error", "content_filter", "safety", "recitation"),
 }
+_OPTIONS = ("extra_body", "model_parameters", "optional_params", "config", "generation_config")
 _SESSIONS = ("session_id", "conversation_id", "thread_id")
 _SWITCHES = {  # of thinking: where each API has it, and the values that turn it off
     "chat_template_kwargs.thinking": (False,),
@@ -45,9 +42,9 @@ _SWITCHES = {  # of thinking: where each API has it, and the values that turn it
     "reasoning.enabled": (False,),
     "reasoning.effort": ("none",),
     "reasoning_effort": ("none",),
-    "generation_config.thinking_config.thinking_budget": (0,),
-    "config.thinking_config.thinking_budget": (0,),
+    "thinking_config.thinking_budget": (0,),
 }
+_AMONG_OPTIONS = {"tools", "system_instruction", *(path.partition(".")[0] for path in _SWITCHES)}
 
 
 @dataclass(frozen=True)
@@ -63,10 +60,13 @@ class Exchange:
     response: Response | None
     cut: bool  # the answer ended at a limit
     logged: bool  # the row is a request that was really served
+    failed: bool  # the server gave an error in place of a response
 
 
 def is_cut(fields: Mapping[str, Any]) -> bool:
-    return any(str(fields[key]).lower() in _UNFINISHED for key in _ENDINGS if key in fields)
+    return any(
+        str(fields[key]).lower().rpartition(".")[2] in _UNFINISHED for key in _ENDINGS if key in fields
+    )
 
 
 def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
@@ -81,9 +81,10 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
         if inner:
             given[names["messages"]] = first_of(inner, ("messages", "contents", "input"))
     else:
-        request = None if _has_text(top, _PROMPTS) else _find_request(top)
+        filled = {name: top[name] for name in _PROMPTS if name != "user" and not is_blank(top.get(name))}
+        request = None if _has_text(filled, _PROMPTS) else _find_request(filled or top)
     if "answer" in ways:
-        response = _find_response({"": ways["answer"][-1]}) if ways["answer"] else None
+        response = _find_response({"choices": ways["answer"][-1]}) if ways["answer"] else None
     else:
         response = _find_response(top, own_only=_has_text(top, USUAL_NAMES["answer"]))
     logged = bool(request or response)
@@ -91,18 +92,29 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
         top = {name: value for name, value in top.items() if name not in _PROMPTS}
     fields = _in_usual_columns(top | (request or {}), logged) | given
     holders = [top, *(each for each in ways.get("answer", []) if isinstance(each, dict))]
-    return Exchange(fields, response, any(map(is_cut, holders)) or bool(response and response.cut), logged)
+    cut = any(map(is_cut, chain(holders, _objects(top) if response else []))) or bool(
+        response and response.cut
+    )
+    return Exchange(fields, response, cut, logged, not response and _failed(top, logged))
+
+
+def _failed(row: Fields, logged: bool) -> bool:
+    """In a dataset, an answer may well be the text of an error."""
+    answer = first_of(row, USUAL_NAMES["answer"])
+    body = (_as_object(answer) if logged or isinstance(answer, dict) else None) or {}
+    codes = [each.get("status_code") or each.get("status") for each in (row, body) if logged]
+    is_error = bool(body.get("error") or body.get("object") == "error" or body.keys() == {"detail"})
+    return is_error or any(str(code).isdecimal() and str(code)[0] in "45" for code in codes)
 
 
 def thinking_of(fields: Fields) -> bool | None:
     """The row's own switch. A level of effort above none leaves it to the model."""
-    for holder in filter(None, [fields, _as_object(fields.get("extra_body"))]):
-        for path, off in _SWITCHES.items():
-            if path.partition(".")[0] in holder and (way := along(holder, path)):
-                if way[-1] in off:
-                    return False
-                if way[-1] is True or way[-1] == "enabled":
-                    return True
+    for path, off in _SWITCHES.items():
+        if path.partition(".")[0] in fields and (way := along(fields, path)):
+            if way[-1] in off:
+                return False
+            if way[-1] is True or way[-1] == "enabled":
+                return True
     return None
 
 
@@ -119,12 +131,16 @@ def _in_usual_columns(fields: Fields, logged: bool) -> Fields:
             "history not in the row",
             "with previous_response_id the server holds the earlier turns; log each request's whole input",
         )
+    for options in filter(None, (_as_object(fields.get(name)) for name in _OPTIONS)):
+        fields |= {
+            name: options[name] for name in _AMONG_OPTIONS & options.keys() if is_blank(fields.get(name))
+        }
     contents = opened(fields.get("contents"))
     if _has_parts(contents) and is_blank(fields.get("messages")):
         fields["messages"] = contents
     elif logged and isinstance(contents, str):
         fields.setdefault("input", contents)
-    if "input" in fields and (logged or "model" in fields):
+    if "input" in fields and (logged or ("model" in fields and "assistant" not in fields)):
         fields.pop("user", None)  # there it names whoever sent the request
     instructions = fields.get("instructions")
     system = fields.get("system_instruction") or (instructions if isinstance(instructions, str) else None)

@@ -35,7 +35,7 @@ ROLES = {
 MEDIA = ("image", "video", "audio")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "loss", "loss_mask", "train", "training")
+_WEIGHT_KEYS = ("weight", "loss", "loss_mask", "train", "training", "trainable")
 _RESULT_KEYS = (*_CONTENT_KEYS, "output", "response", "result")
 _PARTS = {  # by the `type` of a part, or by its key where it has none
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
@@ -43,6 +43,7 @@ _PARTS = {  # by the `type` of a part, or by its key where it has none
     **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
     **dict.fromkeys(("tool_result", "function_response", "function_call_output"), "result"),
 }
+_GEMINIS_RESULT = ("functionResponse", "function_response")
 _ITEMS = {"reasoning": "assistant", "function_call": "assistant", "function_call_output": "tool"}
 _THOUGHT_BEFORE_CALL = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 _TAGGED_RESULT = re.compile(
@@ -76,15 +77,15 @@ def read_messages(value: object, roles: Mapping[str, str], joint: str) -> list[M
             raise BadRow("wrong type", "the lists of speakers and texts differ in length")
         value = [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
     messages: list[Message] = []
-    thinking = False  # the last entry was an item of reasoning, which belongs to what follows
+    after_item = False  # of the Responses API, where one answer is several
     for entry in as_list(value, "the list of messages"):
         fields = as_fields(entry, "a message")
         for message in _read_message(fields, roles, joint):
             only_calls = "tool_calls" in message and not message["content"]
-            if is_answer(message) and messages and is_answer(messages[-1]) and (thinking or only_calls):
+            if is_answer(message) and messages and is_answer(messages[-1]) and (after_item or only_calls):
                 message = _joined(messages.pop(), message, joint)
             messages.append(message)
-        thinking = fields.get("type") == "reasoning"
+        after_item = fields.get("type") in ("message", *_ITEMS)
     return messages
 
 
@@ -163,7 +164,10 @@ def _read_message(fields: dict[str, Any], roles: Mapping[str, str], joint: str) 
         message["reasoning_content"] = reasoning
     if calls := read_calls(calls) or content.calls:
         message["tool_calls"] = calls
-    if any(fields.get(key) in (0, "0") for key in _WEIGHT_KEYS):
+    if any(fields.get(key) in (0, "0") for key in _WEIGHT_KEYS) or True in (
+        fields.get("mask"),
+        fields.get("masked"),
+    ):
         message[CONTEXT] = True
     if is_cut(fields):
         message[CUT] = True
@@ -174,9 +178,11 @@ def _as_result(value: object) -> object:
     """A tool may return any JSON value."""
     if not isinstance(value, dict | list):
         return value
-    parts = [by_plain_name(part) if isinstance(part, dict) else {} for part in as_list(value, "content")]
-    kinds = [part.get("type") or ("function_response" in part and "function_response") for part in parts]
-    known = ("text", "input_text", "image_url", "input_image", "tool-result", *MEDIA)
+    parts = [part if isinstance(part, dict) else {} for part in as_list(value, "content")]
+    kinds = [
+        part.get("type") or next((key for key in _GEMINIS_RESULT if key in part), None) for part in parts
+    ]
+    known = ("text", "input_text", "image_url", "input_image", "tool-result", *_GEMINIS_RESULT, *MEDIA)
     if kinds and all(kind in known or _PARTS.get(str(kind)) == "result" for kind in kinds):
         return value
     return json.dumps(value, ensure_ascii=False, default=str)
@@ -216,8 +222,11 @@ def _read_result(value: object, joint: str) -> Message:
     return {"role": "tool", "content": text} | ({"tool_call_id": identifier} if identifier else {})
 
 
-def pair_calls_with_results(messages: list[Message]) -> None:
-    """Without ids, results follow their calls in order. A call that is written as text gets its fields."""
+def pair_calls_with_results(messages: list[Message]) -> bool:
+    """Without ids, results follow their calls in order. A call that is written as text gets its fields.
+
+    Returns whether any call had an id.
+    """
     waiting: list[str] = []
     count, made_up, tagged = 0, set(), False
     for index, message in enumerate(messages):
@@ -236,6 +245,7 @@ def pair_calls_with_results(messages: list[Message]) -> None:
                 message["tool_call_id"] = waiting[0]
             answered = message.setdefault("tool_call_id", waiting[0])
             waiting = [identifier for identifier in waiting if identifier != answered]
+    return count > len(made_up)
 
 
 def _gives_calls_from_text(answer: Message, following: list[Message]) -> bool:

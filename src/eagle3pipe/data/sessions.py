@@ -15,21 +15,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.data.answer_keys import AnswerKey, digest
+from eagle3pipe.data.answer_keys import AnswerKey
 from eagle3pipe.data.convert import Converted, Converter, Task, Trace
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.tally import Fate, Patience
 from eagle3pipe.data.workers import Workers
 from eagle3pipe.progress import track
 
-# An answer is `written` if a row ends with it, and `followed` if one goes on from it.
+# An answer is `written` if a row ends with it, and `joined` if several rows hold it and part there.
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -131072;
 CREATE TABLE waiting (number INTEGER PRIMARY KEY, place, entry);
 CREATE TABLE rejected (number INTEGER PRIMARY KEY, rejection);
 CREATE TABLE joined (exact, number, place, PRIMARY KEY (exact, number)) WITHOUT ROWID;
 CREATE TABLE exact (key INTEGER PRIMARY KEY, batch, row, written, joined);
-CREATE TABLE loose (key INTEGER PRIMARY KEY, written, followed);
+CREATE TABLE written_loosely (key, exact, PRIMARY KEY (key, exact)) WITHOUT ROWID;
 CREATE TABLE supervised (key INTEGER PRIMARY KEY);
 CREATE TABLE sides (key INTEGER PRIMARY KEY, prompt);
 """
@@ -73,7 +73,6 @@ class _Plan:
 
     number: int
     trace: Trace
-    links: list[int]  # what it has in common with the other samples of its session
     altered: bool  # its history differs from the earlier requests and their answers
 
 
@@ -110,29 +109,22 @@ class _Sessions:
         for answer in reversed(trace.answers):
             last = answer is trace.answers[-1]
             written = last and trace.ends_with_answer
-            self._run(
-                "INSERT INTO loose VALUES (?1, ?2, ?3) "
-                "ON CONFLICT DO UPDATE SET written = written OR ?2, followed = followed OR ?3",
-                (answer.loose, written, not last),
-            )
+            if written:
+                self._run("INSERT OR IGNORE INTO written_loosely VALUES (?, ?)", (answer.loose, answer.exact))
             found = self._one("SELECT batch, row, written FROM exact WHERE key = ?", answer.exact)
             batch, row, was_written = found or (None, None, False)
             if batch != self._batch:
                 values = (answer.exact, self._batch, number if last else None, written or was_written)
                 self._run("INSERT OR REPLACE INTO exact VALUES (?, ?, ?, ?, 0)", values)
                 continue
-            if last:
-                self._run(
-                    "UPDATE exact SET written = written OR ?, joined = 1 WHERE key = ?",
-                    (written, answer.exact),
-                )
-            elif row is not None:  # this row goes on from that one
-                self._run(
-                    "INSERT INTO joined SELECT ?, number, place FROM waiting WHERE number = ?",
-                    (answer.exact, row),
-                )
+            self._run(
+                "UPDATE exact SET written = written OR ?, joined = 1 WHERE key = ?", (written, answer.exact)
+            )
+            if row is not None and not last:  # this row goes on from that one
+                query = "INSERT INTO joined SELECT ?, number, place FROM waiting WHERE number = ?"
+                self._run(query, (answer.exact, row))
                 self._run("DELETE FROM waiting WHERE number = ?", (row,))
-                self._run("UPDATE exact SET row = NULL, joined = 1 WHERE key = ?", (answer.exact,))
+                self._run("UPDATE exact SET row = NULL WHERE key = ?", (answer.exact,))
                 self.open -= 1
             return last
         return False
@@ -163,36 +155,31 @@ class _Sessions:
             yield task
 
     def _planned(self, row: int, task: Task, trace: Trace) -> tuple[Task, _Plan]:
-        supervised, joined, shared, altered = [], [], [], False
+        supervised, joined, altered = [], [], False
+        elsewhere = "SELECT 1 FROM written_loosely WHERE key = ? AND exact != ?"  # an agent may repeat itself
         for number, answer in enumerate(trace.answers):
             written, has_joined = self._one("SELECT written, joined FROM exact WHERE key = ?", answer.exact)
-            like_written, followed = self._one(
-                "SELECT written, followed FROM loose WHERE key = ?", answer.loose
-            )
-            supervised.append(self._claims(answer, written, like_written))
-            altered |= like_written and not written
+            is_copy = not written and self._one(elsewhere, answer.loose, trace.answers[-1].exact)
+            supervised.append(not is_copy and self._claims(answer, written))
+            altered |= bool(is_copy)
             if has_joined:
                 joined.append(number)
                 self._run("UPDATE exact SET joined = 0 WHERE key = ?", (answer.exact,))
-            if like_written and followed:
-                shared.append(answer.loose)
-        links = [digest(trace.session)] * (trace.session is not None) + shared[:1]
-        return replace(task, supervised=supervised, joined=tuple(joined)), _Plan(row, trace, links, altered)
+        return replace(task, supervised=supervised, joined=tuple(joined)), _Plan(row, trace, altered)
 
-    def _claims(self, answer: AnswerKey, written: bool, like_written: bool) -> bool:
-        """A client's altered copy, such as one without reasoning, leaves it to the request that got it."""
-        if not written and (like_written or not answer.supervised):
+    def _claims(self, answer: AnswerKey, written: bool) -> bool:
+        if not written and not answer.supervised:
             return False
-        key = answer.exact if written else answer.in_setting
+        key = answer.exact if written else answer.in_history
         return bool(self._run("INSERT OR IGNORE INTO supervised VALUES (?)", (key,)).rowcount)
 
     def _fates(self, task: Task, plan: _Plan, converted: Converted) -> Iterator[Fate]:
         """The samples come last, since their reader may stop at them."""
         fault, samples = converted.fault, converted.samples
         held = converted.sound if fault else len(plan.trace.answers)
-        own = None if fault else Fate(task.row, losses=plan.trace.losses, duplicates=int(not samples))
-        if fault:
-            yield Fate(task.row, rejection=fault)
+        own = Fate(task.row, rejection=fault, losses=[] if fault else plan.trace.losses)
+        if fault and not samples:
+            yield own
         for number in task.joined:
             query = "SELECT place FROM joined WHERE exact = ? ORDER BY number"
             for (place,) in self._run(query, (plan.trace.answers[number].exact,)):
@@ -202,16 +189,23 @@ class _Sessions:
                     yield Fate(fate.row, rejection=fault)
                 elif number < held - 1:
                     yield replace(fate, merged=True, saved_tokens=converted.tokens.get(number, 0))
-                elif own is None:
+                elif own.rejection:  # the samples are this row's
+                    yield own
                     own = fate
                 else:
                     yield replace(fate, duplicates=len(samples) or 1)
-        if own is not None:
-            side = self._side(plan.links, samples[0].prompt) if samples else ""
-            losses = sorted(converted.losses.union(own.losses))
+        if samples:
+            side, losses = self._side(plan.trace.session, samples[0].prompt), {*converted.losses, *own.losses}
             yield replace(
-                own, samples=samples, side=side, losses=losses, fits=converted.fits, altered=plan.altered
+                own,
+                samples=samples,
+                side=side,
+                losses=sorted(losses),
+                fits=converted.fits,
+                altered=plan.altered,
             )
+        elif not fault:
+            yield replace(own, duplicates=1)
 
     def _side(self, links: list[int], prompt: str) -> str:
         """The first prompt of the session's first sample. Others may differ in tools or system text."""
@@ -222,5 +216,5 @@ class _Sessions:
         )
         return str(side)
 
-    def _one(self, query: str, key: int) -> Any:
-        return self._run(query, (key,)).fetchone()
+    def _one(self, query: str, *keys: int) -> Any:
+        return self._run(query, keys).fetchone()

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from eagle3pipe.data.calls import read_tools
 from eagle3pipe.data.columns import Columns, as_list, as_text, is_blank, opened
 from eagle3pipe.data.logs import Exchange, read_exchange, session_of, thinking_of
-from eagle3pipe.data.losses import unread_fields
 from eagle3pipe.data.messages import (
     CUT,
     MEDIA,
@@ -20,6 +19,7 @@ from eagle3pipe.data.messages import (
     read_messages,
     read_text,
 )
+from eagle3pipe.data.omissions import unread_fields
 from eagle3pipe.data.rows import BadRow, Row, parse_json, quoted
 from eagle3pipe.redaction import printable
 from eagle3pipe.samples import Tokens
@@ -28,7 +28,7 @@ from eagle3pipe.settings.data import RowPart, Source
 MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 _RESPONSE_AS_TEXT = re.compile(r'\s*(\{|data:|event:).*?"(choices|candidates|object|usage)"\s*:', re.DOTALL)
 # In some datasets a column named `reasoning` or `thinking` holds only the mode that wrote the answer.
-_SWITCHES = ["true", "false", "on", "off", "none", "low", "medium", "high"]
+_MODES = ["true", "false", "on", "off", "none", "low", "medium", "high"]
 _LONGEST_LABEL = 100
 
 
@@ -60,6 +60,7 @@ class Record(NamedTuple):
     label: str | None  # the row's own name for where it comes from
     session: str | None  # and for its session
     logged: bool  # it is a request that was really served
+    identified: bool  # its tool calls have ids of their own, as served ones do
     unread: Sequence[str]  # fields with text that is not in the content
 
 
@@ -71,6 +72,7 @@ def read_row(row: Row, reading: Reading, checked: bool = True) -> Record:
     label = next((str(each) for each in names if isinstance(each, str | int) and not is_blank(each)), None)
     label = label and printable(" ".join(label.split()))[:_LONGEST_LABEL]
     content, unread = _content(exchange, columns, reading), []
+    identified = isinstance(content, Conversation) and pair_calls_with_results(content.messages)
     if checked and isinstance(content, Conversation):
         read: list[object] = [content.messages, content.tools]
         read += [each for name in columns.names("reasoning") if _is_switch(each := columns.fields[name])]
@@ -78,7 +80,7 @@ def read_row(row: Row, reading: Reading, checked: bool = True) -> Record:
             read += [columns.fields[name] for name in columns.names("answer") + columns.names("reasoning")]
             read.append(exchange.response and exchange.response.whole)
         unread = unread_fields(value, read)
-    return Record(content, label, session_of(columns.fields), exchange.logged, unread)
+    return Record(content, label, session_of(columns.fields), exchange.logged, identified, unread)
 
 
 def _content(exchange: Exchange, columns: Columns, reading: Reading) -> Conversation | Tokens:
@@ -96,7 +98,6 @@ def _content(exchange: Exchange, columns: Columns, reading: Reading) -> Conversa
         raise BadRow("empty prompt", "a message of the user has no text")
     if exchange.cut and is_answer(messages[-1]):
         messages[-1][CUT] = True
-    pair_calls_with_results(messages)
     messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
     # In a dataset, a column of system text gives way to a message. A server shows the model both.
     if (exchange.logged or messages[0]["role"] != "system") and (system := columns.get("system")) is not None:
@@ -142,20 +143,19 @@ def _messages(exchange: Exchange, columns: Columns, reading: Reading) -> list[Me
     messages = _prompt(columns, reading) if listed is None else _listed(listed, reading)
     if not messages:
         raise BadRow("no messages", "the list of messages is empty")
-    if not reading.answers or is_answer(messages[-1]):
-        return messages
-    if exchange.response:
-        return [*messages, read_answer(exchange.response.entries, exchange.cut, reading.joint)]
-    if not columns.names("answer"):
+    if reading.answers and exchange.response:
+        return _with_response(messages, read_answer(exchange.response.entries, exchange.cut, reading.joint))
+    if not reading.answers or is_answer(messages[-1]) or not columns.names("answer") or exchange.failed:
         return messages
     answer = columns.get("answer")
+    if exchange.logged and is_message(opened(answer)):
+        answer = opened(answer)
     if _holds_messages(answer):
         added = _listed(answer, reading)
         return added if added[: len(messages)] == messages else messages + added
     if isinstance(answer, list) and isinstance(answer[0], dict):  # the parts of one
         return [*messages, read_answer([{"content": answer}], exchange.cut, reading.joint)]
-    failed = isinstance(fields := opened(answer), dict) and bool({"error", "status_code"} & fields.keys())
-    if (answer is None and listed is not None) or (failed and (exchange.logged or fields is answer)):
+    if answer is None and listed is not None:
         return messages
     if exchange.logged and isinstance(answer, str) and _RESPONSE_AS_TEXT.match(answer):
         raise BadRow("broken JSON", f"the response is cut off, or in streamed chunks: {quoted(answer)}")
@@ -166,8 +166,18 @@ def _messages(exchange: Exchange, columns: Columns, reading: Reading) -> list[Me
     return [*messages, message]
 
 
+def _with_response(messages: list[Message], response: Message) -> list[Message]:
+    """A request that ends with the assistant's words has either begun the response, or holds it already."""
+    if not is_answer(last := messages[-1]):
+        return [*messages, response]
+    if "tool_calls" in last:
+        return messages
+    begun = "" if response["content"].startswith(last["content"]) else last["content"]
+    return [*messages[:-1], last | response | {"content": begun + response["content"]}]
+
+
 def _is_switch(reasoning: object) -> bool:
-    return isinstance(reasoning, dict) or str(reasoning).lower() in _SWITCHES
+    return isinstance(reasoning, dict) or str(reasoning).lower() in _MODES
 
 
 def _listed(value: object, reading: Reading) -> list[Message]:

@@ -18,7 +18,7 @@ from eagle3pipe.data import hub
 from eagle3pipe.data.csv_files import read_csv
 from eagle3pipe.data.json_files import read_json_rows
 from eagle3pipe.data.locations import BUNDLED, JSON_SUFFIXES, locate, suffix_of
-from eagle3pipe.data.rows import Row, table_row
+from eagle3pipe.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, table_row, too_large
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import Source
 
@@ -169,12 +169,15 @@ def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
         ) from error
 
 
-def _table_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _table_rows(path: Path) -> Iterator[dict[str, Any] | BadRow]:
     kind, has_json = None, False
     for batch in _batches(path):
         if kind is None:
             kind = batch.to_struct_array().type
             has_json = "arrow.json" in str(kind)
+        if batch.num_rows == 1 and batch.nbytes > 16 * MAX_ROW_CHARACTERS:  # Python's objects take far more
+            yield too_large()
+            continue
         for number in range(batch.num_rows):
             (record,) = batch.slice(number, 1).to_pylist()
             yield _parsed(record, kind) if has_json else record
@@ -189,8 +192,11 @@ def _parsed(value: Any, kind: Any) -> Any:
     return json.loads(value) if isinstance(value, str) and "arrow.json" in str(kind) else value
 
 
-def _numbered(name: str, records: Iterator[dict[str, Any]]) -> Iterator[Row]:
+def _numbered(name: str, records: Iterator[dict[str, Any] | BadRow]) -> Iterator[Row]:
     for number, record in enumerate(records, 1):
+        if isinstance(record, BadRow):
+            yield Row(name, number, record)
+            continue
         yield table_row(name, number, {column: _without_nulls(value) for column, value in record.items()})
 
 

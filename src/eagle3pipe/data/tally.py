@@ -81,7 +81,7 @@ class Tally:
             self.fitting[fits] += 1
         self.duplicates += fate.duplicates
         self.merged += fate.merged
-        self.altered += fate.altered and bool(fate.samples)
+        self.altered += fate.altered
         self.saved_tokens += fate.saved_tokens
 
     def summary(self, counts: Mapping[str, int]) -> dict[str, Any]:

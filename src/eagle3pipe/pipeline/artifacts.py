@@ -219,8 +219,9 @@ class Artifacts:
         summary = SampleSet(self.samples_folder).summary
         if not 0 < summary["held_out"] < summary["samples"]:
             raise Refusal(
-                "The data holds only one prompt, and two are needed: one to train on and one to hold out.",
-                "Add rows, or raise data.max_samples.",
+                "The data holds only one prompt or session, and two are needed: one to train on and one to "
+                "hold out.",
+                "Add rows, or raise data.max_samples. Rows with the same session id count as one session.",
             )
 
     def mend(self, thorough: bool = False) -> None:

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagle3pipe.data.columns import opened, plain_name
 from eagle3pipe.data.messages import Message
@@ -20,8 +20,9 @@ _BOOKKEEPING = re.compile(
     r"(.*_)?(id|ids|type|signature|reason|effort|time|timestamp|at|date|version|tier|fingerprint|model)"
     r"|role|from|speaker|object|status|created|ts|method|url|endpoint|headers|user|source|category|uuid"
     r"|(usage_)?metadata|usage|logprobs|stop(_sequences?)?|tool_choice|cache_control|incomplete_details"
-    r"|(generation|tool)_config|safety_(settings|ratings)|response_format|include|truncation|prompt_cache_key"
+    r"|(generation|function_calling)_config|safety_(settings|ratings)|response_format|include|truncation|prompt_cache_key"
 )
+_MOST_FIELDS = 20  # of one row; each takes a search through all its text
 _TAG = re.compile(r"</?(?:think|tool_call|tool_response)>")
 _MARK = re.compile(r"Zq(\d+[az])")
 
@@ -44,13 +45,15 @@ def unread_fields(row: dict[str, Any], read: Iterable[object]) -> list[str]:
         elif isinstance(value, str) and value not in known:
             if (inner := opened(value)) is not value:
                 return visit(inner, path)
+            if (name := printable(".".join(path))[:80]) in found or len(found) == _MOST_FIELDS:
+                return
             joined = joined or "\n".join(known)
             text = value.strip()
             if text in joined or json.dumps(text, ensure_ascii=False)[1:-1] in joined:
                 return
             if len(pieces := _TAG.split(text)) > 1:
                 return visit(pieces, path)
-            found[printable(".".join(path))[:80]] = None
+            found[name] = None
 
     visit(row, ())
     return list(found)
@@ -74,12 +77,27 @@ def _texts(level: list[Any]) -> Iterator[str]:
         level = deeper
 
 
+class Missing(NamedTuple):
+    message: int
+    what: str
+    value: object
+
+    def rejection(self) -> BadRow:
+        return BadRow(
+            "template drops part of the row",
+            f"the model's chat template leaves out all or some of {self.what}, {quoted(self.value)}; "
+            "rewrite the row so that the template can show it",
+        )
+
+
 class Marked:
     """A conversation with a mark before and after each text, each call's name and each argument."""
 
     def __init__(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:
-        self._missing: dict[str, tuple[str, object]] = {}  # by mark: what it stands around, and that value
-        self.messages = [self._message(message) for message in messages]
+        self._missing: dict[str, Missing] = {}  # by mark
+        self.messages: list[Message] = []
+        for message in messages:
+            self.messages.append(self._message(message))
         self.tools = [{**tool, "function": self._named(tool["function"], "")} for tool in tools]
 
     def notice(self, rendered: str) -> None:
@@ -87,26 +105,17 @@ class Marked:
             self._missing.pop(mark, None)
 
     @property
-    def is_whole(self) -> bool:
+    def first_missing(self) -> Missing | None:
         """But for the tools' definitions, which a server would leave out just the same."""
-        return not any(what for what, _ in self._missing.values())
+        return next((each for each in self._missing.values() if each.what), None)
 
     @property
     def lacks_tools(self) -> bool:
-        return any(not what for what, _ in self._missing.values())
-
-    def require_whole(self) -> None:
-        for what, value in self._missing.values():
-            if what:
-                raise BadRow(
-                    "template drops part of the row",
-                    f"the model's chat template leaves out all or some of {what}, {quoted(value)}; "
-                    "rewrite the row so that the template can show it",
-                )
+        return any(not each.what for each in self._missing.values())
 
     def _mark(self, value: object, what: str) -> str:
         number = len(self._missing) // 2
-        self._missing[f"{number}a"] = self._missing[f"{number}z"] = what, value
+        self._missing[f"{number}a"] = self._missing[f"{number}z"] = Missing(len(self.messages), what, value)
         return f"Zq{number}a{value}Zq{number}z"
 
     def _message(self, message: Message) -> Message:
