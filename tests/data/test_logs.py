@@ -158,6 +158,7 @@ def test_each_source_of_a_mix_has_its_own_responses(thinker):
         assert [sample.generate for sample in thinker(None, mix=mix, responses=default)] == [False, True]
 
 
+REPLY = json.dumps({"choices": [{"message": assistant("A")}]})
 ASK = {"messages": [user("Q")]}
 
 
@@ -176,6 +177,8 @@ ASK = {"messages": [user("Q")]}
             "A",
         ),
         (ASK | {"choices": [{"message": assistant("A"), "finish_reason": "FinishReason.MAX_TOKENS"}]}, "A"),
+        (turns("Q", "A") | {"judge": {"choices": [{"message": assistant("Good.")}]}}, "A" + END),
+        ({"prompt": json.dumps(ASK), "response": REPLY}, REPLY + END),
         ({"prompt": '{"add": 1}', "response": "2", "meta": {"model": "m", "prompt": "A form"}}, "2" + END),
     ],
 )

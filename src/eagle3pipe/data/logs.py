@@ -4,6 +4,7 @@ Loggers differ in their envelopes far more than the APIs do in what is inside. S
 their own keys, in a row's objects and in objects that it holds as JSON text.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -26,6 +27,7 @@ Fields = dict[str, Any]
 
 _DEPTH = 3
 _PROMPTS = (*USUAL_NAMES["messages"], *USUAL_NAMES["prompt"], *USUAL_NAMES["context"])
+_ABOUT_RESPONSE = re.compile(r"^(raw_|llm_|api_|model_)?(resp|res$|result|output|completion|reply|answer)")
 _ENDINGS = ("finish_reason", "stop_reason", "done_reason", "status")
 _UNFINISHED = {
     *("length", "max_tokens", "model_context_window_exceeded", "incomplete"),
@@ -75,6 +77,9 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
     names = {part: plain_name(name) for part, name in named.items()}
     ways = {part: [top, top[name]] if name in top else along(top, name) for part, name in names.items()}
     given = {names[part]: way[-1] for part, way in ways.items() if way}
+    # Such a prompt and its answer are plain text, even if they quote a request or a response.
+    plain = any(isinstance(top.get(name), str) for name in USUAL_NAMES["prompt"] if name != "user")
+    plain = plain and not _has_text(top, USUAL_NAMES["messages"])
     if way := ways.get("messages") or ways.get("prompt"):
         inner = _find_request({"": way[-1]}) if ways.get("messages") else None
         request = inner or (way[-2] if isinstance(way[-2], dict) and way[-2] is not top else None)
@@ -82,11 +87,16 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
             given[names["messages"]] = first_of(inner, ("messages", "contents", "input"))
     else:
         filled = {name: top[name] for name in _PROMPTS if name != "user" and not is_blank(top.get(name))}
-        request = None if _has_text(filled, _PROMPTS) else _find_request(filled or top)
+        request = None if plain or _has_text(filled, _PROMPTS) else _find_request(filled or top)
     if "answer" in ways:
         response = _find_response({"choices": ways["answer"][-1]}) if ways["answer"] else None
     else:
-        response = _find_response(top, own_only=_has_text(top, USUAL_NAMES["answer"]))
+        # Beside a dataset's own conversation, some other column may hold a judge's response.
+        places = top if request else {name: top[name] for name in filter(_ABOUT_RESPONSE.search, top)}
+        places = {name: value for name, value in places.items() if not (plain and isinstance(value, str))}
+        response = _response(top) or (
+            None if _has_text(top, USUAL_NAMES["answer"]) else _find_response(places)
+        )
     logged = bool(request or response)
     if request:  # the envelope's own `input` or `user` is no prompt
         top = {name: value for name, value in top.items() if name not in _PROMPTS}
@@ -150,7 +160,8 @@ def _in_usual_columns(fields: Fields, logged: bool) -> Fields:
 
 
 def _as_object(value: object) -> Fields | None:
-    return by_plain_name(value) if isinstance(value := opened(value), dict) else None
+    value = opened(value)
+    return {plain_name(key): entry for key, entry in value.items()} if isinstance(value, dict) else None
 
 
 def _has_text(fields: Fields, names: tuple[str, ...]) -> bool:
@@ -187,14 +198,11 @@ def _find_request(row: Fields) -> Fields | None:
     )
     named = filter(None, (_as_object(row.get(name)) for name in ("request", "body")))
     others = chain(named, (each for each in found if "model" in each))
-    return next(
-        chain(listing, (each for each in others if _has_text(each, ("input", "contents", "prompt")))), None
-    )
+    return next(chain(listing, (each for each in others if _has_text(each, ("input", "contents")))), None)
 
 
-def _find_response(row: Fields, own_only: bool = False) -> Response | None:
-    found = _response(row)
-    return found or (None if own_only else next(filter(None, map(_response, _objects(row))), None))
+def _find_response(row: Fields) -> Response | None:
+    return next(filter(None, map(_response, chain([row], _objects(row)))), None)
 
 
 def _response(fields: Fields) -> Response | None:
