@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from eagle3pipe.data import workers
-from eagle3pipe.data.prepare import check_rejections, prepare_evaluation, preview
+from eagle3pipe.data.prepare import check_rejections, prepare_evaluation
+from eagle3pipe.data.preview import preview
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings

@@ -11,6 +11,7 @@ from eagle3pipe.data.messages import CONTEXT
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.shapes import Conversation, Reading, read_row
 from eagle3pipe.samples import Tokens
+from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.store.samples import Packed, pack, prompt_digest
 
 UNANSWERED = "messages after the last answer"
@@ -217,3 +218,14 @@ class Converter:
                     f"the target has {self.chat.vocab_size} tokens and the row has id {token}; "
                     "tokenize it with this model's tokenizer",
                 )
+
+
+def data_converter(data: DataSettings, chat: Chat) -> Converter:
+    joint = chat.template.joint
+    readings = [Reading(source, data.responses_of(source) == "keep", joint) for source in data.sources]
+    return Converter(chat, readings, data.max_length, data.max_new_tokens)
+
+
+def prompt_converter(source: Source, data: DataSettings, chat: Chat) -> Converter:
+    reading = Reading(source, answers=False, joint=chat.template.joint, borrowed=True)
+    return Converter(chat, [reading], data.max_length, data.max_new_tokens)

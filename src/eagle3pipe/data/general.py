@@ -10,10 +10,9 @@ from contextlib import closing
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat
-from eagle3pipe.data.convert import Converter
+from eagle3pipe.data.convert import prompt_converter
 from eagle3pipe.data.inputs import GENERAL_PATH, pinned_commit
 from eagle3pipe.data.sessions import fates_of
-from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import read_source
 from eagle3pipe.errors import Refusal
@@ -31,8 +30,7 @@ def add_general(
     if source is None or not (wanted := data.general_samples(counts["samples"] - counts["held_out"])):
         return
     before, rejection, usable = dict(counts), "", False
-    reading = Reading(source, False, chat.template.joint)
-    converter = Converter(chat, [reading], data.max_length, data.max_new_tokens)
+    converter = prompt_converter(source, data, chat)
     rows = read_source(source, pinned_commit(source, run_dir, GENERAL_PATH), GENERAL_PATH)
 
     def lacking() -> int:

@@ -77,35 +77,46 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
     names = {part: plain_name(name) for part, name in named.items()}
     ways = {part: [top, top[name]] if name in top else along(top, name) for part, name in names.items()}
     given = {names[part]: way[-1] for part, way in ways.items() if way}
-    # Such a prompt and its answer are plain text, even if they quote a request or a response.
-    plain = any(isinstance(top.get(name), str) for name in USUAL_NAMES["prompt"] if name != "user")
-    plain = plain and not _has_text(top, USUAL_NAMES["messages"])
     if way := ways.get("messages") or ways.get("prompt"):
         inner = _find_request({"": way[-1]}) if ways.get("messages") else None
         request = inner or (way[-2] if isinstance(way[-2], dict) and way[-2] is not top else None)
         if inner:
             given[names["messages"]] = first_of(inner, ("messages", "contents", "input"))
     else:
-        filled = {name: top[name] for name in _PROMPTS if name != "user" and not is_blank(top.get(name))}
-        request = None if plain or _has_text(filled, _PROMPTS) else _find_request(filled or top)
+        request = _unnamed_request(top)
     if "answer" in ways:
         response = _find_response({"choices": ways["answer"][-1]}) if ways["answer"] else None
     else:
-        # Beside a dataset's own conversation, some other column may hold a judge's response.
-        places = top if request else {name: top[name] for name in filter(_ABOUT_RESPONSE.search, top)}
-        places = {name: value for name, value in places.items() if not (plain and isinstance(value, str))}
-        response = _response(top) or (
-            None if _has_text(top, USUAL_NAMES["answer"]) else _find_response(places)
-        )
+        response = _unnamed_response(top, beside_request=bool(request))
     logged = bool(request or response)
     if request:  # the envelope's own `input` or `user` is no prompt
         top = {name: value for name, value in top.items() if name not in _PROMPTS}
     fields = _in_usual_columns(top | (request or {}), logged) | given
     holders = [top, *(each for each in ways.get("answer", []) if isinstance(each, dict))]
-    cut = any(map(is_cut, chain(holders, _objects(top) if response else []))) or bool(
-        response and response.cut
-    )
+    holders += _objects(top) if response else []
+    cut = any(map(is_cut, holders)) or bool(response and response.cut)
     return Exchange(fields, response, cut, logged, not response and _failed(top, logged))
+
+
+def _has_plain_prompt(row: Fields) -> bool:
+    """It and its answer are then just text, even if they quote a request or a response."""
+    prompts = (row.get(name) for name in USUAL_NAMES["prompt"] if name != "user")
+    is_text = any(isinstance(prompt, str) and prompt.strip() for prompt in prompts)
+    return is_text and not _has_text(row, USUAL_NAMES["messages"])
+
+
+def _unnamed_request(row: Fields) -> Fields | None:
+    filled = {name: row[name] for name in _PROMPTS if name != "user" and not is_blank(row.get(name))}
+    return None if _has_plain_prompt(row) or _has_text(filled, _PROMPTS) else _find_request(filled or row)
+
+
+def _unnamed_response(row: Fields, beside_request: bool) -> Response | None:
+    """Beside a dataset's own conversation, some other column may hold a judge's response."""
+    if (flat := _response(row)) or _has_text(row, USUAL_NAMES["answer"]):
+        return flat
+    names = [name for name in row if beside_request or _ABOUT_RESPONSE.search(name)]
+    plain = _has_plain_prompt(row)
+    return _find_response({name: row[name] for name in names if not (plain and isinstance(row[name], str))})
 
 
 def _failed(row: Fields, logged: bool) -> bool:

@@ -7,58 +7,34 @@ import math
 import shutil
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
-from eagle3pipe.data.convert import Converter, first_prompt
+from eagle3pipe.data.convert import data_converter, first_prompt, prompt_converter
 from eagle3pipe.data.general import add_general
+from eagle3pipe.data.hold_out import HoldOut
 from eagle3pipe.data.inputs import pinned_commit, prompt_source
 from eagle3pipe.data.rows import Row
 from eagle3pipe.data.sessions import fates_of
-from eagle3pipe.data.shapes import Reading
 from eagle3pipe.data.shuffle import drawn
-from eagle3pipe.data.sources import estimate_rows, interleave, read_in_turns, read_source
+from eagle3pipe.data.sources import interleave, read_in_turns, read_source
 from eagle3pipe.data.tally import Fate, Tally, length_advice, list_reasons, rejection_fix
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import atomic
 from eagle3pipe.progress import track
-from eagle3pipe.samples import Sample, Tokens, supervised_spans
-from eagle3pipe.settings.data import DataSettings, Source
+from eagle3pipe.samples import Tokens, supervised_spans
+from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.model import ModelSettings
-from eagle3pipe.store.samples import REJECTED, SampleSet, SampleWriter, pack, prompt_digest, unpack
+from eagle3pipe.store.samples import REJECTED, SampleSet, SampleWriter, pack, prompt_digest
 from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)
 
 # From a function that tells how many samples are still lacking.
 _Fates = Callable[[Callable[[], float]], Generator[Fate, None, None]]
-
-
-class HoldOut:
-    """Decides each prompt's side when it is first seen, so that later rows change nothing.
-
-    The first prompt trains and the second is held out, which gives the smallest sets both sides.
-    The others go by their digest until `data.max_held_out` samples are held out.
-    """
-
-    def __init__(self, data: DataSettings) -> None:
-        self._data = data
-        self._first: str | None = None
-        self._held: set[str] = set()
-
-    def holds_out(self, prompt: str, held_so_far: int) -> bool:
-        self._first = self._first or prompt
-        drawn = int(prompt, 16) < self._data.held_out * 2**64 and held_so_far < self._data.max_held_out
-        if prompt != self._first and (drawn or not self._held):
-            self._held.add(prompt)
-        return self.is_held_out(prompt)
-
-    def is_held_out(self, prompt: str) -> bool:
-        return prompt in self._held
 
 
 def prepare_samples(
@@ -70,7 +46,7 @@ def prepare_samples(
 ) -> SampleSet:
     """`folder` is `samples/<fingerprint>` in the run folder. `confirm` may raise once all rows are read."""
     run_dir = folder.parents[1]
-    converter = _converter(data, load_chat(model, target))
+    converter = data_converter(data, load_chat(model, target))
     if data.max_samples is None and len({entry.weight for entry in data.mix}) > 1:
         log.warning("Without data.max_samples every row of data.mix is used, whatever its weight.")
     streams = [read_source(source, pinned_commit(source, run_dir)) for source in data.sources]
@@ -106,7 +82,7 @@ def prepare_evaluation(
         return _store(lambda _: held_out, _always, evaluate.max_samples, data, chat, folder, None, confirm)
     source = prompt_source(evaluate, data)
     rows = read_in_turns(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
-    converter, name = _prompt_converter(source, data, chat), f"evaluate.path={evaluate.path}"
+    converter, name = prompt_converter(source, data, chat), f"evaluate.path={evaluate.path}"
     fates = partial(fates_of, converter, rows, folder.parents[1], max_rejected=data.max_rejected)
     prompts = _store(fates, _always, evaluate.max_samples, data, chat, folder, name, confirm)
     if prompts.summary["rejected"]:
@@ -167,63 +143,6 @@ def describe(samples: SampleSet) -> str:
     }
     details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
     return f"{len(samples):,} samples from {summary['rows']:,} rows{details}"
-
-
-@dataclass(frozen=True)
-class Preview:
-    rows: int  # that were read
-    samples: list[Sample]
-    tally: Tally
-    mean_prompt_tokens: float  # unsupervised ones; with `generate`, those of the first prompt
-    mean_supervised_tokens: float  # 0 with `generate`
-    estimated_rows: int | None  # in the whole source, whatever data.max_samples says
-
-
-def preview(
-    data: DataSettings, model: ModelSettings, target: Target, rows: int, prompts: Source | None = None
-) -> Preview:
-    """What the first rows give: of the data, or else of these evaluation `prompts`. Nothing is written."""
-    chat, sources, limit = load_chat(model, target), data.sources, data.max_samples
-    converter, weights, setting = _converter(data, chat), [entry.weight for entry in data.mix], "data.path"
-    if prompts:
-        sources, limit = [prompts], None
-        converter, weights, setting = _prompt_converter(prompts, data, chat), [], "evaluate.path"
-    streams = [read_source(source, None, setting) for source in sources]
-    samples: dict[str, Sample] = {}
-    tally, split, held = Tally(data.max_rejected), HoldOut(data), 0
-
-    def lacking() -> float:
-        return (limit or math.inf) - len(samples)
-
-    first = islice(interleave(streams, weights or [1]), rows)
-    with closing(fates_of(converter, first, None, lacking, data.max_rejected)) as fates:
-        for fate in fates:
-            tally.add(fate)
-            for packed in fate.samples:
-                if packed.id not in samples:
-                    side = split.holds_out(fate.side, held)
-                    samples[packed.id] = unpack(packed, fate.row.file, fate.row.number, side)
-                    held += side
-            if lacking() <= 0:
-                break
-    kept = list(samples.values())[:limit]
-    supervised = sum(sum(sample.loss_mask) for sample in kept)
-    unsupervised = sum(len(sample.input_ids) for sample in kept) - supervised
-    estimates = [estimate_rows(source) for source in sources]
-    total = None if None in estimates else sum(filter(None, estimates))
-    count = max(len(kept), 1)
-    return Preview(tally.patience.rows, kept, tally, unsupervised / count, supervised / count, total)
-
-
-def _converter(data: DataSettings, chat: Chat) -> Converter:
-    joint = chat.template.joint
-    readings = [Reading(source, data.responses_of(source) == "keep", joint) for source in data.sources]
-    return Converter(chat, readings, data.max_length, data.max_new_tokens)
-
-
-def _prompt_converter(source: Source, data: DataSettings, chat: Chat) -> Converter:
-    reading = Reading(source, answers=False, joint=chat.template.joint, borrowed=True)
-    return Converter(chat, [reading], data.max_length, data.max_new_tokens)
 
 
 def _name(data: DataSettings) -> str:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from eagle3pipe.data.inputs import prompt_source
-from eagle3pipe.data.prepare import Preview, preview
+from eagle3pipe.data.preview import Preview, preview
 from eagle3pipe.drafts.given import GivenDraft, planned_shape
 from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.engine.backends import launch_for

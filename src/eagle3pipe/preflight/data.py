@@ -8,7 +8,7 @@ from eagle3pipe.data.chat import Chat, load_chat
 from eagle3pipe.data.hub import latest_commit
 from eagle3pipe.data.inputs import GENERAL_PATH
 from eagle3pipe.data.locations import locate
-from eagle3pipe.data.prepare import Preview
+from eagle3pipe.data.preview import Preview
 from eagle3pipe.data.sources import read_source
 from eagle3pipe.data.tally import Tally, length_advice, list_reasons, rejection_fix
 from eagle3pipe.errors import Refusal
