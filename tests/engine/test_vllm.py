@@ -18,6 +18,9 @@ KIMI = {
     "text_config": {
         "hidden_size": 7168,
         "num_hidden_layers": 61,
+        "num_attention_heads": 64,
+        "vocab_size": 163840,
+        "rms_norm_eps": 1e-5,
         "kv_lora_rank": 512,
         "max_position_embeddings": 262144,
     },
