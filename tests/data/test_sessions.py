@@ -114,6 +114,7 @@ def test_a_failed_request_adds_no_second_copy(thinker):
     rows = requests("a", 3, forgetful=True)
     samples = thinker([rows[2] | {"response": {"error": "overloaded"}}, *rows])
     assert thoughts(thinker, samples) == once(a=3) and len(samples) == 3
+    assert samples.summary["losses"] == {"a response, which the log lacks": 1}
 
 
 def test_a_fault_costs_only_the_requests_that_have_it(chatml):

@@ -26,7 +26,8 @@ from tests.pipeline.runs import Job, once_extracted
 def unbounded(inputs, tmp_path_factory):
     overrides = ["data.max_samples=120", "data.responses=keep", "evaluate.max_samples=3", "until=train"]
     overrides.append("draft.vocab_size=18")  # fewer than the answers use, so that counts decide
-    overrides += ["train.batch_tokens=64", "train.lr=4e-4"]  # as in real use, a round has many steps
+    # As in real use, a round has many steps, and rounds do not add to their number: each sample is one.
+    overrides += ["train.batch_tokens=16", "train.lr=4e-4"]
     job = Job(tmp_path_factory.mktemp("unbounded") / "run", *inputs, *overrides, "train.epochs=1")
     job.run()
     return job

@@ -14,7 +14,6 @@ from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.store.samples import Packed, pack, prompt_digest
 
-UNANSWERED = "messages after the last answer"
 _LENGTH_STEP = 1024  # of a suggested data.max_length
 
 
@@ -76,7 +75,9 @@ class Converter:
             )
         losses = [f"the field `{name}`, which is not read" for name in record.unread]
         if not (ends := answers[-1].supervised and conversation.answers[-1] == len(messages) - 1):
-            losses.append(UNANSWERED)
+            losses.append(
+                "a response, which the log lacks" if record.logged else "messages after the last answer"
+            )
         if reading.answers and not reasons and any(m.get("reasoning_content", "").strip() for m in messages):
             losses.append(REASONING_LEFT_OUT)
         return Trace(answers, ends, session_keys(conversation, record), losses)
@@ -182,7 +183,9 @@ class Converter:
 
     def _too_long(self, reason: str, finding: str, fits: int) -> BadRow:
         fix = (
-            f"data.max_length={fits} would fit" if fits else "the model's context is too short for it as well"
+            f"data.max_length={fits} would fit this row"
+            if fits
+            else "the model's context is too short for it as well"
         )
         return BadRow(reason, f"{finding} data.max_length={self.max_length} tokens; {fix}", fits)
 

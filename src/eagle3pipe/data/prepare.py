@@ -120,10 +120,10 @@ def _warn_of_losses(samples: SampleSet, name: str) -> None:
         )
     if altered := samples.summary["altered"]:
         log.warning(
-            "%d requests of %s could not be merged, since their client changed the history, as by dropping "
-            "reasoning. Each is extracted with the whole history that the server saw, which takes more "
-            "tokens. data.max_samples limits them.",
-            *(altered, name),
+            "Requests of %s that could not be merged with the ones before: %d, first at %s. Their history "
+            "differs from what was asked and answered, as when a client drops reasoning or an answer was "
+            "cut off. Each is a sample with its whole history, which takes more tokens but loses nothing.",
+            *(name, altered, samples.first_rejections["altered"]),
         )
     if advice := length_advice(samples.summary["fitting"]):
         log.warning("Rows of %s are cut or rejected for their length. %s", name, advice)

@@ -81,7 +81,9 @@ class Tally:
             self.fitting[fits] += 1
         self.duplicates += fate.duplicates
         self.merged += fate.merged
-        self.altered += fate.altered
+        if fate.altered:
+            self.altered += 1
+            self.first.setdefault("altered", place)
         self.saved_tokens += fate.saved_tokens
 
     def summary(self, counts: Mapping[str, int]) -> dict[str, Any]:
