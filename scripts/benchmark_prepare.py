@@ -70,6 +70,11 @@ def measure(model: ModelSettings, path: Path) -> tuple[float, float, Path, int]:
         return *result.result(), peak
 
 
+def print_growth(times: list[tuple[float, float]]) -> None:
+    (small_wall, small_cpu), (wall, cpu) = times
+    print(f"\nWall time grew {wall / small_wall:.1f} times, CPU time {cpu / small_cpu:.1f} times.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -89,8 +94,7 @@ def main() -> None:
             tokens = SampleSet(samples).summary["tokens"]
         print(f"| {size:,} | {tokens:,} | {wall:.1f} s | {cpu:.1f} s | {peak / 1e9:.2f} GB |", flush=True)
         times.append((wall, cpu))
-    (small_wall, small_cpu), (wall, cpu) = times
-    print(f"\nWall time grew {wall / small_wall:.1f} times, CPU time {cpu / small_cpu:.1f} times.")
+    print_growth(times)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import numpy as np
 
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.store.samples import SampleSet
-from scripts.benchmark_prepare import measure
+from scripts.benchmark_prepare import measure, print_growth
 from tests.data.tiktoken_tokenizer import IDS, TEMPLATE, VOCAB_SIZE, save_tiktoken_tokenizer
 
 FILES = 4
@@ -100,8 +100,7 @@ def main() -> None:
         print(f"| {size:,} | {gigabytes:.2f} GB | {tokens:,} | {saved:,} | {same} ", end="")
         print(f"| {wall:.0f} s | {cpu:.0f} s | {peak / 1e9:.2f} GB |", flush=True)
         times.append((wall, cpu))
-    (small_wall, small_cpu), (wall, cpu) = times
-    print(f"\nWall time grew {wall / small_wall:.1f} times, CPU time {cpu / small_cpu:.1f} times.")
+    print_growth(times)
 
 
 if __name__ == "__main__":

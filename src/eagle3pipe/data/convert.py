@@ -143,22 +143,19 @@ class Converter:
         prompt = None  # the first, which decides the side also where its answer is only context
         if CONTEXT in messages[turns[0]]:
             prompt = self.chat.prompt(conversation, turns[0], limit)
-        reached = {
-            number: answered.ends.get(turns[number], limit if fits else 0)
+        tokens = {
+            number: min(answered.ends.get(turns[number], limit if fits else 0), limit)
             for number in task.joined
             if number < len(turns)
         }
-        tokens = {number: min(end, limit) for number, end in reached.items()}
         return Converted(self._answered(answered, fits, prompt), answered.losses, fits, tokens)
 
     def _length_for(self, conversation: Conversation) -> int:
         """The last turn is the longest, unless the template has dropped the reasoning of an earlier one."""
         messages, longest = conversation.messages, self.max_length + 1
         turns = [turn for turn in conversation.answers if CONTEXT not in messages[turn]]
-        if (
-            len(self.chat.prompt(conversation, turns[0], self.chat.context_length))
-            >= self.chat.context_length
-        ):
+        context = self.chat.context_length
+        if len(self.chat.prompt(conversation, turns[0], context)) >= context:
             return 0
         reasoned = max(turns, key=lambda turn: len(messages[turn].get("reasoning_content", "")))
         with suppress(BadRow):  # a fault beyond the limit does not matter yet

@@ -37,9 +37,7 @@ class Part:
     copies: int = 1  # that are stored, each with other layers
     answered: int = 0  # of the new samples, those whose generated answers are stored
     reused: float = 0.0  # their share of the new samples that the target answers
-    lengths: tuple[
-        int, ...
-    ] = ()  # of some samples' sequences; answers that are not known use half their room
+    lengths: tuple[int, ...] = ()  # of some samples' sequences; unknown answers use half their room
 
     def tokens(self, samples: int, answered: float = 1.0) -> float:
         """`answered` is the share of their allowance that the answers are taken to use."""
