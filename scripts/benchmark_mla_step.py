@@ -27,6 +27,7 @@ from scripts.benchmark_step import (
     LR,
     POSITIONS,
     SETTINGS,
+    TOKENS,
     VOCABULARY,
     WIDTH,
     Result,
@@ -157,6 +158,16 @@ def needed_flops(batch):
     return 2 * (2 * frozen_input + 3 * (layer + attention) + head)
 
 
+def long_sample():
+    """The most that a rank of the Kimi fine-tune gets at once. Alone, it holds the whole optimizer too."""
+    batch = make_batch(1, [4 * TOKENS])
+    result = timed_learner(make_learner(optimizer="muon", ttt_steps=4), batch, 2)
+    print(
+        f"\nOne sample of {4 * TOKENS:,} tokens, all supervised, with Muon and 4 positions: "
+        f"{1e3 * result.seconds:.0f} ms, {result.memory:.1f} GiB."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--supervised", type=float, default=0.9)
@@ -177,6 +188,7 @@ def main():
             f"| {floor / result.seconds:.0%} | {result.memory:.1f} "
             f"| {max(errors(result, plain.gradients).values()):.1e} |"
         )
+    long_sample()
 
 
 if __name__ == "__main__":

@@ -115,12 +115,12 @@ def sample(gradients):
     }
 
 
+def now():
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if GPU else time.monotonic()
+
+
 def timed(step, count=TIMED):
     """Median seconds of steps that follow one another at once, as in training, and the peak GiB."""
-
-    def now():
-        return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if GPU else time.monotonic()
-
     gc.collect()
     for _ in range(min(WARM_UP, count)):
         step()

@@ -26,14 +26,26 @@ def env():
 
     paths = [str(Path(__file__).with_name("inside")), *filter(None, [os.environ.get("PYTHONPATH")])]
     sharing = {"PYTHONPATH": os.pathsep.join(paths)} if torch.cuda.device_count() < 2 else {}
-    return sharing | {"NCCL_P2P_DISABLE": "1"}  # as the Kimi presets have it
+    return sharing | {"NCCL_P2P_DISABLE": "1"}  # which works on every machine
 
 
-@pytest.mark.parametrize(("kind", "optimizer"), [("llama", "muon"), ("llama", "adamw"), ("mla", "adamw")])
-def test_two_nccl_ranks_agree_with_one(target, tmp_path, env, kind, optimizer):
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "fp8"),
+    [
+        ("llama", "muon", False),
+        ("llama", "adamw", False),
+        ("mla", "adamw", False),
+        ("llama", "muon", True),
+        ("mla", "muon", True),
+    ],
+)
+def test_two_nccl_ranks_agree_with_one(target, tmp_path, env, kind, optimizer, fp8):
     import torch
 
-    settings = {"draft": {"kind": kind}, "epochs": 5, "optimizer": optimizer}
+    if fp8 and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    settings = {"draft": {"kind": kind, "vocab_size": 208 if fp8 else 200}}
+    settings |= {"epochs": 5, "optimizer": optimizer, "fp8": fp8}
     one, two = (Run(tmp_path / str(n), target, nproc=n, **settings) for n in (1, 2))
     with (
         running_trainer(one.folder, replace(one.job, env=env)) as alone,

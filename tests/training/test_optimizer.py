@@ -7,22 +7,25 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.mla.kind import MLA
 from eagle3pipe.drafts.step import plain
 from eagle3pipe.drafts.step.weights import Parameter
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training import muon
+from eagle3pipe.training.exchange import Exchange
 from eagle3pipe.training.learner import Learner
 from eagle3pipe.training.optimizer import MOMENTS, WEIGHTS, share_out
-from tests.drafts.models import conversations, distance, make_batch, make_model, speculators_step
+from tests.drafts.models import conversations, distance, make_batch, make_mla, make_model, speculators_step
 
 LR = 0.01
 optimizers = pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 
 
-def make_learner(optimizer, seed=0):
-    model = make_model(seed, train_head=True, fc_norm=True)
-    return Learner(LLAMA, model, StepSettings(optimizer=optimizer, input_noise=0.05))
+def make_learner(optimizer, kind=LLAMA, shift=0):
+    model = (make_model if kind is LLAMA else make_mla)(train_head=True, fc_norm=True)
+    model.fc.weight.data += shift
+    return Learner(kind, model, StepSettings(optimizer=optimizer, input_noise=0.05))
 
 
 def saved(learner, folder):
@@ -131,25 +134,44 @@ def test_every_row_has_one_owner_and_muon_is_spread(ranks):
     assert max(map(owners.count, owners)) == -(-len(whole) // ranks)
 
 
-# Each step's micro-batches, by rank: uneven, and one rank has none.
-SCHEDULE = [([0], [1, 2]), ([3, 4], []), ([5], [6])]
+# Each step's micro-batches, by rank: uneven, none, without a row to score, and one that skips the step.
+SCHEDULE = [([0], [1, 2]), ([3, 4], []), ([7], ["infinite"]), ([5, "unsupervised"], [6])]
+TRAININGS = {"adamw": ("adamw", LLAMA), "muon": ("muon", LLAMA), "mla": ("muon", MLA)}
+
+
+def scheduled(entry):
+    if entry == "unsupervised":
+        return make_batch([[0, 0, 0]])
+    batch = conversations(9 if entry == "infinite" else entry)
+    if entry == "infinite":
+        batch.states[5, 0] = torch.inf
+    return batch
+
+
+def exchange_in_bfloat16(rank):
+    """As on a GPU: working weights in bf16, and gradients in float32."""
+    grads = torch.randn(2, 6, 5, generator=torch.Generator().manual_seed(0))
+    parameter = Parameter(torch.zeros(6, 5, dtype=torch.bfloat16), grads[rank].clone())
+    exchange = Exchange(share_out({"matrix": parameter}, set(), 2), ["matrix"])
+    exchange.collect()
+    exchange.spread(lambda piece: piece.value.copy_(piece.grad))
+    assert torch.equal(parameter.value, grads[0].bfloat16() + grads[1].bfloat16())
 
 
 def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=2)
-    for optimizer in ("adamw", "muon"):
-        model = make_model(train_head=True, fc_norm=True)
-        model.fc.weight.data += rank  # rank 0's weights must win
-        learner = Learner(LLAMA, model, StepSettings(optimizer=optimizer, input_noise=0.05))
-        for step, seeds in enumerate(SCHEDULE):
+    for name, training in TRAININGS.items():
+        learner = make_learner(*training, shift=rank)  # rank 0's weights must win
+        for step, entries in enumerate(SCHEDULE):
             if step == 2:
-                learner = make_learner(optimizer)
-                learner.load(folder / f"{optimizer}-1")
-            learner.step([conversations(seed) for seed in seeds[rank]], LR)
-            saved(learner, folder / f"{optimizer}-{step}")
+                learner = make_learner(*training)
+                learner.load(folder / f"{name}-1")
+            assert learner.step(list(map(scheduled, entries[rank])), LR).skipped == (step == 2)
+            saved(learner, folder / f"{name}-{step}")
         loss = learner.measure([conversations(10 + rank)]).loss
-        (folder / f"{optimizer}-loss-{rank}").write_text(repr(loss))
+        (folder / f"{name}-loss-{rank}").write_text(repr(loss))
+    exchange_in_bfloat16(rank)
     dist.destroy_process_group()
 
 
@@ -169,18 +191,18 @@ def two_ranks(tmp_path_factory):
     return folder
 
 
-@optimizers
+@pytest.mark.parametrize("training", TRAININGS)
 @pytest.mark.parametrize("resumed", [False, True], ids=["from the start", "from their checkpoint"])
-def test_one_rank_reaches_the_weights_of_two(two_ranks, optimizer, resumed, tmp_path):
-    learner = make_learner(optimizer)
+def test_one_rank_reaches_the_weights_of_two(two_ranks, training, resumed, tmp_path):
+    learner = make_learner(*TRAININGS[training])
     if resumed:
-        learner.load(two_ranks / f"{optimizer}-0")
+        learner.load(two_ranks / f"{training}-0")
     for first, second in SCHEDULE[resumed:]:
-        learner.step([conversations(seed) for seed in first + second], LR)
+        learner.step(list(map(scheduled, first + second)), LR)
 
-    one, two = saved(learner, tmp_path), read(two_ranks / f"{optimizer}-2")
+    one, two = saved(learner, tmp_path), read(two_ranks / f"{training}-3")
     assert one.keys() == two.keys()
     assert max(distance(two[name], one[name]) for name in one) < 2e-5
     loss = learner.measure([conversations(10), conversations(11)]).loss
     for rank in range(2):
-        assert float((two_ranks / f"{optimizer}-loss-{rank}").read_text()) == pytest.approx(loss, rel=1e-5)
+        assert float((two_ranks / f"{training}-loss-{rank}").read_text()) == pytest.approx(loss, rel=1e-5)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -59,7 +60,7 @@ class Learner:
             self.ops, dtype = kernels, torch.bfloat16
             matrix = kernels.Fp8Matrix if settings.fp8 else Matrix
         self.weights = kind.fast_step(model, self.device, dtype, matrix)
-        self.optimizer = Optimizer(self.weights.trained, settings, self.ops)
+        self.optimizer = Optimizer(self.weights, settings, self.ops)
         for name in self.weights.trained:
             self.optimizer.adopt(name, model.get_parameter(name))
         self._decay = settings.ttt_decay ** torch.arange(settings.ttt_steps, device=self.device)
@@ -77,7 +78,7 @@ class Learner:
         return result
 
     def backward(self, batches: Sequence[Batch], upcoming: Batch | None = None) -> StepResult:
-        """Leave the gradients of the mean loss in `weights.trained`. Waits for the device only at the end."""
+        """Leave the gradients of the mean loss with their owners. Waits for the device only at the end."""
         counts = torch.zeros(self.settings.ttt_steps, dtype=torch.int64)
         for batch in batches:
             counts += find_rows(batch, self.settings.ttt_steps).scored.sum(1)
@@ -88,7 +89,7 @@ class Learner:
         for i, batch in enumerate(batches):
             upload = self._ahead if self._ahead and self._ahead.batch is batch else self._upload(batch)
             self._ahead = None
-            sums += self._run(upload, shares)
+            sums += self._run(upload, shares, last=i + 1 == len(batches))
             if following := batches[i + 1] if i + 1 < len(batches) else upcoming:
                 self._ahead = self._upload(following)
         self.weights.end_step()
@@ -131,8 +132,11 @@ class Learner:
     def _upload(self, batch: Batch) -> Upload:
         return Upload(batch, self.settings.ttt_steps, self.device, self._stream)
 
-    def _run(self, upload: Upload, shares: Tensor | None) -> Tensor:
-        """Sums of losses and hits [2, steps]. With `shares`, the backward pass too."""
+    def _run(self, upload: Upload, shares: Tensor | None, last: bool = False) -> Tensor:
+        """Sums of losses and hits [2, steps]. With `shares`, the backward pass too.
+
+        During that of a step's `last` batch, each gradient leaves for its owner as soon as it is complete.
+        """
         w, rows, steps = self.weights, upload.rows, self.settings.ttt_steps
         if not len(rows.at):
             return torch.zeros(2, steps, device=self.device)
@@ -144,7 +148,8 @@ class Learner:
         hybrid = self.settings.loss == "lk_hybrid"
         sums, gradients = score(w, self.ops, outputs, upload.last_states, rows, shares, hybrid)
         if shares is not None:
-            torch.autograd.backward(outputs, gradients)
+            with w.reporting(self.optimizer.exchange.send) if last else nullcontext():
+                torch.autograd.backward(outputs, gradients)
         return sums
 
     def _noise(self, states: Tensor, batch: Batch) -> Tensor:

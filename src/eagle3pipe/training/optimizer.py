@@ -5,11 +5,8 @@ which alone keeps its float32 master and its moments, receives its summed gradie
 back. Checkpoints hold whole tensors, so they do not depend on the number of ranks.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,26 +15,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle3pipe import files
-from eagle3pipe.drafts.step.weights import Parameter
+from eagle3pipe.drafts.step.weights import Parameter, Weights
 from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training import muon
+from eagle3pipe.training.exchange import Exchange, Piece, place
 
 WEIGHTS = "weights.safetensors"
 MOMENTS = "optimizer.safetensors"
-
-
-@dataclass
-class Piece:
-    """Rows of one parameter. `state` is the owner's: the master, then the moments."""
-
-    name: str
-    rows: slice
-    owner: int
-    value: Tensor
-    grad: Tensor
-    state: list[Tensor] = field(default_factory=list)
 
 
 def share_out(parameters: dict[str, Parameter], whole: set[str], ranks: int) -> list[Piece]:
@@ -46,7 +32,7 @@ def share_out(parameters: dict[str, Parameter], whole: set[str], ranks: int) -> 
     for name in sorted(whole, key=lambda name: (-muon.cost(parameters[name].value.shape), name)):
         parameter, owner = parameters[name], load.index(min(load))
         load[owner] += muon.cost(parameter.value.shape)
-        pieces.append(Piece(name, slice(None), owner, parameter.value, parameter.grad))
+        pieces.append(Piece(name, slice(None), owner, parameter.value, parameter.grad, load[owner]))
     for name, parameter in parameters.items():
         if name not in whole:
             length = len(parameter.value)
@@ -58,13 +44,15 @@ def share_out(parameters: dict[str, Parameter], whole: set[str], ranks: int) -> 
 
 
 class Optimizer:
-    def __init__(self, parameters: dict[str, Parameter], settings: StepSettings, ops: ModuleType) -> None:
-        self.parameters, self.settings, self.ops = parameters, settings, ops
-        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    def __init__(self, weights: Weights, settings: StepSettings, ops: ModuleType) -> None:
+        self.parameters = parameters = weights.trained
+        self.settings, self.ops = settings, ops
+        self.rank, self.ranks = place()
         self.updates = 0
         matrices = {name for name, p in parameters.items() if p.value.ndim == 2} - {HEAD}
         self.by_muon = matrices if settings.optimizer == "muon" else set()
         self.pieces = share_out(parameters, self.by_muon, self.ranks)
+        self.exchange = Exchange(self.pieces, weights.completion_order())
         self.owned = [piece for piece in self.pieces if piece.owner == self.rank]
         for piece in self.owned:
             master = piece.value if piece.value.dtype == torch.float32 else torch.empty_like(piece.grad)
@@ -85,26 +73,22 @@ class Optimizer:
 
     def collect(self) -> Tensor:
         """Sum the gradients on their owners. Returns this rank's share of their squared norm."""
-        self._exchange(lambda piece: dist.reduce(piece.grad, piece.owner, async_op=True))
+        self.exchange.collect()
         norm = torch.nn.utils.get_total_norm([piece.grad for piece in self.owned])
         return norm.square().to(self.pieces[0].grad.device)
 
     def update(self, lr: float, grad_norm: float) -> None:
         self.updates += 1
         clip = min(1.0, self.settings.max_grad_norm / (grad_norm + 1e-6))
-        for piece in self.owned:
-            master, *moments = piece.state
-            decay = self.settings.weight_decay if master.ndim == 2 else 0.0
-            if piece.name in self.by_muon:
-                muon.update(piece.value, master, piece.grad, moments[0], clip, lr, decay, self.ops)
-            else:
-                self.ops.adamw(piece.value, master, piece.grad, moments, clip, lr, decay, self.updates)
-        self._exchange(lambda piece: dist.broadcast(piece.value, piece.owner, async_op=True))
+        self.exchange.spread(lambda piece: self.update_piece(piece, clip, lr))
 
-    def _exchange(self, start: Callable[[Piece], Any]) -> None:
-        if self.ranks > 1:
-            for work in [start(piece) for piece in self.pieces]:
-                work.wait()
+    def update_piece(self, piece: Piece, clip: float, lr: float) -> None:
+        master, *moments = piece.state
+        decay = self.settings.weight_decay if master.ndim == 2 else 0.0
+        if piece.name in self.by_muon:
+            muon.update(piece.value, master, piece.grad, moments[0], clip, lr, decay, self.ops)
+        else:
+            self.ops.adamw(piece.value, master, piece.grad, moments, clip, lr, decay, self.updates)
 
     def save(self, folder: Path, resumable: bool = True) -> None:
         """Rank 0 writes. The caller makes the folder atomic."""

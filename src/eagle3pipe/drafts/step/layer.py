@@ -12,6 +12,7 @@ from torch import Tensor
 from eagle3pipe.drafts.step.batch import Rows
 from eagle3pipe.drafts.step.matrix import Matrix, linear, normed_linear
 from eagle3pipe.drafts.step.weights import Weights
+from eagle3pipe.drafts.tensor_names import HEAD
 
 LAYER = "layers.0"
 ATTENTION = f"{LAYER}.self_attn"
@@ -67,6 +68,15 @@ class LayerWeights(Weights):
     def attention(self, ops: ModuleType, context: LayerInput, rows: Rows) -> Attend:
         """Over the `context` of all tokens. What it returns gives the heads' outputs, side by side."""
 
+    def completion_order(self) -> list[str]:
+        """The reverse of `unroll`'s first products. The norms are small, and come last."""
+        mlp = [f"{LAYER}.mlp.{name}_proj.weight" for name in ("down", "gate", "up")]
+        before = [HEAD, *mlp, f"{ATTENTION}.o_proj.weight"]
+        matrices = [name for name, parameter in self.trained.items() if parameter.value.ndim == 2]
+        attention = [name for name in matrices if name.startswith(ATTENTION)]
+        order = dict.fromkeys([*before, *attention, *matrices, *self.trained])
+        return [name for name in order if name in self.trained]
+
     def unroll(
         self, ops: ModuleType, states: Tensor, input_ids: Tensor, rows: Rows, longest: int
     ) -> list[Tensor]:
@@ -74,19 +84,21 @@ class LayerWeights(Weights):
         steps, count = rows.scored.shape
         angles = self.angles(torch.arange(longest + steps, device=self.device))
 
-        # Every draft position reads the same tokens, shifted, so their share is computed once.
-        token_q, token_kv = (
-            normed_linear(self.embedding[tokens], self.token_norm, width, eps, matrix, ops)
-            for tokens, matrix in ((input_ids[rows.padded], self.q_of_token), (input_ids, self.kv_of_token))
-        )
+        def share_of(tokens: Tensor, matrix: Matrix) -> Tensor:
+            """Every draft position reads the same tokens, shifted, so their share is computed once."""
+            return normed_linear(self.embedding[tokens], self.token_norm, width, eps, matrix, ops)
+
+        # Each product comes as late as it can, so that going back, its gradient is complete early.
         if self.input_norm is None:
             state = linear(states, self.fc)
         else:
             state = normed_linear(states, self.input_norm, self.input_norm_width, eps, self.fc, ops)
         _, normed = ops.add_norm(state, None, self.state_norm, eps, dtype, False)
+        token_kv = share_of(input_ids, self.kv_of_token)
         attend = self.attention(ops, LayerInput(normed, token_kv, angles[rows.positions]), rows)
 
         # From here on, only the rows.
+        token_q = share_of(input_ids[rows.padded], self.q_of_token)
         state, token_kv = state.index_select(0, rows.at), token_kv.index_select(0, rows.padded)
         positions = rows.positions[rows.at]
         outputs = []

@@ -1,5 +1,6 @@
 """Products with a weight matrix, whose gradient goes straight into a float32 buffer."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -13,10 +14,22 @@ class Matrix:
     def __init__(self, value: Tensor, grad: Tensor | None) -> None:
         self.value, self.grad = value, grad
         self.filled = False
+        self.awaited = 0  # products that autograd has yet to go back through
+        self.on_complete: Callable[[], None] | None = None
+
+    @property
+    def complete(self) -> bool:
+        """Whether the gradient holds the share of every product so far."""
+        return self.filled and not self.awaited
+
+    def went_back(self) -> None:
+        self.awaited -= 1
+        if self.on_complete is not None and self.complete:
+            self.on_complete()
 
     def begin_step(self) -> None:
         """The step's first product overwrites the gradient, which saves clearing it."""
-        self.filled = False
+        self.filled, self.awaited = False, 0
 
     def end_step(self) -> None:
         if self.grad is not None and not self.filled:
@@ -53,15 +66,15 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, matrix: Matrix, _anchor: Tensor) -> Tensor:
         y, ctx.kept = matrix.forward(x)
         ctx.matrix = matrix
+        matrix.awaited += 1
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None]:
         kept, ctx.kept = ctx.kept, None
-        if ctx.needs_input_grad[0]:
-            return ctx.matrix.backward(dy, kept), None, None
-        ctx.matrix.accumulate(dy, kept)
-        return None, None, None
+        dx = ctx.matrix.backward(dy, kept) if ctx.needs_input_grad[0] else ctx.matrix.accumulate(dy, kept)
+        ctx.matrix.went_back()
+        return dx, None, None
 
 
 def normed_linear(
@@ -81,6 +94,7 @@ class _NormedLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.rest = width, eps, matrix, ops
+        matrix.awaited += 1
         return ops.normalise(x, weight, width, eps) @ matrix.value.T
 
     @staticmethod
@@ -89,4 +103,5 @@ class _NormedLinear(torch.autograd.Function):
         product = torch.mm(dy.T, ops.normalise(x, None, width, eps), **_in_float32(x))
         dweight = ops.unfold(product, matrix.value, weight, matrix.grad, matrix.filled)
         matrix.filled = True
+        matrix.went_back()
         return None, dweight, None, None, None, None

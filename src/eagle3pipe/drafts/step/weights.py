@@ -1,7 +1,10 @@
 """A model's weights, laid out for the step. A kind of draft chooses the layout and adds the forward pass."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -45,6 +48,10 @@ class Weights(ABC):
     ) -> list[Tensor]:
         """The head's input [R, H] at each draft position. No document has more than `longest` tokens."""
 
+    @abstractmethod
+    def completion_order(self) -> list[str]:
+        """All of `trained`, as the backward pass completes their gradients. Another order only costs time."""
+
     def stack(self, *modules: str, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
         """One value and one gradient for the weights of modules that have the same input."""
         shapes = [self._shapes[f"{module}.weight"] for module in modules]
@@ -86,6 +93,35 @@ class Weights(ABC):
     def end_step(self) -> None:
         for matrix in self._matrices():
             matrix.end_step()
+
+    @contextmanager
+    def reporting(self, tell: Callable[[set[str]], None]) -> Iterator[None]:
+        """Around a backward pass: tells which matrices have their whole gradient, whenever those grow."""
+
+        def report() -> None:
+            tell({name for name, parts in self._parts.items() if all(part.complete for part in parts)})
+
+        report()  # the head's backward pass is over already
+        for matrix in self._matrices():
+            matrix.on_complete = report
+        try:
+            yield
+        finally:
+            for matrix in self._matrices():
+                matrix.on_complete = None
+
+    @cached_property
+    def _parts(self) -> dict[str, list[Matrix]]:
+        """Of each trained matrix, those that write to the stack that holds its gradient."""
+
+        def stack_of(grad: Tensor | None) -> int | None:
+            return None if grad is None else grad.untyped_storage().data_ptr()
+
+        return {
+            name: [matrix for matrix in self._matrices() if stack_of(matrix.grad) == stack_of(parameter.grad)]
+            for name, parameter in self.trained.items()
+            if parameter.grad.ndim == 2
+        }
 
     def _matrices(self) -> list[Matrix]:
         return [member for member in vars(self).values() if isinstance(member, Matrix)]
