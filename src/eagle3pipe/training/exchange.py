@@ -6,6 +6,7 @@ rank starts one depends on its batches.
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -31,7 +32,7 @@ class Exchange:
         self.rank, self.ranks = place()
         self._by_gradient = sorted(pieces, key=lambda piece: order.index(piece.name))
         self._by_update = sorted(pieces, key=lambda piece: piece.due)
-        self._sent: list[tuple[Piece, Tensor, dist.Work]] = []
+        self._sent: list[tuple[Piece, Tensor, Any]] = []  # each with its handle
 
     def send(self, complete: Container[str]) -> None:
         """Start to sum the gradients whose turn it is, as far as they are complete."""
@@ -56,7 +57,7 @@ class Exchange:
 
     def spread(self, update: Callable[[Piece], None]) -> None:
         """Owners update their pieces. Those that are done first travel while the others are worked on."""
-        sent = []
+        sent: list[Any] = []
         for piece in self._by_update:
             if piece.owner == self.rank:
                 update(piece)
