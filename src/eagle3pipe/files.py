@@ -19,6 +19,7 @@ from eagle3pipe.errors import Damaged, Refusal
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+FP8_FORMAT = 2  # of an FP8 shard, its record and its store.json, so that earlier releases refuse them
 PARTIAL = ".partial"
 
 
@@ -118,15 +119,15 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         temporary.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
     """Read what `write_json` stored, without its format version."""
-    return parse_json(path.read_bytes(), path)
+    return parse_json(path.read_bytes(), path, newest)
 
 
-def read_if_whole(path: Path) -> dict[str, Any] | None:
+def read_if_whole(path: Path, newest: int = FORMAT) -> dict[str, Any] | None:
     """For a file that can be made again. None if it is missing or damaged, as after a power cut."""
     try:
-        return read_json(path)
+        return read_json(path, newest)
     except FileNotFoundError:
         return None
     except Damaged:
@@ -146,13 +147,13 @@ def has_content(path: Path) -> bool:
     return size > 0
 
 
-def parse_json(text: bytes, path: Path) -> dict[str, Any]:
+def parse_json(text: bytes, path: Path, newest: int = FORMAT) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(text)
         version = int(content.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged_file(path, repr(error) if text else "it is empty") from error
-    check_format(version, path)
+    check_format(version, path, newest)
     return content
 
 
@@ -163,10 +164,10 @@ def damaged_file(path: Path, how: str) -> Damaged:
     )
 
 
-def check_format(version: int, path: Path) -> None:
-    if version > FORMAT:
+def check_format(version: int, path: Path, newest: int = FORMAT) -> None:
+    if version > newest:
         raise Refusal(
-            f"{path} has format version {version}, and this eagle3pipe reads up to {FORMAT}.",
+            f"{path} has format version {version}, and this eagle3pipe reads up to {newest}.",
             "Upgrade eagle3pipe, or choose another run.dir.",
         )
 

@@ -39,7 +39,8 @@ def stored(split):
 def assert_states_are_transformers(llama, split, greedy):
     for sequence in stored(split):
         states, best = tiny.reference_states(llama, sequence.input_ids[:-1].tolist(), LAYER_IDS)
-        torch.testing.assert_close(sequence.states_tensor().float(), states, rtol=0.005, atol=1e-4)
+        rtol = 0.07 if split.store.layout.dtype == "fp8" else 0.005
+        torch.testing.assert_close(sequence.states_tensor().float(), states, rtol=rtol, atol=1e-4)
         agrees = (sequence.input_ids[1:] == best)[sequence.loss_mask[1:]]
         assert len(agrees) and agrees.all() == greedy
 
@@ -224,7 +225,8 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_space(job):
     job.assert_each_sample_is_stored_once()
 
 
-def test_states_that_speculators_extracted_are_not_extracted_again(job, llama, tmp_path, caplog):
+@pytest.mark.parametrize("dtype", ["bfloat16", "fp8"])
+def test_states_that_speculators_extracted_are_not_extracted_again(job, llama, tmp_path, caplog, dtype):
     from datasets import Dataset
 
     generator, rows = torch.Generator().manual_seed(0), []
@@ -235,7 +237,7 @@ def test_states_that_speculators_extracted_are_not_extracted_again(job, llama, t
         states = tiny.reference_states(llama, ids.tolist(), LAYER_IDS)[0].bfloat16()
         save_file({"hidden_states": states, "token_ids": ids}, tmp_path / f"states/hs_{number}.safetensors")
     Dataset.from_list(rows).save_to_disk(tmp_path / "dataset")
-    job = job.but(f"data.path={tmp_path / 'dataset'}", "data.responses=keep")
+    job = job.but(f"data.path={tmp_path / 'dataset'}", "data.responses=keep", f"shards.dtype={dtype}")
     job.run("until=prepare")
     split = job.artifacts().training
     missing, broken = (
@@ -248,8 +250,9 @@ def test_states_that_speculators_extracted_are_not_extracted_again(job, llama, t
         assert not superseded(run.record)
     assert f"Left out {broken}" in caplog.text
     imported = job.shard_files()
-    job.run()
+    job.run("until=extract" if dtype == "fp8" else "until=evaluate")  # the canary reads the imported states
     assert job.shard_files().items() > imported.items()
+    assert {shard.dtype for shard in split.store.shards()} == {dtype}
     job.assert_each_sample_is_stored_once()
     assert_states_are_transformers(llama, split, greedy=False)
 

@@ -70,6 +70,18 @@ def test_the_suggested_budget_passes_and_costs_what_was_said(job):
     assert loads in checks["plan"].message
 
 
+def test_fp8_is_suggested_for_a_small_disk_and_halves_shards_and_rounds(job):
+    tiny.save_conversations(job.data, 2000)
+    leave_free(job, 100 * 10**6)
+    size = show_bytes(1800 * 128 * 4 * 66 + 200 * 128 * BYTES_A_TOKEN)  # the evaluation prompts stay bfloat16
+    assert f"shards.dtype=fp8 brings the shards down to {size}, which fits" in job.run()["disk"].fix
+    disk = job.set(shards__dtype="fp8").run()["disk"]
+    assert disk.status == "pass" and f"{size} for shards" in disk.message
+    plans = (job.set(shards__dtype=each, shards__disk_budget="20MB").run() for each in ("bfloat16", "fp8"))
+    wide, narrow = (int(re.search(r"(\d+) rounds", each["plan"].message)[1]) for each in plans)
+    assert narrow == pytest.approx(wide / 2, abs=2)
+
+
 def test_prepared_samples_are_counted_without_reading_the_data_again(job):
     artifacts = Artifacts(Settings(**job.set(data__responses="keep").settings))
     Prepare(artifacts).work()

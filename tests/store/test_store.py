@@ -1,9 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.states import Layout
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import read_json
+from eagle3pipe.fp8_states import narrow, widen
+from eagle3pipe.states import Layout, to_float
 from eagle3pipe.store.shard_file import DamagedShard, Sequence, shard_bytes
 from eagle3pipe.store.shards import ShardStore
 
@@ -11,8 +16,9 @@ WIDTH = 8
 LAYOUT = Layout([2, 4, 5, 8], WIDTH)
 
 
-def stored(folder, lengths):
-    rng, store = np.random.default_rng(0), ShardStore.of(folder, LAYOUT, "org/model", "abc").create()
+def stored(folder, lengths, dtype="bfloat16"):
+    store = ShardStore.of(folder, replace(LAYOUT, dtype=dtype), "org/model", "abc").create()
+    rng = np.random.default_rng(0)
     sequences = [
         Sequence(
             f"{number:032x}",
@@ -50,8 +56,44 @@ def test_a_shard_is_plain_safetensors_that_names_its_target(tmp_path):
     assert (about["target"], about["revision"], about["layer_ids"]) == ("org/model", "abc", "[2, 4, 5, 8]")
 
 
-def test_a_bit_flipped_anywhere_is_noticed(tmp_path):
-    store, shard, _ = stored(tmp_path, [3, 4])
+def test_fp8_keeps_outliers_and_what_lies_beside_them():
+    import torch
+
+    states = torch.randn(600, 4, 576, generator=torch.Generator().manual_seed(0))
+    states[..., 7] *= 300  # an outlier channel
+    states[0, :, 11] = -30_000  # a massive first token
+    states[1] *= 1e-6
+    states[2] = 0
+    bits = states.bfloat16().view(torch.uint16).numpy()
+    exact, found = to_float(bits), to_float(widen(*narrow(bits)))
+    peaks = np.abs(exact).max(-1, keepdims=True)
+    assert (np.abs(found).max(-1, keepdims=True) == peaks).all()
+    half_a_step = np.maximum(np.abs(exact) / 16, peaks * 2.0**-18)
+    assert (np.abs(found - exact) <= half_a_step + np.abs(found) / 256).all()  # and bfloat16's own
+    assert abs(found[3:, :, 20:].std() / exact[3:, :, 20:].std() - 1) < 0.002  # rounding is to the nearest
+
+
+def test_an_fp8_shard_is_plain_safetensors_that_earlier_releases_refuse(tmp_path):
+    import torch
+    from safetensors import safe_open
+
+    store, shard, written = stored(tmp_path, [5, 9], "fp8")
+    assert shard.size == shard_bytes(14, 2, store.layout)
+    read = ShardStore.of(tmp_path, LAYOUT, "org/model", "abc").reader(shard).read(1)
+    np.testing.assert_equal(read.states, widen(*narrow(written[1].states)))
+    with safe_open(store.path(shard.name), "pt") as file:
+        states = file.get_tensor("hidden_states").bfloat16() * file.get_tensor("scales")[..., None]
+        assert torch.equal(states[4:], read.states_tensor()) and file.metadata()["eagle3pipe_format"] == "2"
+    for name in ("store.json", f"{shard.name}.json"):
+        with pytest.raises(Refusal, match="format version 2"):
+            read_json(tmp_path / name)  # as they read it
+    (tmp_path / f"{shard.name}.json").unlink()
+    assert list(store.unrecorded()) == [shard]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "fp8"])
+def test_a_bit_flipped_anywhere_is_noticed(tmp_path, dtype):
+    store, shard, _ = stored(tmp_path, [3, 4], dtype)
     path = store.path(shard.name)
     whole = path.read_bytes()
     for at in [*range(900), *range(4090, len(whole))]:

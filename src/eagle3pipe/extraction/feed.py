@@ -40,13 +40,15 @@ class _Item:
     shard: Shard | None  # that is being rebuilt
     vital: bool  # it cannot be set aside
     size: int  # in bytes; where answers are to be generated, the most that one sequence takes
+    handed: int  # likewise, in the hand-over folder
 
 
-def _item(work: Work, sample_id: str, shard: Shard | None) -> _Item:
+def _item(work: Work, sample_id: str, shard: Shard | None, captured: Layout) -> _Item:
     sample = work.split.samples.get(sample_id)
     work.split.take_over_answer(sample)
     known = work.split.known_tokens(sample)
-    return _Item(work.split, sample, known, shard, work.vital, room_for(work.split, sample, known))
+    size, handed = room_for(work.split, sample, known), room_for(work.split, sample, known, captured)
+    return _Item(work.split, sample, known, shard, work.vital, size, handed)
 
 
 class Feed:
@@ -127,11 +129,11 @@ class Feed:
         for work in self._works:
             for shard in work.rebuild:
                 for sample_id in dict.fromkeys(shard.sample_ids):
-                    yield _item(work, sample_id, shard)
+                    yield _item(work, sample_id, shard, self._captured)
             for sample_id in work.new:
                 if work.split in self._full:
                     break
-                yield _item(work, sample_id, None)
+                yield _item(work, sample_id, None, self._captured)
 
     async def _pump(self, progress: Progress) -> None:
         items, flushed = self._items(), time.monotonic()
@@ -171,7 +173,7 @@ class Feed:
         servers = max(len(self._pool), 1)
         return not flying or (
             len(flying) < self._engine.concurrency * servers
-            and sum(each.size for each in flying) + item.size <= self._engine.handover_size * servers
+            and sum(each.handed for each in flying) + item.handed <= self._engine.handover_size * servers
         )
 
     async def _capture(self, item: _Item, audited: bool) -> list[Sequence]:
@@ -181,7 +183,7 @@ class Feed:
         else:
             self._answered[item.split].append(item.sample.id)
             sequences = await generate(complete, item.split, item.sample, self._next_prompt)
-        if (stored := item.split.store.layout) == self._captured:
+        if (stored := item.split.store.layout).layer_ids == self._captured.layer_ids:
             return sequences
         places = self._captured.places_of(stored)
         return [replace(each, states=each.states.take(places, axis=1)) for each in sequences]

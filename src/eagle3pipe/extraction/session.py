@@ -203,7 +203,8 @@ class Engines:
                     for sequence in map(reader.read, range(min(len(reader), canary.PROMPTS))):
                         states = sequence.states[: canary.KNOWN_TOKENS].copy()
                         tokens = sequence.input_ids[: len(states)].tolist()
-                        if split.store.layout != self._layout:  # the engine's own fill the other layers
+                        if split.store.layout.layer_ids != self._layout.layer_ids:
+                            # The engine's own fill the other layers.
                             stored, states = states, (await client.complete(Request(tokens))).states.copy()
                             states[:, self._layout.places_of(split.store.layout)] = stored
                         known.append((tokens, states))

@@ -24,16 +24,24 @@ class Work:
     new: SampleIds  # samples that no shard holds yet
     room: float = math.inf  # bytes for the new ones; those that do not fit are left
     vital: bool = False  # the trainer has been given these samples, so none can be set aside
+    tight: bool = False  # a recorded shard has only the room that it had before, so FP8 stays FP8
 
     @staticmethod
-    def of(split: Split, rebuild: Mask, new: Mask, room: float = math.inf, vital: bool = False) -> "Work":
+    def of(
+        split: Split,
+        rebuild: Mask,
+        new: Mask,
+        room: float = math.inf,
+        vital: bool = False,
+        tight: bool = False,
+    ) -> "Work":
         """From sets as the split's ledger has them."""
         shards, usable = [], np.append(split.usable(), False)  # the last is for place -1
         for shard in map(split.store.shard, np.flatnonzero(rebuild).tolist()):
             # Samples that were set aside or have left the data are dropped: nothing reads them.
             kept = compress(shard.sample_ids, usable[split.ids.places(shard.sample_ids)])
             shards.append(replace(shard, sample_ids=list(kept)))
-        return Work(split, shards, split.ids[new], room, vital)
+        return Work(split, shards, split.ids[new], room, vital, tight)
 
     def __len__(self) -> int:
         return len(self.new) + sum(len(set(shard.sample_ids)) for shard in self.rebuild)
@@ -45,10 +53,14 @@ def disk_bytes(lengths: list[int], layout: Layout, own_shard: bool = True) -> in
     return size + _RECORD_BYTES if own_shard else size - shard_bytes(0, 0, layout)
 
 
-def room_for(split: Split, sample: Sample, known: list[Tokens] | None) -> int:
-    """The bytes without which a sample is not asked for. An unknown answer counts at its longest."""
+def room_for(split: Split, sample: Sample, known: list[Tokens] | None, layout: Layout | None = None) -> int:
+    """The bytes without which a sample is not asked for. An unknown answer counts at its longest.
+
+    They are those of its shard; or, with the `layout` that the engine captures, of its hand-over.
+    """
     script = sample.conversation or ""  # its JSON has more characters than the later prompts have tokens
     turns = max(script.count('"assistant"'), 1)
     most = len(sample.input_ids) + len(script) + turns * split.sampling.max_new_tokens
     most = min(most, split.sampling.max_length)
-    return disk_bytes([len(tokens.input_ids) for tokens in known] if known else [most], split.store.layout)
+    lengths = [len(tokens.input_ids) for tokens in known] if known else [most]
+    return disk_bytes(lengths, layout or split.store.layout)

@@ -6,6 +6,7 @@ Only the target and the hashes of the user's files are stored on the way; asking
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -188,6 +189,8 @@ class Artifacts:
     def _split(self, purpose: str, samples: Path, layer_ids: list[int] | None) -> Split:
         target, data, inputs = self.target, self._answering(purpose), self.store_inputs(purpose, layer_ids)
         folder, layout = self.root / "shards" / fingerprint(inputs), target.layout(layer_ids)
+        if purpose == "training":  # the replay needs the very states that a server would give the draft
+            layout = replace(layout, dtype=self.settings.shards.dtype)
         store = ShardStore.of(
             folder, layout, target.path, target.revision, inputs=inputs, responses=self.responses
         )

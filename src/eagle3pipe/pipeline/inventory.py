@@ -16,7 +16,7 @@ from eagle3pipe.store.metrics import latest_rate
 from eagle3pipe.store.rates import seconds_per_sample
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.rounds import count_published, read_round
-from eagle3pipe.store.shards import Shard, ShardStore
+from eagle3pipe.store.shards import Shard, ShardStore, read_about
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,7 @@ def count_answers(path: Path | None) -> int:
 class Inventory:
     def __init__(self, record: RunRecord) -> None:
         self.record, self.root = record, record.folder
-        self.stores = [
-            StoredStates(path, read_if_whole(path / "store.json") or {}) for path in self.of("shards")
-        ]
+        self.stores = [StoredStates(path, read_about(path) or {}) for path in self.of("shards")]
         trainings = map(stored_training, self.of("checkpoints"))
         # Extraction publishes the first round of a training that may never begin.
         self.trainings = [each for each in trainings if each.started or each.job or each.cursor.step]

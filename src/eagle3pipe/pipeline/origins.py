@@ -22,6 +22,7 @@ from eagle3pipe.settings.inputs import (
     WARM_SHAPE,
 )
 from eagle3pipe.store.job import load_job
+from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.trained_length import trained_length
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
@@ -52,6 +53,8 @@ class DraftOrigin:
 
 def read_origin(run_dir: Path, name: str) -> DraftOrigin | None:
     stored = read_if_whole(run_dir / "origins" / f"{name}.json")
+    if stored and stored.get("settings"):
+        stored["settings"].setdefault("shards.dtype", NEUTRAL["shards.dtype"])
     return DraftOrigin(**stored) if stored else None
 
 
@@ -84,6 +87,9 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Draft
         if not (start and section == "draft") or name in WARM_SHAPE
     }
     settings["model.layer_ids"] = read_layer_ids(config, target)  # also where they are the default
+    store = ShardStore(training.folder / job["shards"], target.layout(None), {})
+    narrow = any(shard.dtype == "fp8" for shard in store.some_shards())  # they may be older than the setting
+    settings["shards.dtype"] = "fp8" if narrow else "bfloat16"
     data = DataSettings(**sections["data"])
     if data.general:
         settings["data.general_path"] = data.general_path

@@ -127,7 +127,9 @@ class Rounds:
 
 
 def _stock(split: Split, sized: int | None) -> Stock:
-    """With the sizes of so many of the unrecorded samples."""
+    """With the sizes of so many of the unrecorded samples. Without a budget, none is needed."""
     ledger, usable = split.index.ledger(), split.usable()
+    if sized != 0:
+        ledger = ledger.as_rebuilt_in(split.store.layout)
     coming = map(split.samples.get, split.ids[np.flatnonzero(ledger.unrecorded(usable))[:sized]])
     return Stock(ledger, usable, [room_for(split, sample, split.known_tokens(sample)) for sample in coming])

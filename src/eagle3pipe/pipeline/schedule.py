@@ -35,6 +35,7 @@ class Order:
     new: Mask  # samples
     room: float = math.inf  # bytes for the new ones; those that do not fit are left
     vital: bool = False  # the trainer has been given these samples
+    tight: bool = False  # a shard has only the room that it had before
 
     def __bool__(self) -> bool:
         return bool(self.rebuild.any() or self.new.any())
@@ -165,7 +166,7 @@ class Schedule:
         training = self._state.training
         if self._rules.budget is None and not self.live and not self._due:
             return Order(self._ledger.where(PENDING) & self._ledger.holding(training.usable), self._taken)
-        return training.lacking(self._taken, vital=True)
+        return replace(training.lacking(self._taken, vital=True), tight=self._rules.budget is not None)
 
     def _spare(self) -> Mask:
         """The shards on disk that no live round needs."""

@@ -20,9 +20,9 @@ def check_disk(case: Case) -> Finding:
     held = size_of(settings.run_dir / "shards")
     others = _other_bytes(case, volume)
 
-    def shards(answered: float) -> float:
+    def shards(answered: float, volume: Volume = volume) -> float:
         parts = [volume.evaluation] + [volume.training] * (not volume.trained) if case.will("extract") else []
-        size = sum(part.tokens(pending(part), answered) for part in parts) * case.target.bytes_per_token
+        size = sum(part.size(pending(part), answered) for part in parts)
         return size if budget is None else min(size, max(budget - held, 0))
 
     problems = _small_budget(case, volume, budget) if budget is not None and case.will("extract") else []
@@ -41,7 +41,12 @@ def check_disk(case: Case) -> Finding:
         status: Status = "fail" if shards(0.5) > room else "warn"
         if volume.training.guessed and settings.until != "preflight" and room > 0:
             status, message = "warn", f"{message} That is by the first rows; all are counted after prepare."
-        problems.append(Finding(status, message, _make_room(case, volume, room + held)))
+        fix = _make_room(case, volume, room + held)
+        narrow = replace(volume.training, token_bytes=case.target.bytes_per_token("fp8"))
+        if (less := shards(1, replace(volume, training=narrow))) < shards(1):
+            enough = "which fits" if less <= room else "and a budget to half the rounds"
+            fix += f" shards.dtype=fp8 brings the shards down to {show_bytes(less)}, {enough}."
+        problems.append(Finding(status, message, fix))
     return worst(problems, message)
 
 
@@ -75,12 +80,11 @@ def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
 def _small_budget(case: Case, volume: Volume, budget: int) -> list[Finding]:
     if foresee_rounds(case, volume, budget):
         return []
-    per_token = case.target.bytes_per_token
     halved = replace(
         volume, training=replace(volume.training, given=volume.training.given / 2)
     )  # a short sample
     certain = not volume.evaluation.guessed and foresee_rounds(case, halved, budget, answered=0) is None
-    kept = show_bytes(volume.evaluation.tokens(volume.evaluation.samples) * per_token)
+    kept = show_bytes(volume.evaluation.size(volume.evaluation.samples))
     message = (
         f"shards.disk_budget={show_bytes(budget)} {'leaves' if certain else 'may leave'} no room for "
         f"training samples beside the evaluation prompts, which keep up to {kept}."

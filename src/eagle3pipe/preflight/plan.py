@@ -31,8 +31,9 @@ def check_plan(case: Case) -> Finding:
     volume, settings = measure_volume(case), case.settings
     training, evaluation, budget = volume.training, volume.evaluation, settings.shards.disk_budget
     trains = case.will("train") and not volume.trained
-    lines = [_describe(training, "training samples", case)] if case.trains else []
-    lines.append(_describe(evaluation, "evaluation prompts", case))
+    lines = [_describe(training, "training samples")] if case.trains else []
+    lines += _of_another_dtype(case)
+    lines.append(_describe(evaluation, "evaluation prompts"))
     if case.will("evaluate") and evaluation.samples < FEWEST_PROMPTS:
         lines.append("Those are too few to tell two drafts apart. Give more in evaluate.path.")
     ahead = (foresee_rounds(case, volume, budget) if budget is not None and trains else None) or Forecast(
@@ -71,7 +72,7 @@ def check_plan(case: Case) -> Finding:
     if trains:
         times["training"] = _training_seconds(case, training)
         if case.train_cards and times["training"]:
-            rate = _trained_tokens(case, training) * case.target.bytes_per_token / times["training"]
+            rate = _trained_tokens(case, training) * training.token_bytes / times["training"]
             lines.append(f"To keep the GPUs busy, training reads its shards at {show_bytes(rate)}/s.")
     if times:
         listed = ", ".join(f"{what} {show_duration(seconds)}" for what, seconds in times.items())
@@ -114,12 +115,21 @@ def pending(part: Part) -> int:
     return part.new + part.lost
 
 
-def _describe(part: Part, what: str, case: Case) -> str:
+def _describe(part: Part, what: str) -> str:
     tokens = part.tokens(part.samples)
     done = f", {part.samples - part.new:,} of them extracted" if part.new < part.samples else ""
-    size = show_bytes(tokens * part.copies * case.target.bytes_per_token)
+    size = show_bytes(part.size(part.samples * part.copies))
     stored = f" The answers of {part.answered:,} are stored, and need only a prefill." * bool(part.answered)
     return f"{part.samples:,} {what}{done}: {bound(part)} {tokens:,.0f} tokens, {size} of shards.{stored}"
+
+
+def _of_another_dtype(case: Case) -> list[str]:
+    split, dtype = case.prepared and case.prepared.training, case.settings.shards.dtype
+    shards = split.store.some_shards() if split and case.settings.redo != "extract" else []
+    other = next((each.dtype for each in shards if each.state == "ready" and each.dtype != dtype), None)
+    return [f"Shards that are stored in {other} stay so; redo=extract prefills them anew in {dtype}."] * bool(
+        other
+    )
 
 
 def _flops(gpus: int, each: float) -> float:

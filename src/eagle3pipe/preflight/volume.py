@@ -37,11 +37,15 @@ class Part:
     copies: int = 1  # that are stored, each with other layers
     answered: int = 0  # of the new samples, those whose generated answers are stored
     reused: float = 0.0  # their share of the new samples that the target answers
+    token_bytes: int = 0  # in the shards that are yet to be written
     lengths: tuple[int, ...] = ()  # of some samples' sequences; unknown answers use half their room
 
     def tokens(self, samples: int, answered: float = 1.0) -> float:
         """`answered` is the share of their allowance that the answers are taken to use."""
         return samples * (self.given + self.written * (1 if self.measured else answered))
+
+    def size(self, samples: int, answered: float = 1.0) -> float:
+        return self.tokens(samples, answered) * self.token_bytes
 
 
 _NOTHING = Part(0, 0, 0, 0)
@@ -57,6 +61,13 @@ class Volume:
 
 @lru_cache(maxsize=1)  # the plan and the disk check both ask
 def measure_volume(case: Case) -> Volume:
+    volume, target = _volume(case), case.target
+    training = replace(volume.training, token_bytes=target.bytes_per_token(case.settings.shards.dtype))
+    evaluation = replace(volume.evaluation, token_bytes=target.bytes_per_token())
+    return replace(volume, training=training, evaluation=evaluation)
+
+
+def _volume(case: Case) -> Volume:
     prepared = case.prepared
     split = prepared.training if prepared else None
     if prepared is None or (split and len(split.samples) < 2):
@@ -173,10 +184,8 @@ def _expected_samples(case: Case) -> int:
 
 def foresee_rounds(case: Case, volume: Volume, budget: float, answered: float = 1.0) -> Forecast | None:
     """What the scheduler would make of this budget. None if that leaves no room for a training sample."""
-    settings, training, per_token = case.settings, volume.training, case.target.bytes_per_token
-    kept = (
-        volume.evaluation.tokens(volume.evaluation.samples * volume.evaluation.copies, answered) * per_token
-    )
+    settings, training = case.settings, volume.training
+    kept = volume.evaluation.size(volume.evaluation.samples * volume.evaluation.copies, answered)
     if volume.trained or not training.samples:
         return Forecast(1, 1, 1) if kept <= budget else None
     tokens, train = training.tokens(1, answered), settings.train
@@ -184,7 +193,7 @@ def foresee_rounds(case: Case, volume: Volume, budget: float, answered: float = 
         (train.max_steps or math.inf) * train.batch_tokens / (tokens * training.samples * train.epochs), 1
     )
     stays = settings.engine_stays or bool(settings.engine.urls)
-    states = max(tokens - 1, 1) * per_token  # a sample's last token has none
+    states = max(tokens - 1, 1) * training.token_bytes  # a sample's last token has none
     return case.forecast(
         int(budget), Demand(training.samples, states, kept, share, volume.rounds_done, stays)
     )

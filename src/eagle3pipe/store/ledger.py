@@ -1,12 +1,14 @@
 """What all the records of a store say of one split's samples, as arrays. They answer in milliseconds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
 
+from eagle3pipe.states import Layout
 from eagle3pipe.store.ids import Mask, SampleIds
+from eagle3pipe.store.shard_file import shard_bytes
 from eagle3pipe.store.shards import Shard, ShardStore
 
 _STATES = ["unrecorded", "pending", "ready", "retired"]
@@ -58,6 +60,13 @@ class Ledger:
     def lost(self, samples: Mask) -> Mask:
         """The shards of these samples that were retired or found damaged."""
         return self.holding(samples) & self.where(PENDING, RETIRED)
+
+    def as_rebuilt_in(self, layout: Layout) -> "Ledger":
+        """With the sizes that lost shards will have, since they come back in the dtype of the day."""
+        shards, lost, numbers = self.shards.copy(), self.where(PENDING, RETIRED), self.sequences["shard"]
+        tokens = np.bincount(numbers, self.sequences["length"], len(shards))
+        shards["size"][lost] = shard_bytes(tokens, np.bincount(numbers, minlength=len(shards)), layout)[lost]
+        return replace(self, shards=shards)
 
     @property
     def record_bytes(self) -> int:

@@ -10,14 +10,13 @@ from itertools import compress, islice
 from pathlib import Path
 
 from eagle3pipe.errors import Damaged, Refusal
-from eagle3pipe.files import read_if_whole
 from eagle3pipe.progress import track
 from eagle3pipe.samples import Sample
 from eagle3pipe.store.answers import Answer, CutOff, answers_path, are_generated
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import DamagedShard
-from eagle3pipe.store.shards import DISTRUSTED, Shard, ShardStore
+from eagle3pipe.store.shards import DISTRUSTED, Shard, ShardStore, read_about
 from eagle3pipe.store.split import Split
 
 log = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ def recover_answers(split: Split, give_up: bool = False) -> Refusal | None:
 def _stores_of(split: Split) -> list[ShardStore]:
     root, found = split.store.folder.parents[1], []
     for path in sorted(root.glob("shards/*/store.json")):
-        if (about := read_if_whole(path)) and answers_path(
+        if (about := read_about(path.parent)) and answers_path(
             root, about.get("inputs", {})
         ) == split.answers.path:
             found.append(split.store if path.parent == split.store.folder else ShardStore.open(path.parent))

@@ -13,26 +13,30 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedReader
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from eagle3pipe.files import FORMAT, PARTIAL, check_format, sync
+from eagle3pipe.files import FORMAT, FP8_FORMAT, PARTIAL, check_format, sync
+from eagle3pipe.fp8_states import Scales, narrow, widen
 from eagle3pipe.samples import Tokens
-from eagle3pipe.states import Layout, States
+from eagle3pipe.states import Dtype, Layout, States
 from eagle3pipe.store.ids import ID_BYTES
 
 if TYPE_CHECKING:
     import torch
 
+Count = TypeVar("Count", int, np.ndarray)
+
 HEADER_BYTES = 4096
 _WRITEBACK_BYTES = 32 * 2**20
+_STORED_AS: dict[Dtype, str] = {"bfloat16": "BF16", "fp8": "F8_E4M3"}
 
 
 class DamagedShard(Exception):
@@ -55,7 +59,13 @@ class Sequence:
     sample_id: str  # 32 hex digits
     input_ids: npt.NDArray[np.int32]  # [T]
     loss_mask: npt.NDArray[np.bool_]  # [T], true where the target wrote the token
-    states: States  # [T - 1, layers, H]
+    states: States  # [T - 1, layers, H]; with `scales`, FP8 codes instead
+    scales: Scales | None = None  # only from `ShardReader.read_as_stored`
+
+    def widened(self) -> Sequence:
+        if self.scales is None:
+            return self
+        return replace(self, states=widen(self.states.view(np.uint8), self.scales), scales=None)
 
     def states_tensor(self) -> torch.Tensor:
         import torch
@@ -63,7 +73,18 @@ class Sequence:
         return torch.from_numpy(self.states).view(torch.bfloat16)
 
 
-def shard_bytes(tokens: int, sequences: int, layout: Layout) -> int:
+def format_of(dtype: Dtype) -> int:
+    return FP8_FORMAT if dtype == "fp8" else FORMAT
+
+
+def _checksum(states: np.ndarray, scales: Scales | None) -> int:
+    digest = xxhash.xxh3_64(states.data)
+    if scales is not None:
+        digest.update(scales.data)
+    return digest.intdigest()
+
+
+def shard_bytes(tokens: Count, sequences: Count, layout: Layout) -> Count:
     """The size of a shard that holds this much."""
     states = (tokens - sequences) * layout.bytes_per_token
     return HEADER_BYTES + states + tokens * 5 + sequences * (16 + ID_BYTES) + 8
@@ -73,32 +94,42 @@ class ShardWriter:
     """Appends sequences under a temporary name; `finish` makes the shard appear."""
 
     def __init__(self, path: Path, layout: Layout, metadata: Mapping[str, str]) -> None:
-        self.path = path
+        self.path, self.dtype = path, layout.dtype
         self.sample_ids: list[str] = []
         self.lengths: list[int] = []
         self._layout = layout
         self._metadata = metadata
         self._input_ids: list[npt.NDArray[np.int32]] = []
         self._masks: list[npt.NDArray[np.bool_]] = []
+        self._scales: list[Scales] = []
         self._checksums: list[int] = []
         self._partial = path.with_name(path.name + PARTIAL)
         self._file = self._partial.open("wb")
-        self._written_back = self._file.seek(HEADER_BYTES)
+        self._written = self._written_back = self._file.seek(HEADER_BYTES)
 
     def add(self, sequence: Sequence) -> None:
         length = len(sequence.input_ids)
         if sequence.states.shape != (length - 1, *self._layout.shape):
             raise ValueError(f"{length} tokens came with states of shape {sequence.states.shape}")
-        states = np.ascontiguousarray(sequence.states).data.cast("B")
-        self._file.write(states)
-        self._checksums.append(xxhash.xxh3_64_intdigest(states))
+        states: np.ndarray = np.ascontiguousarray(sequence.states)
+        scales = None
+        if self.dtype == "fp8":
+            states, scales = narrow(states)
+            self._scales.append(scales)
+        self._file.write(states.data)
+        self._checksums.append(_checksum(states, scales))
         self._input_ids.append(sequence.input_ids)
         self._masks.append(sequence.loss_mask)
         self.sample_ids.append(sequence.sample_id)
         self.lengths.append(length)
-        unsent = self._file.tell() - self._written_back
-        if unsent >= _WRITEBACK_BYTES:
-            # Starts the disk on these bytes now, so that it works while the next ones are checked.
+        self._written += states.nbytes
+
+    def write_back(self) -> None:
+        """Start the disk on what was added, so that `finish` has little to wait for.
+
+        It may wait for a busy disk, so it can be called from another thread than `add`.
+        """
+        if (unsent := self._written - self._written_back) >= _WRITEBACK_BYTES:
             os.posix_fadvise(self._file.fileno(), self._written_back, unsent, os.POSIX_FADV_DONTNEED)
             self._written_back += unsent
 
@@ -109,14 +140,19 @@ class ShardWriter:
             "offsets": ("I64", np.cumsum([0, *self.lengths], dtype=np.int64)),
             "checksums": ("U64", np.array(self._checksums, np.uint64)),
             "input_ids": ("I32", np.concatenate(self._input_ids).astype(np.int32)),
+            **({"scales": ("BF16", np.concatenate(self._scales))} if self._scales else {}),
             "loss_mask": ("BOOL", np.concatenate(self._masks).astype(np.bool_)),
             "sample_ids": ("U8", ids),
         }
         at = self._file.tell() - HEADER_BYTES
         shape = [sum(self.lengths) - len(self.lengths), *self._layout.shape]
         header: dict[str, object] = {
-            "__metadata__": {"format": "pt", "eagle3pipe_format": str(FORMAT), **self._metadata},
-            "hidden_states": {"dtype": "BF16", "shape": shape, "data_offsets": [0, at]},
+            "__metadata__": {
+                "format": "pt",
+                "eagle3pipe_format": str(format_of(self.dtype)),
+                **self._metadata,
+            },
+            "hidden_states": {"dtype": _STORED_AS[self.dtype], "shape": shape, "data_offsets": [0, at]},
         }
         for name, (dtype, array) in small.items():
             header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [at, at + array.nbytes]}
@@ -163,7 +199,7 @@ class ShardReader:
         self.checksum = xxhash.xxh3_64_hexdigest(head + tail)
         if checksum not in (None, self.checksum):
             raise DamagedShard(path, "its header or token ids fail their checksum")
-        check_format(int(header["__metadata__"]["eagle3pipe_format"]), path)
+        check_format(int(header["__metadata__"]["eagle3pipe_format"]), path, FP8_FORMAT)
 
         def small(name: str, dtype: npt.DTypeLike) -> np.ndarray:
             start, stop = header[name]["data_offsets"]
@@ -175,6 +211,10 @@ class ShardReader:
         self.loss_mask = small("loss_mask", np.bool_)
         self._checksums = small("checksums", np.uint64)
         self._ids = small("sample_ids", np.uint8).reshape(-1, ID_BYTES)
+        self.dtype = {name: dtype for dtype, name in _STORED_AS.items()}[header["hidden_states"]["dtype"]]
+        self._scales = None
+        if self.dtype == "fp8":
+            self._scales = small("scales", np.uint16).reshape(-1, self._token_shape[0])
 
     def __len__(self) -> int:
         return len(self._checksums)
@@ -191,19 +231,23 @@ class ShardReader:
     def sample_ids(self) -> list[str]:
         return [each.tobytes().hex() for each in self._ids]
 
-    def read(self, index: int, into: States | None = None) -> Sequence:
-        """`into` is a contiguous [T - 1, layers, H] buffer for the states, such as pinned memory."""
+    def read(self, index: int) -> Sequence:
+        """With its states in bfloat16, however they are stored."""
+        return self.read_as_stored(index).widened()
+
+    def read_as_stored(self, index: int, into: np.ndarray | None = None) -> Sequence:
+        """`into` is a buffer for the states, of at least their size."""
         start, stop = (int(offset) for offset in self.offsets[index : index + 2])
         shape = (stop - start - 1, *self._token_shape)
-        states = np.empty(shape, np.uint16) if into is None else into
-        raw = states.data.cast("B")
+        scales = None if self._scales is None else self._scales[start - index : stop - index - 1]
+        states: States = np.ndarray(shape, np.uint16 if scales is None else np.uint8, into)
         with self._open() as file:
             file.seek(HEADER_BYTES + (start - index) * math.prod(self._token_shape) * states.itemsize)
-            file.readinto(raw)
-        if xxhash.xxh3_64_intdigest(raw) != int(self._checksums[index]):
+            file.readinto(states.data)
+        if _checksum(states, scales) != int(self._checksums[index]):
             raise DamagedShard(self.path, f"the states of sequence {index} fail their checksum")
         tokens, mask = self.input_ids[start:stop].copy(), self.loss_mask[start:stop].copy()
-        return Sequence(self._ids[index].tobytes().hex(), tokens, mask, states)
+        return Sequence(self._ids[index].tobytes().hex(), tokens, mask, states, scales)
 
     @contextmanager
     def _open(self) -> Iterator[BufferedReader]:

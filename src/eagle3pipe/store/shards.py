@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from eagle3pipe.files import PARTIAL, read_if_whole, read_json, size_of, write_json
-from eagle3pipe.states import Layout
+from eagle3pipe.files import FP8_FORMAT, PARTIAL, read_if_whole, read_json, size_of, write_json
+from eagle3pipe.states import Dtype, Layout
 from eagle3pipe.store.ids import SampleIds
-from eagle3pipe.store.shard_file import DamagedShard, Sequence, ShardReader, ShardWriter
+from eagle3pipe.store.shard_file import DamagedShard, Sequence, ShardReader, ShardWriter, format_of
 
 _PREFIX, _RECORD, SHARD_FILE = "shard-", ".json", ".safetensors"
 DISTRUSTED = "the engine that wrote it failed on a later sample"  # its answers may be forgotten too
@@ -25,6 +25,11 @@ DISTRUSTED = "the engine that wrote it failed on a later sample"  # its answers 
 
 def shard_name(number: int) -> str:
     return f"{_PREFIX}{number:06d}"
+
+
+def read_about(folder: Path) -> dict[str, Any] | None:
+    """A store's `store.json`, if that is whole."""
+    return read_if_whole(folder / "store.json", FP8_FORMAT)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Shard:
     size: int
     checked_mtime: int  # of the file when it was last known to be whole
     damage: str | None = None  # why it is pending
+    dtype: Dtype = "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,10 @@ class Location:
 
 
 class ShardStore:
-    """Nothing is written before `create`, so that a store can be asked about before it exists."""
+    """Nothing is written before `create`, so that a store can be asked about before it exists.
+
+    The dtype of its layout is the one in which it writes. It reads each shard as that describes itself.
+    """
 
     def __init__(self, folder: Path, layout: Layout, about: dict[str, Any]) -> None:
         self.folder = folder
@@ -62,20 +71,24 @@ class ShardStore:
 
     @staticmethod
     def open(folder: Path) -> "ShardStore":
-        about = read_json(folder / "store.json")
+        about = read_json(folder / "store.json", FP8_FORMAT)
         layout = {each.name: about.pop(each.name) for each in fields(Layout) if each.name in about}
         return ShardStore(folder, Layout(**layout), about)
 
     @staticmethod
     def of(folder: Path, layout: Layout, target: str, revision: str, **more: Any) -> "ShardStore":
         """The store that is there, or else the one that `create` would make."""
-        if read_if_whole(folder / "store.json"):
-            return ShardStore.open(folder)
+        if read_about(folder):
+            stored = ShardStore.open(folder)
+            return ShardStore(folder, replace(stored.layout, dtype=layout.dtype), stored.about)
         return ShardStore(folder, layout, {"target": target, "revision": revision, **more})
 
-    def create(self) -> "ShardStore":
-        if not read_if_whole(self.folder / "store.json"):
-            write_json(self.folder / "store.json", self.about | asdict(self.layout))
+    def create(self, to_write: bool = False) -> "ShardStore":
+        about, dtype = read_about(self.folder), self.layout.dtype
+        if not about or (to_write and about.get("dtype", "bfloat16") != dtype):
+            write_json(
+                self.folder / "store.json", {"format": format_of(dtype)} | self.about | asdict(self.layout)
+            )
         return self
 
     def path(self, name: str) -> Path:
@@ -132,12 +145,12 @@ class ShardStore:
         """A few whose records are whole, spread from the first to the last."""
         numbers = sorted(self.listing())
         spread = [*numbers[:: len(numbers) // 64 + 1], *numbers[-1:]]
-        records = (read_if_whole(self._record_path(shard_name(number))) for number in dict.fromkeys(spread))
-        return [Shard(**record) for record in records if record]
+        paths = map(self._record_path, map(shard_name, dict.fromkeys(spread)))
+        return [Shard(**record) for path in paths if (record := read_if_whole(path, FP8_FORMAT))]
 
     def shard(self, which: int | str) -> Shard:
         name = which if isinstance(which, str) else shard_name(which)
-        return Shard(**read_json(self._record_path(name)))
+        return Shard(**read_json(self._record_path(name), FP8_FORMAT))
 
     def locate(self, sample_ids: Iterable[str]) -> dict[str, list[Location]]:
         """The sequences of those of the samples that some shard is recorded to hold."""
@@ -169,7 +182,7 @@ class ShardStore:
     def next_number(self) -> int:
         return 1 + max(self.listing() | self.listing(SHARD_FILE), default=-1)
 
-    def writer(self, shard: int | Shard) -> ShardWriter:
+    def writer(self, shard: int | Shard, dtype: Dtype | None = None) -> ShardWriter:
         """Begin the shard of that number, or a recorded one anew."""
         metadata: Mapping[str, str] = {
             "target": self.about["target"],
@@ -178,14 +191,15 @@ class ShardStore:
             "layer_convention": self.layout.layer_convention,
         }
         name = shard.name if isinstance(shard, Shard) else shard_name(shard)
-        return ShardWriter(self.path(name), self.layout, metadata)
+        return ShardWriter(self.path(name), replace(self.layout, dtype=dtype or self.layout.dtype), metadata)
 
     def commit(self, writer: ShardWriter) -> Shard:
         checksum, stat = writer.finish(), writer.path.stat()
         name = writer.path.stem
-        return self._record(
-            Shard(name, "ready", writer.sample_ids, writer.lengths, checksum, stat.st_size, stat.st_mtime_ns)
+        shard = Shard(
+            name, "ready", writer.sample_ids, writer.lengths, checksum, stat.st_size, stat.st_mtime_ns
         )
+        return self._record(replace(shard, dtype=writer.dtype))
 
     def retire(self, shard: Shard) -> Shard:
         """Free a shard's space on purpose."""
@@ -207,7 +221,7 @@ class ShardStore:
         try:
             reader = self.reader(shard)
             for index in range(len(reader)):
-                reader.read(index)
+                reader.read_as_stored(index)
         except DamagedShard as damaged:
             return damaged.reason
         return None
@@ -225,7 +239,7 @@ class ShardStore:
 
     def drop_damaged_records(self) -> None:
         for path in map(self._record_path, map(shard_name, self.listing())):
-            if read_if_whole(path) is None:
+            if read_if_whole(path, FP8_FORMAT) is None:
                 path.unlink()
 
     def unrecorded(self) -> Iterator[Shard]:
@@ -237,7 +251,7 @@ class ShardStore:
                 ids, lengths = reader.sample_ids, np.diff(reader.offsets).tolist()
                 shard = Shard(name, "ready", ids, lengths, reader.checksum, stat.st_size, stat.st_mtime_ns)
                 if len(ids) == len(lengths) == len(reader) and self.damage(shard) is None:
-                    yield shard
+                    yield replace(shard, dtype=reader.dtype)
 
     def adopt(self, shard: Shard) -> None:
         self._record(shard)
@@ -257,6 +271,9 @@ class ShardStore:
         return self.folder / f"{name}{_RECORD}"
 
     def _record(self, shard: Shard) -> Shard:
-        write_json(self._record_path(shard.name), vars(shard))
+        record = {"format": format_of(shard.dtype), **vars(shard)}
+        if shard.dtype == "bfloat16":  # earlier releases can read it then
+            del record["dtype"]
+        write_json(self._record_path(shard.name), record)
         self.written.append(int(shard.name.removeprefix(_PREFIX)))
         return shard

@@ -10,7 +10,7 @@ from typing import Any
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import has_content
 from eagle3pipe.settings.model import ModelSettings
-from eagle3pipe.states import DRAFT_LAYERS, Layout
+from eagle3pipe.states import DRAFT_LAYERS, Dtype, Layout
 
 TENSORS_FILE = "tensors.safetensors"
 SMALL_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
@@ -113,10 +113,9 @@ class Target:
     def norm_eps(self) -> float:
         return float(self.text_config.get("rms_norm_eps", 1e-6))
 
-    @property
-    def bytes_per_token(self) -> int:
+    def bytes_per_token(self, dtype: Dtype = "bfloat16") -> int:
         """Of stored states, whichever layers are chosen."""
-        return Layout([0] * (DRAFT_LAYERS + 1), self.hidden_size).bytes_per_token
+        return Layout([0] * (DRAFT_LAYERS + 1), self.hidden_size, dtype).bytes_per_token
 
     @property
     def default_layer_ids(self) -> list[int]:

@@ -38,20 +38,29 @@ class Loader:
         self._scratch = threading.local()  # reused, since fresh pages cost more than the read
 
     def read(self, row: PackedRow) -> tuple[Batch, list[str]]:
+        """FP8 stays FP8 until it is on the device, unless the row has bfloat16 too."""
         total, (layers, width) = row_tokens(row), self._store.layout.shape
+        narrow = all(at.shard.dtype == "fp8" for at in row)
+        bits, dtype = (torch.uint8, torch.float8_e4m3fn) if narrow else (torch.uint16, torch.bfloat16)
 
         def empty(dtype: torch.dtype, *size: int) -> torch.Tensor:
             return torch.empty(total, *size, dtype=dtype, pin_memory=self._pinned)
 
-        states, last_states = empty(torch.uint16, layers - 1, width), empty(torch.uint16, width)
+        states, last_states = empty(bits, layers - 1, width), empty(bits, width)
+        scales = empty(torch.uint16, layers) if narrow else None
         input_ids, loss_mask = empty(torch.int64), empty(torch.bool)
         sample_ids, endings, start = [], [], 0
         for at in row:
             if len(getattr(self._scratch, "states", ())) < at.length:
                 self._scratch.states = np.empty((at.length, layers, width), np.uint16)
             reader = self._reader(self._store.path(at.shard.name), at.shard.checksum, at.shard.size)
-            sequence = reader.read(at.index, self._scratch.states[: at.length - 1])
+            sequence = reader.read_as_stored(at.index, self._scratch.states)
             here = slice(start, start + positions(at))
+            if scales is not None and sequence.scales is not None:
+                scales.numpy()[here, :-1] = sequence.scales[:-1, :-1]
+                scales.numpy()[here, -1] = sequence.scales[1:, -1]
+            else:
+                sequence = sequence.widened()
             states.numpy()[here] = sequence.states[:-1, :-1]
             last_states.numpy()[here] = sequence.states[1:, -1]
             input_ids.numpy()[here] = sequence.input_ids[1:-1]
@@ -61,10 +70,9 @@ class Loader:
                 endings.append(int(sequence.input_ids[-1]) if sequence.loss_mask[-1] else -1)
             start = here.stop
         lengths = [positions(at) for at in row if positions(at)]
-        flat = states.view(torch.bfloat16).flatten(1)
-        return Batch(
-            flat, last_states.view(torch.bfloat16), input_ids, loss_mask, lengths, tuple(endings)
-        ), sample_ids
+        flat, last = states.view(dtype).flatten(1), last_states.view(dtype)
+        scales = None if scales is None else scales.view(torch.bfloat16)
+        return Batch(flat, last, input_ids, loss_mask, lengths, tuple(endings), scales), sample_ids
 
     def stream(self, steps: Iterable[list[PackedRow]]) -> Generator[Loaded, None, None]:
         """The steps in order. While one is in use, the next, and at least a row a thread, are read."""

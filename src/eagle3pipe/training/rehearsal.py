@@ -43,7 +43,7 @@ def rehearse(
     step_tokens = min(train.batch_tokens, train.nproc * train.micro_batch_tokens)
     ids = [f"{number:032x}" for number in range(max(step_tokens // length, train.nproc))]
     stand_in = _stand_in(target, scratch / "target")
-    layout = target.layout(settings.model.layer_ids)
+    layout = replace(target.layout(settings.model.layer_ids), dtype=settings.shards.dtype)
     store = ShardStore.of(scratch / "shards", layout, target.path, target.revision).create()
     _write_random_shard(store, ids, length, target.vocab_size)
     if (settings.run_dir / RECORD_FILE).exists():  # the same commit of a warm start from the hub

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle3pipe.fp8_states import widen_tensor
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -20,6 +22,7 @@ class Batch:
     loss_mask: Tensor  # [T] bool
     lengths: list[int]  # of the documents
     endings: tuple[int, ...] = ()  # for each, the token after its last if that is supervised, else -1
+    scales: Tensor | None = None  # [T, 4] bf16, the last for `last_states`. With them, all states are FP8
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,13 @@ class Upload:
         self.input_ids = send(batch.input_ids)
         self.states = send(batch.states)
         self.last_states = send(batch.last_states)
+        self._scales = None if batch.scales is None else send(batch.scales)
         self._arrived = None if stream is None else stream.record_event()
 
     def wait(self) -> None:
-        """Make the device, not the CPU, wait for the copy."""
+        """Make the device, not the CPU, wait for the copy. From then on the states are bf16."""
         if self._arrived is not None:
             self._arrived.wait()
+        if (scales := self._scales) is not None:
+            self.states = widen_tensor(self.states, scales[:, :-1])
+            self.last_states, self._scales = widen_tensor(self.last_states, scales[:, -1:]), None
