@@ -34,11 +34,11 @@ engine:
   tensor_parallel_size: 8
   flags:
     gpu_memory_utilization: 0.93  # the weights take three quarters of a card; states need room on their way out
-    max_num_seqs: 128  # CUDA graphs for larger batches would take memory from the cache
+    max_num_seqs: 256  # about what fills the cache; CUDA graphs for larger batches would take memory from it
     disable_custom_all_reduce: true  # vLLM's own all-reduce needs the peer-to-peer path that is off above
   idle_timeout: 24h  # a run that fails in the evening still finds the model loaded in the morning
   load_timeout: 2h  # about 18 minutes from a local disk; network storage takes longer
-  handover_size: 16GB  # 64 requests of 4,096 tokens
+  handover_size: 16GB  # about 130 requests, if all their answers run to the limit
 
 shards:
   max_tokens: 65536  # 3.8 GB

@@ -217,7 +217,7 @@ def test_the_cache_is_counted_from_what_a_rank_really_holds(bench):
     bench.set(hardware={"name": "far", "gpus": 8, "gpu_memory": "95GiB", "capability": "12.0"}).gpus(0)
     message = bench.set(engine__flags={"gpu_memory_utilization": 0.93}).run()["memory"].message
     assert "76.2 GB for weights" in message
-    assert re.search(r"about 10\d,\d+ tokens, or 25 sequences of 4,096. Of engine.concurrency=64", message)
+    assert re.search(r"about 10\d,\d+ tokens, or 25 sequences of 4,096.$", message)
     message = bench.set(engine__flags={"kv_cache_memory_bytes": "1276160k"}).run()["memory"].message
     assert "about 10,000 tokens, or 2 sequences" in message
     assert bench.set(engine__flags={"kv_cache_memory_bytes": "100M"}).run()["memory"].status == "fail"

@@ -20,7 +20,7 @@ def launch_for(settings: Settings, target: Target) -> Launch:
     memory = "/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir()
     base = Path(settings.engine.handover_dir or memory).expanduser().absolute()
     draft = _launch(settings, target, base)
-    name = fingerprint([str(home()), target.identity, draft.command, draft.env])
+    name = fingerprint([str(home()), target.identity, *draft.identity])
     return _launch(settings, target, base / f"eagle3pipe-{name}")
 
 

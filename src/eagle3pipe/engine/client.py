@@ -92,6 +92,15 @@ class Client:
         body = {"model": await self.model(), "prompt": text, "add_special_tokens": False}
         return list((await self._call("/tokenize", body)).get("tokens", []))
 
+    async def metrics(self) -> str:
+        """In Prometheus' text format; empty if the server has no such route."""
+        try:
+            return (await self._send("/metrics")).text
+        except RequestFailed as error:
+            if error.status is None or error.is_the_servers:
+                raise
+            return ""
+
     async def model(self) -> str:
         if self._model is None:
             self._model = str((await self.describe())["id"])

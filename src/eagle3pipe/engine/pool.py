@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from eagle3pipe.engine.client import Client, Completion, NoAnswer, Request, RequestFailed, healthy
 
@@ -33,6 +33,11 @@ class Pool:
 
     def __len__(self) -> int:
         return len(self._load)
+
+    @property
+    def in_flight(self) -> Mapping[Client, int]:
+        """A live view, for each server that is still there."""
+        return self._load
 
     async def complete(self, request: Request) -> Completion:
         """Raises RequestFailed only if healthy servers failed every attempt."""

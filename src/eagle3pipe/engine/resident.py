@@ -80,7 +80,7 @@ def release(resident: Resident) -> None:
 
 
 def _folder(launch: Launch, target: Target) -> Path:
-    return engines_folder() / fingerprint([target.identity, launch.command, launch.env])
+    return engines_folder() / fingerprint([target.identity, *launch.identity])
 
 
 def _gpus(env: dict[str, str]) -> list[str] | None:

@@ -20,6 +20,10 @@ Speculation = dict[str, Any]  # what a draft asks for: keys of --speculative-con
 _LENGTH_MARGIN = 16
 _CONNECTOR = "--kv-transfer-config"
 _EACH_STEP = {"--per-request-spec-decode-metrics": ["detailed"]}  # a reply tells what each draft yielded
+# vLLM admits no request into this share of its cache, which is left for the running ones to grow into.
+_HEADROOM = {"--watermark": ["0.05"]}
+# Extraction counts as speculation, and would propose each last token again. That doubles a step's tokens.
+_ONE_TOKEN_A_STEP = {"--speculative-config": ['{"num_speculative_tokens_per_batch_size": [[1, 65536, 0]]}']}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # the workers' sockets stay on loopback too
@@ -63,7 +67,20 @@ def extraction_launch(settings: Settings, target: Target, handover: Path) -> Lau
             "Remove it; hardware.env can give it to the training ranks.",
         )
     env = _environment(settings, target) | {"PYTORCH_CUDA_ALLOC_CONF": allocator}
-    return Launch(_command(settings, target, options), env, handover)
+    vllm = find_vllm(settings.engine)
+    # The older of vLLM's two model runners fails an assertion at a step without a draft token.
+    one_token = {} if vllm and vllm.read("v1/spec_decode/extract_hidden_states.py") else _ONE_TOKEN_A_STEP
+    start, tuned = _command(settings, target, {}), overlay(_HEADROOM | one_token, options)
+    return Launch([*start, *as_arguments(tuned)], env, handover, [*start, *as_arguments(options)])
+
+
+def answering_launch(settings: Settings, target: Target) -> Launch:
+    """The target alone, to write answers. It has all of the cache, full CUDA graphs, and shared prefixes."""
+    ours = _pipeline_options(settings) | _HEADROOM
+    del ours["--no-enable-prefix-caching"]
+    options = _options(settings, target, ours)
+    options.pop(_CONNECTOR, None)
+    return Launch(_command(settings, target, options), _environment(settings, target))
 
 
 def serving_launch(settings: Settings, target: Target, draft: Speculation | None) -> Launch:

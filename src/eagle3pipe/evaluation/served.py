@@ -54,7 +54,8 @@ def measure_served(
     if find_vllm(settings.engine) is None:
         raise Refusal(f"evaluate.serve=true, and {engine_python(settings.engine)} has no vLLM.", INSTALL_FIX)
     download_weights(target)
-    turns, starts, concurrency = list(split.turns()), probe_starts(replayed), settings.engine.concurrency
+    turns, starts = list(split.turns()), probe_starts(replayed)
+    concurrency = settings.engine.fixed_concurrency
     sampling, stop = split.sampling, tuple(split.samples.stop_token_ids)
     requests = [
         Request(

@@ -5,11 +5,12 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from eagle3pipe.engine.appetite import POLL_SECONDS, following
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import RequestFailed
 from eagle3pipe.engine.pool import EngineStuck, Pool
@@ -17,7 +18,7 @@ from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.extraction.audit import Audit, WrongAnswers, WrongStates, is_audited
 from eagle3pipe.extraction.capture import NextPrompt, generate, prefill
 from eagle3pipe.extraction.packer import Packer
-from eagle3pipe.extraction.work import Work, room_for
+from eagle3pipe.extraction.work import Work, disk_bytes, room_for
 from eagle3pipe.progress import Progress, track
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.engine import EngineSettings
@@ -74,6 +75,7 @@ class Feed:
         self._failed: dict[Split, dict[str, str]] = {work.split: {} for work in works}
         self._failures_in_a_row = 0
         self._tokens = 0
+        self._answers_took = self._answers_might_take = 0  # bytes of the generated samples that have landed
         self._answered: dict[Split, list[str]] = {work.split: [] for work in works}
         self._writer = ThreadPoolExecutor(1)  # so that requests go on while the disk works
 
@@ -106,8 +108,10 @@ class Feed:
 
     async def _run(self) -> None:
         try:
-            with track("extract", sum(map(len, self._works)), "samples") as progress:
-                await self._pump(progress)
+            longest = max(work.split.sampling.max_length for work in self._works)
+            async with following(self._pool.in_flight, self._engine.concurrency, longest) as limit:
+                with track("extract", sum(map(len, self._works)), "samples") as progress:
+                    await self._pump(progress, limit)
             for packer in self._packers.values():
                 packer.seal()
             if self._failures_in_a_row:  # the last samples may have met an engine that had just broken
@@ -135,24 +139,17 @@ class Feed:
                     break
                 yield _item(work, sample_id, None, self._captured)
 
-    async def _pump(self, progress: Progress) -> None:
-        items, flushed = self._items(), time.monotonic()
-        item, numbers = next(items, None), itertools.count(1)
-        while item is not None or self._flying:
-            while item is not None and self._admits(item):
-                admitted, item = item, next(items, None)
-                audited = is_audited(next(numbers), last=item is None or not self._has_room(item, admitted))
-                self._flying[asyncio.create_task(self._capture(admitted, audited))] = admitted
-            if item is not None and not self._flying:
-                self._full.add(item.split)
-                item = next(items, None)
-                continue
-            done, _ = await asyncio.wait(self._flying, timeout=_FLUSH_SECONDS, return_when="FIRST_COMPLETED")
-            for task in sorted(done, key=lambda task: task.exception() is not None):
+    async def _pump(self, progress: Progress, limit: Callable[[], int]) -> None:
+        admitting, flushed = self._admitting(limit), time.monotonic()
+        while (waiting := next(admitting, None)) is not None or self._flying:
+            done, _ = await asyncio.wait(self._flying, timeout=POLL_SECONDS, return_when="FIRST_COMPLETED")
+            for number, task in enumerate(sorted(done, key=lambda task: task.exception() is not None)):
+                if number:  # the engine must not run dry while a whole batch is written
+                    waiting = next(admitting, None)
                 await self._land(task, self._flying.pop(task))
                 progress.advance(note=f"{self._tokens / progress.seconds:,.0f} tokens/s")
             for split in self._packers.keys() - {
-                each.split for each in (item, *self._flying.values()) if each
+                each.split for each in (waiting, *self._flying.values()) if each
             }:
                 self._packers[split].seal()
             if time.monotonic() - flushed > _FLUSH_SECONDS:
@@ -160,21 +157,42 @@ class Feed:
                 for split in self._packers:
                     split.answers.flush()
 
+    def _admitting(self, limit: Callable[[], int]) -> Iterator[_Item]:
+        """Starts samples until one has to wait for others in flight, and yields that one."""
+        items, numbers = self._items(), itertools.count(1)
+        item, has_room = next(items, None), False
+        while item is not None:
+            has_room = has_room or self._has_room(item)
+            if has_room and self._engines_take(item, limit()):
+                admitted, item = item, next(items, None)
+                # Once found, the room is the next sample's, so that the last one is known as it starts.
+                has_room = item is not None and self._has_room(item, admitted)
+                audited = is_audited(next(numbers), last=not has_room)
+                self._flying[asyncio.create_task(self._capture(admitted, audited))] = admitted
+            elif self._flying:
+                yield item
+            else:
+                self._full.add(item.split)
+                item = next(items, None)
+
     def _has_room(self, item: _Item, *besides: _Item) -> bool:
-        """On the disk, if all that is in flight takes the most that it may."""
+        """On the disk, if the answers in flight turn out as long as those so far.
+
+        Room for their longest would leave the engine half idle at the end of each round. An answer that
+        turns out not to fit is stored, and costs the next round a prefill.
+        """
         coming = (*self._flying.values(), *besides, item)
-        promised = sum(each.size for each in coming if each.split is item.split and each.shard is None)
+        new = [each for each in coming if each.split is item.split and each.shard is None]
+        unknown = sum(each.size for each in new if each.known is None)
+        share = (self._answers_took + unknown) / max(self._answers_might_take + unknown, 1)
+        promised = sum(each.size for each in new) - (1 - share) * unknown
         return item.shard is not None or promised <= self._packers[item.split].room
 
-    def _admits(self, item: _Item) -> bool:
-        flying = self._flying.values()
-        if not self._has_room(item):
-            return False
-        servers = max(len(self._pool), 1)
-        return not flying or (
-            len(flying) < self._engine.concurrency * servers
-            and sum(each.handed for each in flying) + item.handed <= self._engine.handover_size * servers
-        )
+    def _engines_take(self, item: _Item, limit: int) -> bool:
+        flying, engine = self._flying, self._engine
+        busy = len(flying) if engine.concurrency else sum(not task.done() for task in flying)
+        handed_over = sum(each.handed for each in flying.values()) + item.handed
+        return not flying or (busy < limit and handed_over <= engine.handover_size * max(len(self._pool), 1))
 
     async def _capture(self, item: _Item, audited: bool) -> list[Sequence]:
         complete = self._audit.complete if audited else self._pool.complete
@@ -196,7 +214,11 @@ class Feed:
             sequences = []
         else:
             self._failures_in_a_row = 0
-        self._tokens += sum(len(sequence.input_ids) for sequence in sequences)
+        lengths = [len(sequence.input_ids) for sequence in sequences]
+        self._tokens += sum(lengths)
+        if item.known is None:
+            self._answers_took += disk_bytes(lengths, item.split.store.layout)
+            self._answers_might_take += item.size
         packer, loop = self._packers[item.split], asyncio.get_running_loop()
         if item.shard is not None:
             await loop.run_in_executor(self._writer, packer.restore, item.shard, item.sample.id, sequences)

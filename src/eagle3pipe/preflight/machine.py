@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import math
 import os
 import shutil
 import socket
@@ -131,7 +132,8 @@ def check_handover(case: Case) -> Finding:
     except OSError as error:
         return Finding("fail", f"A file cannot be made and locked in {folder}: {error.strerror}.", f"{fix}.")
     sample, free = length * case.captured.bytes_per_token, shutil.disk_usage(folder).free
-    most = max(sample, min(engine.handover_size, engine.concurrency * sample))
+    flying = engine.concurrency or (math.inf if case.needs_vllm else engine.fixed_concurrency)
+    most = max(sample, min(engine.handover_size, flying * sample))
     message = (
         f"{folder} has {show_bytes(free)} free, and requests in flight may put {show_bytes(most)} there."
     )

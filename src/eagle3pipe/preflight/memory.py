@@ -116,6 +116,6 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
     fitting = (cache or max(room - held - working, 0)) / per_token
     sequences, flying = int(fitting // longest), case.settings.engine.concurrency
     message += f" The cache holds about {fitting:,.0f} tokens, or {sequences:,} sequences of {longest:,}."
-    if sequences < flying:
+    if flying and sequences < flying:
         message += f" Of engine.concurrency={flying} requests of that length, the others would wait."
     return worst(problems, message)

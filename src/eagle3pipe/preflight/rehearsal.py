@@ -123,7 +123,7 @@ def check_rehearsal(case: Case) -> Finding:
             return _rehearse_engine(*_cut_down(settings, case.target, scratch))
 
     installed = locate(case, engine_python(settings.engine), case.engine_env, [])["installed"]
-    requests = [settings.data.temperature, settings.data.top_p, settings.engine.concurrency]
+    requests = [settings.data.temperature, settings.data.top_p, settings.engine.fixed_concurrency]
     software = [installed, source_digest("engine"), gpu_setup(case, case.engine_env)]
     return remembered(
         "rehearsal", [case.launch.command, case.target.fingerprint, requests, software], rehearse
@@ -193,7 +193,7 @@ async def _make_requests(resident: Resident, settings: Settings, target: Target)
 
     data, width, probe = settings.data, target.hidden_size, load_chat(settings.model, target).probe
     longest = list(islice(cycle(probe[1]), max(data.max_length - canary.ANSWER_TOKENS, 1)))
-    prompts = [longest[: 4 + number % 60] for number in range(settings.engine.concurrency)]
+    prompts = [longest[: 4 + number % 60] for number in range(settings.engine.fixed_concurrency)]
     head = Head(torch.ones(width), torch.ones(width).expand(target.vocab_size, width), target.norm_eps)
     layout = target.layout(settings.model.layer_ids)
     likeness = Likeness.of(target, layout.layer_ids, settings.engine.min_cosine)

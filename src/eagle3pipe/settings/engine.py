@@ -5,6 +5,8 @@ from pydantic import AfterValidator, ByteSize, Field, JsonValue, NonNegativeInt,
 
 from eagle3pipe.settings.fields import Duration, Section
 
+USUAL_CONCURRENCY = 64
+
 
 def _server_root(url: str) -> str:
     """OpenAI clients are given the address with `/v1`, and /health and /tokenize lie above that."""
@@ -38,8 +40,9 @@ class EngineSettings(Section):
     """Longest wait for the model to load."""
     request_timeout: Duration = 1800
     """Longest wait for one answer and its states."""
-    concurrency: PositiveInt = 64
-    """Experimental. Requests in flight to each server."""
+    concurrency: PositiveInt | None = None
+    """Experimental. Requests in flight to each server. Default: as many as keep vLLM's cache full; 64 for a
+    server that reports none, and where serving is timed."""
     handover_dir: str | None = None
     """Folder through which the engine hands states over. Default: one in `/dev/shm`."""
     handover_size: ByteSize = ByteSize(2 * 10**9)
@@ -49,3 +52,8 @@ class EngineSettings(Section):
     expert routing can differ. A lower value loosens its other limits too."""
     max_set_aside: float = Field(0.01, ge=0, le=1)
     """Share of samples that may be set aside because the engine always fails on them."""
+
+    @property
+    def fixed_concurrency(self) -> int:
+        """Where the number of requests in flight cannot follow the engine's cache."""
+        return self.concurrency or USUAL_CONCURRENCY
