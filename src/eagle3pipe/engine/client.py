@@ -11,6 +11,8 @@ from eagle3pipe.engine.handover import BadStates, take_states
 from eagle3pipe.states import Layout, States
 
 _LOCK_SECONDS = 120.0
+# A server fills in what a request leaves out from its model's generation_config.json.
+_NEUTRAL = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class RequestFailed(Exception):
@@ -53,6 +55,8 @@ class Completion:
 class Answered:
     answer: list[int]
     accepted: list[int]  # draft tokens at each step, if the server speculates and was started to tell
+    cut_off: bool  # by max_tokens
+    server: str
 
 
 def healthy(url: str) -> bool:
@@ -67,9 +71,15 @@ def _tls(url: str) -> bool:
     return url.startswith("https:")
 
 
+def _require_an_end(answer: list[int], reason: object) -> None:
+    if not answer or reason not in ("stop", "length"):
+        raise RequestFailed(f"the engine ended the answer after {len(answer)} tokens with {reason!r}")
+
+
 class Client:
     def __init__(self, url: str, key: str | None, timeout: float, layout: Layout | None = None) -> None:
         self.url = url
+        self.captures = layout is not None
         self._layout = layout  # of the states, if the server captures them
         self._timeout = timeout
         self._model: str | None = None
@@ -119,11 +129,12 @@ class Client:
         A seed makes vLLM take a slower sampler, and kills its CPU build if the prefill is split.
         """
         unseeded = {name: value for name, value in vars(request).items() if name != "seed"}
-        match reply := await self._completions(unseeded):
-            case {"choices": [{"token_ids": list(answer)}, *_]}:
+        match reply := await self._completions(unseeded, **_NEUTRAL):
+            case {"choices": [{"token_ids": list(answer), "finish_reason": reason}, *_]}:
+                _require_an_end(answer, reason)
                 drafts = (reply.get("metrics") or {}).get("speculative_decoding") or {}
-                return Answered(answer, drafts.get("per_step_accepted") or [])
-        raise RequestFailed("the reply has no token ids")
+                return Answered(answer, drafts.get("per_step_accepted") or [], reason == "length", self.url)
+        raise RequestFailed("the reply has no token ids", 200)
 
     async def complete(self, request: Request) -> Completion:
         """Generate an answer and capture its states in the same pass."""
@@ -146,8 +157,7 @@ class Client:
             states = await asyncio.to_thread(take_states, path, tokens, self._layout, patience)
         except BadStates as error:
             raise RequestFailed(str(error)) from error
-        if not answer or reason not in ("stop", "length"):
-            raise RequestFailed(f"the engine ended the answer after {len(answer)} tokens with {reason!r}")
+        _require_an_end(answer, reason)
         return Completion(answer, reason == "length", states, logprobs)
 
     async def _completions(self, asked: dict[str, Any], **more: Any) -> dict[str, Any]:

@@ -2,13 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 
-from eagle3pipe.engine.client import Client, Completion, NoAnswer, Request, RequestFailed, healthy
+from eagle3pipe.engine.client import Answered, Client, Completion, NoAnswer, Request, RequestFailed, healthy
+from eagle3pipe.errors import StageFailure
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+FAILURES_IN_A_ROW = 20  # of samples; then a prompt that is known to work tells whether a server is to blame
 _ATTEMPTS = 3
+_PAUSE_SECONDS = 0.5  # after a request's first failure
 _BROKEN_AFTER = 20  # failures in a row, for a server that has others beside it
 
 
@@ -40,16 +46,23 @@ class Pool:
         return self._load
 
     async def complete(self, request: Request) -> Completion:
+        return await self._serve(lambda client: client.complete(request))
+
+    async def answer(self, request: Request) -> Answered:
+        """From servers that capture no states."""
+        return await self._serve(lambda client: client.answer(request))
+
+    async def _serve(self, ask: Callable[[Client], Awaitable[T]]) -> T:
         """Raises RequestFailed only if healthy servers failed every attempt."""
         failed_on: list[Client] = []
         while self._load:
             client = min(self._load, key=lambda each: (failed_on.count(each), self._load[each]))
             self._load[client] += 1
             try:
-                completion = await client.complete(request)
+                reply = await ask(client)
                 self._failures_in_a_row[client] = 0
                 self._on_answer()
-                return completion
+                return reply
             except RequestFailed as error:
                 self._failures_in_a_row[client] += 1
                 if await self._still_there(client, error):
@@ -57,7 +70,7 @@ class Pool:
                     if len(failed_on) == _ATTEMPTS:
                         raise
                     log.warning("A request failed and is tried again: %s", error)
-                    await asyncio.sleep(0.5 * len(failed_on))
+                    await asyncio.sleep(_PAUSE_SECONDS * len(failed_on))
             finally:
                 if client in self._load:
                     self._load[client] -= 1
@@ -65,7 +78,10 @@ class Pool:
 
     async def require_an_answer(self) -> None:
         """Raises RequestFailed if the servers fail even on a prompt that is known to work."""
-        await self.complete(self._known_good)
+        await self._serve(self._ask_known_good)
+
+    async def _ask_known_good(self, client: Client) -> None:
+        await (client.complete if client.captures else client.answer)(self._known_good)
 
     async def _still_there(self, client: Client, error: RequestFailed) -> bool:
         async with self._checking:
@@ -83,10 +99,20 @@ class Pool:
             return EngineLost()
         if isinstance(error, NoAnswer):
             try:
-                await client.complete(self._known_good)
+                await self._ask_known_good(client)
                 self._on_answer()
             except NoAnswer as silence:
                 return EngineStuck(f"it answers /health, but no request ({silence})")
             except RequestFailed as failure:
                 log.debug("The engine answers, though with an error: %s", failure)
         return None
+
+
+async def require_soundness(require_an_answer: Callable[[], Awaitable[None]]) -> None:
+    """After samples have failed: are they to blame, or the servers?"""
+    try:
+        await require_an_answer()
+    except RequestFailed as error:
+        if error.is_the_servers:
+            raise EngineStuck(f"it fails on every sample ({error})") from error
+        raise StageFailure(f"The engine fails on every sample: {error}.") from error

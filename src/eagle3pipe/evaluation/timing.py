@@ -43,7 +43,7 @@ async def run_trial(client: Client, trial: Trial, watch: Watch) -> dict[str, Any
         async with slots:
             reply = await ask(request)
         progress.advance()
-        return vars(reply)
+        return {"answer": reply.answer, "accepted": reply.accepted}
 
     async def rate(at_once: int) -> float:
         """Tokens a second, prefill included. More requests keep all streams busy until the timed end."""

@@ -4,16 +4,15 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from eagle3pipe.engine.client import Completion, Request, RequestFailed
-from eagle3pipe.files import fingerprint
-from eagle3pipe.samples import CannotGoOn, Sample, Tokens
+from eagle3pipe.engine.client import Completion, Request
+from eagle3pipe.extraction.dialogue import Dialogue, NextPrompt
+from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.states import States
-from eagle3pipe.store.answers import Answer, CutOff
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.split import Split
+from eagle3pipe.store.turns import WrittenTurn
 
 Complete = Callable[[Request], Awaitable[Completion]]
-NextPrompt = Callable[[Sample, list[list[int]]], list[int] | None]
 
 
 def as_sequence(sample_id: str, tokens: Tokens, states: States) -> Sequence:
@@ -30,33 +29,15 @@ async def prefill(complete: Complete, sample_id: str, known: list[Tokens]) -> li
 async def generate(
     complete: Complete, split: Split, sample: Sample, next_prompt: NextPrompt
 ) -> list[Sequence]:
-    """The answers go to the split's store. A turn that is cut off ends the conversation."""
-    sampling, stop = split.sampling, tuple(split.samples.stop_token_ids)
-    answers: list[list[int]] = []
-    pieces: list[tuple[Tokens, States]] = []
-    prompt: list[int] | None = sample.input_ids
-    cut_off = CutOff.NO
-    while prompt is not None and len(prompt) < sampling.max_length:
-        most = sampling.room_after(prompt)
-        seed = int(fingerprint([sampling.seed, sample.id, len(answers)]), 16) % 2**31
-        completion = await complete(Request(prompt, most, sampling.temperature, sampling.top_p, seed, stop))
-        mask = [0] * len(prompt) + [1] * len(completion.answer)
-        if pieces and prompt[: len(pieces[-1][0].input_ids)] == pieces[-1][0].input_ids:
-            earlier = pieces.pop()[0].loss_mask  # the template kept its history, so it stays one sequence
-            mask[: len(earlier)] = earlier
-        pieces.append((Tokens(prompt + completion.answer, mask), completion.states))
-        answers.append(completion.answer)
-        cut_off = sampling.limit_met_by(completion.answer) if completion.cut_off else CutOff.NO
-        try:
-            prompt = None if cut_off or sample.conversation is None else next_prompt(sample, answers)
-        except CannotGoOn:
-            prompt, cut_off = None, CutOff.BY_TEMPLATE
-        if prompt is not None:  # mapped states would keep their space in the hand-over folder
-            pieces[-1] = pieces[-1][0], pieces[-1][1].copy()
-            del completion
-    if not pieces:
-        raise RequestFailed(f"the prompt leaves no room for an answer in {sampling.max_length} tokens")
-    if prompt is not None:
-        cut_off = CutOff.NO_ROOM
-    split.answers.add(sample.id, Answer([tokens for tokens, _ in pieces], cut_off))
-    return [as_sequence(sample.id, tokens, states) for tokens, states in pieces]
+    """The answers go to the split's store."""
+    dialogue, states = Dialogue(split, sample, next_prompt), list[States]()
+    while request := dialogue.request:
+        turn = dialogue.earlier_turn
+        completion = await complete(Request(request.prompt + turn.answer[:-1]) if turn else request)
+        dialogue.add(turn or WrittenTurn(completion.answer, completion.cut_off))
+        # Mapped states would keep their space in the hand-over folder during the next turn.
+        states[len(dialogue.sequences) - 1 :] = [
+            completion.states.copy() if dialogue.request else completion.states
+        ]
+        del completion
+    return [as_sequence(sample.id, *each) for each in zip(dialogue.sequences, states, strict=True)]

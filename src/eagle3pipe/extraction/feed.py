@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from eagle3pipe.engine.appetite import POLL_SECONDS, following
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import RequestFailed
-from eagle3pipe.engine.pool import EngineStuck, Pool
+from eagle3pipe.engine.pool import FAILURES_IN_A_ROW, Pool, require_soundness
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.extraction.audit import Audit, WrongAnswers, WrongStates, is_audited
-from eagle3pipe.extraction.capture import NextPrompt, generate, prefill
+from eagle3pipe.extraction.capture import generate, prefill
+from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.packer import Packer
 from eagle3pipe.extraction.work import Work, disk_bytes, room_for
 from eagle3pipe.progress import Progress, track
@@ -30,7 +31,6 @@ from eagle3pipe.store.split import Split
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 2.0
-_FAILURES_IN_A_ROW = 20  # then a prompt that is known to work tells whether the engine is to blame
 
 
 @dataclass(frozen=True)
@@ -238,7 +238,7 @@ class Feed:
         self._failures_in_a_row += 1
         count, total = len(failed) + int((~item.split.usable()).sum()), len(item.split.ids)
         too_many = count > math.ceil(self._engine.max_set_aside * total)
-        if too_many or self._failures_in_a_row % _FAILURES_IN_A_ROW == 0:
+        if too_many or self._failures_in_a_row % FAILURES_IN_A_ROW == 0:
             await self._require_a_sound_engine()
         if count == total:
             raise StageFailure(f"The engine fails on every sample: {reason}.")
@@ -250,9 +250,4 @@ class Feed:
         log.warning("Set sample %s aside: %s. See %s", item.sample.id, reason, item.split.set_aside_path)
 
     async def _require_a_sound_engine(self) -> None:
-        try:
-            await self._pool.require_an_answer()
-        except RequestFailed as error:
-            if error.is_the_servers:
-                raise EngineStuck(f"it fails on every sample ({error})") from error
-            raise StageFailure(f"The engine fails on every sample: {error}.") from error
+        await require_soundness(self._pool.require_an_answer)

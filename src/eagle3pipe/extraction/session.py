@@ -21,7 +21,7 @@ from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine, release, use_engine
 from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why_it_was_lost
 from eagle3pipe.errors import StageFailure
-from eagle3pipe.extraction.capture import NextPrompt
+from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.extraction.work import Work
 from eagle3pipe.files import write_json

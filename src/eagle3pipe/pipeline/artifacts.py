@@ -263,9 +263,9 @@ class Artifacts:
         return self.rounds.schedule(self.engines())
 
     def engines(self) -> Engines:
-        return Engines(self.settings, self.target, self.splits, self._next_prompt)
+        return Engines(self.settings, self.target, self.splits, self.next_prompt)
 
-    def _next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
+    def next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
         from eagle3pipe.data.chat import load_chat
 
         return load_chat(self.settings.model, self.target).next_prompt(sample, answers)

@@ -13,6 +13,7 @@ from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.store.turns import turns_path
 from eagle3pipe.units import show_duration
 
 # The kinds that say too little of themselves, and the role of the one in use.
@@ -45,6 +46,7 @@ class Holding:
             discard(self.path.parents[1] / "index" / f"{self.path.name}.npz")
         if self.path.parent.name == "answers":
             loss_mark(self.path).unlink(missing_ok=True)
+            turns_path(self.path).unlink(missing_ok=True)
 
 
 def holdings(record: RunRecord) -> list[Holding]:

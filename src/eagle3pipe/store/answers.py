@@ -2,7 +2,7 @@
 
 import errno
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -15,6 +15,7 @@ from eagle3pipe.errors import Damaged
 from eagle3pipe.files import FORMAT, atomic, check_format, fingerprint, fingerprints
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.store.turns import TurnJournal, turns_path
 
 _SCHEMA = f"""
 PRAGMA journal_mode = OFF;
@@ -24,6 +25,9 @@ CREATE TABLE sequences (
 );
 PRAGMA user_version = {FORMAT};
 """
+# Tables that are made when they get their first row.
+_WRITERS = "writers (sample_id TEXT, server TEXT, PRIMARY KEY (sample_id, server)) WITHOUT ROWID"
+_LEFT = "left_to_engine (sample_id TEXT PRIMARY KEY, reason TEXT)"
 
 
 def are_generated(store_inputs: dict[str, object]) -> bool:
@@ -72,14 +76,28 @@ class Answer:
     cut_off: CutOff
 
 
+def _has_table(database: sqlite3.Connection, name: str) -> bool:
+    return bool(database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchone())
+
+
+def _insert(database: sqlite3.Connection, table: str, pairs: list[tuple[str, str]]) -> None:
+    if pairs:
+        database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+        database.executemany(f"INSERT OR REPLACE INTO {table.split()[0]} VALUES (?, ?)", pairs)
+
+
 class Answers:
     """An SQLite file. New answers are written in batches, by `flush`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.turns = TurnJournal(turns_path(path))
         self._unwritten: dict[str, Answer] = {}
+        self._servers: dict[str, Collection[str]] = {}  # of those
 
-    def add(self, sample_id: str, answer: Answer) -> None:
+    def add(self, sample_id: str, answer: Answer, servers: Collection[str] = ()) -> None:
+        """`servers` are the plain ones that wrote it."""
+        self._servers[sample_id] = servers
         self._unwritten[sample_id] = answer
 
     def flush(self) -> None:
@@ -98,13 +116,27 @@ class Answers:
         if rows:
             with self._open() as database:
                 database.executemany("INSERT OR IGNORE INTO sequences VALUES (?, ?, ?, ?, ?)", rows)
+                _insert(database, _WRITERS, [(each, url) for each in batch for url in self._servers[each]])
         for sample_id in batch:
-            self._unwritten.pop(sample_id, None)
+            del self._unwritten[sample_id], self._servers[sample_id]
+        self.turns.drop(batch)
 
     def forget(self, sample_ids: list[str]) -> None:
         self.flush()
         with self._open() as database:
             database.executemany("DELETE FROM sequences WHERE sample_id = ?", zip(sample_ids))
+            if _has_table(database, "writers"):
+                database.executemany("DELETE FROM writers WHERE sample_id = ?", zip(sample_ids))
+        self.turns.drop(sample_ids)
+
+    def leave_to_the_engine(self, reasons: dict[str, str]) -> None:
+        """Samples that plain servers always fail on."""
+        if reasons:
+            with self._open() as database:
+                _insert(database, _LEFT, list(reasons.items()))
+
+    def left_to_the_engine(self) -> list[str]:
+        return [sample_id for (sample_id,) in self._select("sample_id", "1", "left_to_engine")]
 
     def get(self, sample_id: str) -> Answer | None:
         if (answer := self._unwritten.get(sample_id)) or not self.path.exists():
@@ -131,10 +163,11 @@ class Answers:
             found.setdefault(CutOff(reason), []).append(sample_id)
         return {reason: SampleIds.of(ids) for reason, ids in found.items()}
 
-    def _select(self, columns: str, condition: str) -> Iterator[Any]:
+    def _select(self, columns: str, condition: str, table: str = "sequences", *values: str) -> Iterator[Any]:
         if self.path.exists():
             with self._open() as database:
-                yield from database.execute(f"SELECT {columns} FROM sequences WHERE {condition}")
+                if _has_table(database, table):
+                    yield from database.execute(f"SELECT {columns} FROM {table} WHERE {condition}", values)
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

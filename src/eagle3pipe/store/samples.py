@@ -189,12 +189,20 @@ class SampleSet:
 
     def training_ids(self) -> SampleIds:
         """In the order of the ids. Only SQLite's indexes are read, and no tokens."""
-        joined, last = bytearray(), ""
-        while page := self._select("SELECT id FROM samples WHERE id > ? ORDER BY id LIMIT 65536", last):
-            joined += bytes.fromhex("".join(id for (id,) in page))
-            (last,) = page[-1]
-        every = SampleIds.of_bytes(joined)
+        every = self._paged("SELECT id, id FROM samples WHERE id > ? ORDER BY id", "")
         return every[~every.among(self.ids(held_out=True))]
+
+    def generated_ids(self) -> SampleIds:
+        """Of the samples that the target is to answer. The whole table is read."""
+        return self._paged("SELECT id, rowid FROM samples WHERE rowid > ? AND generate ORDER BY rowid", 0)
+
+    def _paged(self, query: str, last: object) -> SampleIds:
+        """The query gives ids, each with the key that it goes on from."""
+        joined = bytearray()
+        while page := self._select(f"{query} LIMIT 65536", last):
+            joined += bytes.fromhex("".join(id for id, _ in page))
+            last = page[-1][1]
+        return SampleIds.of_bytes(joined)
 
     @property
     def stamp(self) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from eagle3pipe.errors import Damaged
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.progress import track
 from eagle3pipe.samples import Sample, Tokens, Turn, supervised_spans, turns_of
-from eagle3pipe.store.answers import Answer, Answers, CutOff
+from eagle3pipe.store.answers import Answer, Answers, CutOff, are_generated
 from eagle3pipe.store.ids import Mask, SampleIds
 from eagle3pipe.store.index import Index
 from eagle3pipe.store.ledger import READY, RETIRED
@@ -53,11 +53,19 @@ class Split:
     ) -> None:
         self._find_other_limits = find_other_limits
         self.samples, self.sampling, self.answers, self.store = samples, sampling, answers, store
+        self.held_out = held_out
         self.index = Index(samples, held_out, store)
 
     @property
     def ids(self) -> SampleIds:
         return self.index.ids
+
+    @cached_property
+    def generated(self) -> Mask:
+        """The samples that the target is to answer."""
+        if not are_generated(self.store.about.get("inputs", {})):
+            return np.zeros(len(self.ids), np.bool_)
+        return self.ids.among(self.samples.generated_ids())
 
     def known_tokens(self, sample: Sample) -> list[Tokens] | None:
         """None while the answers remain to be generated."""

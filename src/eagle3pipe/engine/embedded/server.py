@@ -4,6 +4,7 @@ import argparse
 import hmac
 import json
 import os
+import random
 import select
 import threading
 import uuid
@@ -69,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
                 200, {"tokens": self.server.tokenizer.encode(body["prompt"], add_special_tokens=special)}
             )
         elif (self.command, self.path) == ("POST", "/v1/completions"):
-            self._complete(self._parse(body))
+            self._complete(self._parse(body), "kv_transfer_params" in body)
         else:
             self._send(404, {"error": f"no route {self.path}"})
 
@@ -80,7 +81,7 @@ class Handler(BaseHTTPRequestHandler):
             int(body["max_tokens"]),
             float(body.get("temperature", 0)),
             float(body.get("top_p", 1)),
-            int(body.get("seed", 0)),
+            int(body.get("seed", random.getrandbits(31))),
             frozenset(body.get("stop_token_ids", ())),
             int(body.get("logprobs") or 0),
         )
@@ -95,7 +96,7 @@ class Handler(BaseHTTPRequestHandler):
             raise ValueError(f"logprobs must be from 0 to {config.vocab_size}")
         return generation
 
-    def _complete(self, generation: Generation) -> None:
+    def _complete(self, generation: Generation, with_states: bool) -> None:
         self.server.batcher.inbox.put(generation)
         connection = select.poll()
         connection.register(self.connection, select.POLLIN)
@@ -103,17 +104,20 @@ class Handler(BaseHTTPRequestHandler):
             if connection.poll(0):  # the client has hung up
                 generation.abandoned = True
                 return
-        path = Path(self.server.options.handover, f"cmpl-{uuid.uuid4().hex}.safetensors")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tokens = torch.tensor(generation.prompt + generation.answer[:-1])
-        save_file({"hidden_states": torch.cat(generation.states), "token_ids": tokens}, path)
         named = [{f"token_id:{id}": value for id, value in each.items()} for each in generation.logprobs]
         choice = {
             "token_ids": generation.answer,
             "finish_reason": "stop" if generation.stopped else "length",
             "logprobs": {"top_logprobs": named} if named else None,
         }
-        self._send(200, {"choices": [choice], "kv_transfer_params": {"hidden_states_path": str(path)}})
+        self._send(200, {"choices": [choice], **(self._hand_over(generation) if with_states else {})})
+
+    def _hand_over(self, generation: Generation) -> dict[str, Any]:
+        path = Path(self.server.options.handover, f"cmpl-{uuid.uuid4().hex}.safetensors")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tokens = torch.tensor(generation.prompt + generation.answer[:-1])
+        save_file({"hidden_states": torch.cat(generation.states), "token_ids": tokens}, path)
+        return {"kv_transfer_params": {"hidden_states_path": str(path)}}
 
     def _send(self, status: int, content: dict[str, Any]) -> None:
         body = json.dumps(content).encode()
