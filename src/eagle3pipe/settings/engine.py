@@ -32,6 +32,11 @@ class EngineSettings(Section):
     """More environment variables for the engine."""
     urls: list[Annotated[str, AfterValidator(_server_root)]] = Field(default_factory=list)
     """Running vLLM servers to extract from, instead of starting one."""
+    answer_urls: list[Annotated[str, AfterValidator(_server_root)]] = Field(default_factory=list)
+    """Your running vLLM or SGLang servers of this model. They write the answers, so that the engine needs
+    the GPUs only to prefill them."""
+    answer_concurrency: PositiveInt = 8
+    """Requests in flight to each server of `engine.answer_urls`."""
     keep: bool = False
     """Leave the engine up after extraction."""
     idle_timeout: Duration = 600
