@@ -9,4 +9,4 @@ gpus: 8
 gpu_memory: 95GiB  # a little of the nominal 96 is never available
 capability: "12.0"
 env:
-  NCCL_P2P_DISABLE: "1"  # with IOMMU or ACS on, the first all-reduce over PCIe can hang
+  NCCL_P2P_DISABLE: auto  # preflight tries it: with IOMMU or ACS on, the first all-reduce over PCIe can hang

@@ -16,8 +16,8 @@ preflight:
 
 hardware:
   env:
-    # With IOMMU or ACS on, the first all-reduce between PCIe cards can hang. This goes through host memory.
-    NCCL_P2P_DISABLE: "1"
+    # With IOMMU or ACS on, the first all-reduce between PCIe cards can hang. So preflight tries it, and decides.
+    NCCL_P2P_DISABLE: auto
 
 data:
   path: mlabonne/open-perfectblend  # chat, maths, code and instructions; only its prompts are used
@@ -35,7 +35,7 @@ engine:
   flags:
     gpu_memory_utilization: 0.93  # the weights take three quarters of a card; states need room on their way out
     max_num_seqs: 256  # about what fills the cache; CUDA graphs for larger batches would take memory from it
-    disable_custom_all_reduce: true  # vLLM's own all-reduce needs the peer-to-peer path that is off above
+    disable_custom_all_reduce: true  # preflight tries only NCCL's; vLLM drops its own beyond two PCIe cards anyway
   idle_timeout: 24h  # a run that fails in the evening still finds the model loaded in the morning
   load_timeout: 2h  # about 18 minutes from a local disk; network storage takes longer
   handover_size: 16GB  # about 130 requests, if all their answers run to the limit

@@ -2,13 +2,17 @@
 
 import os
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
+from eagle3pipe.children import LOOPBACK
 from eagle3pipe.errors import Stalled
+from eagle3pipe.preflight.children import PROBES, Reply
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.training.launch import running_trainer, training_mark
@@ -62,6 +66,16 @@ def test_two_nccl_ranks_agree_with_one(target, tmp_path, env, kind, optimizer, f
     print(f"{len(one.metrics())} steps: held-out losses {losses}, weights {apart:.2%} apart")
     assert losses[1] == pytest.approx(losses[0], rel=0.02) and apart < 0.03
     assert one.metrics()[-1]["loss"] < 0.9 * one.metrics()[0]["loss"]
+
+
+def test_preflights_all_reduce_sums_rightly_over_nccl(tmp_path, env):
+    command = [sys.executable, PROBES / "all_reduce.py", "nccl", "2", tmp_path / "meeting", "120"]
+    ranks = [
+        subprocess.Popen(command, env=os.environ | LOOPBACK | env | {"RANK": rank}, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    replies = [Reply(rank.wait(), rank.stdout.read().decode()) for rank in ranks]
+    assert [(each.status, each.answer["gradient"]["bytes"]) for each in replies] == [(0, 2**26)] * 2
 
 
 def test_two_nccl_ranks_are_rehearsed(target, tmp_path, env):

@@ -11,6 +11,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import fingerprint
 from eagle3pipe.processes import home
 from eagle3pipe.settings import Settings
+from eagle3pipe.store.peer_to_peer import with_peer_choice
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 
@@ -32,7 +33,10 @@ def replica_command(settings: Settings, target: Target) -> str:
             "Set engine.handover_dir to a folder that it and this machine see at the same path; on one "
             "machine, a folder in /dev/shm.",
         )
-    launch = _launch(settings, target, Path(settings.engine.handover_dir).expanduser().absolute())
+    handover = Path(settings.engine.handover_dir).expanduser().absolute()
+    untried = with_peer_choice(settings.hardware.env | settings.engine.env, None)  # it runs elsewhere
+    hardware = settings.hardware.model_copy(update={"env": untried})
+    launch = _launch(settings.model_copy(update={"hardware": hardware}), target, handover)
     env = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
     return " ".join([*env, shlex.join([*launch.command, "--host", "127.0.0.1", "--port", "8000"])])
 

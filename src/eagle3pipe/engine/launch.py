@@ -6,6 +6,7 @@ from pathlib import Path
 
 from eagle3pipe.children import on_devices
 from eagle3pipe.settings import Settings
+from eagle3pipe.store.peer_to_peer import with_peer_choice
 
 SERVED_NAME = "target"
 
@@ -30,12 +31,13 @@ class Launch:
 
 def given_environment(settings: Settings) -> dict[str, str]:
     """What the settings put into the environment of either backend."""
-    return settings.hardware.env | settings.engine.env | on_devices(settings.engine.devices)
+    env = with_peer_choice(settings.hardware.env | settings.engine.env, settings.run_dir)
+    return env | on_devices(settings.engine.devices)
 
 
 def pasted_command(settings: Settings, program: str, model: str, options: dict[str, list[str]]) -> str:
     """For a shell, an option on each line. Of the environment it has only NCCL's, which holds no secret."""
-    env = settings.hardware.env | settings.engine.env
+    env = given_environment(settings)
     nccl = [f"{name}={shlex.quote(value)}" for name, value in env.items() if name.startswith("NCCL_")]
     lines = [" ".join([*nccl, program, shlex.quote(model)])]
     return " \\\n  ".join(lines + [shlex.join([name, *values]) for name, values in options.items()])

@@ -34,6 +34,7 @@ def hand_on(run_dir: Path, destination: Path, name: str | None, format_name: str
     stored = {
         key: value for key, value in read_json(run_dir / "settings.json").items() if key != KEEPS_DEFAULTS
     }
+    stored["run"] = {"dir": str(run_dir)}  # it may have been relative, or the folder may have moved
     settings, target = Settings(**stored), stored_target(folder)
     export = EXPORT_FORMATS[format_name](_as_measured(chosen, ranking.title(chosen)), target)
     command = export.command(settings, destination)  # first, since it may refuse

@@ -10,7 +10,7 @@ from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import Ending, Job
 from eagle3pipe.store.rounds import read_round
 from eagle3pipe.store.token_counts import load_counts, save_counts
-from eagle3pipe.training.launch import TrainerProcess, running_trainer
+from eagle3pipe.training.launch import TrainerProcess, given_to_ranks, running_trainer
 
 _IDLE_STARTS = 4  # of the trainer in a row without a new checkpoint
 
@@ -78,7 +78,7 @@ def job_of(at: Artifacts) -> Job:
         train=settings.train,
         draft=settings.draft,
         wandb=settings.wandb,
-        env=settings.hardware.env,
+        env=given_to_ranks(settings),
         settings=hide_in(settings.model_dump(mode="json")),
         wait_for_rounds=at.rounds.rules.together,
         validation_prompts=answers_id(at.evaluation),

@@ -32,7 +32,7 @@ from eagle3pipe.states import Layout
 from eagle3pipe.store.split import Split
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
-from eagle3pipe.training.launch import training_environment
+from eagle3pipe.training.launch import given_to_ranks, training_environment
 
 PREVIEW_ROWS = 200
 
@@ -256,7 +256,7 @@ class Case:
 
     @property
     def train_env(self) -> dict[str, str]:
-        return training_environment(self.settings.train, self.settings.hardware.env, self._inherited)
+        return training_environment(self.settings.train, given_to_ranks(self.settings), self._inherited)
 
     @property
     def _inherited(self) -> Mapping[str, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from eagle3pipe.preflight import (
     all_reduce,
     architecture,
+    collectives,
     data,
     disk,
     draft_layers,
@@ -114,7 +115,7 @@ CATALOGUE = [
     Entry(
         "all_reduce",
         all_reduce.check_all_reduce,
-        all_reduce.groups,
+        collectives.groups,
         ("gpus", "driver", "kernels", "environment"),
         slow=True,
     ),

@@ -73,11 +73,15 @@ def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) 
 
 
 def failed(case: Case, id: str, reply: Reply, message: str, fix: str) -> Finding:
-    """Keeps the probe's output, since an exception's last line does not always tell the cause."""
+    return Finding("fail", message, f"{fix} The whole output is in {keep_output(case, id, reply)}.")
+
+
+def keep_output(case: Case, id: str, reply: Reply) -> Path:
+    """An exception's last line does not always tell the cause."""
     path = case.settings.run_dir / "logs" / f"preflight-{id}.log"
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(case.public(reply.output))
-    return Finding("fail", message, f"{fix} The whole output is in {path}.")
+    return path
 
 
 def remembered(name: str, inputs: object, probe: Callable[[], Finding], slow: bool = True) -> Finding:

@@ -13,6 +13,7 @@ from eagle3pipe.hub import HubTrouble
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.catalogue import CATALOGUE, Entry
 from eagle3pipe.preflight.check import CannotRun, Check, Finding, refused, worst
+from eagle3pipe.preflight.peer_to_peer import take_given_choice
 from eagle3pipe.preflight.rehearsal import clear_rehearsal
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ def run_preflight(case: Case) -> list[Check]:
     if not case.remaining:
         return []
     clear_rehearsal(case.settings.run_dir)
+    take_given_choice(case)
     findings = _run_all(case)
     if mistake := _unknown_waivers(case.settings.preflight.waive):
         findings["waive"] = mistake

@@ -26,7 +26,8 @@ class HardwareSettings(Section):
     cuda: Annotated[str, AfterValidator(_cuda_version)] | None = None
     """The newest CUDA that the described machine's driver supports, such as `13.0`, as `nvidia-smi` says."""
     env: dict[str, str] = Field(default_factory=dict)
-    """Environment variables, such as NCCL's, for both the engine and the training ranks."""
+    """Environment variables, such as NCCL's, for both the engine and the training ranks.
+    `NCCL_P2P_DISABLE: auto` lets preflight [try peer-to-peer](preflight.md#peer-to-peer)."""
     step_costs: dict[PositiveInt, Annotated[dict[PositiveInt, PositiveFloat], Field(min_length=1)]] | None = (
         None
     )

@@ -26,9 +26,11 @@ from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import write_json
 from eagle3pipe.processes import Process, end
 from eagle3pipe.progress import track
+from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import Ending, Job, save_job
+from eagle3pipe.store.peer_to_peer import with_peer_choice
 from eagle3pipe.training import rank
 from eagle3pipe.training.tracking import following_metrics
 from eagle3pipe.watchdog import USUAL_SECONDS, Watch
@@ -185,10 +187,15 @@ def training_mark(folder: Path, node: int) -> Mark:
     return Mark("training", f"{node}:{folder}")
 
 
+def given_to_ranks(settings: Settings) -> dict[str, str]:
+    """hardware.env. Preflight cannot try peer-to-peer on further nodes, and all nodes get the same."""
+    return with_peer_choice(settings.hardware.env, settings.run_dir if settings.train.nnodes == 1 else None)
+
+
 def training_environment(
     train: TrainSettings, given: dict[str, str], inherited: Mapping[str, str]
 ) -> dict[str, str]:
-    """Of the ranks. `given` is hardware.env."""
+    """Of the ranks. `given` is from `given_to_ranks`."""
     defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if train.nnodes == 1 else {}
     if train.nnodes == 1 or (train.rendezvous or "").startswith(("127.0.0.1:", "localhost:")):
         defaults |= LOOPBACK

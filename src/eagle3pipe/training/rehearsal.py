@@ -22,7 +22,7 @@ from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import save_tensors
-from eagle3pipe.training.launch import TrainerProcess, running_node
+from eagle3pipe.training.launch import TrainerProcess, given_to_ranks, running_node
 
 
 def training_folder(scratch: Path) -> Path:
@@ -57,7 +57,7 @@ def rehearse(
         train=train,
         draft=settings.draft,
         wandb=WandbSettings(mode="disabled"),
-        env=settings.hardware.env,
+        env=given_to_ranks(settings),
         settings={},
         wait_for_rounds=False,
     )

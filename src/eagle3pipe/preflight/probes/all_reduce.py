@@ -1,4 +1,4 @@
-"""One rank of a timed all-reduce. SIGALRM ends it if the exchange hangs.
+"""One rank of timed all-reduces, whose every value is checked. SIGALRM ends it if the exchange hangs.
 
 Usage: RANK=R all_reduce.py nccl|gloo WORLD_SIZE MEETING_FILE SECONDS
 """
@@ -9,7 +9,9 @@ import signal
 import sys
 import time
 
-REPEATS = 5
+# NCCL has a protocol for each. About what one token of Kimi sends, a batch of 128, and a gradient.
+FLOATS = {"token": 2**12, "batch": 2**19, "gradient": 2**24}
+REPEATS = {"token": 50, "batch": 20, "gradient": 4}
 
 
 def main() -> None:
@@ -17,24 +19,34 @@ def main() -> None:
     import torch.distributed as dist
 
     backend, world, rank = sys.argv[1], int(sys.argv[2]), int(os.environ["RANK"])
-    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    device = torch.device(f"cuda:{rank % torch.cuda.device_count()}" if backend == "nccl" else "cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
-    values = torch.empty(2**24 if backend == "nccl" else 2**18, device=device)
     store = dist.FileStore(sys.argv[3], world)
     store.set(str(rank), "here")
     store.wait([str(other) for other in range(world)])  # a slow import is not a hang
     signal.alarm(int(sys.argv[4]))
     dist.init_process_group(backend, store=store, rank=rank, world_size=world)
-    seconds = []
-    for _ in range(REPEATS):
-        values.fill_(rank + 1)
+
+    def seconds_for(floats: int, turn: int) -> float:
+        # Whole numbers sum exactly. They differ by place and turn, so a stale or misplaced block shows.
+        pattern = torch.arange(floats, dtype=torch.float32, device=device) % 1021 + turn + 1
+        values, expected = pattern * (rank + 1), pattern * (world * (world + 1) // 2)
+        float(expected[-1])  # waits for the device
         started = time.perf_counter()
         dist.all_reduce(values)
-        if not bool((values == world * (world + 1) // 2).all()):
-            raise RuntimeError("the sum came back wrong")
-        seconds.append(time.perf_counter() - started)
-    print(json.dumps({"bytes": values.nbytes, "seconds": min(seconds)}), flush=True)
+        float(values[-1])
+        seconds = time.perf_counter() - started
+        if not bool((values == expected).all()):
+            raise RuntimeError(f"the sum of {4 * floats:,} bytes came back wrong")
+        return seconds
+
+    answer = {}
+    for name, floats in FLOATS.items():
+        size = floats if backend == "nccl" else floats // 64
+        seconds = min(seconds_for(size, turn) for turn in range(REPEATS[name]))
+        answer[name] = {"bytes": 4 * size, "seconds": seconds}
+    print(json.dumps(answer), flush=True)
     dist.destroy_process_group()
 
 
