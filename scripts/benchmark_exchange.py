@@ -27,7 +27,7 @@ import torch.distributed as dist
 from eagle3pipe.children import LOOPBACK
 from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.settings.step import StepSettings
-from eagle3pipe.training.exchange import Exchange
+from eagle3pipe.training.exchange import RankExchange
 from eagle3pipe.training.learner import Learner
 from eagle3pipe.training.optimizer import share_out
 from scripts import benchmark_mla_step
@@ -37,7 +37,7 @@ RANKS, SUPERVISED, REPEATS = 8, 0.9, 5
 MICRO_BATCHES = (1, 2, 4, 8)  # of each rank in a step
 
 
-class Afterwards(Exchange):
+class Afterwards(RankExchange):
     """For comparison: float32 gradients after the backward pass, and the weights after all updates."""
 
     def send(self, complete):
@@ -123,7 +123,7 @@ def trace_rank(rank, kinds, meeting, folder):
         learner = make_learner(kind)
         optimizer = learner.optimizer
         learner.step([batch], LR)  # compiles the kernels
-        for name, way in {"ours": Exchange, "afterwards": Afterwards}.items():
+        for name, way in {"ours": RankExchange, "afterwards": Afterwards}.items():
             optimizer.exchange = way(optimizer.pieces, learner.weights.completion_order())
             sent = traced_step(learner, batch, path := folder / f"{kind}-{name}-{rank}.json")
             early, count, beside = read_trace(path)

@@ -8,12 +8,15 @@ import psutil
 import pytest
 
 from eagle3pipe.engine.backends import launch_for, replica_command
+from eagle3pipe.engine.launch import given_environment
 from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.files import write_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.preflight import runner
 from eagle3pipe.settings import Settings
-from eagle3pipe.store.peer_to_peer import OFF, ON, deciding
+from eagle3pipe.store.peer_to_peer import OFF, ON, PeerChoice, deciding
 from eagle3pipe.training.launch import given_to_ranks
+from flows.config import load_settings
 from tests.preflight.test_runner import resident
 
 CHECKS = ("gpus", "driver", "kernels", "environment", "all_reduce")
@@ -130,3 +133,12 @@ def test_the_users_own_variables_win(cards, place, own):
         )
     check, ways = cards.run()
     assert (check.status, len(ways) <= 1, cards.used[0]) == ("pass", True, own)
+
+
+def test_a_folder_that_began_with_peer_to_peer_off_keeps_that(tmp_path):
+    command = ["+model=kimi_k25", "hardware=sm120x8", f"run.dir={tmp_path}"]
+    PeerChoice(ON, "It worked.").save(tmp_path)
+    assert given_environment(load_settings(command)) == ON
+    for name in ("settings.json", "samples/first/summary.json"):  # as the first release left them
+        write_json(tmp_path / name, {"model": {}})
+    assert given_environment(load_settings(command)) == OFF

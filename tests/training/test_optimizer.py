@@ -13,7 +13,7 @@ from eagle3pipe.drafts.step.weights import Parameter
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training import muon
-from eagle3pipe.training.exchange import Exchange
+from eagle3pipe.training.exchange import RankExchange
 from eagle3pipe.training.learner import Learner
 from eagle3pipe.training.optimizer import MOMENTS, WEIGHTS, share_out
 from tests.drafts.models import conversations, distance, make_batch, make_mla, make_model, speculators_step
@@ -152,7 +152,7 @@ def exchange_in_bfloat16(rank):
     """As on a GPU: working weights in bf16, and gradients in float32."""
     grads = torch.randn(2, 6, 5, generator=torch.Generator().manual_seed(0))
     parameter = Parameter(torch.zeros(6, 5, dtype=torch.bfloat16), grads[rank].clone())
-    exchange = Exchange(share_out({"matrix": parameter}, set(), 2), ["matrix"])
+    exchange = RankExchange(share_out({"matrix": parameter}, set(), 2), ["matrix"])
     exchange.collect()
     exchange.spread(lambda piece: piece.value.copy_(piece.grad))
     assert torch.equal(parameter.value, grads[0].bfloat16() + grads[1].bfloat16())

@@ -112,8 +112,10 @@ def _trial(case: Case, users: list[Collective], env: dict[str, str]) -> dict[str
 
 
 def _fault(case: Case, users: list[Collective], replies: dict[str, Reply]) -> str | None:
-    failed = next((group for group in users if replies[group.whose].status), None)
-    return failed and f"an {failed.title} {fault_of(case, replies[failed.whose])}"
+    for group, reply in zip(users, replies.values(), strict=False):
+        if reply.status:
+            return f"an {group.title} {fault_of(case, reply)}"
+    return None
 
 
 def _deciding_in(pid: int) -> dict[str, str]:

@@ -25,7 +25,7 @@ class Piece:
     state: list[Tensor] = field(default_factory=list)
 
 
-class Exchange:
+class RankExchange:
     """`order` has every parameter's name, best in the order in which their gradients are complete."""
 
     def __init__(self, pieces: list[Piece], order: Sequence[str]) -> None:

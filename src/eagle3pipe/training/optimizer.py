@@ -20,7 +20,7 @@ from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.training import muon
-from eagle3pipe.training.exchange import Exchange, Piece, place
+from eagle3pipe.training.exchange import Piece, RankExchange, place
 
 WEIGHTS = "weights.safetensors"
 MOMENTS = "optimizer.safetensors"
@@ -52,7 +52,7 @@ class Optimizer:
         matrices = {name for name, p in parameters.items() if p.value.ndim == 2} - {HEAD}
         self.by_muon = matrices if settings.optimizer == "muon" else set()
         self.pieces = share_out(parameters, self.by_muon, self.ranks)
-        self.exchange = Exchange(self.pieces, weights.completion_order())
+        self.exchange = RankExchange(self.pieces, weights.completion_order())
         self.owned = [piece for piece in self.pieces if piece.owner == self.rank]
         for piece in self.owned:
             master = piece.value if piece.value.dtype == torch.float32 else torch.empty_like(piece.grad)
