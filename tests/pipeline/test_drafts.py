@@ -16,6 +16,7 @@ from eagle3pipe.files import read_json, write_json
 from eagle3pipe.pipeline import evaluating
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.preflight.window import check_window
+from eagle3pipe.store.peer_to_peer import DISABLE, ON, PeerChoice
 from tests import tiny
 from tests.pipeline.runs import Job
 from tests.preflight.bench import case_of
@@ -147,6 +148,12 @@ def test_an_export_overwrites_nothing_but_finishes_itself(two, listed, command, 
     assert (folder / "README.md").read_text() == "mine"
     status, output = command("export", two.folder, tmp_path / "other", "--draft", "nameless")
     assert status == 2 and listed(two)[0]["name"] in output
+
+
+def test_an_export_is_served_with_the_moved_folders_choice_of_peer_to_peer(copy, command, tmp_path):
+    edit_json(copy.folder / "settings.json", lambda kept: kept["hardware"].update(env={DISABLE: "auto"}))
+    PeerChoice(ON, "It worked.").save(copy.folder)
+    assert "NCCL_P2P_LEVEL=SYS vllm serve" in command("export", copy.folder, tmp_path / "out")[1]
 
 
 def test_an_export_for_sglang_is_the_same_draft_with_its_command(copy, command, tmp_path):
