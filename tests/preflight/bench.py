@@ -30,7 +30,7 @@ VLLM = {
             for name in (
                 "tensor-parallel-size served-model-name max-model-len no-enable-prefix-caching hf-token "
                 "generation-config disable-uvicorn-access-log speculative-config kv-transfer-config "
-                "kv-cache-dtype gpu-memory-utilization language-model-only"
+                "kv-cache-dtype gpu-memory-utilization language-model-only watermark"
             ).split():
                 parser.add_argument(f"--{name}", nargs="?")
             return parser
