@@ -99,7 +99,10 @@ def timed(server: Resident, work: Callable[[], int]) -> Timed:
 
 
 async def _ask_all(
-    server: Resident, ask: Callable[[Client, Request], Awaitable[list[int]]], requests: list[Request], most: int
+    server: Resident,
+    ask: Callable[[Client, Request], Awaitable[list[int]]],
+    requests: list[Request],
+    most: int,
 ) -> list[list[int]]:
     slots = asyncio.Semaphore(most)
 
@@ -124,7 +127,7 @@ def bare(server: Resident, requests: list[Request], most: int) -> list[list[int]
     def discard(path: str) -> None:
         _wait_for_writer(Path(f"{path}.lock"), 120)
         for each in (path, f"{path}.lock"):
-            os.unlink(each)
+            Path(each).unlink()
 
     return asyncio.run(_ask_all(server, ask, requests, most))
 
@@ -134,7 +137,9 @@ class Bench:
         self.work, scale = options.work.resolve(), options.scale
         self.samples, self.folder = options.samples, (options.run_dir or self.work / "run").resolve()
         if not (self.work / "prompts.jsonl").exists():
-            config = {key: each for key, each in (rank_share.CONFIG | options.config).items() if each is not None}
+            config = {
+                key: each for key, each in (rank_share.CONFIG | options.config).items() if each is not None
+            }
             words = rank_share.save_model(self.work / "model", config, MEAN_ANSWER / scale)
             rank_share.save_prompts(self.work / "prompts.jsonl", 20_000, MEAN_PROMPT / scale, words)
         preset = load_settings(["+model=kimi_k25"])
@@ -174,7 +179,9 @@ class Bench:
         with use_engine(launch, at.target, at.settings.engine) as server:
             if not (warmed := server.folder / f"warmed-{server.id}").exists():  # kernels compile at first use
                 length = at.settings.data.max_length // 2
-                warm = [Request([5 + n] * (4 + n * 7 % length), 2 + n % 24, 0.6, 0.95, n) for n in range(FLOOD)]
+                warm = [
+                    Request([5 + n] * (4 + n * 7 % length), 2 + n % 24, 0.6, 0.95, n) for n in range(FLOOD)
+                ]
                 bare(server, warm, FLOOD)
                 warmed.touch()
             return server
@@ -255,7 +262,9 @@ def measure(bench: Bench, up: dict[str, Resident], ways: list[str]) -> dict[str,
         )
         return found.setdefault(name, result)
 
-    print("| way | tokens | seconds | tokens/s | running | cache in use | preemptions |\n" + "| --- " * 7 + "|")
+    print(
+        "| way | tokens | seconds | tokens/s | running | cache in use | preemptions |\n" + "| --- " * 7 + "|"
+    )
     if "limit" in ways:
         show("plain generation", bench.generate(plain, bench.samples, FLOOD)[0])
     if "first" in ways:
@@ -282,12 +291,19 @@ def compare(found: dict[str, Timed]) -> None:
     one, first = found["ours, in one pass"], found["ours, answering first"]
     best = max(one.rate, first.rate)
     print(f"\nOurs makes {best * 3600 / 1e6:.1f} million tokens an engine-hour.")
-    for name in ("the first release", "the peers' way", "the peers' way, with a full cache", "plain generation"):
+    for name in (
+        "the first release",
+        "the peers' way",
+        "the peers' way, with a full cache",
+        "plain generation",
+    ):
         print(f"Against {name}: {best / found[name].rate:.2f}")
     print(f"Our prefill against the bare one: {found['our prefill'].rate / found['bare prefill'].rate:.2f}")
     if first.rate > one.rate:
         hours = LOAD_SECONDS / (1 - one.rate / first.rate) / 3600
-        print(f"Answering first pays for a load of 18 minutes where one pass would take over {hours:.1f} hours.")
+        print(
+            f"Answering first pays for a load of 18 minutes where one pass would take over {hours:.1f} hours."
+        )
 
 
 def main() -> None:

@@ -63,7 +63,12 @@ CONFIG: dict[str, Any] = {
                 "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32},
             }
         },
-        "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"],
+        "ignore": [
+            "lm_head",
+            "re:.*self_attn.*",
+            "re:.*shared_experts.*",
+            r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+        ],
     },
 }
 _SPECIAL = ["<end>", "<user>", "<assistant>", "<system>"]
@@ -74,7 +79,7 @@ _TEMPLATE = (
 
 
 def save_model(folder: Path, config: dict[str, Any], mean_answer: float) -> range:
-    """Its answers are random words, so many stop tokens give them that mean length. Returns the other words."""
+    """Its answers are random words, so many stop tokens give that mean length. Returns the other words."""
     import torch
     from safetensors.torch import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from eagle3pipe.engine.client import healthy
+from eagle3pipe.engine.client import RequestFailed, healthy
 from eagle3pipe.engine.log_tail import has_crashed, why_it_died
+from eagle3pipe.engine.pool import EngineLost, EngineStuck
 from eagle3pipe.engine.registry import Resident
 from eagle3pipe.errors import StageFailure, Stalled
 from eagle3pipe.processes import Process
@@ -40,6 +41,34 @@ def watching_engine(
     log_path = resident.log if resident else None
     with raising(watch := Watch("The engine", doing, pace, seconds, processes, end, log_path, longest)):
         yield watch
+
+
+@contextmanager
+def working_with(resident: Resident | None, engine: EngineSettings, when: str) -> Iterator[Watch]:
+    """Around the canary and the work after it. Whatever befalls the engine is raised with its cause."""
+    log_path = resident.log if resident else None
+    try:
+        with watching_engine(resident, "answering the canary", "slow", answer_seconds(engine)) as watch:
+            yield watch
+    except EngineStuck as error:
+        raise stuck(resident, str(error), engine) from None
+    except EngineLost:
+        raise why_it_was_lost(resident, when) if resident else no_replica(engine) from None
+    except RequestFailed as error:
+        if resident and not healthy(resident.url):
+            raise why_it_was_lost(resident, "during the canary") from None
+        if error.is_the_servers:
+            raise stuck(resident, f"it answers /health, but not the canary ({error})", engine) from None
+        raise StageFailure(f"The engine failed the canary's requests: {error}.", log=log_path) from error
+    except StageFailure as error:
+        error.log = error.log or log_path
+        raise
+
+
+def no_replica(engine: EngineSettings) -> StageFailure:
+    return StageFailure(
+        f"None of the engines in engine.urls answers ({', '.join(engine.urls)}).", "Start one of them."
+    )
 
 
 def give_up(resident: Resident, silent_for: float) -> None:

@@ -12,15 +12,14 @@ import numpy as np
 
 from eagle3pipe.engine import canary
 from eagle3pipe.engine.backends import launch_for
-from eagle3pipe.engine.client import Client, Request, RequestFailed, healthy
+from eagle3pipe.engine.client import Client, Request, healthy
 from eagle3pipe.engine.handover import keep_swept
 from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.logits import Head
-from eagle3pipe.engine.pool import EngineLost, EngineStuck, Pool
+from eagle3pipe.engine.pool import EngineStuck, Pool
 from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine, release, use_engine
-from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why_it_was_lost
-from eagle3pipe.errors import StageFailure
+from eagle3pipe.engine.stalls import no_replica, working_with
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.extraction.work import Work
@@ -83,24 +82,8 @@ class Engines:
                 if shard.damage:
                     log.warning("Prefilling %s again: %s.", work.split.store.path(shard.name), shard.damage)
         urls, key = self._reach()
-        log_path = self._resident.log if self._resident else None
-        resident, engine = self._resident, self._settings.engine
-        try:
-            with watching_engine(resident, "answering the canary", "slow", answer_seconds(engine)) as watch:
-                run_async(self._extract(urls, key, works, watch))
-        except EngineStuck as error:
-            raise stuck(resident, str(error), engine) from None
-        except EngineLost:
-            raise why_it_was_lost(resident, "during extraction") if resident else _no_replica(urls) from None
-        except RequestFailed as error:
-            if resident and not healthy(resident.url):
-                raise why_it_was_lost(resident, "during the canary") from None
-            if error.is_the_servers:
-                raise stuck(resident, f"it answers /health, but not the canary ({error})", engine) from None
-            raise StageFailure(f"The engine failed the canary's requests: {error}.", log=log_path) from error
-        except StageFailure as error:
-            error.log = error.log or log_path
-            raise
+        with working_with(self._resident, self._settings.engine, "during extraction") as watch:
+            run_async(self._extract(urls, key, works, watch))
 
     def finish(self) -> None:
         """Free the GPUs, also of an engine that a killed run of this folder left when it was done with it."""
@@ -118,7 +101,7 @@ class Engines:
         if engine.urls:
             up = [url for url in engine.urls if healthy(url)]
             if not up:
-                raise _no_replica(engine.urls)
+                raise no_replica(engine)
             for url in set(engine.urls) - set(up):
                 log.warning("The engine at %s does not answer; going on without it.", url)
             self._proven &= set(up)
@@ -210,12 +193,6 @@ class Engines:
                         known.append((tokens, states))
                     return known
         return []
-
-
-def _no_replica(urls: list[str]) -> StageFailure:
-    return StageFailure(
-        f"None of the engines in engine.urls answers ({', '.join(urls)}).", "Start one of them."
-    )
 
 
 def _record_assumption(store: ShardStore, url: str) -> None:

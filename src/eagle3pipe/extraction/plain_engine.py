@@ -1,0 +1,54 @@
+"""Answering first: a plain vLLM of our own writes all answers, and then gives way to the extraction."""
+
+from eagle3pipe.engine import canary
+from eagle3pipe.engine.appetite import following
+from eagle3pipe.engine.client import Client
+from eagle3pipe.engine.pool import Pool
+from eagle3pipe.engine.registry import Resident
+from eagle3pipe.engine.resident import find_engine, release, use_engine
+from eagle3pipe.engine.stalls import working_with
+from eagle3pipe.engine.vllm import answering_launch
+from eagle3pipe.extraction.answering import Answering
+from eagle3pipe.extraction.dialogue import NextPrompt
+from eagle3pipe.interrupts import run_async
+from eagle3pipe.settings import Settings
+from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.store.split import Split
+from eagle3pipe.target.facts import Target
+from eagle3pipe.target.resolve import require_unchanged
+from eagle3pipe.target.weights import download_weights
+from eagle3pipe.watchdog import Watch
+
+
+def answer_first(settings: Settings, target: Target, splits: list[Split], next_prompt: NextPrompt) -> None:
+    """The server is resident like any engine, so a failure leaves it up."""
+    launch = answering_launch(settings, target)
+    if find_engine(launch, target) is None:
+        download_weights(target)
+        require_unchanged(target)
+    with use_engine(launch, target, settings.engine, settings.run_dir) as server:
+        answer_on(server, settings.engine, splits, next_prompt)
+
+
+def make_way(settings: Settings, target: Target) -> None:
+    """For the engine that extracts. Also after a run that was killed when its answers were complete."""
+    if server := find_engine(answering_launch(settings, target), target):
+        release(server)
+
+
+def answer_on(server: Resident, engine: EngineSettings, splits: list[Split], next_prompt: NextPrompt) -> None:
+    async def answer(watch: Watch) -> None:
+        def on_answer() -> None:
+            watch.moved("answering", "steady")
+            server.note_answer()
+
+        probe, longest = splits[0].samples.tokenizer_probe, splits[0].sampling.max_length
+        async with Client(server.url, server.key, engine.request_timeout) as client:
+            await canary.check_tokenizer(client, probe)
+            pool = Pool([client], probe[1][: longest - 1], on_answer)
+            watch.moved("answering")  # the first batch may compile kernels
+            async with following(pool.in_flight, engine.concurrency, longest) as limit:
+                await Answering(pool, splits, next_prompt, limit, engine.max_set_aside).run()
+
+    with working_with(server, engine, "while it answered") as watch:
+        run_async(answer(watch))
