@@ -1,15 +1,17 @@
 import json
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from eagle3pipe.drafts.llama.kind import LLAMA
-from eagle3pipe.engine.vllm import extraction_launch, serve_command, serving_launch
+from eagle3pipe.engine.vllm import answering_launch, extraction_launch, serve_command, serving_launch
 from eagle3pipe.errors import Refusal
 from eagle3pipe.target.facts import Target
 from flows.config import load_settings
+from tests.preflight.bench import write
 
 HANDOVER = Path("/handover")
 KIMI = {
@@ -180,3 +182,37 @@ def test_the_serve_command_survives_a_shell_and_holds_no_secret(kimi):
         '3, "attention_backend": "TRITON_ATTN"}'
     )  # as stored ids have it
     assert "hunter2" not in command
+
+
+def test_extraction_decodes_one_token_a_step_where_vllm_can(kimi, tmp_path):
+    def schedule(*overrides):
+        config = json.loads(value(launch_with(kimi, *overrides).command, "--speculative-config"))
+        assert config["method"] == "extract_hidden_states"
+        return config.get("num_speculative_tokens_per_batch_size")
+
+    [[least, most, draft_tokens]] = schedule()
+    assert (least, draft_tokens) == (1, 0) and most >= 1024
+    write(tmp_path / "vllm", {"__init__.py": "", "v1/spec_decode/extract_hidden_states.py": "pass"})
+    assert schedule(f"engine.python={sys.executable}", f"engine.env.PYTHONPATH={tmp_path}") is None
+
+
+def test_tuning_leaves_an_engine_of_the_first_release_to_be_found(kimi):
+    launch = launch_with(kimi)
+    command, env = launch.identity
+    assert value(launch.command, "--watermark") == "0.05" and "--watermark" not in command
+    assert list(json.loads(value(command, "--speculative-config"))) == [
+        "method",
+        "num_speculative_tokens",
+        "draft_model_config",
+    ]
+    assert env == launch.env
+    own = launch_with(kimi, "engine.flags.watermark=0.1")
+    assert value(own.command, "--watermark") == "0.1" and own.identity != launch.identity
+
+
+def test_the_plain_server_captures_nothing_and_shares_prefixes(kimi):
+    launch = answering_launch(settings_with("engine.flags.kv_transfer_config={kv_connector:Mine}"), kimi)
+    assert not {"--speculative-config", "--kv-transfer-config", "--no-enable-prefix-caching"} & {
+        *launch.command
+    }
+    assert value(launch.command, "--generation-config") == "vllm" and launch.handover is None

@@ -32,6 +32,10 @@ ONE_CARD = [
 ]
 
 
-def preemptions(engine):
+def counted(engine, name):
     metrics = httpx.get(f"{engine.url}/metrics", trust_env=False).text
-    return int(float(re.search(r"^vllm:num_preemptions_total\S* (\S+)", metrics, re.MULTILINE)[1]))
+    return int(float(re.search(rf"^vllm:{name}_total\S* (\S+)", metrics, re.MULTILINE)[1]))
+
+
+def preemptions(engine):
+    return counted(engine, "num_preemptions")

@@ -14,38 +14,19 @@ from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.status import run_status
 from flows.config import load_settings
-from tests import tiny
 from tests.conftest import at_home
-from tests.data.tiktoken_tokenizer import IDS
-from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm, preemptions
-from tests.vllm.story import LAYERS, SMALL, finish, kill_during_extraction
-from tests.vllm.tiny_kimi import build_kimi, save_kimi
+from tests.gpu.cards import needs_gpu_and_vllm, preemptions
+from tests.gpu.small_job import CRAMPED, SAMPLES, assert_states_are_transformers, small_job
+from tests.vllm.story import finish, kill_during_extraction
 
 pytestmark = needs_gpu_and_vllm
-
-SAMPLES = 200
-LONGER = [
-    f"data.max_samples={SAMPLES}",
-    "data.max_length=512",
-    "data.max_new_tokens=200",
-    "data.held_out=0.1",
-    "evaluate.temperature=0",
-    "shards.max_tokens=2048",
-    "train.batch_tokens=4096",
-    "train.epochs=4",
-]
-CRAMPED = "engine.flags.kv_cache_memory_bytes=30M"  # for half of the requests in flight
 
 
 @pytest.fixture(scope="module")
 def story(tmp_path_factory, prefect):
     """Killed during extraction, and repeated."""
-    folder, model = tmp_path_factory.mktemp("kimi"), build_kimi()
-    model.lm_head.weight.data[IDS["<|im_end|>"]] /= 2  # answers that are long enough to be preempted
-    save_kimi(folder / "model", model.bfloat16())
-    data = tiny.save_conversations(folder / "data.jsonl", SAMPLES)
-    places = [f"model.path={folder / 'model'}", f"data.path={data}", f"run.dir={folder / 'run'}"]
-    overrides = [*SMALL, *ONE_CARD, *LONGER, *places]
+    folder = tmp_path_factory.mktemp("kimi")
+    overrides = small_job(folder)
     story = SimpleNamespace(folder=folder, run=folder / "run", home=folder / "home")
     story.command = [sys.executable, "-m", "flows.train", *overrides]
     with at_home(story.home), pytest.MonkeyPatch.context() as patch:
@@ -83,23 +64,10 @@ def test_the_cache_holds_what_preflight_said(story):
 
 
 def test_under_preemption_and_cuda_graphs_the_states_are_those_of_transformers(story):
-    import torch
-
     assert story.preemptions > 0 and "Capturing CUDA graphs" in story.engine_log
-    model, last, cosines = build_kimi().model, [], []
-    for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16().float()
-    splits = story.artifacts.training, story.artifacts.evaluation
-    with model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0])), torch.no_grad():
-        for sequence in (each for split in splits for each in split.store.sequences(split.ids)):
-            layers = model(torch.tensor(sequence.input_ids[None, :-1]), output_hidden_states=True)
-            expected = torch.stack([*(layers.hidden_states[n][0] for n in LAYERS), last.pop()[0]], dim=1)
-            cosines.append(torch.cosine_similarity(sequence.states_tensor().float(), expected, dim=-1))
-    found = torch.cat(cosines)
-    print(f"{story.preemptions} preemptions, {len(found):,} tokens, lowest cosine {found.min():.4f}")
+    print(f"{story.preemptions} preemptions")
     print(*re.findall(r"The (?:canary|engine) passed.*", (story.run / "logs/run.log").read_text()), sep="\n")
-    assert len(cosines) == SAMPLES
-    assert found.min() > 0.99 and found.median() > 0.9995  # the lowest are those of flipped experts
+    assert_states_are_transformers(story.artifacts, SAMPLES)
 
 
 def test_vllm_serves_the_draft_as_the_replay_predicts(story, monkeypatch):

@@ -1,7 +1,9 @@
 """Training on five times as many states as the disk budget holds."""
 
+import json
 import os
 import random
+import shutil
 import signal
 import threading
 import time
@@ -10,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.files import read_json, size_of
 from eagle3pipe.pipeline.run import case_of
 from eagle3pipe.preflight.volume import foresee_rounds, measure_volume
@@ -125,3 +128,22 @@ def test_a_budget_set_after_an_interruption_makes_room_for_evaluation(job, tmp_p
     assert job.run() == ["prepare", "extract"]
     assert size_of(job.folder / "shards") <= budget
     assert all(shard.state == "ready" for shard in job.artifacts().evaluation.store.shards())
+
+
+def test_the_engine_stays_busy_to_the_end_of_a_round(job, llama, tmp_path, monkeypatch):
+    """Though there is never room for all answers in flight at their longest."""
+    model = shutil.copytree(llama, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(150, 272))}))
+    (tmp_path / "short.jsonl").write_text("\n".join(json.dumps({"prompt": str(n)}) for n in range(200)))
+    job = job.but(f"model.path={model}", f"data.path={tmp_path / 'short.jsonl'}", "data.max_samples=200")
+    job = job.but("data.max_new_tokens=100", "data.temperature=1", "data.max_held_out=1", "engine.keep=false")
+    in_flight, capture = [], Feed._capture
+
+    def counting(feed, *arguments):
+        in_flight.append(len(feed._flying) + 1)
+        return capture(feed, *arguments)
+
+    monkeypatch.setattr(Feed, "_capture", counting)
+    job.run("until=extract", "engine.concurrency=8", "shards.disk_budget=1500kB")
+    assert size_of(job.folder / "shards") <= 1_500_000 and 60 < len(in_flight) < 199
+    assert sum(count < 8 for count in in_flight[8:]) < 14  # over 30 with room for the longest
