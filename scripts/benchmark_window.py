@@ -187,23 +187,27 @@ def serve(options: argparse.Namespace) -> str:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("work", type=lambda path: Path(path).absolute(), help="for the run folders")
     parser.add_argument("--model", type=Path, required=True, help="SmolLM2-135M-Instruct's folder")
     parser.add_argument("--alpaca", type=Path, required=True, help="a JSON list")
     parser.add_argument("--gsm8k-train", type=Path, required=True, help="JSON lines")
     parser.add_argument("--gsm8k-test", type=Path, required=True, help="JSON lines")
     parser.add_argument("--test-prompts", type=int, default=100, help="of each dataset")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--jobs", type=int, default=1, help="extractions and trainings side by side")
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="for every run")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add_shared_options(parser)
     parser.add_argument("--context", type=int, default=4000, help="tokens before a test prompt")
     parser.add_argument("--new-tokens", type=int, nargs="+", default=[384], help="most in a training answer")
     parser.add_argument("--windows", nargs="+", default=["auto", "null"], help="values of draft.window")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--jobs", type=int, default=1, help="extractions and trainings side by side")
     parser.add_argument(
         "--serve", type=int, default=0, metavar="PROMPTS", help="check the first draft in vLLM"
     )
-    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="for every run")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     write_data(options)
