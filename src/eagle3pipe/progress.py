@@ -1,6 +1,7 @@
 """How a stage says how far it is. Whoever runs the stages decides where that is shown."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ class Progress:
     ended: float | None = None
     started: float = field(default_factory=time.monotonic)
     done_at_start: float = 0
+    counts: Counter[str] = field(default_factory=Counter)  # for `store/rates.py`, such as tokens `written`
 
     def update(self, done: float, total: float | None = None, note: str | None = None) -> None:
         self.done = done

@@ -21,6 +21,7 @@ from eagle3pipe.preflight.plan import check_plan
 from eagle3pipe.samples import CannotGoOn
 from eagle3pipe.store.answers import CutOff
 from eagle3pipe.store.lost_answers import loss_mark
+from eagle3pipe.store.rates import measured_timings
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import once_extracted
 
@@ -79,6 +80,23 @@ def test_a_higher_limit_generates_only_what_the_old_one_cut_and_a_lower_one_what
     for split in low.artifacts().splits:
         split.answers.path.unlink()
     assert generated_by(low) == sorted(prompts[each] for each in cut) and answers_of(low) == before
+
+
+def test_the_plan_for_more_data_goes_by_what_the_run_has_measured(copy):
+    at = copy.artifacts()
+    timing = measured_timings(at.settings)["one_pass"]
+    sequences = [each for split in at.splits for each in split.store.sequences(split.ids)]
+    assert timing.written == sum(each.loss_mask.sum() for each in sequences)
+    assert timing.read + timing.written == sum(len(each.input_ids) for each in sequences)
+    more = copy.but("data.max_samples=80")
+    plan, other = (
+        check_plan(case_of(job.artifacts(), ["prepare", "extract", "train"])).message
+        for job in (more, more.but("draft.mlp_size=32"))
+    )
+    assert re.search(
+        r"measured [\d,]+ tokens/s of prefill and [\d,]+ of decoding and [\d,]+ of training", plan
+    )
+    assert re.search(r"of decoding, and assuming [\d,]+ tokens/s of training", other)
 
 
 def test_the_answers_of_the_first_release_are_used_under_a_higher_limit(stored):

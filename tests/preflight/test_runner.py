@@ -31,10 +31,10 @@ MAIN = "vllm/entrypoints/cli/main.py"
 
 
 @contextmanager
-def resident(bench):
+def resident(bench, launch=launch_for):
     write(bench.site, {MAIN: IDLE_SERVER})
     case = case_of(Artifacts(Settings(**bench.settings)), bench.remaining)
-    with use_engine(launch_for(case.settings, case.target), case.target, case.settings.engine):
+    with use_engine(launch(case.settings, case.target), case.target, case.settings.engine):
         yield
 
 

@@ -172,3 +172,4 @@ def _await_load(resident: Resident, patience: float, watch: Watch) -> None:
                 watch.moved()
             progress.update(done, total)
             time.sleep(0.5)
+        progress.counts["loads"] = 1

@@ -89,6 +89,7 @@ class Answering:
                 )
                 for task in sorted(done, key=lambda task: task.exception() is not None):
                     await self._land(task, *self._flying.pop(task))
+                    progress.counts["written"] = self.tokens
                     progress.advance(note=f"{self.tokens / progress.seconds:,.0f} tokens/s")
                 if flushing.done() and time.monotonic() - flushed > _FLUSH_SECONDS:
                     flushing.result()

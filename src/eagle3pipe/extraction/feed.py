@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -74,7 +75,6 @@ class Feed:
         self._flying: dict[asyncio.Task[list[Sequence]], _Item] = {}
         self._failed: dict[Split, dict[str, str]] = {work.split: {} for work in works}
         self._failures_in_a_row = 0
-        self._tokens = 0
         self._answers_took = self._answers_might_take = 0  # bytes of the generated samples that have landed
         self._answered: dict[Split, list[str]] = {work.split: [] for work in works}
         self._writer = ThreadPoolExecutor(1)  # so that requests go on while the disk works
@@ -146,8 +146,8 @@ class Feed:
             for number, task in enumerate(sorted(done, key=lambda task: task.exception() is not None)):
                 if number:  # the engine must not run dry while a whole batch is written
                     waiting = next(admitting, None)
-                await self._land(task, self._flying.pop(task))
-                progress.advance(note=f"{self._tokens / progress.seconds:,.0f} tokens/s")
+                await self._land(task, self._flying.pop(task), progress.counts)
+                progress.advance(note=f"{progress.counts.total() / progress.seconds:,.0f} tokens/s")
             for split in self._packers.keys() - {
                 each.split for each in (waiting, *self._flying.values()) if each
             }:
@@ -206,7 +206,7 @@ class Feed:
         places = self._captured.places_of(stored)
         return [replace(each, states=each.states.take(places, axis=1)) for each in sequences]
 
-    async def _land(self, task: asyncio.Task[list[Sequence]], item: _Item) -> None:
+    async def _land(self, task: asyncio.Task[list[Sequence]], item: _Item, tokens: Counter[str]) -> None:
         try:
             sequences = task.result()
         except RequestFailed as error:
@@ -215,7 +215,8 @@ class Feed:
         else:
             self._failures_in_a_row = 0
         lengths = [len(sequence.input_ids) for sequence in sequences]
-        self._tokens += sum(lengths)
+        written = sum(int(each.loss_mask.sum()) for each in sequences) if item.known is None else 0
+        tokens.update(read=sum(lengths) - written, written=written)
         if item.known is None:
             self._answers_took += disk_bytes(lengths, item.split.store.layout)
             self._answers_might_take += item.size

@@ -27,7 +27,7 @@ from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
 from eagle3pipe.store.lost_answers import recover_answers
-from eagle3pipe.store.rates import timing_extraction
+from eagle3pipe.store.rates import timing_servers
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord, StageRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.watchdog import watching_stage
@@ -159,7 +159,7 @@ class Run:
         seconds = self.settings.timeouts.get("stall")
         with (
             watching_stage(name, seconds, _OWN_WAITS.get(name, 0), self.on_stall),
-            timing_extraction(self.record.folder),
+            timing_servers(self.settings),
         ):
             try:
                 return self._work(name, self._stages[name])

@@ -17,7 +17,7 @@ from eagle3pipe.engine.installed import InstalledVllm, find_vllm
 from eagle3pipe.engine.launch import Launch, given_environment
 from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine
-from eagle3pipe.engine.vllm import serving_launch
+from eagle3pipe.engine.vllm import answering_launch, serving_launch
 from eagle3pipe.engine.vllm_args import user_options
 from eagle3pipe.errors import Refusal
 from eagle3pipe.hub import HubTrouble
@@ -286,6 +286,16 @@ class Case:
         try:
             return find_engine(self.launch, self.target) if self.residents and self.extracts_here else None
         except CannotRun:
+            return None
+
+    @cached_property
+    def answering(self) -> Resident | None:
+        """The resident plain server that would write this run's answers."""
+        if not (self.residents and self.extracts_here and self.needs_vllm):
+            return None
+        try:
+            return find_engine(answering_launch(self.settings, self.target), self.target)
+        except Refusal:
             return None
 
     def holders(self, cards: list[Card]) -> list[Resident]:

@@ -7,8 +7,9 @@ from eagle3pipe.files import size_of
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import Finding, Status, worst
 from eagle3pipe.preflight.model import download_bytes, existing_parent
-from eagle3pipe.preflight.plan import bound, extraction_loads, pending, show_loads
-from eagle3pipe.preflight.volume import Volume, foresee_rounds, measure_volume
+from eagle3pipe.preflight.pace import Outlook
+from eagle3pipe.preflight.plan import bound, show_loads
+from eagle3pipe.preflight.volume import Volume, foresee_rounds, measure_volume, pending
 from eagle3pipe.target.weights import weights_folder
 from eagle3pipe.training.sizes import checkpoint_bytes
 from eagle3pipe.units import show_bytes
@@ -55,7 +56,8 @@ def _make_room(case: Case, volume: Volume, available: float) -> str:
     budget = float(f"{0.9 * available:.2g}")
     if (ahead := foresee_rounds(case, volume, budget)) is None:
         return "Free some space, put run.dir on a larger disk, or lower evaluate.max_samples."
-    loads = extraction_loads(case, ahead)
+    outlook = Outlook(case)
+    loads = outlook.loads(outlook.way, ahead)
     cost = f"{bound(volume.training)} {ahead.left} rounds" + f", {show_loads(case, loads)}" * bool(loads)
     size = show_bytes(budget).replace(" ", "")
     return f"Set shards.disk_budget={size} ({cost}), lower data.max_samples, or move run.dir."

@@ -28,7 +28,7 @@ def rank_bytes(target: Target, weights: int, width: int) -> float:
     return whole + (weights - whole) / width
 
 
-def cache_bytes_per_token(target: Target, width: int, captured: Layout) -> int:
+def cache_bytes_per_token(target: Target, width: int, captured: Layout | None) -> int:
     """On each GPU: the attention cache in bfloat16, and the captured states, which every rank keeps too."""
     config = target.text_config
     if target.uses_mla:
@@ -36,7 +36,34 @@ def cache_bytes_per_token(target: Target, width: int, captured: Layout) -> int:
     else:
         head = config.get("head_dim") or target.hidden_size // target.num_heads
         values = 2 * head * max((config.get("num_key_value_heads") or target.num_heads) // width, 1)
-    return int(2 * values * target.num_layers + captured.bytes_per_token)
+    return int(2 * values * target.num_layers + (captured.bytes_per_token if captured else 0))
+
+
+def cache_tokens(case: Case, states: bool) -> float | None:
+    """That the cache of our vLLM holds, with the captured states or without. None if that is unknown."""
+    memories, weights = [card.memory or 0 for card in case.engine_cards], None
+    with suppress(Refusal):
+        weights = weight_bytes(case.target)
+    if not (case.needs_vllm and weights and memories and all(memories)):
+        return None
+    width, memory = case.settings.engine.tensor_parallel_size, min(memories)
+    room = read_number(case.option("--gpu-memory-utilization"), _DEFAULT_SHARE) * memory
+    left = max(room - _held(case, weights) - _working(memory), 0)
+    cache = read_number(case.option("--kv-cache-memory-bytes"), 0) or left
+    return cache / cache_bytes_per_token(case.target, width, case.captured if states else None)
+
+
+def _held(case: Case, weights: int) -> float:
+    """By each GPU."""
+    stages = read_number(case.option("--pipeline-parallel-size"), 1)
+    offloaded = read_number(case.option("--cpu-offload-gb"), 0) * 2**30
+    return max(
+        rank_bytes(case.target, weights, case.settings.engine.tensor_parallel_size) / stages - offloaded, 0
+    )
+
+
+def _working(memory: float) -> float:
+    return max(_LEAST_WORKING_MEMORY, _WORKING_SHARE * memory)
 
 
 def check_memory(case: Case) -> Finding:
@@ -84,12 +111,10 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
     share = read_number(case.option("--gpu-memory-utilization"), _DEFAULT_SHARE)
     longest = case.settings.data.max_length
     length = int(read_number(case.option("--max-model-len"), longest))
-    stages = read_number(case.option("--pipeline-parallel-size"), 1)
-    offloaded = read_number(case.option("--cpu-offload-gb"), 0) * 2**30
-    held = max(rank_bytes(case.target, weights, width) / stages - offloaded, 0)
+    held = _held(case, weights)
     per_token = cache_bytes_per_token(case.target, width, case.captured)
     memory = min(card.memory or 0 for card in cards)
-    room, working = share * memory, max(_LEAST_WORKING_MEMORY, _WORKING_SHARE * memory)
+    room, working = share * memory, _working(memory)
     cache = read_number(case.option("--kv-cache-memory-bytes"), 0)
     spare = memory - held - cache if cache else room - held - length * per_token
     message = (
@@ -113,7 +138,7 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
         problems.append(
             Finding("fail", f"vLLM needs {show_bytes(room)} free on each GPU, and {listed}.", fix)
         )
-    fitting = (cache or max(room - held - working, 0)) / per_token
+    fitting = cache_tokens(case, states=True) or 0
     sequences, flying = int(fitting // longest), case.settings.engine.concurrency
     message += f" The cache holds about {fitting:,.0f} tokens, or {sequences:,} sequences of {longest:,}."
     if flying and sequences < flying:

@@ -48,6 +48,10 @@ class Part:
         return self.tokens(samples, answered) * self.token_bytes
 
 
+def pending(part: Part) -> int:
+    return part.new + part.lost
+
+
 _NOTHING = Part(0, 0, 0, 0)
 
 

@@ -37,6 +37,9 @@ class EngineSettings(Section):
     the GPUs only to prefill them."""
     answer_concurrency: PositiveInt = 8
     """Requests in flight to each server of `engine.answer_urls`."""
+    answer_first: bool | Literal["auto"] = "auto"
+    """Whether a plain vLLM writes all answers before the engine prefills them, for one more model load.
+    `auto`: if the plan finds it faster."""
     keep: bool = False
     """Leave the engine up after extraction."""
     idle_timeout: Duration = 600

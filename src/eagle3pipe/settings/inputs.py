@@ -53,6 +53,7 @@ NEUTRAL: dict[str, Any] = {
     "data.mix.responses": None,
     "draft.kind": "llama",
     "draft.window": None,
+    "engine.answer_first": False,
     "shards.dtype": "bfloat16",
     "train.finetune": False,
 }

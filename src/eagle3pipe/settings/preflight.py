@@ -11,6 +11,6 @@ class PreflightSettings(Section):
     probe_timeout: Duration = 600
     """Experimental. Longest wait for one probe, such as one start of the rehearsed trainer."""
     prefill_rate: PositiveFloat | None = None
-    """Experimental. Prefill tokens a second that the plan assumes. Default: a guess from the hardware."""
+    """Experimental. Prefill tokens a second that the plan assumes. Default: as measured, or a guess."""
     decode_rate: PositiveFloat | None = None
     """Experimental. The same for generation, over all requests in flight."""

@@ -1,52 +1,112 @@
-"""`rates.json`: how many samples the engine has given this run folder, and in how many seconds.
+"""`rates.json`: what the servers have done for this run folder, and in how many seconds.
 
 It is written as the work goes, so a kill loses little of it. It only serves estimates.
 """
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, astuple, dataclass
+from operator import add
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from eagle3pipe import progress
-from eagle3pipe.files import read_if_whole, write_json
+from eagle3pipe.files import fingerprint, read_if_whole, write_json
+
+if TYPE_CHECKING:
+    from eagle3pipe.settings import Settings
+
+# The extraction server with nothing to generate, and with something; a plain server of ours; the user's.
+Activity = Literal["prefill", "one_pass", "plain", "answer_urls", "load"]
 
 _SAVE_SECONDS = 60
+_ENGINE_SPEED = {"backend", "tensor_parallel_size", "flags", "args", "urls", "concurrency"}
+_SERVERS_SPEED = {"answer_urls", "answer_concurrency"}
 
 
-def _totals(run_dir: Path) -> tuple[float, float]:
-    stored = read_if_whole(run_dir / "rates.json") or {}
-    return stored.get("samples", 0), stored.get("seconds", 0)
+@dataclass(frozen=True)
+class Timing:
+    samples: float = 0
+    read: float = 0  # tokens that were prefilled
+    written: float = 0  # tokens that were generated
+    seconds: float = 0
+
+
+def measured_timings(settings: Settings) -> dict[Activity, Timing]:
+    """Only those of this model, served in this way."""
+    stored = _stored(settings.run_dir).get("timings", {})
+    return {
+        each: Timing(**stored[key]) for each in get_args(Activity) if (key := _key(each, settings)) in stored
+    }
 
 
 def seconds_per_sample(run_dir: Path) -> float | None:
-    samples, seconds = _totals(run_dir)
-    return seconds / samples if samples else None
+    """From a prompt to its shard, with any server that answered first."""
+    stored = _stored(run_dir)
+    timings = stored.get("timings", {})
+    answering = [each for key, each in timings.items() if key.startswith(("plain", "answer_urls"))]
+    answered = {name: sum(each[name] for each in answering) for name in ("samples", "seconds")}
+    return (
+        sum(each["seconds"] / each["samples"] for each in (stored, answered) if each.get("samples")) or None
+    )
 
 
 @contextmanager
-def timing_extraction(run_dir: Path) -> Iterator[None]:
-    samples, seconds = _totals(run_dir)
-    due = 0.0
-    if not samples:  # it may be damaged
-        (run_dir / "rates.json").unlink(missing_ok=True)
+def timing_servers(settings: Settings) -> Iterator[None]:
+    path, due = settings.run_dir / "rates.json", 0.0
+    if not (before := _stored(settings.run_dir)):  # it may be damaged
+        path.unlink(missing_ok=True)
 
     def note(work: progress.Progress) -> None:
-        nonlocal samples, seconds, due
-        if work.label != "extract" or not work.done:
-            return
-        if work.ended or time.monotonic() > due:
-            due = time.monotonic() + min(work.seconds, _SAVE_SECONDS)
+        nonlocal before, due
+        if (work.ended or time.monotonic() > due) and (activity := _activity(work, settings)):
+            now = _with(before, work, _key(activity, settings))
+            before, due = (
+                (now, 0.0) if work.ended else (before, time.monotonic() + min(work.seconds, _SAVE_SECONDS))
+            )
             with suppress(OSError):
-                write_json(
-                    run_dir / "rates.json",
-                    {"samples": samples + work.done, "seconds": seconds + work.seconds},
-                )
-        if work.ended:
-            samples, seconds = samples + work.done, seconds + work.seconds
+                write_json(path, now)
 
     progress.watchers.append(note)
     try:
         yield
     finally:
         progress.watchers.remove(note)
+
+
+def _stored(run_dir: Path) -> dict[str, Any]:
+    return read_if_whole(run_dir / "rates.json") or {}
+
+
+def _key(activity: Activity, settings: Settings) -> str:
+    names = _SERVERS_SPEED if activity == "answer_urls" else _ENGINE_SPEED
+    engine = settings.engine.model_dump(mode="json", include=names)
+    return f"{activity} {fingerprint([settings.model.path, engine])}"
+
+
+def _activity(work: progress.Progress, settings: Settings) -> Activity | None:
+    """None for other work, and while there is nothing to count."""
+    if not any(work.counts.values()):
+        return None
+    if work.label == "extract":
+        return "one_pass" if work.counts["written"] else "prefill"
+    if work.label == "answer":
+        return "answer_urls" if settings.engine.answer_urls else "plain"
+    return "load" if work.label == "load" else None
+
+
+def _with(stored: dict[str, Any], work: progress.Progress, key: str) -> dict[str, Any]:
+    timings = stored.get("timings", {})
+    earlier = Timing(**timings.get(key, {}))
+    if work.label == "load":  # a run that attaches midway sees only a part of one
+        timing = Timing(seconds=max(earlier.seconds, work.seconds))
+    else:
+        new = work.done - work.done_at_start, work.counts["read"], work.counts["written"], work.seconds
+        timing = Timing(*map(add, astuple(earlier), new))
+    if work.label == "extract":
+        samples, seconds = stored.get("samples", 0), stored.get("seconds", 0)
+        stored = stored | {"samples": samples + work.done, "seconds": seconds + work.seconds}
+    return stored | {"timings": timings | {key: asdict(timing)}}

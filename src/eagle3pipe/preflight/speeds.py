@@ -1,0 +1,163 @@
+"""How fast the run's parts work: as the user says, else as measured in its folder, else as guessed."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from eagle3pipe.engine.vllm_args import read_number
+from eagle3pipe.errors import Refusal
+from eagle3pipe.files import read_if_whole
+from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.memory import cache_tokens
+from eagle3pipe.preflight.model import weight_bytes
+from eagle3pipe.preflight.volume import Part
+from eagle3pipe.store.metrics import latest_rate
+from eagle3pipe.store.rates import Activity, Timing, measured_timings
+
+Way = Literal["one_pass", "plain", "answer_urls"]  # who generates: see `rates.Activity`
+
+# Rough figures for a first estimate. Those of the engine come from reports of Kimi-K2.5 on eight SM120 cards.
+_LOAD_BYTES_A_SECOND = 550e6
+_PREFILL_FLOPS_OF_A_GPU = 72e12
+_STEP_TOKENS, _STREAM_TOKENS = 217, 1.8  # a decoding step, and each stream in it, cost a prefill of so many
+_EXTRACTION_STEP = 1.15  # times a plain server's, which has full CUDA graphs
+_TRAINING_FLOPS_OF_A_GPU = 150e12
+_START_SECONDS = 30
+_FLOPS_OF_A_CORE = 18e9
+_FASTEST_PREFILL = 50_000  # tokens a second; small models are bound by other things than arithmetic
+_VLLM_STREAMS = 256  # without --max-num-seqs
+_FEWEST_SAMPLES = 16  # fewer leave a server so idle that their time says nothing
+_NO_MATTER_TO_SPEED = ("epochs", "max_steps", "lr", "warmup", "seed", "weight_decay")  # of `train`
+
+
+@dataclass(frozen=True)
+class Speed:
+    rate: float  # tokens a second
+    measured: bool = False
+
+
+@dataclass(frozen=True)
+class ServerSpeeds:
+    prefill: Speed
+    decode: dict[Way, Speed]
+
+
+def server_speeds(case: Case, answered: Part, way: Way) -> ServerSpeeds:
+    """For samples like `answered`. `preflight.decode_rate` is taken to be that of `way`.
+
+    What has not been measured keeps its guessed proportion to what has.
+    """
+    given, guess = case.settings.preflight, _guess_prefill(case)
+    timings = {
+        name: each
+        for name, each in measured_timings(case.settings).items()
+        if each.samples >= _FEWEST_SAMPLES
+    }
+    shares = _decode_shares(case, answered)
+
+    def prefill_implied(timing: Timing, share: float) -> float:
+        return (timing.read + timing.written / share) / timing.seconds
+
+    telling: dict[Activity, float] = {"prefill": 1, "one_pass": shares["one_pass"], "plain": shares["plain"]}
+    implied = [prefill_implied(timings[each], share) for each, share in telling.items() if each in timings]
+    base = implied[0] if implied else given.prefill_rate or guess
+    prefill = (
+        Speed(given.prefill_rate)
+        if given.prefill_rate
+        else Speed(base, "prefill" in timings or "one_pass" in timings)
+    )
+    own: dict[Way, Speed] = {}
+    for each in shares.keys() & timings.keys():
+        timing = timings[each]
+        generating = max(timing.seconds - timing.read / base, timing.seconds / 10)
+        own[each] = Speed(timing.written / generating, True)
+    unit = next((own[each].rate / shares[each] for each in ("plain", "one_pass") if each in own), base)
+    decode = {each: own.get(each) or Speed(_rounded(unit * share)) for each, share in shares.items()}
+    if given.decode_rate:
+        factor = given.decode_rate / decode[way].rate
+        decode = {each: Speed(speed.rate * factor) for each, speed in decode.items()}
+    return ServerSpeeds(prefill, decode)
+
+
+def load_seconds(case: Case) -> float | None:
+    if timing := measured_timings(case.settings).get("load"):
+        return timing.seconds
+    with suppress(Refusal):  # for `weights` to report
+        size = weight_bytes(case.target)
+        return size and _START_SECONDS + size / _LOAD_BYTES_A_SECOND
+    return None
+
+
+def training_speed(case: Case) -> Speed:
+    """As measured by the latest training of the same draft with the same steps, such as a pilot run."""
+    settings, train = case.settings, case.settings.train
+    ours = _deciding_speed(settings.model_dump(mode="json"))
+    jobs = sorted(settings.run_dir.glob("checkpoints/*/job.json"), key=lambda path: path.stat().st_mtime)
+    for path in reversed(jobs):
+        theirs = _deciding_speed((read_if_whole(path) or {}).get("settings", {}))
+        if theirs and theirs.items() <= ours.items() and (rate := latest_rate(path.parent)):
+            return Speed(rate, True)
+    flops = _flops(len(case.train_cards), _TRAINING_FLOPS_OF_A_GPU) * train.nnodes
+    return Speed(flops / (6 * case.shape.parameters(case.target.hidden_size) * train.ttt_steps))
+
+
+def _deciding_speed(settings: dict[str, Any]) -> dict[str, Any]:
+    found = {
+        f"{section}.{name}": value
+        for section in ("train", "draft")
+        for name, value in settings.get(section, {}).items()
+    }
+    found |= {"model.path": settings["model"]["path"]} if "model" in settings else {}
+    return {
+        name: value for name, value in found.items() if name.removeprefix("train.") not in _NO_MATTER_TO_SPEED
+    }
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
+
+
+def _flops(gpus: int, each: float) -> float:
+    return gpus * each or len(os.sched_getaffinity(0)) * _FLOPS_OF_A_CORE
+
+
+def _engine_gpus(case: Case) -> int:
+    engine = case.settings.engine
+    return len(engine.urls) * engine.tensor_parallel_size or len(case.engine_cards)
+
+
+def _guess_prefill(case: Case) -> float:
+    """From the parameters that one token passes through."""
+    target, config = case.target, case.target.text_config
+    inner = config.get("intermediate_size") or 4 * target.hidden_size
+    if experts := config.get("num_experts_per_tok"):
+        inner = (config.get("moe_intermediate_size") or inner) * (
+            experts + (config.get("n_shared_experts") or 0)
+        )
+    active = target.num_layers * target.hidden_size * (4 * target.hidden_size + 3 * inner)
+    return _rounded(min(_flops(_engine_gpus(case), _PREFILL_FLOPS_OF_A_GPU) / (2 * active), _FASTEST_PREFILL))
+
+
+def _decode_shares(case: Case, answered: Part) -> dict[Way, float]:
+    """Each way's rate of generation, as a share of the engine's rate of prefill."""
+    engine = case.settings.engine
+    if not _engine_gpus(case):
+        return {"one_pass": 1 / 3, "plain": 1 / 3, "answer_urls": 1 / 3}
+    in_flight = max(answered.given + answered.written / 2, 1)
+    most = min(read_number(case.option("--max-num-seqs"), _VLLM_STREAMS), engine.concurrency or math.inf)
+
+    def streams(states: bool) -> float:
+        cache = cache_tokens(case, states)
+        return min(most, engine.fixed_concurrency if cache is None else cache / in_flight)
+
+    def share(count: float) -> float:
+        count = max(min(count, answered.samples), 1)
+        return count / (_STEP_TOKENS + _STREAM_TOKENS * count)
+
+    return {
+        "one_pass": share(streams(True)) / _EXTRACTION_STEP,
+        "plain": share(streams(False)),
+        "answer_urls": share(engine.answer_concurrency) * max(len(engine.answer_urls), 1),
+    }
