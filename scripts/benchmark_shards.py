@@ -1,9 +1,10 @@
 """Can extraction keep up with any engine? Its whole client side, at Kimi's width, against plain writes.
 
-    .venv/bin/python scripts/benchmark_shards.py [--folder DIR] [--gigabytes 2]
+    .venv/bin/python scripts/benchmark_shards.py [--folder DIR] [--gigabytes 2] [--dtype fp8]
 
 The source costs nothing: a server that answers each request with a new link to one ready file in /dev/shm.
 From there on it is the real code: HTTP, the checks of each sample, checksums, shards and their records.
+Sizes and rates count the states as the engine gives them, in bfloat16.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,7 +35,7 @@ from eagle3pipe.engine.pool import Pool
 from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.extraction.work import Work
 from eagle3pipe.settings.engine import EngineSettings
-from eagle3pipe.states import Layout
+from eagle3pipe.states import Dtype, Layout
 from eagle3pipe.store.answers import Answers
 from eagle3pipe.store.samples import SampleSet, SampleWriter, pack
 from eagle3pipe.store.shards import ShardStore
@@ -89,24 +91,29 @@ def write_plainly(folder: Path, samples: int, _url: str) -> float:
     return time.perf_counter() - began
 
 
-def extract(folder: Path, samples: int, url: str) -> float:
+def extract(dtype: Dtype, folder: Path, samples: int, url: str) -> float:
+    if dtype == "fp8":
+        import torch  # noqa: F401, as the canary has by then
     writer, sample = SampleWriter(folder / "samples"), pack(list(range(TOKENS)), [1] * TOKENS, "")
     for row in range(samples):
         writer.add(replace(sample, id=f"{row:032x}"), "benchmark", row, False)
     writer.finish({"summary": {}, "first_rejections": {}, "stop_token_ids": [], "tokenizer_probe": ["", []]})
-    store = ShardStore.of(folder / "shards/all", Layout([2, 30, 58, 61], WIDTH), "", "")
+    captured = Layout([2, 30, 58, 61], WIDTH)
+    store = ShardStore.of(folder / "shards/all", replace(captured, dtype=dtype), "", "")
     split = Split(
         SampleSet(folder / "samples"), False, Sampling(TOKENS, 1), Answers(folder / "answers"), store
     )
 
     async def feed() -> None:
-        client, engine = Client(url, None, 600, store.layout), EngineSettings(concurrency=8)
+        client, engine = Client(url, None, 600, captured), EngineSettings(concurrency=8)
         # A prefill has one token's log-probabilities to check, so leaving out the head saves next to nothing.
         head = SimpleNamespace(logprob_errors=lambda _: np.empty((0, 2)))
         canary = Canary(head, Likeness(store.layout.layer_ids, np.zeros(4), engine.min_cosine))
         works = [Work(split, [], split.ids)]
         async with client:
-            await Feed(Pool([client], [0]), works, engine, SHARD_TOKENS, lambda *_: None, canary).run()
+            await Feed(
+                Pool([client], [0]), works, engine, SHARD_TOKENS, lambda *_: None, canary, captured
+            ).run()
 
     began = time.perf_counter()
     asyncio.run(feed())
@@ -136,10 +143,10 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure")
-    parser.add_argument(
-        "--gigabytes", type=float, default=2, help="of the small runs; the large one has ten times"
-    )
+    parser.add_argument("--gigabytes", type=float, default=2, help="of the small runs")
     parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--large", type=int, default=10, help="times the size of the small runs; 0 for none")
+    parser.add_argument("--dtype", choices=["bfloat16", "fp8"], default="bfloat16", help="of the shards")
     options = parser.parse_args()
     samples, fresh = round(options.gigabytes * 1e9 / SAMPLE_BYTES), multiprocessing.get_context("spawn")
     with (
@@ -149,9 +156,11 @@ def main() -> None:
         apart.submit(save_states, Path(handover, "ready.safetensors")).result()
         url, ratios = serve(Path(handover, "ready.safetensors")), []
         print("| data | plain writes | shards | ratio | peak memory |\n| --- | --- | --- | --- | --- |")
-        for count in [samples] * options.pairs + [10 * samples]:
+        for count in [samples] * options.pairs + [options.large * samples] * bool(options.large):
             plain, _ = apart.submit(measure, write_plainly, options.folder, count, url).result()
-            ours, memory = apart.submit(measure, extract, options.folder, count, url).result()
+            ours, memory = apart.submit(
+                measure, partial(extract, options.dtype), options.folder, count, url
+            ).result()
             ratios.append(ours / plain)
             row = (
                 f"{count * SAMPLE_BYTES / 1e9:.0f} GB | {plain:.0f} MB/s | {ours:.0f} MB/s | {ratios[-1]:.0%}"
