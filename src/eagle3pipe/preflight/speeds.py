@@ -49,36 +49,37 @@ def server_speeds(case: Case, answered: Part, way: Way) -> ServerSpeeds:
 
     What has not been measured keeps its guessed proportion to what has.
     """
-    given, guess = case.settings.preflight, _guess_prefill(case)
-    timings = {
-        name: each
-        for name, each in measured_timings(case.settings).items()
-        if each.samples >= _FEWEST_SAMPLES
+    given, shares = case.settings.preflight, _decode_shares(case, answered)
+    measured = measured_timings(case.settings)
+    timings = {name: each for name, each in measured.items() if each.samples >= _FEWEST_SAMPLES}
+    prefill = _measured_prefill(timings, shares) or Speed(given.prefill_rate or _guess_prefill(case))
+    own = {
+        each: speed
+        for each, share in shares.items()
+        if each in timings and (speed := _measured_decoding(timings[each], prefill.rate, share))
     }
-    shares = _decode_shares(case, answered)
-
-    def prefill_implied(timing: Timing, share: float) -> float:
-        return (timing.read + timing.written / share) / timing.seconds
-
-    telling: dict[Activity, float] = {"prefill": 1, "one_pass": shares["one_pass"], "plain": shares["plain"]}
-    implied = [prefill_implied(timings[each], share) for each, share in telling.items() if each in timings]
-    base = implied[0] if implied else given.prefill_rate or guess
-    prefill = (
-        Speed(given.prefill_rate)
-        if given.prefill_rate
-        else Speed(base, "prefill" in timings or "one_pass" in timings)
+    unit = next(
+        (own[each].rate / shares[each] for each in ("plain", "one_pass") if each in own), prefill.rate
     )
-    own: dict[Way, Speed] = {}
-    for each in shares.keys() & timings.keys():
-        timing = timings[each]
-        generating = max(timing.seconds - timing.read / base, timing.seconds / 10)
-        own[each] = Speed(timing.written / generating, True)
-    unit = next((own[each].rate / shares[each] for each in ("plain", "one_pass") if each in own), base)
     decode = {each: own.get(each) or Speed(_rounded(unit * share)) for each, share in shares.items()}
     if given.decode_rate:
         factor = given.decode_rate / decode[way].rate
         decode = {each: Speed(speed.rate * factor) for each, speed in decode.items()}
-    return ServerSpeeds(prefill, decode)
+    return ServerSpeeds(Speed(given.prefill_rate) if given.prefill_rate else prefill, decode)
+
+
+def _measured_prefill(timings: dict[Activity, Timing], shares: dict[Way, float]) -> Speed | None:
+    """Of passes that only prefilled; else the rate that explains the time of those that also generated."""
+    if timing := timings.get("prefill") or timings.get("one_pass"):
+        return Speed((timing.read + timing.written / shares["one_pass"]) / timing.seconds, True)
+    return None
+
+
+def _measured_decoding(timing: Timing, prefill: float, share: float) -> Speed | None:
+    """None if so little was generated that the prefill's time hides it."""
+    generating = timing.seconds - timing.read / prefill
+    tells = generating > timing.seconds / 10 and timing.written / share > timing.read / 10
+    return Speed(timing.written / generating, True) if tells else None
 
 
 def load_seconds(case: Case) -> float | None:
