@@ -58,8 +58,9 @@ CONFIG: dict[str, Any] = {
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {
-            "experts": {
+            "group_0": {
                 "targets": ["Linear"],
+                "input_activations": None,
                 "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32},
             }
         },

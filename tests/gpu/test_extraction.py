@@ -17,9 +17,7 @@ pytestmark = needs_gpu_and_vllm
 def test_the_states_are_those_of_transformers(tmp_path, monkeypatch, answer_first):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     way = [f"engine.answer_first={answer_first}", f"engine.flags.enforce_eager={answer_first}"]
-    settings = load_settings(
-        [*small_job(tmp_path), *way, CRAMPED, "engine.concurrency=null", "until=extract"]
-    )
+    settings = load_settings([*small_job(tmp_path), *way, CRAMPED, "engine.concurrency=null"])
     with hold(settings.run_dir) as record:
         run = Run(settings, record)
         for stage in ("prepare", "fetch", "extract"):
