@@ -1,7 +1,11 @@
 """Answering first: a plain vLLM of our own writes all answers, and then gives way to the extraction."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from eagle3pipe.engine import canary
 from eagle3pipe.engine.appetite import following
+from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.engine.registry import Resident
@@ -22,18 +26,24 @@ from eagle3pipe.watchdog import Watch
 
 def answer_first(settings: Settings, target: Target, splits: list[Split], next_prompt: NextPrompt) -> None:
     """The server is resident like any engine, so a failure leaves it up."""
-    launch = answering_launch(settings, target)
-    if find_engine(launch, target) is None:
-        download_weights(target)
-        require_unchanged(target)
-    with use_engine(launch, target, settings.engine, settings.run_dir) as server:
+    with taking_turns(settings, target, answering=True) as server:
         answer_on(server, settings.engine, splits, next_prompt)
 
 
-def make_way(settings: Settings, target: Target) -> None:
-    """For the engine that extracts. Also after a run that was killed when its answers were complete."""
-    if server := find_engine(answering_launch(settings, target), target):
-        release(server)
+@contextmanager
+def taking_turns(settings: Settings, target: Target, answering: bool) -> Iterator[Resident]:
+    """One of the run's two servers, on the GPUs that the other may still hold."""
+    launches = [launch_for(settings, target)]
+    if settings.engine.backend == "vllm":
+        launches.append(answering_launch(settings, target))
+    launch = launches.pop(answering)
+    if find_engine(launch, target) is None:
+        download_weights(target)  # only a moved run folder has anything left to fetch here
+        require_unchanged(target)
+        for other in filter(None, (find_engine(each, target) for each in launches)):
+            release(other)
+    with use_engine(launch, target, settings.engine, settings.run_dir) as server:
+        yield server
 
 
 def answer_on(server: Resident, engine: EngineSettings, splits: list[Split], next_prompt: NextPrompt) -> None:

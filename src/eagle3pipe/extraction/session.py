@@ -18,10 +18,11 @@ from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import EngineStuck, Pool
 from eagle3pipe.engine.registry import Resident, registered
-from eagle3pipe.engine.resident import find_engine, release, use_engine
+from eagle3pipe.engine.resident import find_engine, release
 from eagle3pipe.engine.stalls import no_replica, working_with
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.feed import Feed
+from eagle3pipe.extraction.plain_engine import taking_turns
 from eagle3pipe.extraction.work import Work
 from eagle3pipe.files import write_json
 from eagle3pipe.interrupts import run_async
@@ -32,8 +33,6 @@ from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.split import Split
 from eagle3pipe.target.facts import Target
-from eagle3pipe.target.resolve import require_unchanged
-from eagle3pipe.target.weights import download_weights
 from eagle3pipe.watchdog import Watch
 
 log = logging.getLogger(__name__)
@@ -107,13 +106,8 @@ class Engines:
             self._proven &= set(up)
             return up, os.environ.get("VLLM_API_KEY")
         if self._resident is None:
-            launch = launch_for(self._settings, self._target)
-            if find_engine(launch, self._target) is None:
-                download_weights(self._target)  # only a moved run folder has anything left to fetch here
-                require_unchanged(self._target)
-            self._resident = self._attachment.enter_context(
-                use_engine(launch, self._target, engine, self._settings.run_dir)
-            )
+            turn = taking_turns(self._settings, self._target, answering=False)
+            self._resident = self._attachment.enter_context(turn)
         return [self._resident.url], self._resident.key
 
     async def _extract(self, urls: list[str], key: str | None, works: list[Work], watch: Watch) -> None:

@@ -73,7 +73,8 @@ def _too_few(case: Case) -> list[Finding]:
 def _conflicts(case: Case) -> list[Finding]:
     settings, problems = case.settings, []
     for other in case.holders(case.engine_cards + case.train_cards):
-        if other.server.alive and other != case.attached and isinstance(case.resolution, Target):
+        ours = other in (case.attached, case.answering)
+        if other.server.alive and not ours and isinstance(case.resolution, Target):
             blocks = case.extracts_here and not case.attached and other in case.holders(case.engine_cards)
             if blocks or other.id not in loads_of(settings.run_dir):  # else this run stops it
                 problems.append(replace(refused(other.in_the_way()), status="fail" if blocks else "warn"))
