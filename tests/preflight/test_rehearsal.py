@@ -22,8 +22,9 @@ SERVER = """
     import numpy as np
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer
-    connector = json.loads(sys.argv[sys.argv.index("--kv-transfer-config") + 1])
-    folder = connector["kv_connector_extra_config"]["shared_storage_path"]
+    plain = "--kv-transfer-config" not in sys.argv
+    connector = plain or json.loads(sys.argv[sys.argv.index("--kv-transfer-config") + 1])
+    folder = plain or connector["kv_connector_extra_config"]["shared_storage_path"]
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self, reply={"data": [{"id": "target"}]}):
             self.send_response(200)
@@ -38,9 +39,11 @@ SERVER = """
             tokens = np.array(request["prompt"] + answer[:-1])
             states = np.random.rand(len(tokens), 4, 64).astype("float32")
             FAULT
+            choice = {"token_ids": answer, "finish_reason": "length"}
+            if plain:
+                return self.do_GET({"choices": [choice]})
             path = f"{folder}/{uuid.uuid4()}.safetensors"
             save_file({"token_ids": tokens, "hidden_states": states}, path)
-            choice = {"token_ids": answer, "finish_reason": "length"}
             self.do_GET({"choices": [choice], "kv_transfer_params": {"hidden_states_path": path}})
     HTTPServer.request_queue_size = 128
     HTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
@@ -132,3 +135,13 @@ def test_ranks_that_hang_are_ended_without_waiting_for_a_checkpoint(bench, monke
     check = bench.run()["train_step"]
     assert (check.status, "preflight.probe_timeout" in check.message) == ("fail", True)
     assert not Mark("training", f"0:{training_folder(bench.folder / 'run/rehearsal.partial')}").processes()
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [("pass", "pass", "first as a plain server"), (f"plain and {DIES}", "fail", "no kernel image")],
+)
+def test_a_plain_server_that_is_to_answer_first_is_rehearsed_too(bench, fault, status, words):
+    check = with_server(bench, fault).set(engine__answer_first=True).run()["rehearsal"]
+    assert check.status == status and words in check.message
+    assert registered() == []

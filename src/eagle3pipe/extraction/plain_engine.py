@@ -1,17 +1,12 @@
 """Answering first: a plain vLLM of our own writes all answers, and then gives way to the extraction."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from eagle3pipe.engine import canary
 from eagle3pipe.engine.appetite import following
-from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client
+from eagle3pipe.engine.own_servers import taking_turns
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.engine.registry import Resident
-from eagle3pipe.engine.resident import find_engine, release, use_engine
 from eagle3pipe.engine.stalls import working_with
-from eagle3pipe.engine.vllm import answering_launch
 from eagle3pipe.extraction.answering import Answering
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.interrupts import run_async
@@ -19,8 +14,6 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.split import Split
 from eagle3pipe.target.facts import Target
-from eagle3pipe.target.resolve import require_unchanged
-from eagle3pipe.target.weights import download_weights
 from eagle3pipe.watchdog import Watch
 
 
@@ -28,22 +21,6 @@ def answer_first(settings: Settings, target: Target, splits: list[Split], next_p
     """The server is resident like any engine, so a failure leaves it up."""
     with taking_turns(settings, target, answering=True) as server:
         answer_on(server, settings.engine, splits, next_prompt)
-
-
-@contextmanager
-def taking_turns(settings: Settings, target: Target, answering: bool) -> Iterator[Resident]:
-    """One of the run's two servers, on the GPUs that the other may still hold."""
-    launches = [launch_for(settings, target)]
-    if settings.engine.backend == "vllm":
-        launches.append(answering_launch(settings, target))
-    launch = launches.pop(answering)
-    if find_engine(launch, target) is None:
-        download_weights(target)  # only a moved run folder has anything left to fetch here
-        require_unchanged(target)
-        for other in filter(None, (find_engine(each, target) for each in launches)):
-            release(other)
-    with use_engine(launch, target, settings.engine, settings.run_dir) as server:
-        yield server
 
 
 def answer_on(server: Resident, engine: EngineSettings, splits: list[Split], next_prompt: NextPrompt) -> None:

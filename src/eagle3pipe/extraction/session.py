@@ -16,13 +16,13 @@ from eagle3pipe.engine.client import Client, Request, healthy
 from eagle3pipe.engine.handover import keep_swept
 from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.logits import Head
+from eagle3pipe.engine.own_servers import taking_turns
 from eagle3pipe.engine.pool import EngineStuck, Pool
 from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine, release
 from eagle3pipe.engine.stalls import no_replica, working_with
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.feed import Feed
-from eagle3pipe.extraction.plain_engine import taking_turns
 from eagle3pipe.extraction.work import Work
 from eagle3pipe.files import write_json
 from eagle3pipe.interrupts import run_async

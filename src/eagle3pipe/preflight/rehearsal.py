@@ -8,30 +8,30 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.chat import load_chat
 from eagle3pipe.engine import canary
-from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client, Request, RequestFailed, healthy
 from eagle3pipe.engine.handover import BadValues
 from eagle3pipe.engine.installed import engine_python
 from eagle3pipe.engine.likeness import Likeness
 from eagle3pipe.engine.log_tail import why_it_died
 from eagle3pipe.engine.logits import Head
+from eagle3pipe.engine.own_servers import taking_turns
 from eagle3pipe.engine.pool import EngineLost
 from eagle3pipe.engine.registry import Resident, registered
-from eagle3pipe.engine.resident import use_engine
-from eagle3pipe.errors import Explained, StageFailure
+from eagle3pipe.errors import Explained, Refusal, StageFailure
 from eagle3pipe.files import PARTIAL, remove
 from eagle3pipe.interrupts import run_async
 from eagle3pipe.preflight.builds import own_torch
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding
 from eagle3pipe.preflight.children import Reply, failed, gpu_setup, locate, remembered, source_digest
+from eagle3pipe.preflight.pace import answers_first
 from eagle3pipe.preflight.training import draft_inputs, has_begun
 from eagle3pipe.settings import Settings
 from eagle3pipe.states import DRAFT_LAYERS
@@ -120,10 +120,13 @@ def check_rehearsal(case: Case) -> Finding:
         if case.attached or case.holders(case.engine_cards):
             raise CannotRun("Our resident engine fills the GPUs.")
         with _scratch(case) as scratch:
-            return _rehearse_engine(*_cut_down(settings, case.target, scratch))
+            return _rehearse_servers(*_cut_down(settings, case.target, scratch), plain)
 
+    plain = False
+    with suppress(Refusal, CannotRun):  # for `plan` to report
+        plain = answers_first(case)
     installed = locate(case, engine_python(settings.engine), case.engine_env, [])["installed"]
-    requests = [settings.data.temperature, settings.data.top_p, settings.engine.fixed_concurrency]
+    requests = [settings.data.temperature, settings.data.top_p, settings.engine.fixed_concurrency, plain]
     software = [installed, source_digest("engine"), gpu_setup(case, case.engine_env)]
     return remembered(
         "rehearsal", [case.launch.command, case.target.fingerprint, requests, software], rehearse
@@ -156,23 +159,24 @@ def _fewer_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
     return cut
 
 
-def _rehearse_engine(settings: Settings, target: Target) -> Finding:
+def _rehearse_servers(settings: Settings, target: Target, plain: bool) -> Finding:
     started, came_up = time.monotonic(), f"vLLM started with {_LAYERS} layers of dummy weights"
     try:
-        with use_engine(launch_for(settings, target), target, settings.engine) as resident:
-            try:
-                run_async(_make_requests(resident, settings, target))
-            except (RequestFailed, EngineLost, TimeoutError) as error:
-                if isinstance(error.__cause__, BadValues):  # dummy weights promise nothing about values
-                    message = f"{came_up}, but {error}, so the canary's requests were not rehearsed."
-                    return Finding("warn", message, "If the real weights do the same, try other kernels.")
-                raise _why_requests_failed(resident, error) from error
+        for answering in [True] * plain + [False]:
+            with taking_turns(settings, target, answering) as resident:
+                try:
+                    run_async(_make_requests(resident, settings, target))
+                except (RequestFailed, EngineLost, TimeoutError) as error:
+                    if isinstance(error.__cause__, BadValues):  # dummy weights promise nothing about values
+                        message = f"{came_up}, but {error}, so the canary's requests were not rehearsed."
+                        return Finding("warn", message, "If the real weights do the same, try other kernels.")
+                    raise _why_requests_failed(resident, error) from error
     except StageFailure as failure:
         return Finding("fail", str(failure), f"The real load would fail alike. See {failure.log}.")
     return Finding(
         "pass",
-        f"{came_up}, and gave the states of the longest sample, a full batch and the canary's requests in "
-        f"{show_duration(time.monotonic() - started)}.",
+        f"{came_up}, {'first as a plain server, ' * plain}and gave the states of the longest sample, a full "
+        f"batch and the canary's requests in {show_duration(time.monotonic() - started)}.",
     )
 
 
@@ -182,7 +186,7 @@ def _why_requests_failed(resident: Resident, error: Exception) -> StageFailure:
             "The engine started, and gave no answer in preflight.probe_timeout.", log=resident.log
         )
     if isinstance(error, RequestFailed) and healthy(resident.url):
-        return StageFailure(f"The engine started, and extraction failed: {error}.", log=resident.log)
+        return StageFailure(f"The engine started, and a request failed: {error}.", log=resident.log)
     resident.await_last_words()
     return why_it_died(resident.log, "The engine died at its first requests")
 
@@ -203,7 +207,9 @@ async def _make_requests(resident: Resident, settings: Settings, target: Target)
     ):
         await canary.check_tokenizer(client, probe)
         sampled = [Request(each, canary.ANSWER_TOKENS, data.temperature, data.top_p) for each in prompts]
-        await client.complete(Request(longest, canary.ANSWER_TOKENS))
-        await asyncio.gather(*map(client.complete, sampled))
-        few = prompts[-canary.PROMPTS :]
-        await canary.Canary(head, likeness).examine(client, few, [], data.temperature, data.top_p)
+        ask = client.complete if resident.handover else client.answer
+        await ask(Request(longest, canary.ANSWER_TOKENS))
+        await asyncio.gather(*map(ask, sampled))
+        if resident.handover:
+            few = prompts[-canary.PROMPTS :]
+            await canary.Canary(head, likeness).examine(client, few, [], data.temperature, data.top_p)
