@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from eagle3pipe.errors import Explained, Lacking, Refusal, StageFailure, Stalled
+from eagle3pipe.extraction.plain_engine import answer_first
 from eagle3pipe.files import write_json
 from eagle3pipe.hub import HubTrouble, patiently
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
@@ -22,6 +23,7 @@ from eagle3pipe.pipeline.stage import Stage
 from eagle3pipe.pipeline.stages import STAGE_TYPES
 from eagle3pipe.preflight.case import Case, Demand, Forecast, Prepared
 from eagle3pipe.preflight.check import Check
+from eagle3pipe.preflight.pace import answers_first
 from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
@@ -30,6 +32,7 @@ from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.rates import timing_servers
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord, StageRecord
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.watchdog import watching_stage
 
 log = logging.getLogger(__name__)
@@ -205,11 +208,21 @@ class Run:
 
     def _work_to_the_end(self, stage: Stage) -> None:
         try:
+            if stage is self._stages["extract"]:
+                self._answer_first()
             stage.work()
         except Lacking as lacking:
             log.warning("%s So %s runs again.", lacking.cause, lacking.stage)
             self._stages[lacking.stage].work()
             stage.work()
+
+    def _answer_first(self) -> None:
+        """On a plain server of our own, if the plan has chosen that way."""
+        at = self.artifacts
+        if self.settings.engine.backend == "vllm" and lack_answers(at.splits):
+            remaining = self.remaining_stages(self.foresee())
+            if answers_first(self._case([name for name in remaining if name in self.stage_names])):
+                answer_first(self.settings, at.target, at.splits, at.next_prompt)
 
     def note_artifacts(self, name: StageName) -> None:
         """Make them the stage's current ones, for `status` and `clean`."""
