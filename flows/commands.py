@@ -84,6 +84,8 @@ def status(options: Namespace) -> int:
         f"\n{found['samples']:,} samples and {found['tokens']:,} tokens extracted; "
         f"training step {found['step']:,}; model loads: {found['engine_loads']}"
     )
+    if (answers := found["answers"]) and found["stages"]["extract"] != "done":
+        say(f"{answers['done']:,} of {answers['total']:,} samples answered before extraction")
     return 0
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from eagle3pipe.children import Child, Mark
 from eagle3pipe.engine.registry import in_use, list_engines
-from eagle3pipe.errors import Refusal, StageFailure
+from eagle3pipe.errors import CardsTaken, Refusal, StageFailure
 from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run, explaining
@@ -142,6 +142,10 @@ def _run_one(
         say(f"Log: {log_path(settings)}" + (f" and {failure.log}" if failure.log else ""), to=errors)
         _say_how_to_resume(settings)
         return 1, stage
+    except CardsTaken as taken:
+        say(str(taken), "bold yellow", errors)
+        _say_how_to_resume(settings)
+        return 2, stage
     except Refusal as refusal:
         say(str(refusal), "bold red", errors)
         _say_what_is_running(settings)

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from eagle3pipe.children import Child, Mark
-from eagle3pipe.errors import Stalled
+from eagle3pipe.errors import CardsTaken, Stalled
 from eagle3pipe.settings import Settings
 from flows.console import plain
 
@@ -75,6 +75,8 @@ class Owner:
             self._untold.unlink()
         if error is None:
             self._tell("success", "has finished", self.result, last=True)
+        elif isinstance(error, CardsTaken):
+            self._tell("info", "needs the GPUs", str(error), last=True)
         elif isinstance(error, KeyboardInterrupt):
             self._tell(
                 "info",

@@ -12,7 +12,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
-from eagle3pipe.errors import Explained, StageFailure
+from eagle3pipe.errors import CardsTaken, Explained, StageFailure
 from eagle3pipe.interrupts import left_when
 from eagle3pipe.pipeline.report.findings import Findings
 from eagle3pipe.pipeline.report.page import write_report
@@ -105,6 +105,8 @@ def run_stages(run: Run, outcome: Outcome, varied: str = "") -> State:
             for name in run.stage_names:
                 outcome.stage = name
                 state = _stage_task(name, run, monitor, outcome)(wait_for=previous, return_state=True)
+                if isinstance(outcome.error, CardsTaken):
+                    return _needs_gpus(outcome.error)
                 if not state.is_completed():
                     outcome.error = outcome.error or StageFailure(str(state.message))
                     return Failed(message=plain(f"{name}: {outcome.error}"))
@@ -123,6 +125,10 @@ def run_stages(run: Run, outcome: Outcome, varied: str = "") -> State:
         finally:
             outcome.ended = time.monotonic()
     return Completed()
+
+
+def _needs_gpus(taken: CardsTaken) -> State:
+    return Cancelled(name="Needs GPUs", message=plain(str(taken)))
 
 
 def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -> Callable[..., State]:
@@ -155,6 +161,9 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
                 worked = run.run_stage(name)
                 if name == "evaluate":
                     write_report(run)
+            except CardsTaken as taken:
+                outcome.error = taken
+                return _needs_gpus(taken)
             except Exception as error:
                 failed(explained(error, settings))
                 raise StageFailure(plain(str(outcome.error))) from None

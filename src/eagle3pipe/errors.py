@@ -20,6 +20,10 @@ class Refusal(Explained):
     """The input is wrong, so trying again cannot help. Exit status 2, never retried."""
 
 
+class CardsTaken(Refusal):
+    """Nothing is wrong, but the run cannot go on until the user frees the GPUs."""
+
+
 class StageFailure(Explained):
     """Work failed for a cause that we can name. Exit status 1, after the stage's retries."""
 

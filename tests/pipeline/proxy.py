@@ -15,9 +15,8 @@ from eagle3pipe.engine.resident import use_engine
 
 
 @contextmanager
-def proxied(job, spoil, launch=None):
-    """Yields the job with `engine.urls`. `spoil(request, reply)` may change the reply, or return a status."""
-    settings, target = job.settings(), job.artifacts().target
+def relaying(url, key, spoil):
+    """Yields the relay's address. `spoil(request, reply)` may change the reply, or return a status."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -37,21 +36,27 @@ def proxied(job, spoil, launch=None):
     class Server(ThreadingHTTPServer):
         request_queue_size = 256
 
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     with (
-        use_engine(launch or launch_for(settings, target), target, settings.engine) as engine,
-        httpx.Client(
-            base_url=engine.url,
-            headers={"Authorization": f"Bearer {engine.key}", "Content-Type": "application/json"},
-            timeout=None,
-            trust_env=False,
-        ) as client,
+        httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as client,
         Server(("127.0.0.1", 0), Handler) as server,
     ):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield job.but(f"engine.urls=['http://127.0.0.1:{server.server_port}']")
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextmanager
+def proxied(job, spoil, launch=None, setting="engine.urls"):
+    """Yields the job with that setting, which leads to its engine through `relaying`."""
+    settings, target = job.settings(), job.artifacts().target
+    with (
+        use_engine(launch or launch_for(settings, target), target, settings.engine) as engine,
+        relaying(engine.url, engine.key, spoil) as url,
+    ):
+        yield job.but(f"{setting}=['{url}']")
 
 
 def change_states(reply, change):

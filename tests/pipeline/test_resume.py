@@ -190,7 +190,7 @@ def test_status_counts_what_is_stored(job, command):
         for each in split.store.sequences(split.ids)
     )
     found = json.loads(command("status", job.folder, "--json")[1])
-    assert list(found) == ["stages", "engine_loads", "samples", "tokens", "step"]
+    assert list(found) == ["stages", "engine_loads", "samples", "tokens", "step", "answers"]
     assert [found["stages"][name] for name in ALL] == ["done"] * 6
     assert (found["samples"], found["tokens"]) == (40, tokens) and found["step"] > 0
     status, output = command("status", job.folder.parent)

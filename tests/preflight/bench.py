@@ -13,6 +13,7 @@ import struct
 import sys
 import textwrap
 
+from eagle3pipe.files import atomic
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.run import case_of
 from eagle3pipe.preflight.runner import run_preflight
@@ -72,6 +73,16 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(textwrap.dedent(text) + "\n")
     return folder
+
+
+def leave_free(mib, folder, monkeypatch):
+    """For a test without a Bench: the machine has one GPU of 1,000 MiB."""
+    row = f"0, GPU-0abc, Card, 12.0, 1000, {mib}, 580.1"
+    with atomic(folder / "bin/nvidia-smi") as temporary:
+        temporary.write_text(f'#!/bin/sh\n[ "$1" ] && echo "{row}" || echo "CUDA Version: 13.0"')
+        temporary.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
 def fat_binary(binary, ptx=()):

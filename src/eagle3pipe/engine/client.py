@@ -32,6 +32,16 @@ class NoAnswer(RequestFailed):
     """Within engine.request_timeout."""
 
 
+class NotReached(RequestFailed):
+    """No connection was made, so the request itself cannot be to blame."""
+
+
+class EmptyAnswer(RequestFailed):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the engine ended the answer before its first token with {reason!r}")
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -71,9 +81,11 @@ def _tls(url: str) -> bool:
     return url.startswith("https:")
 
 
-def _require_an_end(answer: list[int], reason: object) -> None:
-    if not answer or reason not in ("stop", "length"):
+def _require_an_end(answer: list[int], reason: str) -> None:
+    if reason not in ("stop", "length"):
         raise RequestFailed(f"the engine ended the answer after {len(answer)} tokens with {reason!r}")
+    if not answer:
+        raise EmptyAnswer(reason)
 
 
 class Client:
@@ -102,6 +114,22 @@ class Client:
         body = {"model": await self.model(), "prompt": text, "add_special_tokens": False}
         return list((await self._call("/tokenize", body)).get("tokens", []))
 
+    async def prompt_tokens(self, text: str) -> list[int]:
+        """As `tokenize`, from a server that offers only completions."""
+        match await self._completions({"prompt": text, "max_tokens": 1, "add_special_tokens": False}):
+            case {"choices": [{"prompt_token_ids": list(tokens)}, *_]}:
+                return tokens
+        raise RequestFailed("the reply has no token ids", 200)
+
+    async def optional(self, route: str) -> dict[str, Any]:
+        """Empty if the server has no such route."""
+        try:
+            return await self._call(route)
+        except RequestFailed as error:
+            if error.status not in (404, 405):
+                raise
+            return {}
+
     async def metrics(self) -> str:
         """In Prometheus' text format; empty if the server has no such route."""
         try:
@@ -116,11 +144,18 @@ class Client:
             self._model = str((await self.describe())["id"])
         return self._model
 
+    def choose_model(self, name: str) -> None:
+        """In place of the first that the server lists."""
+        self._model = name
+
     async def describe(self) -> dict[str, Any]:
         """The model that the server offers: its `id` and, from vLLM, its `max_model_len`."""
+        return (await self.models())[0]
+
+    async def models(self) -> list[dict[str, Any]]:
         match await self._call("/v1/models"):
-            case {"data": [{"id": _} as model, *_]}:
-                return dict(model)
+            case {"data": [{"id": _}, *_] as listed}:
+                return [each for each in listed if isinstance(each, dict) and "id" in each]
         raise RequestFailed("/v1/models names no model", 200)
 
     async def answer(self, request: Request) -> Answered:
@@ -130,7 +165,9 @@ class Client:
         """
         unseeded = {name: value for name, value in vars(request).items() if name != "seed"}
         match reply := await self._completions(unseeded, **_NEUTRAL):
-            case {"choices": [{"token_ids": list(answer), "finish_reason": reason}, *_]}:
+            case {"choices": [{"token_ids": list(answer), "finish_reason": reason} as choice, *_]}:
+                if (choice.get("prompt_token_ids") or request.prompt) != request.prompt:
+                    raise RequestFailed("the server has cut or changed the prompt", 200)
                 _require_an_end(answer, reason)
                 drafts = (reply.get("metrics") or {}).get("speculative_decoding") or {}
                 return Answered(answer, drafts.get("per_step_accepted") or [], reason == "length", self.url)
@@ -176,6 +213,8 @@ class Client:
             response = await self._http.request("GET" if body is None else "POST", route, json=body)
         except httpx.ReadTimeout as error:
             raise NoAnswer(f"no answer within engine.request_timeout ({self._timeout:.0f} s)") from error
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise NotReached(f"{route} failed: {error!r}") from error
         except httpx.HTTPError as error:
             raise RequestFailed(f"{route} failed: {error!r}") from error
         if (status := response.status_code) != 200:

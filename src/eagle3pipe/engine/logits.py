@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from eagle3pipe.engine.client import Completion
-from eagle3pipe.states import to_float
+from eagle3pipe.engine.shortfall import Shortfall
+from eagle3pipe.states import States, to_float
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
 
@@ -63,6 +64,13 @@ class Head:
                 size = ours.abs().max() + terms.norm(dim=1).max()  # large terms round, even if they cancel
                 errors.append([np.ptp(ours.numpy() - list(theirs.values())), _ROUNDING * float(size)])
         return np.array(errors).reshape(-1, 2)
+
+    def shortfall(self, last: States, tokens: list[int], temperature: float, top_p: float) -> Shortfall:
+        """`last` [T, H] are the last layer's states before those tokens."""
+        import torch
+
+        normed = torch.rms_norm(torch.from_numpy(to_float(last)), self.norm.shape, self.norm, self.eps)
+        return Shortfall.of(normed, self.weight, torch.tensor(tokens), temperature, top_p)
 
     def _normed(self, completion: Completion) -> Tensor:
         import torch

@@ -21,6 +21,7 @@ from eagle3pipe.engine.pool import EngineStuck, Pool
 from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine, release
 from eagle3pipe.engine.stalls import no_replica, working_with
+from eagle3pipe.extraction.authorship import verify_answers
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.extraction.work import Work
@@ -136,6 +137,7 @@ class Engines:
                 Pool(clients, self._canary_prompts()[-1], on_answer),
                 self._settings.shards.max_tokens,
             )
+            await verify_answers(pool, self._canary.head, self._splits, self._settings.preflight.waive)
             watch.moved("extracting")  # the first batch may compile kernels too
             await Feed(pool, works, engine, max_tokens, self._next_prompt, self._canary, self._layout).run()
 

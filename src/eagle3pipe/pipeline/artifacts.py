@@ -32,6 +32,7 @@ from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.split import Sampling, Split
+from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 
@@ -170,6 +171,11 @@ class Artifacts:
     @property
     def needs_engine(self) -> bool:
         return bool(self.unscheduled()) or (self.trains and self.schedule().needs_engine)
+
+    @property
+    def answers_due(self) -> bool:
+        """Whether the servers of `engine.answer_urls` have any to write, for any round."""
+        return bool(self.settings.engine.answer_urls) and self.needs_engine and lack_answers(self.splits)
 
     def store_inputs(self, purpose: str, layer_ids: list[int] | None) -> Inputs:
         """Samples are kept by id, so the data itself is no input: more of it adds to the same shards."""

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
-from eagle3pipe.errors import Explained, Lacking, Refusal, StageFailure, Stalled
+from eagle3pipe.errors import CardsTaken, Explained, Lacking, Refusal, StageFailure, Stalled
+from eagle3pipe.extraction.answer_urls import have_answers_written
 from eagle3pipe.extraction.plain_engine import answer_first
 from eagle3pipe.files import write_json
 from eagle3pipe.hub import HubTrouble, patiently
@@ -25,9 +26,11 @@ from eagle3pipe.preflight.case import Case, Demand, Forecast, Prepared
 from eagle3pipe.preflight.check import Check
 from eagle3pipe.preflight.pace import answers_first
 from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
+from eagle3pipe.preflight.taken_cards import require_free_cards, waits_for_cards
 from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
+from eagle3pipe.store.answering_progress import noting_answers
 from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.rates import timing_servers
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord, StageRecord
@@ -57,6 +60,8 @@ class Run:
             warn_of_general_prompts(settings)
         self._unprepared: list[StageName] = []  # what preflight planned for before the samples were there
         self._tidied: set[StageName] = set()  # just now, for preflight
+        self._put_off = False  # preflight's trials on the GPUs, which the user's server held
+        self._answered = False  # by that server, since the last look at the GPUs
         self.record = record
         self.on_stall: Callable[[Stalled], None] = lambda _: None
         self.artifacts = Artifacts(settings, named)
@@ -103,10 +108,16 @@ class Run:
         if remaining:
             log.info("preflight: checking what %s will need", ", ".join(remaining))
         started = time.monotonic()
-        checks = patiently(lambda: run_preflight(self._case(remaining)), *self._patience)
+        checks = patiently(partial(self._run_preflight, remaining), *self._patience)
         self._unprepared = remaining if "prepare" in remaining else []
         if checks:
             self.entries["preflight"].seconds = time.monotonic() - started
+        return checks
+
+    def _run_preflight(self, remaining: list[StageName]) -> list[Check]:
+        case = self._case(remaining)
+        checks = run_preflight(case)
+        self._put_off = not any(check.status == "fail" for check in checks) and waits_for_cards(case)
         return checks
 
     def run_stage(self, name: StageName) -> bool:
@@ -114,13 +125,13 @@ class Run:
         entry = self.entries[name]
         try:
             with explaining(self.settings):
-                worked = self._preflight() if name == "preflight" else self._watched_work(name)
+                worked = self._preflight() if name == "preflight" else self._stage_work(name)
                 entry.status = "done"
                 if name == self.stage_names[-1] and (self.artifacts.trains or self.settings.redo):
                     self.record.redoing = None
                 self.record.save()
-        except BaseException:
-            entry.status = "failed"
+        except BaseException as error:
+            entry.status = "pending" if isinstance(error, CardsTaken) else "failed"
             with suppress(OSError):
                 self.record.save()
             raise
@@ -158,21 +169,64 @@ class Run:
             return self._stages[name].saved() if name in self._stages else ()
         return ()
 
-    def _watched_work(self, name: StageName) -> bool:
+    def _stage_work(self, name: StageName) -> bool:
+        answered = name == "extract" and self._have_answers_written()
+        if (self._answered or self._put_off) and name in ("extract", "train", "evaluate"):
+            self._check_cards()  # outside the stage's watch, as preflight is
+        with self._watched(name):
+            if not (done := self._begin(name)):
+                with self._running(name):
+                    self._work_to_the_end(self._stages[name])
+            self._stages[name].present()
+        return answered or not done
+
+    def _have_answers_written(self) -> bool:
+        """By the user's servers, which may hold the very GPUs. Returns whether any were missing."""
+        if not self.settings.engine.answer_urls:
+            return False
+        with self._watched("extract"):
+            if due := not self._begin("extract") and self.artifacts.answers_due:
+                self._answered = True
+                with self._running("extract"):
+                    have_answers_written(self.settings, self.artifacts.splits, self.artifacts.next_prompt)
+        self._tidied.add("extract")
+        return due
+
+    def _check_cards(self) -> None:
+        """Now that the answers are there: end the run if the GPUs are taken, or else do what was put off."""
+        remaining = [name for name in self.remaining_stages(self.foresee()) if name in self.stage_names]
+        require_free_cards(self._case(remaining))
+        if self._put_off and remaining:
+            log.info("preflight: the GPUs are free, so it now runs the checks that it put off")
+            self.checks = patiently(
+                lambda: run_preflight(self._case(remaining), self.checks), *self._patience
+            )
+            if failed := [check for check in self.checks if check.status == "fail"]:
+                said = " ".join(f"{check.id}: {check.message}" for check in failed)
+                fixes = " ".join(check.fix for check in failed)
+                raise Refusal(
+                    f"Preflight failed: {said} The answers are kept, and nothing was loaded.", fixes
+                )
+        self._answered = self._put_off = False
+
+    @contextmanager
+    def _watched(self, name: StageName) -> Iterator[None]:
         seconds = self.settings.timeouts.get("stall")
         with (
             watching_stage(name, seconds, _OWN_WAITS.get(name, 0), self.on_stall),
             timing_servers(self.settings),
+            noting_answers(self.record.folder),
         ):
             try:
-                return self._work(name, self._stages[name])
+                yield
             except OverBudget as refusal:
                 if any(each.path.parent.name == "shards" for each in superseded(self.record)):
                     refusal.fix += " `eagle3pipe clean` can remove shards that no training needs any more."
                 raise
 
-    def _work(self, name: StageName, stage: Stage) -> bool:
-        entry = self.entries[name]
+    def _begin(self, name: StageName) -> bool:
+        """Returns whether the stage is done already."""
+        entry, stage = self.entries[name], self._stages[name]
         if name == "fetch" and self._unprepared:
             self._check_prepared()
         self._reset_if_due(name)
@@ -188,16 +242,18 @@ class Run:
                 log.info("%s runs again, since %s.", name, _changes(entry.inputs, inputs))
             entry.inputs, entry.seconds = inputs, 0.0
         self.note_artifacts(name)
-        if not done:
-            entry.status = "running"
-            self.record.save()
-            started = time.monotonic()
-            try:
-                self._work_to_the_end(stage)
-            finally:
-                entry.seconds += time.monotonic() - started
-        stage.present()
-        return not done
+        return done
+
+    @contextmanager
+    def _running(self, name: StageName) -> Iterator[None]:
+        entry = self.entries[name]
+        entry.status = "running"
+        self.record.save()
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            entry.seconds += time.monotonic() - started
 
     def _reset_if_due(self, name: StageName) -> None:
         if self._redo_is_due(name):

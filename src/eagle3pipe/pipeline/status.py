@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from eagle3pipe.store.answering_progress import answering_progress
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.ids import Mask
 from eagle3pipe.store.index import Index
@@ -37,6 +38,7 @@ def run_status(folder: Path) -> dict[str, Any]:
         "samples": sum(int(part.held.sum()) for part in parts),
         "tokens": sum(part.tokens for part in parts),
         "step": step,
+        "answers": answering_progress(folder),
     }
 
 

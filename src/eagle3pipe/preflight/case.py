@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ from eagle3pipe.settings.data import Source
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.states import Layout
 from eagle3pipe.store.split import Split
+from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.training.launch import given_to_ranks, training_environment
@@ -130,6 +132,23 @@ class Case:
     def prepared(self) -> Prepared | None:
         """Raises Refusal if the data cannot be found."""
         return self.find_prepared()
+
+    @cached_property
+    def splits(self) -> list[Split]:
+        """Empty until all samples are prepared."""
+        if not isinstance(self.resolution, Target):
+            return []
+        with suppress(Refusal):  # for `data` to report
+            if (prepared := self.prepared) and prepared.evaluations:
+                return list(filter(None, [prepared.training, *prepared.evaluations]))
+        return []
+
+    @cached_property
+    def answers_due(self) -> bool:
+        """Whether the servers of `engine.answer_urls` have any to write."""
+        if not (self.settings.engine.answer_urls and self.will("extract")):
+            return False
+        return not self.splits or lack_answers(self.splits)
 
     @cached_property
     def shape(self) -> Shape:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from eagle3pipe.preflight import (
     all_reduce,
+    answers,
     architecture,
     collectives,
     data,
@@ -34,6 +35,7 @@ class Entry:
     needed: Callable[[Case], object]
     after: tuple[str, ...] = ()  # earlier checks, whose failure makes this one pointless
     slow: bool = False  # it mostly waits for child processes, so later checks go on meanwhile
+    on_cards: bool = False  # it runs on the GPUs, so not while the user's server answers on them
 
 
 def _always(case: Case) -> bool:
@@ -83,7 +85,7 @@ CATALOGUE = [
     Entry(
         "head", trials.check_head, lambda case: case.will("fetch") or _fills_disk(case), ("model", "tensors")
     ),
-    Entry("embedded", trials.check_embedded, _embedded, ("model", "head")),
+    Entry("embedded", trials.check_embedded, _embedded, ("model", "head"), on_cards=True),
     Entry("layers", model.check_layers, lambda case: case.will("extract"), ("model",)),
     Entry("length", model.check_length, lambda case: case.will("extract"), ("model",)),
     Entry("tensor_parallel", model.check_tensor_parallel, _engine, ("model",)),
@@ -118,12 +120,21 @@ CATALOGUE = [
         collectives.groups,
         ("gpus", "driver", "kernels", "environment"),
         slow=True,
+        on_cards=True,
     ),
     Entry("ports", machine.check_ports, _computes),
     Entry("handover", machine.check_handover, lambda case: case.extracts_here, ("model",)),
     Entry("servers", machine.check_servers, lambda case: case.will("extract") and case.settings.engine.urls),
     Entry("tokenizer", data.check_tokenizer, _prepares, ("model",)),
     Entry("data", data.check_data, _prepares),
+    Entry(
+        "answer_servers", answers.check_answer_servers, lambda case: case.answers_due, ("model", "tokenizer")
+    ),
+    Entry(
+        "stored_answers",
+        answers.check_stored_answers,
+        lambda case: case.will("extract") and answers.refuted(case),
+    ),
     Entry("window", window.check_window, _trains, ("model", "data", "draft")),
     Entry("plan", plan.check_plan, _fills_disk, ("model", "layers", "tokenizer", "data", "draft")),
     Entry("disk", disk.check_disk, _fills_disk, ("model", "layers", "tokenizer", "data", "draft")),
@@ -132,6 +143,7 @@ CATALOGUE = [
         rehearsal.check_train_step,
         _trains,
         ("layers", "length", "draft", "gpus", "driver", "kernels", "compiler", "all_reduce", "disk"),
+        on_cards=True,
     ),
     Entry(
         "rehearsal",
@@ -152,5 +164,6 @@ CATALOGUE = [
             "all_reduce",
             "handover",
         ),
+        on_cards=True,
     ),
 ]

@@ -9,11 +9,11 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.model import weight_bytes
+from eagle3pipe.preflight.taken_cards import vllm_share, waits_for_cards, with_less_free
 from eagle3pipe.states import Layout
 from eagle3pipe.target.facts import Target
 from eagle3pipe.units import show_bytes
 
-_DEFAULT_SHARE = 0.9  # of each card, that vLLM takes
 # For activations, CUDA graphs and communication buffers. The share fits reports of Kimi-K2.5 on SM120.
 _LEAST_WORKING_MEMORY, _WORKING_SHARE = 3e9, 0.05
 
@@ -47,7 +47,7 @@ def cache_tokens(case: Case, states: bool) -> float | None:
     if not (case.needs_vllm and weights and memories and all(memories)):
         return None
     width, memory = case.settings.engine.tensor_parallel_size, min(memories)
-    room = read_number(case.option("--gpu-memory-utilization"), _DEFAULT_SHARE) * memory
+    room = vllm_share(case) * memory
     left = max(room - _held(case, weights) - _working(memory), 0)
     cache = read_number(case.option("--kv-cache-memory-bytes"), 0) or left
     return cache / cache_bytes_per_token(case.target, width, case.captured if states else None)
@@ -68,10 +68,9 @@ def _working(memory: float) -> float:
 
 def check_memory(case: Case) -> Finding:
     problems = []
-    for card in case.train_cards:
-        if card.memory and card.free is not None and card.free < card.memory / 2 and not case.holders([card]):
-            message = f"Other processes leave {show_bytes(card.free)} of GPU {card.index} to training."
-            problems.append(Finding("warn", message, "End them, or choose other cards with train.devices."))
+    for card in [] if waits_for_cards(case) else with_less_free(case, case.train_cards, 0.5):
+        message = f"Other processes leave {show_bytes(card.free or 0)} of GPU {card.index} to training."
+        problems.append(Finding("warn", message, "End them, or choose other cards with train.devices."))
     if case.attached:
         return worst(problems, "The resident engine already holds the model.")
     if not case.needs_engine:
@@ -91,7 +90,8 @@ def check_memory(case: Case) -> Finding:
 def _one_device_memory(case: Case, weights: int) -> Finding:
     if case.engine_cards:
         card = case.engine_cards[0]
-        where, room = f"GPU {card.index}", card.memory if case.holders([card]) else card.free
+        will_be_free = case.holders([card]) or waits_for_cards(case)
+        where, room = f"GPU {card.index}", card.memory if will_be_free else card.free
     else:
         where, room = "the host's memory", psutil.virtual_memory().total
     if room is None:
@@ -108,7 +108,7 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
         raise CannotRun("It needs the engine's GPUs; see `gpus`.")
     if any(card.memory is None or card.free is None for card in cards):
         raise CannotRun("nvidia-smi does not report these GPUs' memory.")
-    share = read_number(case.option("--gpu-memory-utilization"), _DEFAULT_SHARE)
+    share = vllm_share(case)
     longest = case.settings.data.max_length
     length = int(read_number(case.option("--max-model-len"), longest))
     held = _held(case, weights)
@@ -129,8 +129,7 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
         verdict = f" That is {show_bytes(-spare)} too much." if spare < 0 else " Little is left to work with."
         fix = "Use more GPUs, lower data.max_length, or raise --gpu-memory-utilization."
         problems.append(Finding("fail" if spare < 0 else "warn", message + verdict, fix))
-    busy = [c for c in cards if (c.free or 0) < share * (c.memory or 0) and not case.holders([c])]
-    if busy:
+    if (busy := with_less_free(case, cards, share)) and not waits_for_cards(case):
         listed = some([f"GPU {card.index} has {show_bytes(card.free or 0)}" for card in busy], 8)
         fix = (
             "End the processes that nvidia-smi lists (a killed server leaves workers), or set engine.devices."

@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import asdict, dataclass
@@ -15,6 +15,7 @@ from eagle3pipe.preflight.catalogue import CATALOGUE, Entry
 from eagle3pipe.preflight.check import CannotRun, Check, Finding, refused, worst
 from eagle3pipe.preflight.peer_to_peer import take_given_choice
 from eagle3pipe.preflight.rehearsal import clear_rehearsal
+from eagle3pipe.preflight.taken_cards import PUT_OFF, waits_for_cards
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ class _Result:
     blocker: str | None = None  # the failed check that also stops those after this one
 
 
-def run_preflight(case: Case) -> list[Check]:
-    """Reports what it finds. With nothing remaining, the last report stays.
+def run_preflight(case: Case, earlier: Sequence[Check] = ()) -> list[Check]:
+    """Reports what it finds. With nothing remaining, the last report stays. So do `earlier` rows.
 
     It raises only HubTrouble, if nothing else has failed.
     """
@@ -39,7 +40,7 @@ def run_preflight(case: Case) -> list[Check]:
     findings = _run_all(case)
     if mistake := _unknown_waivers(case.settings.preflight.waive):
         findings["waive"] = mistake
-    checks = _report(case, findings, [])
+    checks = _report(case, findings, earlier)
     failures = [finding for finding in findings.values() if finding.status == "fail"]
     if failures and all(finding.passing for finding in failures):
         raise HubTrouble(case.public(failures[0].message), case.public(failures[0].fix))
@@ -52,7 +53,7 @@ def check_prepared(case: Case, checks: list[Check]) -> list[Check]:
     return _report(case, {name: result.finding for name, result in results.items() if result}, checks)
 
 
-def _report(case: Case, findings: dict[str, Finding], earlier: list[Check]) -> list[Check]:
+def _report(case: Case, findings: dict[str, Finding], earlier: Sequence[Check]) -> list[Check]:
     rows = {check.id: check for check in earlier} | {
         name: Check(name, finding.status, case.public(finding.message), case.public(finding.fix))
         for name, finding in findings.items()
@@ -84,6 +85,8 @@ def _run(entry: Entry, case: Case, earlier: Mapping[str, Future[_Result | None]]
             return None
         if skipped := _blocked(earlier):
             return skipped
+        if entry.on_cards and waits_for_cards(case):
+            raise CannotRun(PUT_OFF)
         finding = entry.run(case)
     except CannotRun as reason:
         finding = Finding("skip", str(reason))

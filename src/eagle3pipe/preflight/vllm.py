@@ -16,6 +16,7 @@ from eagle3pipe.preflight.api import Mismatch, find_mismatches
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.children import PROBES, failed, gpu_setup, locate, remembered, run_probe, stamp
+from eagle3pipe.preflight.taken_cards import waits_for_cards
 from eagle3pipe.target.weights import weights_folder
 
 _CONNECTORS = "distributed/kv_transfer/kv_connector/factory.py"
@@ -72,7 +73,7 @@ def _try_arguments(case: Case, launch: Launch) -> Finding:
         model = str(target.folder)  # the configs are there before the download is
     # vLLM's configuration asks the platform, so it means something only with the real devices.
     devices = case.vllm_on_cpu or len(case.engine_cards) == case.engine_width
-    depth = "configure" if devices and not case.elsewhere else "parse"
+    depth = "configure" if devices and not case.elsewhere and not waits_for_cards(case) else "parse"
 
     def probe() -> Finding:
         reply = run_probe(case, [python, str(PROBES / "arguments.py"), depth, model, *arguments], env)

@@ -26,7 +26,8 @@ CREATE TABLE sequences (
 PRAGMA user_version = {FORMAT};
 """
 # Tables that are made when they get their first row.
-_WRITERS = "writers (sample_id TEXT, server TEXT, PRIMARY KEY (sample_id, server)) WITHOUT ROWID"
+_UNVERIFIED = "unverified (sample_id TEXT, server TEXT, PRIMARY KEY (sample_id, server)) WITHOUT ROWID"
+_REFUTED = "refuted (server TEXT PRIMARY KEY, fault TEXT)"
 _LEFT = "left_to_engine (sample_id TEXT PRIMARY KEY, reason TEXT)"
 
 
@@ -86,6 +87,11 @@ def _insert(database: sqlite3.Connection, table: str, pairs: list[tuple[str, str
         database.executemany(f"INSERT OR REPLACE INTO {table.split()[0]} VALUES (?, ?)", pairs)
 
 
+def _delete(database: sqlite3.Connection, table: str, column: str, values: list[str]) -> None:
+    if _has_table(database, table):
+        database.executemany(f"DELETE FROM {table} WHERE {column} = ?", zip(values))
+
+
 class Answers:
     """An SQLite file. New answers are written in batches, by `flush`."""
 
@@ -96,7 +102,7 @@ class Answers:
         self._servers: dict[str, Collection[str]] = {}  # of those
 
     def add(self, sample_id: str, answer: Answer, servers: Collection[str] = ()) -> None:
-        """`servers` are the plain ones that wrote it."""
+        """`servers` are the plain ones that wrote it. It is unverified until they are accepted."""
         self._servers[sample_id] = servers
         self._unwritten[sample_id] = answer
 
@@ -116,7 +122,7 @@ class Answers:
         if rows:
             with self._open() as database:
                 database.executemany("INSERT OR IGNORE INTO sequences VALUES (?, ?, ?, ?, ?)", rows)
-                _insert(database, _WRITERS, [(each, url) for each in batch for url in self._servers[each]])
+                _insert(database, _UNVERIFIED, [(each, url) for each in batch for url in self._servers[each]])
         for sample_id in batch:
             del self._unwritten[sample_id], self._servers[sample_id]
         self.turns.drop(batch)
@@ -125,9 +131,41 @@ class Answers:
         self.flush()
         with self._open() as database:
             database.executemany("DELETE FROM sequences WHERE sample_id = ?", zip(sample_ids))
-            if _has_table(database, "writers"):
-                database.executemany("DELETE FROM writers WHERE sample_id = ?", zip(sample_ids))
+            _delete(database, "unverified", "sample_id", sample_ids)
         self.turns.drop(sample_ids)
+
+    def unverified_servers(self) -> list[str]:
+        return sorted(server for (server,) in self._select("DISTINCT server", "1", "unverified"))
+
+    def unverified_ids(self, server: str) -> SampleIds:
+        return SampleIds.of(row[0] for row in self._select("sample_id", "server = ?", "unverified", server))
+
+    def unverified_servers_of(self, sample_id: str) -> list[str]:
+        return [server for (server,) in self._select("server", "sample_id = ?", "unverified", sample_id)]
+
+    def accept(self, server: str) -> None:
+        """All that it has written so far."""
+        with self._open() as database:
+            for table in ("unverified", "refuted"):
+                _delete(database, table, "server", [server])
+
+    def refute(self, server: str, fault: str) -> None:
+        """Its answers stay until the user asks for `forget_refuted`: they may have taken days."""
+        with self._open() as database:
+            _insert(database, _REFUTED, [(server, fault)])
+
+    def refuted(self) -> dict[str, str]:
+        return dict(self._select("server, fault", "1", "refuted"))
+
+    def forget_refuted(self) -> int:
+        """Returns how many answers that were."""
+        count = 0
+        for server in self.refuted():
+            sample_ids = list(self.unverified_ids(server))
+            self.forget(sample_ids + self.turns.written_by(server))
+            self.accept(server)  # nothing of it is left
+            count += len(sample_ids)
+        return count
 
     def leave_to_the_engine(self, reasons: dict[str, str]) -> None:
         """Samples that plain servers always fail on."""

@@ -83,7 +83,9 @@ class Split:
         """Before it goes into a shard, so that rebuilding the shard depends on no other limit's file."""
         answer = self._answer_under_another_limit(sample.id) if sample.generate else None
         if answer and not self.answers.get(sample.id):
-            self.answers.add(sample.id, answer)
+            others = self.other_limits.values()
+            servers = {server for each in others for server in each.unverified_servers_of(sample.id)}
+            self.answers.add(sample.id, answer, servers)
 
     def _answer_under_another_limit(self, sample_id: str) -> Answer | None:
         """One that fits, and that would have gone no further under this limit."""

@@ -64,6 +64,15 @@ class TurnJournal:
         with self._lock:
             return list(self._lines)
 
+    def written_by(self, server: str) -> list[str]:
+        """The samples with a turn of it."""
+        with self._lock:
+            return [
+                sample_id
+                for sample_id, lines in self._lines.items()
+                if any(json.loads(line)["turn"]["server"] == server for line in lines.values())
+            ]
+
     def drop(self, sample_ids: Iterable[str]) -> None:
         with self._lock:
             if not [self._lines.pop(each) for each in self._lines.keys() & sample_ids]:

@@ -1,5 +1,6 @@
 """Which samples still wait for a plain server to write their answers."""
 
+from eagle3pipe.store.answers import Answers
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.ledger import READY
 from eagle3pipe.store.split import Split
@@ -11,6 +12,12 @@ def with_own_answers(splits: list[Split]) -> list[Split]:
     for split in sorted(splits, key=lambda each: not each.held_out):
         first.setdefault(split.answers.path, split)
     return list(first.values())
+
+
+def answer_files(splits: list[Split]) -> list[tuple[Split, Answers]]:
+    """All that they may take answers from, each with a split that samples as it was sampled."""
+    own = with_own_answers(splits)
+    return [(split, answers) for split in own for answers in (split.answers, *split.other_limits.values())]
 
 
 def unanswered(split: Split) -> SampleIds:

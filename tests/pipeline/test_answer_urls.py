@@ -1,0 +1,137 @@
+"""Runs whose answers a running server writes. Here that is the embedded engine, behind a relay."""
+
+import pytest
+
+from eagle3pipe.errors import CardsTaken, Refusal, Stalled
+from eagle3pipe.pipeline.run import case_of
+from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.preflight import runner
+from eagle3pipe.preflight.catalogue import CATALOGUE
+from eagle3pipe.preflight.taken_cards import PUT_OFF
+from eagle3pipe.processes import free_port
+from eagle3pipe.samples import Tokens
+from eagle3pipe.store.answers import Answer, CutOff
+from eagle3pipe.store.unanswered import lack_answers
+from tests.pipeline.proxy import proxied
+from tests.pipeline.test_answers import answers_of
+from tests.preflight.bench import leave_free
+
+NOWHERE = f"http://127.0.0.1:{free_port()}"
+GONE = f"engine.answer_urls=['{NOWHERE}']"
+
+
+@pytest.fixture
+def job(job):
+    return job.but("data.max_samples=16", "until=extract")
+
+
+def written_by_a_server(job, *overrides, spoil=lambda *_: None):
+    """Runs it. Returns the stages that worked, and the prompts that the server answered."""
+    prompts = []
+
+    def note(request, reply):
+        if request.get("max_tokens", 0) > 2:  # else it is a trial
+            prompts.append(request["prompt"])
+            return spoil(request, reply)
+
+    with proxied(job, note, setting="engine.answer_urls") as answered:
+        return answered.run(*overrides), prompts
+
+
+def another_model(_request, reply):
+    choice = reply["choices"][0]
+    choice["token_ids"] = [(7 * token + 3) % 250 + 3 for token in choice["token_ids"]]
+
+
+def checks_of(job, *ids):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "CATALOGUE", [each for each in CATALOGUE if each.id in ("model", *ids)])
+        return {each.id: each for each in runner.run_preflight(case_of(job.artifacts(), ["extract"]))}
+
+
+def test_all_rounds_are_answered_before_the_first_and_the_setting_changes_no_id(job, caplog):
+    job = job.but("shards.disk_budget=300KB", "data.temperature=0.8", "evaluate.max_samples=2")
+    _, prompts = written_by_a_server(job)
+    at, count = job.artifacts(), len(answers_of(job))
+    assert len(prompts) == count and all(answers_of(job).values()) and at.schedule().engine_later
+    assert run_status(job.folder)["answers"] == {"done": count, "total": count}
+    assert caplog.text.count("The answers are this model's") == 2
+    assert not any(split.answers.unverified_servers() for split in at.splits)
+    assert job.run() == [] and job.run(GONE) == []
+
+
+def test_a_server_that_is_named_after_the_first_round_answers_the_others(job):
+    job = job.but("shards.disk_budget=300KB", "evaluate.max_samples=2")
+    job.run()
+    shards, missing = job.shard_files(), sum(answer is None for answer in answers_of(job).values())
+    stages, prompts = written_by_a_server(job)
+    assert (stages, len(prompts), job.shard_files()) == (["extract"], missing, shards) and missing
+
+
+def test_evaluate_has_only_its_prompts_answered(job, finished):
+    job = job.evaluating(finished.folder / "draft")
+    _, prompts = written_by_a_server(job)
+    assert len(prompts) == len(job.artifacts().evaluation.ids) > 0
+
+
+@pytest.mark.parametrize("choice", ["redo=extract", "preflight.waive=[stored_answers]"])
+def test_another_models_answers_reach_no_shard_until_they_are_replaced_or_accepted(job, choice):
+    with pytest.raises(Refusal, match=r"not this model's: .* answers of http://127.* add redo=extract"):
+        written_by_a_server(job, "data.max_length=100", spoil=another_model)
+    wrong = answers_of(job.but("data.max_length=100"))
+    assert all(wrong.values()) and not job.shard_files()
+    assert checks_of(job.but("data.max_length=100"), "stored_answers")["stored_answers"].status == "fail"
+    with pytest.raises(Refusal, match="not this model's"):  # nor by way of another limit
+        written_by_a_server(job)
+    assert not job.shard_files()
+
+    _, prompts = written_by_a_server(job, choice)
+    kept = [answer == wrong[each] for each, answer in answers_of(job).items()]
+    assert (len(prompts), set(kept)) == ((16, {False}) if choice == "redo=extract" else (0, {True}))
+    assert job.run() == [] and "stored_answers" not in checks_of(job, "stored_answers")
+
+
+@pytest.mark.parametrize("freed", ["never", "while it answers", "for a check that fails"])
+def test_checks_on_taken_cards_wait_for_the_answers(job, tmp_path, freed, monkeypatch):
+    ids = ("model", "tensors", "head", "embedded", "memory", "tokenizer", "answer_servers")
+    monkeypatch.setattr(runner, "CATALOGUE", [each for each in CATALOGUE if each.id in ids])
+    job = job.but("engine.answer_concurrency=1")
+    fault = "it is wrong" if "fails" in freed else None
+    monkeypatch.setattr("eagle3pipe.engine.embedded.trial.find_fault", lambda *_: fault)
+    monkeypatch.setattr("eagle3pipe.preflight.trials.remembered", lambda _, __, probe, slow: probe())
+
+    def answering(request, _reply):
+        if freed != "never" and request.get("max_tokens", 0) > 2:
+            leave_free(1000, tmp_path, monkeypatch)
+
+    with proxied(job, answering, setting="engine.answer_urls") as answered, answered.opened() as run:
+        leave_free(0, tmp_path, monkeypatch)
+        checks = {each.id: each for each in run.checks}
+        assert (checks["embedded"].message, checks["memory"].status) == (PUT_OFF, "pass")
+        assert checks["answer_servers"].status == "pass"
+        for name in ("preflight", "prepare", "fetch"):
+            run.run_stage(name)
+        if freed == "while it answers":
+            assert run.run_stage("extract") and job.shard_files()
+            assert {each.status for each in run.checks} == {"pass"}
+            return
+        said = (
+            "Stop your server, and repeat"
+            if freed == "never"
+            else "embedded: .*it is wrong.*answers are kept"
+        )
+        with pytest.raises(Refusal, match=said) as ended:
+            run.run_stage("extract")
+    assert isinstance(ended.value, CardsTaken) == (freed == "never")
+    assert not lack_answers(job.artifacts().splits) and not job.shard_files()
+
+
+def test_a_server_that_stays_down_fails_a_new_run_and_is_waited_for_by_one_that_it_has_begun(job):
+    job.run("until=fetch")
+    assert checks_of(job.but(GONE), "tokenizer", "answer_servers")["answer_servers"].status == "fail"
+    split = job.artifacts().training
+    split.answers.add(split.ids[0], Answer([Tokens([5, 6], [0, 1])], CutOff.NO), [f"{NOWHERE} (model)"])
+    split.answers.flush()
+    assert checks_of(job.but(GONE), "tokenizer", "answer_servers")["answer_servers"].status == "warn"
+    with pytest.raises(Stalled, match=r"answer_urls stalled .* ConnectError.* Start it, or remove"):
+        job.run(GONE, "timeouts.stall=0.5")
