@@ -2,6 +2,7 @@
 
 import errno
 import sqlite3
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -97,6 +98,7 @@ class Answers:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._flushing = threading.Lock()
         self.turns = TurnJournal(turns_path(path))
         self._unwritten: dict[str, Answer] = {}
         self._servers: dict[str, Collection[str]] = {}  # of those
@@ -107,6 +109,11 @@ class Answers:
         self._unwritten[sample_id] = answer
 
     def flush(self) -> None:
+        """From any thread. All that was added before is on the disk when it returns."""
+        with self._flushing:
+            self._write_batch()
+
+    def _write_batch(self) -> None:
         batch = dict(self._unwritten)
         rows = [
             (
