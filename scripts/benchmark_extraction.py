@@ -3,8 +3,8 @@
     python -m scripts.benchmark_extraction WORK_DIR [--samples 1200] [--scale 4] [OVERRIDE ...]
 
 It needs one GPU with 50 GB and vLLM. The model is one rank's share of Kimi-K2.5 with dummy weights, and its
-cache is as large as eight SM120 cards leave. `--scale` divides that and all lengths. Three servers are
-started with the preset's commands, and are timed one after another. One card has no all-reduce.
+cache is as large as eight SM120 cards leave. `--scale` divides that and all lengths. Up to three servers
+are started with the preset's commands, and are timed one after another. One card has no all-reduce.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from eagle3pipe import progress
@@ -38,6 +39,7 @@ from eagle3pipe.files import remove
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.store.record import hold
+from eagle3pipe.store.split import Split
 from flows.config import load_settings
 from scripts import rank_share
 
@@ -48,7 +50,15 @@ FIRST_RELEASE = ["engine.concurrency=64", "engine.flags.max_num_seqs=128"]
 PEERS_GENERATE, PEERS_PREFILL = 64, 32  # requests in flight, by default, in speculators 0.9.0
 FLOOD = 384  # more than a server runs at once
 FEWER = 3  # ways with few requests in flight get this much fewer samples, and so as many waves of them
-WAYS = ("limit", "first", "bare", "one", "release", "peers")
+WAYS = {  # with the servers that each needs
+    "limit": ["plain"],
+    "first": ["plain", "ours"],
+    "kept": ["ours"],
+    "one": ["ours"],
+    "release": ["release"],
+    "peers": ["plain", "ours"],
+}
+KEPT = "data.responses=keep"
 
 
 @dataclass(frozen=True)
@@ -132,17 +142,23 @@ def bare(server: Resident, requests: list[Request], most: int) -> list[list[int]
     return asyncio.run(_ask_all(server, ask, requests, most))
 
 
+def known_texts(split: Split, count: int) -> list[list[int]]:
+    return [split.known_tokens(split.samples.get(each))[0].input_ids for each in split.ids[:count]]
+
+
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.work, scale = options.work.resolve(), options.scale
         self.samples, self.folder = options.samples, (options.run_dir or self.work / "run").resolve()
+        preset = load_settings(["+model=kimi_k25"])
         if not (self.work / "prompts.jsonl").exists():
             config = {
                 key: each for key, each in (rank_share.CONFIG | options.config).items() if each is not None
             }
             words = rank_share.save_model(self.work / "model", config, MEAN_ANSWER / scale)
-            rank_share.save_prompts(self.work / "prompts.jsonl", 20_000, MEAN_PROMPT / scale, words)
-        preset = load_settings(["+model=kimi_k25"])
+            answers = np.random.default_rng(1).geometric(scale / MEAN_ANSWER, 20_000)  # as the model's own
+            answers = answers.clip(max=preset.data.max_new_tokens // scale)
+            rank_share.save_conversations(self.work / "prompts.jsonl", MEAN_PROMPT / scale, answers, words)
         inside = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
         self.overrides = [
             "+model=kimi_k25",
@@ -186,9 +202,9 @@ class Bench:
                 warmed.touch()
             return server
 
-    def prepare(self) -> None:
+    def prepare(self, *more: str) -> None:
         with hold(self.folder) as record:
-            run = Run(load_settings(self.overrides), record)
+            run = Run(load_settings([*self.overrides, *more]), record)
             for stage in ("prepare", "fetch"):
                 run.run_stage(stage)
 
@@ -211,13 +227,12 @@ class Bench:
 
         return timed(server, work), texts
 
-    def answer(self, server: Resident) -> tuple[Timed, list[list[int]]]:
+    def answer(self, server: Resident) -> Timed:
         self.forget("answers")
         at = self.artifacts()
         split = at.training
         found = timed(server, lambda: answer_on(server, at.settings.engine, [split], at.next_prompt) or 0)
-        texts = [split.answers.get(each).sequences[0].input_ids for each in split.ids]
-        return replace(found, tokens=sum(map(len, texts))), texts
+        return replace(found, tokens=sum(map(len, known_texts(split, self.samples))))
 
     def extract(self, server: Resident, count: int, *more: str) -> Timed:
         """By the extract stage's own code, with the canary, its checks of real samples, and shards."""
@@ -227,7 +242,7 @@ class Bench:
         with at.engines() as engines:
             found = timed(server, lambda: engines.extract([Work(split, [], ids)]) or 0)
         assert not split.set_aside() and len(split.store.locate(ids)) == len(ids)
-        tokens = sum(len(split.answers.get(each).sequences[0].input_ids) for each in ids)
+        tokens = sum(map(len, known_texts(split, count)))
         self.forget("answers")
         return replace(found, tokens=tokens)
 
@@ -237,12 +252,13 @@ def prefill(server: Resident, texts: list[list[int]], most: int) -> Timed:
 
 
 @contextmanager
-def servers(bench: Bench, keep: bool) -> Iterator[dict[str, Resident]]:
-    names = ("plain", "ours", "release")
+def servers(bench: Bench, ways: list[str], keep: bool) -> Iterator[dict[str, Resident]]:
+    names = sorted({name for way in ways for name in WAYS[way]})
     bench.artifacts().target  # noqa: B018 (resolved once, before the servers ask for it)
     with multiprocessing.get_context("spawn").Pool(len(names)) as pool:
         starting = pool.map_async(bench.start, names, 1)
         bench.prepare()
+        bench.prepare(KEPT)
         started = dict(zip(names, starting.get(), strict=True))
     try:
         yield started
@@ -253,7 +269,7 @@ def servers(bench: Bench, keep: bool) -> Iterator[dict[str, Resident]]:
 
 def measure(bench: Bench, up: dict[str, Resident], ways: list[str]) -> dict[str, Timed]:
     found: dict[str, Timed] = {}
-    plain, ours, few = up["plain"], up["ours"], bench.samples // FEWER
+    plain, ours, few = up.get("plain"), up.get("ours"), bench.samples // FEWER
 
     def show(name: str, result: Timed) -> Timed:
         print(
@@ -268,11 +284,13 @@ def measure(bench: Bench, up: dict[str, Resident], ways: list[str]) -> dict[str,
     if "limit" in ways:
         show("plain generation", bench.generate(plain, bench.samples, FLOOD)[0])
     if "first" in ways:
-        answering, texts = bench.answer(plain)
-        show("our answering", answering)
+        answering = show("our answering", bench.answer(plain))
         show("ours, answering first", answering.then(show("our prefill", bench.extract(ours, bench.samples))))
-        if "bare" in ways:
-            show("bare prefill", prefill(ours, texts, 3 * PEERS_PREFILL))
+    if "kept" in ways:
+        bench.forget()
+        kept = show("ours, with kept answers", bench.extract(ours, bench.samples, KEPT))
+        texts = known_texts(bench.artifacts(KEPT).training, bench.samples)
+        share = kept.rate / show("bare prefill", prefill(ours, texts, 3 * PEERS_PREFILL)).rate
     if "one" in ways:
         bench.forget("answers")
         show("ours, in one pass", bench.extract(ours, bench.samples))
@@ -284,6 +302,8 @@ def measure(bench: Bench, up: dict[str, Resident], ways: list[str]) -> dict[str,
         show("the peers' way", generating.then(prefill(ours, texts, PEERS_PREFILL)))
     if {"plain generation", "bare prefill"} <= found.keys():
         show("the peers' way, with a full cache", found["plain generation"].then(found["bare prefill"]))
+    if "kept" in ways:
+        print(f"\nWith kept answers, against the bare prefill: {share:.2f}")
     return found
 
 
@@ -298,7 +318,6 @@ def compare(found: dict[str, Timed]) -> None:
         "plain generation",
     ):
         print(f"Against {name}: {best / found[name].rate:.2f}")
-    print(f"Our prefill against the bare one: {found['our prefill'].rate / found['bare prefill'].rate:.2f}")
     if first.rate > one.rate:
         hours = LOAD_SECONDS / (1 - one.rate / first.rate) / 3600
         print(
@@ -314,11 +333,11 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=4)
     parser.add_argument("--run-dir", type=Path, help="where the shards go, if not into WORK_DIR")
     parser.add_argument("--config", type=json.loads, default={}, help="changes to the model's config.json")
-    parser.add_argument("--ways", nargs="*", choices=WAYS, default=WAYS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--keep", action="store_true", help="leave the servers up for the next call")
     options = parser.parse_intermixed_args()
     bench = Bench(options)
-    with servers(bench, options.keep) as up:
+    with servers(bench, options.ways, options.keep) as up:
         for name, server in up.items():
             load = ServerLoad.of(httpx.get(f"{server.url}/metrics", trust_env=False).text)
             print(f"The cache of the {name} server holds {load.cache_tokens:,} tokens.", flush=True)

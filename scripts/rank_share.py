@@ -107,11 +107,16 @@ def save_model(folder: Path, config: dict[str, Any], mean_answer: float) -> rang
     return ordinary
 
 
-def save_prompts(path: Path, count: int, mean_length: float, words: range) -> None:
-    """Of random words. Their lengths are log-normal."""
+def save_conversations(path: Path, mean_prompt: float, answers: np.ndarray, words: range) -> None:
+    """Of random words. The prompts' lengths are log-normal, and `answers` holds those of the answers."""
     random, spread = np.random.default_rng(0), 0.8
-    lengths = random.lognormal(np.log(mean_length) - spread**2 / 2, spread, count).clip(4, 8 * mean_length)
+    prompts = random.lognormal(np.log(mean_prompt) - spread**2 / 2, spread, len(answers))
+    prompts = prompts.clip(4, 8 * mean_prompt)
+
+    def text(length: float) -> str:
+        return " ".join(f"w{id}" for id in random.integers(words.start, words.stop, int(length)))
+
     with path.open("w") as file:
-        for length in lengths:
-            text = " ".join(f"w{id}" for id in random.integers(words.start, words.stop, int(length)))
-            print(json.dumps({"messages": [{"role": "user", "content": text}]}), file=file)
+        for user, assistant in zip([*map(text, prompts)], map(text, answers), strict=True):
+            messages = [{"role": "user", "content": user}, {"role": "assistant", "content": assistant}]
+            print(json.dumps({"messages": messages}), file=file)

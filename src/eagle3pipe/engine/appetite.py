@@ -16,6 +16,8 @@ from eagle3pipe.engine.client import Client, RequestFailed
 from eagle3pipe.settings.engine import USUAL_CONCURRENCY
 
 POLL_SECONDS = 0.5
+_PREFILL_TOKENS = 4 * 8192  # vLLM's steps: two are on the GPU, one is handed over, and one waits
+_MOST_PREFILLS = 256  # each takes a socket
 _RUNNING, _WAITING, _CACHE = (
     "vllm:num_requests_running",
     "vllm:num_requests_waiting",
@@ -47,6 +49,14 @@ class ServerLoad:
         # During a long step the figures stand still, and must not make room again and again.
         most = 4 * self.running + sure_to_fit
         return max(min(in_flight - self.waiting + queue, most), min(sure_to_fit, USUAL_CONCURRENCY))
+
+
+def lacks_prefills(lengths: list[int], servers: int) -> bool:
+    """With requests of these lengths in flight.
+
+    A prefill may end in the step that starts it, so the servers' figures hardly show it.
+    """
+    return sum(lengths) < servers * _PREFILL_TOKENS and len(lengths) < servers * _MOST_PREFILLS
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from eagle3pipe.engine.appetite import POLL_SECONDS, following
+from eagle3pipe.engine.appetite import POLL_SECONDS, following, lacks_prefills
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import RequestFailed
 from eagle3pipe.engine.pool import FAILURES_IN_A_ROW, Pool, require_soundness
@@ -189,10 +189,14 @@ class Feed:
         return item.shard is not None or promised <= self._packers[item.split].room
 
     def _engines_take(self, item: _Item, limit: int) -> bool:
-        flying, engine = self._flying, self._engine
-        busy = len(flying) if engine.concurrency else sum(not task.done() for task in flying)
-        handed_over = sum(each.handed for each in flying.values()) + item.handed
-        return not flying or (busy < limit and handed_over <= engine.handover_size * max(len(self._pool), 1))
+        flying, engine, servers = self._flying, self._engine, max(len(self._pool), 1)
+        if flying and sum(each.handed for each in (*flying.values(), item)) > engine.handover_size * servers:
+            return False
+        if engine.concurrency:
+            return len(flying) < limit
+        token = self._captured.bytes_per_token
+        lengths = [each.handed // token for task, each in flying.items() if not task.done()]
+        return len(lengths) < limit or (item.known is not None and lacks_prefills(lengths, servers))
 
     async def _capture(self, item: _Item, audited: bool) -> list[Sequence]:
         complete = self._audit.complete if audited else self._pool.complete
