@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from eagle3pipe.engine.appetite import ServerLoad, following
+from eagle3pipe.engine.appetite import ServerLoad, following, lacks_prefills
 from eagle3pipe.engine.client import Client
 
 
@@ -49,6 +49,13 @@ def test_figures_that_stand_still_do_not_flood_the_server():
     for _ in range(1000):
         flying = stale.appetite(flying, 4096)
     assert flying < 500
+
+
+@pytest.mark.parametrize(
+    ("length", "servers", "sent"), [(20, 1, 256), (320, 1, 103), (320, 2, 205), (30_000, 1, 2)]
+)
+def test_prefills_are_bounded_by_their_tokens_and_their_number(length, servers, sent):
+    assert lacks_prefills([length] * (sent - 1), servers) and not lacks_prefills([length] * sent, servers)
 
 
 @contextmanager

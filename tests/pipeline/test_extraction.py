@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -12,15 +13,17 @@ import torch
 from safetensors.torch import save_file
 
 from eagle3pipe.engine.backends import launch_for, replica_command
-from eagle3pipe.engine.client import healthy
+from eagle3pipe.engine.client import Client, healthy
 from eagle3pipe.engine.resident import find_engine, use_engine
 from eagle3pipe.errors import StageFailure
+from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.pipeline.cleaning import superseded
 from eagle3pipe.pipeline.importing import import_hidden_states
 from eagle3pipe.pipeline.report.summary import describe_extraction
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.processes import free_port
 from tests import tiny
+from tests.engine.test_appetite import metrics
 from tests.pipeline.proxy import change_states, proxied
 from tests.pipeline.runs import once_extracted, wait_for
 
@@ -263,3 +266,20 @@ def test_an_engine_that_is_up_but_stuck_is_ended(job, monkeypatch):
         job.run()
     target = job.artifacts().target  # other tests' engines may be up in the same home
     assert find_engine(launch_for(job.settings(), target), target) is None
+
+
+@pytest.mark.parametrize("responses", ["keep", "generate"])
+def test_prefills_are_sent_though_the_server_shows_none_running(job, monkeypatch, responses):
+    """Its cache is sure to hold only two of the longest samples."""
+    job = job.but(f"data.responses={responses}", "data.max_samples=20")
+    idle = metrics(0, 0, cache=2 * job.artifacts().settings.data.max_length)
+    in_flight, capture = [], Feed._capture
+
+    def counting(feed, *arguments):
+        in_flight.append(sum(not task.done() for task in feed._flying) + 1)
+        return capture(feed, *arguments)
+
+    monkeypatch.setattr(Client, "metrics", lambda _: asyncio.sleep(0, idle))
+    monkeypatch.setattr(Feed, "_capture", counting)
+    job.run()
+    assert max(in_flight) > 12 if responses == "keep" else max(in_flight) == 2
