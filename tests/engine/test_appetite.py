@@ -1,6 +1,8 @@
 import asyncio
+import resource
+import socket
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -97,3 +99,17 @@ def test_each_server_is_followed_through_errors_until_it_is_lost(monkeypatch):
     replies = [(200, metrics(0, 0)), (503, ""), (200, metrics(100, 0))]
     with serving(replies) as telling, serving([(404, "")]) as silent:
         asyncio.run(limits(telling, silent))
+
+
+def test_more_sockets_can_be_opened_than_the_usual_limit_allows():
+    async def opened():
+        async with following({}, None, 4096):
+            with ExitStack() as stack:
+                return len([stack.enter_context(socket.socket()) for _ in range(600)])
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+    try:
+        assert asyncio.run(opened()) == 600
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -65,3 +65,13 @@ def test_each_server_is_loaded_once_whatever_fails(job, llama, tmp_path, monkeyp
         assert job.run("engine.answer_first=true") == ["extract"]
         assert run_status(job.folder)["engine_loads"] == 2 and list_engines() == []
     assert_states_are_transformers(llama, job.artifacts().training, greedy=True)
+
+
+def test_the_plan_offers_no_plain_server_once_the_rounds_have_begun(job):
+    job = job.but("shards.disk_budget=300KB", "evaluate.max_samples=2", "until=extract")
+    plain = job.but("engine.backend=vllm", "engine.answer_first=true")
+    job.run("until=prepare")
+    assert answers_first(case_of(plain.artifacts(), ["extract", "train"]))
+    job.run()
+    assert lack_answers(job.artifacts().splits)
+    assert not answers_first(case_of(plain.artifacts(), ["extract", "train"]))

@@ -12,6 +12,7 @@ from eagle3pipe.processes import free_port
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.answers import Answer, CutOff
 from eagle3pipe.store.unanswered import lack_answers
+from tests import tiny
 from tests.pipeline.proxy import proxied
 from tests.pipeline.test_answers import answers_of
 from tests.preflight.bench import leave_free
@@ -66,6 +67,35 @@ def test_a_server_that_is_named_after_the_first_round_answers_the_others(job):
     shards, missing = job.shard_files(), sum(answer is None for answer in answers_of(job).values())
     stages, prompts = written_by_a_server(job)
     assert (stages, len(prompts), job.shard_files()) == (["extract"], missing, shards) and missing
+
+
+def test_a_finished_trainings_leftover_samples_are_not_answered(job, tmp_path):
+    job = job.but("shards.disk_budget=300KB", "evaluate.max_samples=2", "train.max_steps=1", "until=train")
+    job.run()
+    assert None in answers_of(job).values()
+    assert not case_of(job.but(GONE).artifacts(), ["extract"]).answers_due
+    prompts = tiny.save_conversations(tmp_path / "prompts.jsonl", 2, seed=5)
+    assert len(written_by_a_server(job, f"evaluate.path={prompts}")[1]) == 2
+
+
+def test_refuted_answers_outlive_a_redo_that_stops_early_or_accepts_them(job):
+    with pytest.raises(Refusal, match="not this model's"):
+        written_by_a_server(job, spoil=another_model)
+    wrong = answers_of(job)
+    with job.but("redo=extract", "until=preflight").opened() as run, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "CATALOGUE", [each for each in CATALOGUE if each.id == "model"])
+        run.run_stage("preflight")
+    assert answers_of(job) == wrong
+    assert written_by_a_server(job, "redo=extract", "preflight.waive=[stored_answers]")[1] == []
+    assert answers_of(job) == wrong
+
+
+def test_damaged_answers_of_another_limit_stop_nothing(job, caplog):
+    job.run("data.max_length=100")
+    job.but("data.max_length=100").artifacts().training.answers.path.write_bytes(b"x" * 5000)
+    job.run("until=prepare")
+    assert "stored_answers" not in checks_of(job, "stored_answers")
+    assert "extract" in job.run() and "data.max_length=100 are not used" in caplog.text
 
 
 def test_evaluate_has_only_its_prompts_answered(job, finished):

@@ -49,7 +49,12 @@ def answer(job, spoil=end_turns, limit=lambda: 4):
             await Answering(Pool([client], [5]), at.splits, at.next_prompt, limit, 0.01).run()
 
     with proxied(job, note) as watched:
-        asyncio.run(run(watched.settings().engine.urls[0]))
+        [url] = watched.settings().engine.urls
+        try:
+            asyncio.run(run(url))
+        finally:
+            for split in at.splits:
+                split.answers.accept(url)  # `end_turns` writes what the model would not
     return prompts
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from eagle3pipe.errors import Refusal
-from eagle3pipe.files import FORMAT
+from eagle3pipe.files import FP8_FORMAT
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.processes import free_port
 from eagle3pipe.store.checkpoints import newest_checkpoint
@@ -170,11 +170,11 @@ def test_what_export_and_evaluate_find_damaged_is_made_up_for_by_the_earlier_sta
 def test_a_newer_format_is_refused_and_left_as_it_is(job, pattern):
     paths, before = list(job.folder.glob(pattern)), job.shard_files()
     for path in paths:
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": FORMAT + 1}))
-    with pytest.raises(Refusal, match=f"format version {FORMAT + 1}.*Upgrade eagle3pipe"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": FP8_FORMAT + 1}))
+    with pytest.raises(Refusal, match=f"format version {FP8_FORMAT + 1}.*Upgrade eagle3pipe"):
         job.run()
     assert job.shard_files() == before
-    assert all(json.loads(path.read_text())["format"] == FORMAT + 1 for path in paths)
+    assert all(json.loads(path.read_text())["format"] == FP8_FORMAT + 1 for path in paths)
 
 
 def test_the_training_shards_may_be_deleted_once_training_is_finished(job):

@@ -46,7 +46,8 @@ def report(bench, label, seconds, samples=50, **counts):
 
 
 def test_answering_first_is_chosen_where_it_pays_for_its_load(job):
-    assert not answers_first(case(job))  # the cache holds every request either way
+    assert answers_first(case(job))  # for its quicker steps alone
+    assert not answers_first(case(job, preflight__prefill_rate=500))  # the cache holds all either way
     scarce = {"kv_cache_memory_bytes": "2M"}
     assert answers_first(case(job, engine__flags=scarce))
     plan = check_plan(case(job)).message

@@ -9,6 +9,7 @@ import pytest
 from eagle3pipe.children import Mark
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.settings import Settings
+from eagle3pipe.store.record import loads_of
 from eagle3pipe.training.rehearsal import training_folder
 from flows.config import load_settings
 from tests.pipeline.runs import wait_for
@@ -144,4 +145,4 @@ def test_ranks_that_hang_are_ended_without_waiting_for_a_checkpoint(bench, monke
 def test_a_plain_server_that_is_to_answer_first_is_rehearsed_too(bench, fault, status, words):
     check = with_server(bench, fault).set(engine__answer_first=True).run()["rehearsal"]
     assert check.status == status and words in check.message
-    assert registered() == []
+    assert registered() == [] and not loads_of(bench.folder / "run")

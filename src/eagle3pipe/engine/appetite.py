@@ -6,6 +6,7 @@ enough that none waits until it times out.
 """
 
 import asyncio
+import resource
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -64,6 +65,8 @@ async def following(
     in_flight: Mapping[Client, int], fixed: int | None, longest: int
 ) -> AsyncIterator[Callable[[], int]]:
     """Yields the limit for all servers together. `in_flight` is a live view; `fixed` is for each server."""
+    # Each request takes a socket, and vLLM runs more of them than the usual limit of 1,024 open files.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     appetites = dict.fromkeys(in_flight, fixed or USUAL_CONCURRENCY)
 
     async def ask(client: Client) -> bool:

@@ -14,8 +14,10 @@ from eagle3pipe.target.weights import download_weights
 
 
 @contextmanager
-def taking_turns(settings: Settings, target: Target, answering: bool) -> Iterator[Resident]:
-    """One of them, on the GPUs that the other may still hold."""
+def taking_turns(
+    settings: Settings, target: Target, answering: bool, counted: bool = True
+) -> Iterator[Resident]:
+    """One of them, on the GPUs that the other may still hold. A load is `counted` in the run folder."""
     launches = [launch_for(settings, target)]
     if settings.engine.backend == "vllm":
         launches.append(answering_launch(settings, target))
@@ -25,5 +27,5 @@ def taking_turns(settings: Settings, target: Target, answering: bool) -> Iterato
         require_unchanged(target)
         for other in filter(None, (find_engine(each, target) for each in launches)):
             release(other)
-    with use_engine(launch, target, settings.engine, settings.run_dir) as server:
+    with use_engine(launch, target, settings.engine, settings.run_dir if counted else None) as server:
         yield server

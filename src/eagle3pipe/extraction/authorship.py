@@ -12,6 +12,8 @@ from eagle3pipe.engine.pool import Pool
 from eagle3pipe.engine.shortfall import Shortfall
 from eagle3pipe.errors import Refusal
 from eagle3pipe.samples import Tokens, supervised_spans
+from eagle3pipe.settings import Settings
+from eagle3pipe.stage_names import STAGES
 from eagle3pipe.states import States
 from eagle3pipe.store.answers import Answers
 from eagle3pipe.store.split import Split
@@ -29,6 +31,12 @@ def refutation(faults: list[str]) -> Refusal:
         "If that server had another model, add redo=extract, which deletes its answers and has them written "
         f"again. If you want a draft for just these answers, accept them with 'preflight.waive=[{CHECK}]'.",
     )
+
+
+def discards_refuted(settings: Settings) -> bool:
+    """Not if the user accepts them, and not in a command that ends before it could have them replaced."""
+    extracts = STAGES.index(settings.until) >= STAGES.index("extract")
+    return settings.redo == "extract" and extracts and CHECK not in settings.preflight.waive
 
 
 def forget_refuted(splits: list[Split]) -> None:

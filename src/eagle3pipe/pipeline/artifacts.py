@@ -175,7 +175,14 @@ class Artifacts:
     @property
     def answers_due(self) -> bool:
         """Whether the servers of `engine.answer_urls` have any to write, for any round."""
-        return bool(self.settings.engine.answer_urls) and self.needs_engine and lack_answers(self.splits)
+        return bool(self.settings.engine.answer_urls) and self.needs_engine and lack_answers(self.to_answer)
+
+    @property
+    def to_answer(self) -> list[Split]:
+        """A training that train.max_steps has ended never needs the samples of its later rounds."""
+        return (
+            self.evaluations if self.trains and read_position(self.training_folder).finished else self.splits
+        )
 
     def store_inputs(self, purpose: str, layer_ids: list[int] | None) -> Inputs:
         """Samples are kept by id, so the data itself is no input: more of it adds to the same shards."""

@@ -188,7 +188,7 @@ class Run:
             if due := not self._begin("extract") and self.artifacts.answers_due:
                 self._answered = True
                 with self._running("extract"):
-                    have_answers_written(self.settings, self.artifacts.splits, self.artifacts.next_prompt)
+                    have_answers_written(self.settings, self.artifacts.to_answer, self.artifacts.next_prompt)
         self._tidied.add("extract")
         return due
 
@@ -275,10 +275,10 @@ class Run:
     def _answer_first(self) -> None:
         """On a plain server of our own, if the plan has chosen that way."""
         at = self.artifacts
-        if self.settings.engine.backend == "vllm" and lack_answers(at.splits):
+        if self.settings.engine.backend == "vllm" and lack_answers(at.to_answer):
             remaining = self.remaining_stages(self.foresee())
             if answers_first(self._case([name for name in remaining if name in self.stage_names])):
-                answer_first(self.settings, at.target, at.splits, at.next_prompt)
+                answer_first(self.settings, at.target, at.to_answer, at.next_prompt)
 
     def note_artifacts(self, name: StageName) -> None:
         """Make them the stage's current ones, for `status` and `clean`."""

@@ -11,7 +11,7 @@ from eagle3pipe.drafts.export import export_draft
 from eagle3pipe.drafts.stored import CONFIG_FILE, DRAFT_FILES
 from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.extraction.authorship import forget_refuted
+from eagle3pipe.extraction.authorship import discards_refuted, forget_refuted
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.extraction.work import Work
 from eagle3pipe.files import discard, has_content, link, read_if_whole, size_of, write_json
@@ -157,7 +157,7 @@ class Extract(Stage):
 
     def tidy(self) -> None:
         self.at.mend()
-        if self.settings.redo == "extract":  # not in `reset`, which a redo that has not ended leaves out
+        if discards_refuted(self.settings):  # not in `reset`, which a redo that has not ended leaves out
             forget_refuted(self.at.splits)
 
     def done(self) -> bool:

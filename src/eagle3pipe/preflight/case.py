@@ -30,6 +30,7 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import Source
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.states import Layout
+from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.split import Split
 from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.target.facts import Target
@@ -148,7 +149,11 @@ class Case:
         """Whether the servers of `engine.answer_urls` have any to write."""
         if not (self.settings.engine.answer_urls and self.will("extract")):
             return False
-        return not self.splits or lack_answers(self.splits)
+        if not (self.splits and (prepared := self.prepared)):
+            return True
+        folder = prepared.training_folder
+        trained = folder and self.settings.redo != "train" and read_position(folder).finished
+        return lack_answers(prepared.evaluations if trained else self.splits)
 
     @cached_property
     def shape(self) -> Shape:

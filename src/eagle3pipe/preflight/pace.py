@@ -8,6 +8,7 @@ from eagle3pipe.preflight.speeds import ServerSpeeds, Way, load_seconds, server_
 from eagle3pipe.preflight.training import has_begun
 from eagle3pipe.preflight.volume import Part, Volume, foresee_rounds, measure_volume, pending
 from eagle3pipe.store.checkpoints import newest_checkpoint
+from eagle3pipe.store.rounds import count_published
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,12 @@ class Outlook:
 
     @property
     def has_a_choice(self) -> bool:
-        engine = self.case.settings.engine
+        """Only before the first round: the later ones are extracted while the train stage runs."""
+        settings, prepared = self.case.settings, self.case.prepared
+        folder = prepared.training_folder if prepared and self.trains and settings.redo != "train" else None
+        if self.ahead.rounds > 1 and folder and count_published(folder):
+            return False
+        engine = settings.engine
         return self.generates and engine.backend == "vllm" and not engine.urls and not engine.answer_urls
 
     @property

@@ -163,7 +163,7 @@ def _rehearse_servers(settings: Settings, target: Target, plain: bool) -> Findin
     started, came_up = time.monotonic(), f"vLLM started with {_LAYERS} layers of dummy weights"
     try:
         for answering in [True] * plain + [False]:
-            with taking_turns(settings, target, answering) as resident:
+            with taking_turns(settings, target, answering, counted=False) as resident:
                 try:
                     run_async(_make_requests(resident, settings, target))
                 except (RequestFailed, EngineLost, TimeoutError) as error:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +37,15 @@ class Sampling:
     def limit_met_by(self, answer: list[int]) -> CutOff:
         """For an answer that did not end by itself."""
         return CutOff.AT_MAX_NEW_TOKENS if len(answer) >= self.max_new_tokens else CutOff.AT_MAX_LENGTH
+
+
+@contextmanager
+def _dropped_if_damaged(other_limits: dict[int, Answers], limit: int) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as damaged:
+        log.warning("%s So the answers of data.max_length=%d are not used.", damaged.cause, limit)
+        del other_limits[limit]
 
 
 class Split:
@@ -77,7 +86,11 @@ class Split:
     @cached_property
     def other_limits(self) -> dict[int, Answers]:
         """The answers that were generated as these are, but for data.max_length."""
-        return {limit: Answers(path) for limit, path in self._find_other_limits().items()}
+        found = {limit: Answers(path) for limit, path in self._find_other_limits().items()}
+        for limit, answers in list(found.items()):
+            with _dropped_if_damaged(found, limit):
+                answers.unverified_servers(), answers.refuted()  # what is read of every such file
+        return found
 
     def take_over_answer(self, sample: Sample) -> None:
         """Before it goes into a shard, so that rebuilding the shard depends on no other limit's file."""
@@ -91,12 +104,9 @@ class Split:
         """One that fits, and that would have gone no further under this limit."""
         own = self.sampling.max_length
         for limit, answers in list(self.other_limits.items()):
-            try:
+            answer = None
+            with _dropped_if_damaged(self.other_limits, limit):
                 answer = answers.get(sample_id)
-            except Damaged as damaged:
-                log.warning("%s So the answers of data.max_length=%d are not used.", damaged.cause, limit)
-                del self.other_limits[limit]
-                continue
             if answer is None or any(len(each.input_ids) > own for each in answer.sequences):
                 continue
             if answer.cut_off == CutOff.BY_LENGTH:
