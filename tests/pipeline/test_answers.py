@@ -94,9 +94,9 @@ def test_the_plan_for_more_data_goes_by_what_the_run_has_measured(copy):
         for job in (more, more.but("draft.mlp_size=32"))
     )
     assert re.search(
-        r"measured [\d,]+ tokens/s of prefill and [\d,]+ of decoding and [\d,]+ of training", plan
+        r"measured [\d,]+ tokens/s of prefill and [\d,]+ of generation and [\d,]+ of training", plan
     )
-    assert re.search(r"of decoding, and assuming [\d,]+ tokens/s of training", other)
+    assert re.search(r"of generation, and assuming [\d,]+ tokens/s of training", other)
 
 
 def test_the_answers_of_the_first_release_are_used_under_a_higher_limit(stored):

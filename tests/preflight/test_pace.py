@@ -114,18 +114,18 @@ def test_measured_rates_replace_the_guesses_but_not_the_users(job):
     report(job, "load", 200, loads=1)
     report(job, "load", 5)  # it failed
     plan = check_plan(case(job)).message
-    assert "measured 300 tokens/s of prefill and 40 of decoding" in plan and "load of about 3 min" in plan
+    assert "measured 300 tokens/s of prefill and 40 of generation" in plan and "load of about 3 min" in plan
     report(job, "answer", 100, written=9000)
     assert (
-        "300 tokens/s of prefill and 90 of decoding"
+        "300 tokens/s of prefill and 90 of generation"
         in check_plan(case(job, engine__answer_first=True)).message
     )
     assert seconds_per_sample(job.folder / "run") == pytest.approx(710 / 150 + 100 / 50, rel=0.01)
-    assert "assuming 7 tokens/s of decoding" in check_plan(case(job, preflight__decode_rate=7)).message
+    assert "assuming 7 tokens/s of generation" in check_plan(case(job, preflight__decode_rate=7)).message
     job.set(preflight__decode_rate=None, engine__concurrency=2, engine__answer_first=False)
     assert "measured" not in check_plan(case(job)).message
     report(job, "extract", 100, read=30_000)
     report(job, "extract", 150, read=30_000, written=5)  # one answer among kept ones
     assert "measured 300 tokens/s of prefill, and assuming" in check_plan(case(job)).message
     report(job.set(engine__answer_urls=SERVER), "answer", 100, written=1200)
-    assert "measured 300 tokens/s of prefill and 12 of decoding" in check_plan(case(job)).message
+    assert "measured 300 tokens/s of prefill and 12 of generation" in check_plan(case(job)).message

@@ -44,7 +44,7 @@ def test_tokens_bytes_and_rates_are_stated(job):
     assert f"90 training samples: up to {tokens:,} tokens, {show_bytes(tokens * BYTES_A_TOKEN)}" in plan
     assert "1 model load of about 30 s" in plan
     assert "extraction 11 min" in plan  # 12,800 tokens at 20 a second
-    assert "assuming 20 tokens/s of prefill and 20 of decoding" in plan
+    assert "assuming 20 tokens/s of prefill and 20 of generation" in plan
     assert f"{show_bytes(100 * 128 * BYTES_A_TOKEN)} for shards" in checks["disk"].message
     assert "for checkpoints" in checks["disk"].message
 
@@ -56,7 +56,9 @@ def test_tokens_bytes_and_rates_are_stated(job):
 def test_the_loads_that_a_budget_costs_are_stated(job, placement, words):
     """The second epoch begins with the round that is on the disk, and so without a load."""
     job.set(shards__disk_budget=(10 + 31) * 128 * BYTES_A_TOKEN, shards__placement=placement)
-    assert words in job.run()["plan"].message
+    plan = job.run()["plan"].message
+    assert words in plan and "Each later epoch prefills" in plan
+    assert "Each later epoch" not in job.set(train__epochs=1).run()["plan"].message
 
 
 def test_the_suggested_budget_passes_and_costs_what_was_said(job):

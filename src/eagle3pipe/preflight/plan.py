@@ -31,6 +31,8 @@ def check_plan(case: Case) -> Finding:
         lines.append(f"Within shards.disk_budget, engine and trainer {how}: {bound(training)} {left} rounds.")
     if loads := outlook.loads(way) * outlook.extracts + 2 * case.serves:
         lines.append(f"{show_loads(case, loads)}.")
+    if rounds > 1 and settings.train.epochs > 1:
+        lines.append("Each later epoch prefills the retired shards again, which a larger budget would save.")
     steps = Finding("pass", "")
     if trains and training.lengths and not has_begun(case):  # another batch would start it anew
         steps = foresee_steps(training, settings.train)
@@ -71,7 +73,7 @@ def _time(times: Times) -> str:
 def _rates(outlook: Outlook, times: Times, speeds: ServerSpeeds) -> list[str]:
     used = [
         ("prefill", speeds.prefill if times.prefill else None),
-        ("decoding", speeds.decode[times.way] if times.generation else None),
+        ("generation", speeds.decode[times.way] if times.generation else None),
         ("training", training_speed(outlook.case) if times.training else None),
     ]
 
