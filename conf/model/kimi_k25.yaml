@@ -52,8 +52,8 @@ draft:
 
 train:
   nproc: 8
-  batch_tokens: 65536  # 8,192 for each rank
-  checkpoint_every: 250
+  batch_tokens: 262144  # so that the optimizer and the exchange over PCIe take under 15% of a step
+  checkpoint_every: 100
 
 evaluate:
   baseline: ${model.public_draft}

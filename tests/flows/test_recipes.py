@@ -58,3 +58,10 @@ def test_a_folder_of_the_first_release_gets_no_baseline_but_can_be_fine_tuned_in
     tuned = load_settings([*old, "+recipe=finetune", "data.path=mine.jsonl"])
     assert (tuned.model.public_draft, tuned.data.general.path) == (PUBLIC, "mlabonne/open-perfectblend")
     assert load_settings([*old, "+recipe=finetune"]).data.general is None  # they are the data already
+
+
+def test_a_folder_of_the_first_release_keeps_its_batch_unless_it_is_fine_tuned_in(tmp_path):
+    unpack("format1.tar.xz", tmp_path)
+    old = [KIMI, f"run.dir={tmp_path / 'run'}"]
+    batches = [load_settings(each).train.batch_tokens for each in (old, [*old, "+recipe=finetune"], [KIMI])]
+    assert batches == [65536, 262144, 262144]
