@@ -57,25 +57,31 @@ class Command:
         return self.output
 
 
+def ask(method, address, body=None):
+    """The server answers 503 while another request writes to its database. So this asks again."""
+
+    def answered():
+        response = httpx.request(method, address, json=body, timeout=60, trust_env=False)
+        return response.status_code != 503 and response
+
+    return wait_for(answered).raise_for_status().json()
+
+
 def seen(api, kind, flow_run):
     """The task runs, logs or artifacts of a flow run."""
     match = {"any_": [flow_run]}
     body = {"logs": {"flow_run_id": match}} if kind == "logs" else {"flow_runs": {"id": match}}
-    return (
-        httpx.post(f"{api}/{kind}/filter", json=body, timeout=60, trust_env=False).raise_for_status().json()
-    )
+    return ask("POST", f"{api}/{kind}/filter", body)
 
 
 def flow_run_of(api, flow_run):
-    return httpx.get(f"{api}/flow_runs/{flow_run}", timeout=60, trust_env=False).raise_for_status().json()
+    return ask("GET", f"{api}/flow_runs/{flow_run}")
 
 
 def cancel(api, flow_run):
     """As the UI's button does."""
     body = {"state": {"type": "CANCELLING", "name": "Cancelling"}}
-    httpx.post(
-        f"{api}/flow_runs/{flow_run}/set_state", json=body, timeout=60, trust_env=False
-    ).raise_for_status()
+    ask("POST", f"{api}/flow_runs/{flow_run}/set_state", body)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.record import is_held
 from flows.server import stop_local
 from tests import tiny
-from tests.flows.commands import Command, cable_to, cancel, flow_run_of, hold_extraction, seen
+from tests.flows.commands import Command, ask, cable_to, cancel, flow_run_of, hold_extraction, seen
 from tests.flows.receiver import receiving
 from tests.pipeline.runs import Job, wait_for
 
@@ -235,7 +235,7 @@ def test_a_run_can_be_started_from_the_deployment_with_overrides(job, prefect):
         try:
             body = {"parameters": {"overrides": [*job.overrides, "until=prepare", "data.max_samples=7"]}}
             address = f"{prefect}/deployments/{wait_for(deployment, serving)}/create_flow_run"
-            started = httpx.post(address, json=body, timeout=60, trust_env=False).json()["id"]
+            started = ask("POST", address, body)["id"]
             wait_for(lambda: time.sleep(0.5) or flow_run_of(prefect, started)["end_time"], serving)
         finally:
             serving.send_signal(signal.SIGINT)
