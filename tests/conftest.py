@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -32,6 +33,8 @@ def at_home(folder):
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         os.environ["TEST_PREFECT_HOME"] = tempfile.mkdtemp(prefix="eagle3pipe-tests-")
+        paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def pytest_collection_modifyitems(items):

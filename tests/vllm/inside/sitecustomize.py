@@ -5,7 +5,11 @@ Spawning gives each its own OpenMP threads. With one thread, it only repeats the
 
 import multiprocessing
 import os
+import runpy
 import sys
+from pathlib import Path
+
+runpy.run_path(str(Path(__file__).parents[2] / "startup/sitecustomize.py"))  # which this file hides
 
 _FORK = multiprocessing.get_context("fork")
 multiprocessing.get_context = lambda method=None: _FORK
