@@ -113,12 +113,13 @@ def once_extracted(samples, action):
 
 
 def wait_for(condition, process=None, seconds=400):
-    """What `condition` returns once that is true."""
+    """What `condition` returns once that is true. A costly one is tried less often, to spare the cores."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
+        began = time.thread_time()
         with suppress(FileNotFoundError):
             if found := condition():
                 return found
         assert process is None or process.poll() is None, "the process ended first"
-        time.sleep(0.02)
+        time.sleep(min(max(0.02, 8 * (time.thread_time() - began)), 0.3))
     raise TimeoutError
