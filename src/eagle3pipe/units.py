@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Counts, sizes and durations as people write them."""
 
 import re
 
@@ -28,3 +28,8 @@ def show_bytes(count: float) -> str:
         if count >= 10**power:
             return f"{count / 10**power:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """`1 sample`, `2,000 samples`. Give `plural` where adding an s is wrong, as in `row is`, `rows are`."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
