@@ -12,9 +12,10 @@ from pathlib import Path
 from eagle3pipe.children import Child, Mark
 from eagle3pipe.engine.registry import in_use, list_engines
 from eagle3pipe.errors import CardsTaken, Refusal, StageFailure
+from eagle3pipe.pipeline.explaining import explaining
 from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.pipeline.report.summary import summary_lines
-from eagle3pipe.pipeline.run import Run, explaining
+from eagle3pipe.pipeline.run import Run
 from eagle3pipe.redaction import HIDDEN, hide
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import StageName

@@ -14,10 +14,11 @@ from prefect.states import Cancelled, Completed, Failed, State
 
 from eagle3pipe.errors import CardsTaken, Explained, StageFailure
 from eagle3pipe.interrupts import left_when
+from eagle3pipe.pipeline.explaining import explained
 from eagle3pipe.pipeline.report.findings import Findings
 from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.report.summary import summary_lines
-from eagle3pipe.pipeline.run import Run, explained
+from eagle3pipe.pipeline.run import Run
 from eagle3pipe.redaction import hide
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.units import show_duration

@@ -19,7 +19,8 @@ from eagle3pipe.training.launch import running_trainer, training_mark
 from eagle3pipe.training.rehearsal import rehearse
 from eagle3pipe.watchdog import watching_stage
 from tests.gpu.cards import needs_gpu
-from tests.training.runs import TRAIN_IDS, Run, wait_until
+from tests.pipeline.runs import wait_for
+from tests.training.runs import TRAIN_IDS, Run
 
 pytestmark = needs_gpu
 
@@ -95,7 +96,7 @@ def test_a_suspended_nccl_rank_is_named_and_ended_and_the_training_resumes(targe
     job, mark = replace(run.job, env=env), training_mark(run.folder, 0)
     with watching_stage("train", 15, 120, print):
         with running_trainer(run.folder, job) as trainer:
-            wait_until(lambda: trainer.wait(0) or read_position(run.folder).step)
+            wait_for(lambda: trainer.wait(0) or read_position(run.folder).step)
             [rank] = [
                 each for each in mark.processes() if psutil.Process(each.pid).environ().get("RANK") == "1"
             ]
@@ -105,5 +106,5 @@ def test_a_suspended_nccl_rank_is_named_and_ended_and_the_training_resumes(targe
         saved = read_position(run.folder).step
         assert not mark.processes()
         with running_trainer(run.folder, job) as trainer:
-            wait_until(lambda: trainer.wait(0) or read_position(run.folder).step > saved)
+            wait_for(lambda: trainer.wait(0) or read_position(run.folder).step > saved)
     assert f"Resuming from step {saved}." in (run.folder / "train.log").read_text()

@@ -112,7 +112,7 @@ def once_extracted(samples, action):
     assert not pending
 
 
-def wait_for(condition, process=None, seconds=400):
+def wait_for(condition, process=None, seconds=600, pause=None):
     """What `condition` returns once that is true. A costly one is tried less often, to spare the cores."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -121,5 +121,5 @@ def wait_for(condition, process=None, seconds=400):
             if found := condition():
                 return found
         assert process is None or process.poll() is None, "the process ended first"
-        time.sleep(min(max(0.02, 8 * (time.thread_time() - began)), 0.3))
+        time.sleep(pause or min(max(0.02, 8 * (time.thread_time() - began)), 0.3))
     raise TimeoutError

@@ -6,7 +6,7 @@ import pytest
 
 from eagle3pipe import progress
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.pipeline.run import case_of
+from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.preflight.gpus import _conflicts
 from eagle3pipe.preflight.pace import answers_first

@@ -3,7 +3,7 @@
 import pytest
 
 from eagle3pipe.errors import CardsTaken, Refusal, Stalled
-from eagle3pipe.pipeline.run import case_of
+from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.preflight import runner
 from eagle3pipe.preflight.catalogue import CATALOGUE

@@ -15,8 +15,8 @@ from eagle3pipe.engine.client import Completion
 from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.capture import generate
 from eagle3pipe.extraction.work import disk_bytes, room_for
+from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.pipeline.report.summary import describe_extraction
-from eagle3pipe.pipeline.run import case_of
 from eagle3pipe.preflight.plan import check_plan
 from eagle3pipe.samples import CannotGoOn
 from eagle3pipe.store.answers import CutOff

@@ -14,7 +14,7 @@ import pytest
 from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.files import read_json, size_of
-from eagle3pipe.pipeline.run import case_of
+from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.preflight.volume import foresee_rounds, measure_volume
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.metrics import read_metrics

@@ -9,7 +9,7 @@ from eagle3pipe.engine.registry import registered
 from eagle3pipe.engine.vllm import answering_launch
 from eagle3pipe.files import write_json
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.run import case_of
+from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.preflight.pace import Outlook, answers_first
 from eagle3pipe.preflight.plan import check_plan
 from eagle3pipe.settings import Settings

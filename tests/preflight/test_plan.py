@@ -162,7 +162,7 @@ def test_the_disk_is_checked_again_with_all_samples_before_anything_is_fetched(b
     leave_free(bench, 60 * 10**6)
     with job.opened() as run:
         assert run.run_stage("preflight") and run.run_stage("prepare")
-        with pytest.raises(Refusal, match=r"disk, by the prepared samples: .*shards.disk_budget="):
+        with pytest.raises(Refusal, match=r"all samples were prepared.*\n\ndisk: .*\nFix: .*disk_budget="):
             run.run_stage("fetch")
     stored = {check["id"]: check for check in read_json(job.folder / "preflight.json")["checks"]}
     assert (stored["disk"]["status"], stored["model"]["status"]) == ("fail", "pass")

@@ -12,7 +12,7 @@ from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.engine.resident import use_engine
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.run import case_of
+from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.preflight import machine, training
 from eagle3pipe.settings import Settings
 from tests.preflight.bench import write

@@ -20,7 +20,8 @@ from eagle3pipe.store.job import save_job
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.training import rank
 from eagle3pipe.training.launch import running_trainer
-from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same, wait_until
+from tests.pipeline.runs import wait_for
+from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same
 
 
 def processes(run, node=0):
@@ -28,7 +29,7 @@ def processes(run, node=0):
 
 
 def await_step(run, trainer, step):
-    wait_until(lambda: trainer.wait(0) or len(run.metrics()) >= step)
+    wait_for(lambda: trainer.wait(0) or len(run.metrics()) >= step)
 
 
 def freeze_while_saving(run, trainer):
@@ -37,10 +38,10 @@ def freeze_while_saving(run, trainer):
         if not any(run.folder.glob("step-*0.partial/*.safetensors")):
             return False
         trainer.process.send_signal(signal.SIGSTOP)
-        wait_until(lambda: psutil.Process(trainer.process.pid).status() == psutil.STATUS_STOPPED)
+        wait_for(lambda: psutil.Process(trainer.process.pid).status() == psutil.STATUS_STOPPED)
         return any(run.folder.glob("step-*0.partial")) or trainer.process.send_signal(signal.SIGCONT)
 
-    wait_until(frozen, pause=0.0005)
+    wait_for(frozen, pause=0.0005)
 
 
 def test_three_kills_change_no_bit_of_the_export(target, tmp_path):
@@ -83,13 +84,13 @@ def test_two_ranks_on_loopback_save_when_the_pipeline_is_killed_and_resume_as_on
     save_job(run.folder, run.job)
     with subprocess.Popen([sys.executable, "-c", PIPELINE, run.folder]) as pipeline:
         try:
-            wait_until(lambda: pipeline.poll() is not None or len(run.metrics()) >= 2)
+            wait_for(lambda: pipeline.poll() is not None or len(run.metrics()) >= 2)
             sockets = [
                 found for each in processes(run) for found in psutil.Process(each.pid).net_connections()
             ]
         finally:
             pipeline.kill()
-    wait_until(lambda: not processes(run))
+    wait_for(lambda: not processes(run))
     assert {found.laddr.ip for found in sockets} in ({"127.0.0.1"}, {"::1"})
     assert read_position(run.folder).step == len(run.metrics()) >= 2
     assert run.train() == alone.train() == "finished"
@@ -108,9 +109,9 @@ def test_a_second_node_serves_every_attempt_and_round_until_the_end(target, tmp_
     try:
         with running_trainer(run.folder, run.job):  # an attempt that is given up at once
             node = subprocess.Popen(caplog.text.split("run this on node 1: ")[1].splitlines()[0].split())
-            wait_until(lambda: processes(run, node=1))
+            wait_for(lambda: processes(run, node=1))
         with running_trainer(run.folder, run.job) as trainer:
-            wait_until(lambda: trainer.wait(0) or read_position(run.folder).round == 1)
+            wait_for(lambda: trainer.wait(0) or read_position(run.folder).round == 1)
             publish_round(run.folder, rounds[1])
             assert trainer.wait(None) == "finished"
         assert node.wait(120) == 0

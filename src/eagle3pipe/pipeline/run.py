@@ -1,28 +1,26 @@
 """One invocation on a run folder: decide what remains, and run a stage with its bookkeeping."""
 
-import errno
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cached_property, partial
 
-from eagle3pipe.errors import CardsTaken, Explained, Lacking, Refusal, StageFailure, Stalled
+from eagle3pipe.errors import CardsTaken, Explained, Lacking, Refusal, Stalled
 from eagle3pipe.extraction.answer_urls import have_answers_written
 from eagle3pipe.extraction.plain_engine import answer_first
 from eagle3pipe.files import write_json
 from eagle3pipe.hub import HubTrouble, patiently
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
 from eagle3pipe.pipeline.cleaning import superseded
-from eagle3pipe.pipeline.evaluating import drafts_to_read
-from eagle3pipe.pipeline.forecast import forecast
+from eagle3pipe.pipeline.explaining import explaining
 from eagle3pipe.pipeline.naming import with_drafts
+from eagle3pipe.pipeline.preflighting import case_of, mend_for_the_plan, require_passed
 from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.slips import slips
 from eagle3pipe.pipeline.stage import Stage
 from eagle3pipe.pipeline.stages import STAGE_TYPES
-from eagle3pipe.preflight.case import Case, Demand, Forecast, Prepared
+from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import Check
 from eagle3pipe.preflight.pace import answers_first
 from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
@@ -31,10 +29,8 @@ from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
 from eagle3pipe.store.answering_progress import noting_answers
-from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.rates import timing_servers
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord, StageRecord
-from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.watchdog import watching_stage
 
@@ -91,7 +87,7 @@ class Run:
                 self._stages["extract"].tidy()  # a damaged shard means that the engine is needed
                 self._tidied = {"extract"}
             elif (self.record.folder / "shards").exists():
-                _mend_for_the_plan(self.artifacts.afresh())
+                mend_for_the_plan(self.artifacts.afresh())
         foreseen = self.foresee()
         remaining = self.remaining_stages(foreseen)
         for name, done in foreseen.items():
@@ -138,29 +134,20 @@ class Run:
         return worked
 
     def _preflight(self) -> bool:
-        if failed := [check.id for check in self.checks if check.status == "fail"]:
-            raise Refusal(
-                f"Preflight failed: {', '.join(failed)}. Nothing was loaded.",
-                "Apply the fixes above. "
-                "If you know a check to be wrong, go past it with 'preflight.waive=[ITS_ID]'.",
-            )
+        require_passed(self.checks)
         return bool(self.checks)
 
     def _check_prepared(self) -> None:
         """Preflight saw only the first rows. Now all are known, and nothing is downloaded or loaded yet."""
         with suppress(Refusal):  # the extract stage will say why
-            _mend_for_the_plan(self.artifacts.afresh())
+            mend_for_the_plan(self.artifacts.afresh())
         self.checks = check_prepared(self._case(self._unprepared), self.checks)
-        for check in self.checks:
-            if check.id in FROM_SAMPLES:
-                said = f"{check.id}, by the prepared samples: {check.message}"
-                if check.status == "fail":
-                    raise Refusal(f"Preflight failed: {said} Nothing was loaded.", check.fix)
-                log.log(
-                    logging.WARNING if check.status == "warn" else logging.INFO,
-                    "%s",
-                    f"{said} {check.fix}".strip(),
-                )
+        repeated = [check for check in self.checks if check.id in FROM_SAMPLES]
+        for check in repeated:
+            if check.status != "fail":
+                said = f"{check.id}, by the prepared samples: {check.message} {check.fix}".strip()
+                log.log(logging.WARNING if check.status == "warn" else logging.INFO, "%s", said)
+        require_passed(repeated, "That showed once all samples were prepared. Nothing was loaded.")
         self._unprepared = []
 
     def saved(self, name: StageName) -> tuple[int, ...]:
@@ -201,12 +188,7 @@ class Run:
             self.checks = patiently(
                 lambda: run_preflight(self._case(remaining), self.checks), *self._patience
             )
-            if failed := [check for check in self.checks if check.status == "fail"]:
-                said = " ".join(f"{check.id}: {check.message}" for check in failed)
-                fixes = " ".join(check.fix for check in failed)
-                raise Refusal(
-                    f"Preflight failed: {said} The answers are kept, and nothing was loaded.", fixes
-                )
+            require_passed(self.checks, "The answers are kept, and nothing was loaded.")
         self._answered = self._put_off = False
 
     @contextmanager
@@ -328,42 +310,6 @@ def warn_of_general_prompts(settings: Settings) -> None:
         )
 
 
-def _mend_for_the_plan(at: Artifacts) -> None:
-    """It reads the stores of whatever samples there are, also before the extract stage has tidied them."""
-    if prepared := _prepared(at):
-        for split in filter(None, [prepared.training, *prepared.evaluations]):
-            split.check_shards()
-            recover_answers(split)
-
-
-def _prepared(at: Artifacts) -> Prepared | None:
-    if not (at.root / "samples").exists():
-        return None
-    if not at.trains:
-        return Prepared(None, at.evaluations, None) if at.is_prepared else None
-    if not SampleSet.exists(at.samples_folder):
-        return None
-    return Prepared(at.training, at.evaluations if at.is_prepared else [], at.training_folder)
-
-
-def case_of(at: Artifacts, remaining: Collection[StageName]) -> Case:
-    """For preflight, which knows neither where the artifacts lie nor how rounds are scheduled."""
-
-    def foresee_rounds(budget: int, demand: Demand) -> Forecast | None:
-        return forecast(replace(at.rules, budget=budget), demand)
-
-    return Case(
-        at.settings,
-        frozenset(remaining) - {"preflight"},
-        partial(_prepared, at),
-        foresee_rounds,
-        at.trains,
-        lambda: at.given,
-        partial(drafts_to_read, at),
-        at.under_the_old_limit,
-    )
-
-
 def _changes(before: Inputs, now: Inputs) -> str:
     def change(name: str) -> str:
         old, new = before.get(name), now.get(name)
@@ -372,28 +318,3 @@ def _changes(before: Inputs, now: Inputs) -> str:
         return f"{name} changed from {old} to {new}"
 
     return " and ".join(change(name) for name in before | now if before.get(name) != now.get(name))
-
-
-def explained(error: Exception, settings: Settings) -> Explained:
-    """Any error as one that can be shown. Its traceback goes to the run's log."""
-    log.debug("The cause:", exc_info=error)
-    if isinstance(error, Explained):
-        return error
-    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    if not full and not any(words in str(error) for words in ("No space left", "disk is full")):
-        return StageFailure(f"{type(error).__name__}: {error}")
-    where = getattr(error, "filename", None) or settings.run_dir
-    return StageFailure(
-        f"The disk is full: no space is left for {where}. Finished work is intact.",
-        "Free some space (`eagle3pipe clean` lists superseded artifacts), or set shards.disk_budget.",
-    )
-
-
-@contextmanager
-def explaining(settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except Explained:
-        raise
-    except Exception as error:
-        raise explained(error, settings) from error
