@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from eagle3pipe import progress
 from eagle3pipe.data import workers
 from eagle3pipe.data.prepare import check_rejections, prepare_evaluation
 from eagle3pipe.data.preview import preview
@@ -217,6 +218,18 @@ def test_evaluation_prompts_that_were_trained_on_get_a_warning(chatml, caplog):
     assert len(evaluation(chatml, samples, data, path=str(path))) == 2 and not caplog.text
     evaluation(chatml, samples, path=str(chatml.write(numbered(3))))
     assert "1 of the 3 prompts" in caplog.text
+
+
+@pytest.mark.parametrize("own_prompts", [False, True])
+def test_no_later_work_replaces_the_bars_of_the_training_data(chatml, monkeypatch, own_prompts):
+    bars = {}
+    monkeypatch.setattr(progress, "watchers", [lambda work: bars.update({work.label: work})])
+    samples = chatml(numbered(50), max_samples=40, shuffle=True, general_share=0.2)
+    path = str(chatml.write([{"prompt": f"Other {number}"} for number in range(3)])) if own_prompts else None
+    prompts = evaluation(chatml, samples, path=path)
+    assert bars["prepare"].done == bars["prepare"].total == len(samples) > 40
+    assert bars["prompts"].done == bars["prompts"].total == len(prompts) < 40
+    assert (bars["shuffle"].done, bars["read"].done) == (50, 40)
 
 
 def test_a_preview_reads_the_first_rows_and_writes_nothing(chatml):

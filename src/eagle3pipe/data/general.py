@@ -36,8 +36,8 @@ def add_general(
     def lacking() -> int:
         return wanted - counts["samples"] + before["samples"]
 
-    tasks = ((0, row) for row in drawn(rows, wanted, run_dir))
-    with closing(fates_of(converter, tasks, run_dir, lacking, 1)) as fates:
+    tasks = ((0, row) for row in drawn(rows, wanted, run_dir, "shuffle general"))
+    with closing(fates_of(converter, tasks, run_dir, lacking, 1, "read general")) as fates:
         for fate in fates:
             row = fate.row
             if fate.rejection:

@@ -51,13 +51,17 @@ def prepare_samples(
         log.warning("Without data.max_samples every row of data.mix is used, whatever its weight.")
     streams = [read_source(source, pinned_commit(source, run_dir)) for source in data.sources]
     if data.shuffle and data.max_samples is not None:
-        streams = [drawn(stream, data.max_samples, run_dir) for stream in streams]
+        labels = [f"shuffle source {index}" for index in range(len(data.mix))] or ["shuffle"]
+        streams = [
+            drawn(stream, data.max_samples, run_dir, label)
+            for stream, label in zip(streams, labels, strict=True)
+        ]
     rows = interleave(streams, [entry.weight for entry in data.mix] or [1])
     split, chat = HoldOut(data), converter.chat
     fates = partial(fates_of, converter, rows, run_dir, max_rejected=data.max_rejected)
     top_up = partial(add_general, data=data, chat=chat, is_held_out=split.is_held_out, run_dir=run_dir)
     samples = _store(
-        fates, split.holds_out, data.max_samples, data, chat, folder, _name(data), confirm, top_up
+        "prepare", fates, split.holds_out, data.max_samples, data, chat, folder, _name(data), confirm, top_up
     )
     check_rejections(samples, data)
     log.info("Prepared %s.", describe(samples))
@@ -79,12 +83,16 @@ def prepare_evaluation(
     if evaluate.path is None:
         assert samples is not None
         held_out = _held_out_prompts(samples)
-        return _store(lambda _: held_out, _always, evaluate.max_samples, data, chat, folder, None, confirm)
+        return _store(
+            "prompts", lambda _: held_out, _always, evaluate.max_samples, data, chat, folder, None, confirm
+        )
     source = prompt_source(evaluate, data)
     rows = read_in_turns(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
     converter, name = prompt_converter(source, data, chat), f"evaluate.path={evaluate.path}"
-    fates = partial(fates_of, converter, rows, folder.parents[1], max_rejected=data.max_rejected)
-    prompts = _store(fates, _always, evaluate.max_samples, data, chat, folder, name, confirm)
+    fates = partial(
+        fates_of, converter, rows, folder.parents[1], max_rejected=data.max_rejected, label="read prompts"
+    )
+    prompts = _store("prompts", fates, _always, evaluate.max_samples, data, chat, folder, name, confirm)
     if prompts.summary["rejected"]:
         log.warning("%s gave %s; see %s.", name, describe(prompts), prompts.rejected_path)
     _warn_of_losses(prompts, name)
@@ -168,6 +176,7 @@ def _held_out_prompts(samples: SampleSet) -> Generator[Fate, None, None]:
 
 
 def _store(
+    label: str,
     fates_for: _Fates,
     holds_out: Callable[[str, int], bool],
     limit: int | None,
@@ -178,16 +187,20 @@ def _store(
     confirm: Callable[[], None],
     top_up: Callable[[SampleWriter], None] = lambda _: None,
 ) -> SampleSet:
-    """`name` is the setting that the rows come from. Without one, an empty set is no error.
+    """Write up to `limit` samples to `folder`, under a progress bar called `label`.
 
+    `name` is the setting that the rows come from; without one, an empty set is no error.
     `top_up` may add samples once the rows are in.
     """
     tally = Tally(data.max_rejected)
-    with atomic(folder) as temporary, closing(SampleWriter(temporary)) as writer:
+    with (
+        atomic(folder) as temporary,
+        closing(SampleWriter(temporary)) as writer,
+        track(label, limit, "samples") as progress,
+    ):
         counts = writer.counts
         with (
             (temporary / REJECTED).open("w") as listing,
-            track("prepare", limit, "samples") as progress,
             closing(fates_for(lambda: (limit or math.inf) - counts["samples"])) as fates,
         ):
             for fate in fates:
@@ -203,8 +216,9 @@ def _store(
                     break
                 if tally.patience.rows % 256 == 0:
                     progress.update(counts["samples"])
-            progress.update(counts["samples"], total=counts["samples"])
+        progress.update(counts["samples"])
         top_up(writer)
+        progress.update(counts["samples"], total=counts["samples"])
         confirm()
         summary = tally.summary(counts)
         if name is not None and (not counts["samples"] or tally.patience.is_lost):

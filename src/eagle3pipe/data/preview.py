@@ -49,7 +49,7 @@ def preview(
         return (limit or math.inf) - len(samples)
 
     first = islice(interleave(streams, weights or [1]), rows)
-    with closing(fates_of(converter, first, None, lacking, data.max_rejected)) as fates:
+    with closing(fates_of(converter, first, None, lacking, data.max_rejected, "preview")) as fates:
         for fate in fates:
             tally.add(fate)
             for packed in fate.samples:

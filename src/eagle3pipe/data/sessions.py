@@ -41,18 +41,20 @@ def fates_of(
     scratch: Path | None,
     lacking: Callable[[], float],
     max_rejected: float,
+    label: str = "read",
 ) -> Generator[Fate, None, None]:
-    """One for each row. Close the generator to stop early. Without a `scratch` folder, memory is used.
+    """What becomes of each row. Close the generator to stop early.
 
     Rows are read in batches, each only until it promises the samples that are `lacking`. A later batch cannot
     change a sample that is made, so it only leaves out the answers that are supervised already.
+    Without a `scratch` folder, rows wait in memory. `label` names the progress bar.
     """
     with closing(_Sessions(scratch)) as sessions, closing(Workers(converter)) as workers:
         traced = workers.map(Converter.trace, (Task(source, row) for source, row in rows))
         patience, more = Patience(max_rejected), True
         while more:
             more = False
-            with track("read", None, "rows", patience.rows) as progress:
+            with track(label, None, "rows", patience.rows) as progress:
                 for task, trace in traced:
                     if isinstance(trace, BadRow) and not sessions.open:
                         yield Fate(task.row, rejection=trace)

@@ -12,16 +12,17 @@ from eagle3pipe.data.rows import Row
 from eagle3pipe.progress import track
 
 
-def drawn(rows: Iterator[Row], wanted: int, scratch: Path) -> Iterator[Row]:
+def drawn(rows: Iterator[Row], wanted: int, scratch: Path, label: str) -> Iterator[Row]:
     """If there are more than `wanted`, all rows in a fixed random order, which a larger draw continues."""
     with tempfile.TemporaryFile(dir=scratch) as spool:
         starts = array("Q")
-        with track("read", None, "rows") as progress:
+        with track(label, None, "rows") as progress:
             for row in rows:
                 starts.append(spool.tell())
                 pickle.dump(row, spool)
                 if len(starts) % 1024 == 0:
                     progress.update(len(starts))
+            progress.update(len(starts))
         # Unlike a permutation, sorted keys keep the order of the old rows when new ones are appended.
         keys = np.random.PCG64(0).random_raw(len(starts))
         for index in keys.argsort() if len(starts) > wanted else range(len(starts)):

@@ -110,7 +110,7 @@ def _recover(split: Split, store: ShardStore, samples: _Samples) -> list[Shard]:
     stored = answers.ids()
     store.drop_damaged_records()
     shards = [shard for shard in store.shards() if shard.damage != DISTRUSTED]
-    with track("recover", len(shards), "shards") as progress:
+    with track(split.label("recover"), len(shards), "shards") as progress:
         for shard in shards:
             progress.advance()
             lacking = {each: samples.find(each) for each in _unanswered(shard, stored)}

@@ -69,6 +69,10 @@ class Split:
     def ids(self) -> SampleIds:
         return self.index.ids
 
+    def label(self, work: str) -> str:
+        """The name of a progress bar. Bars of one name replace each other, so the two splits' differ."""
+        return f"{work} prompts" if self.held_out else work
+
     @cached_property
     def generated(self) -> Mask:
         """The samples that the target is to answer."""
@@ -160,7 +164,7 @@ class Split:
         whole = ledger.shards[["size", "checked_mtime"]][ready].tolist()
         stamps = zip(ready, store.stamps(ready, SHARD_FILE), whole, strict=True)
         if doubtful := [number for number, now, then in stamps if thorough or now != then]:
-            with track("verify", len(doubtful), "shards") as progress:
+            with track(self.label("verify"), len(doubtful), "shards") as progress:
                 for number in doubtful:
                     store.check(store.shard(number))
                     progress.advance()
