@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from eagle3pipe.drafts.given import find_draft, find_warm_start
+from eagle3pipe.drafts.given import find_draft, find_warm_start, planned_shape
 from eagle3pipe.drafts.sglang import for_sglang
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.drafts.tensor_names import EMBEDDING
@@ -85,6 +86,22 @@ def test_a_warm_start_keeps_weights_shape_and_vocabulary(request, ours, target, 
     run = Run(tmp_path / "run", target, init_from=str(source), train_head=train_head, **STILL)
     assert run.train() == "finished"
     assert_same_draft(run.export(), ours)
+
+
+@pytest.mark.parametrize(
+    ("asked", "said"),
+    [
+        ({}, []),
+        ({"mlp_size": 96, "window": 64}, []),
+        ({"mlp_size": 32}, [("INFO", "Ignoring draft.mlp_size=32")]),
+        ({"kind": "mla", "heads": 4}, [("WARNING", "Ignoring draft.kind=mla draft.heads=4")]),
+    ],
+)
+def test_settings_that_a_warm_start_ignores_are_named(public, target, tmp_path, caplog, asked, said):
+    caplog.set_level(logging.INFO, "eagle3pipe.drafts.given")
+    shape = planned_shape(DraftSettings(**asked), TrainSettings(init_from=str(public)), target, tmp_path)
+    assert (shape.kind, shape.heads, shape.mlp_size) == ("llama", 2, 96)
+    assert [(each.levelname, each.getMessage().partition(":")[0]) for each in caplog.records] == said
 
 
 def test_a_hub_draft_is_read_at_its_commit(public, ours, target, tmp_path, monkeypatch):

@@ -17,15 +17,16 @@ from eagle3pipe.drafts.blueprint import Blueprint
 from eagle3pipe.drafts.kinds import kind_reading, shape_of
 from eagle3pipe.drafts.layer_ids import disagreement, read_layer_ids
 from eagle3pipe.drafts.shape import Shape
-from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
 from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS, our_name
 from eagle3pipe.drafts.window import with_window
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import file_digest, fingerprint, read_if_whole, write_json
 from eagle3pipe.hub import download, hub_errors
+from eagle3pipe.settings.inputs import WARM_SHAPE
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.target.facts import Target
-from eagle3pipe.target.weights import TargetTensors, read_header
+from eagle3pipe.target.weights import INDEX_FILE, TargetTensors, read_header
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +35,8 @@ log = logging.getLogger(__name__)
 
 RECORD_FILE = "init_from.json"  # in the run folder, for every draft that was named there
 INIT_FROM, BASELINE = "train.init_from", "evaluate.baseline"
-_INDEX_FILE = "model.safetensors.index.json"
+# A model's preset may set these, so one that goes unused need not be the user's mistake.
+_SIZES = {"vocab_size", "heads", "kv_heads", "head_dim", "mlp_size"}
 _OF_A_TRAINING = ("optimizer", "scheduler", "training")  # files that a checkpoint has beside the weights
 _IDLE_NORM = "input_norm.weight"  # vLLM drops it unless the config asks for that norm
 
@@ -181,7 +183,7 @@ def still_holds(folder: Path, digest: str, config: dict[str, Any], files: dict[s
 
 
 def _from_folder(source: str, title: str, folder: Path, earlier: GivenDraft | None) -> GivenDraft:
-    config = _read_config(title, folder / "config.json")
+    config = _read_config(title, folder / CONFIG_FILE)
     names = _weight_files(title, [path.name for path in folder.iterdir()], folder.joinpath)
     paths = [folder / name for name in names]
     for path in paths:
@@ -203,7 +205,7 @@ def _from_hub(source: str, title: str) -> GivenDraft:
         f"{title} is not a local folder, and the hub did not give it",
         "Check the name, the network and `hf auth login`, or give a folder that holds the draft.",
     ):
-        config = Path(hub.hf_hub_download(source, "config.json"))
+        config = Path(hub.hf_hub_download(source, CONFIG_FILE))
         commit = config.parent.name
         if hub.constants.HF_HUB_OFFLINE:
             names = [path.name for path in config.parent.iterdir()]
@@ -220,8 +222,8 @@ def _weight_files(title: str, names: list[str], path_of: Callable[[str], Path]) 
     """All of them, as in vLLM, unless an index says which count."""
     present = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
     found = [name for name in present if not name.startswith(_OF_A_TRAINING)]
-    if _INDEX_FILE in names and present != ["model.safetensors"]:
-        listed = _read_config(title, path_of(_INDEX_FILE)).get("weight_map")
+    if INDEX_FILE in names and present != [WEIGHTS_FILE]:
+        listed = _read_config(title, path_of(INDEX_FILE)).get("weight_map")
         found = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else found
         if missing := [name for name in found if name not in present]:
             raise Refusal(f"{title} lacks {', '.join(missing)}, which its index lists.", "Download it again.")
@@ -251,6 +253,26 @@ def planned_shape(
     draft: DraftSettings, train: TrainSettings, target: Target, run_dir: Path, lengths: Sequence[int] = ()
 ) -> Shape:
     """The shape that will be trained. An automatic window needs the `lengths` of the samples."""
-    start = train.init_from
-    shape = shape_of(draft, target) if start is None else find_warm_start(start, run_dir).shape(target)
-    return with_window(shape, draft, train, lengths)
+    if train.init_from is None:
+        return with_window(shape_of(draft, target), draft, train, lengths)
+    own = find_warm_start(train.init_from, run_dir).shape(target)
+    _report_ignored(draft, own, train.init_from)
+    shape = with_window(own, draft, train, lengths)
+    if own.window not in (None, shape.window):
+        said = "%s=%s: draft.window replaces its window of %d; draft.window=auto keeps that."
+        log.warning(said, INIT_FROM, train.init_from, own.window)
+    return shape
+
+
+def _report_ignored(draft: DraftSettings, own: Shape, source: str) -> None:
+    """Name the settings that ask for another shape than a warm start's `own`."""
+    has = asdict(own) | {"kind": own.kind, "rope_theta": own.rope["rope_theta"]}
+    asked = draft.model_dump(exclude_defaults=True, exclude=set(WARM_SHAPE))
+    if ignored := {name: value for name, value in asked.items() if value != has.get(name)}:
+        log.log(
+            logging.INFO if ignored.keys() <= _SIZES else logging.WARNING,
+            "Ignoring %s: a warm start keeps its own shape, and %s has %s. To choose the shape, leave out "
+            "train.init_from and +recipe=finetune.",
+            " ".join(f"draft.{name}={json.dumps(value)}" for name, value in ignored.items()).replace('"', ""),
+            *(source, own.describe()),
+        )

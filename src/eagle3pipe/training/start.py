@@ -55,9 +55,7 @@ def first_trainee(
                     "Repeat the command to start from it as it is now.",
                 )
             weights.update(found)
-            log.info("Starting from %s, whose sizes and vocabulary replace those of draft.*.", warm.source)
-            if (own := warm.shape(target).window) not in (None, shape.window):
-                log.warning("draft.window replaces its window of %d; draft.window=auto keeps that.", own)
+            log.info("Starting from %s, whose shape is kept: %s.", warm.source, shape.describe())
             return Blueprint(shape, layer_ids, token_ids)
         save_trained_length(folder, lengths)
         try:
