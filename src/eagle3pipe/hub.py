@@ -1,4 +1,4 @@
-"""The Hugging Face hub: downloads that leave nothing behind, and which of its errors will pass."""
+"""The Hugging Face hub: downloads that leave nothing behind, and which of its errors are worth a retry."""
 
 import logging
 import time
@@ -27,38 +27,36 @@ class HubTrouble(StageFailure):
 
 @contextmanager
 def hub_errors(what: str, fix: str, in_doubt: type[Explained] = Refusal) -> Iterator[None]:
-    """Turn any error of the block into HubTrouble if it may pass, and into a Refusal if it cannot."""
+    """Turn an error of the block into HubTrouble if a retry may help, a Refusal if not, else `in_doubt`."""
     try:
         yield
     except Exception as error:  # the hub client lets its HTTP library's errors through
-        passing = _may_pass(error)
+        passing, telling = _diagnose(error)
         if passing is None and isinstance(error, OSError) and error.errno:
             raise  # this machine's own, such as a full disk
-        cause = one_line(_hubs_answer(error) or error) or type(error).__name__
+        cause = one_line(telling) or type(error).__name__
         kind = in_doubt if passing is None else HubTrouble if passing else Refusal
         raise kind(f"{what} ({cause}).", fix) from error
 
 
-def _hubs_answer(error: BaseException | None) -> BaseException | None:
-    """The hub client blames the connection for some answers, such as a 403, and keeps them as the cause."""
-    if error is None or getattr(error, "response", None) is not None:
-        return error
-    return _hubs_answer(error.__cause__)
+def _diagnose(error: BaseException) -> tuple[bool | None, BaseException]:
+    """Whether a retry may help (None if unknown), and the error to quote to the user.
 
-
-def _may_pass(error: BaseException | None) -> bool | None:
-    """By the first error in the chain of causes that says anything about the hub. None if none does."""
-    if error is None:
-        return None
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if kinds & _LASTING:
-        return False
-    if status:  # 403 is also the answer to a download link that has expired
-        return None if status == 403 else bool(status >= 500 or status in _COME_BACK_LATER)
-    if kinds & _LOST_CONNECTION:
-        return True
-    return _may_pass(error.__cause__ or error.__context__)
+    The first cause that says anything about the hub decides. An HTTP answer is quoted in place of the outer
+    error, because the hub client blames the connection for some answers, such as a 403.
+    """
+    cause: BaseException | None = error
+    while cause is not None:
+        kinds = {kind.__name__ for kind in type(cause).__mro__}
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if kinds & _LASTING:
+            return False, cause if status else error
+        if status:  # 403 is also the answer to a download link that has expired
+            return None if status == 403 else bool(status >= 500 or status in _COME_BACK_LATER), cause
+        if kinds & _LOST_CONNECTION:
+            return True, error
+        cause = cause.__cause__ or cause.__context__
+    return None, error
 
 
 def retry_delay(first: float, attempt: int) -> float:
