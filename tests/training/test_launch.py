@@ -126,13 +126,15 @@ def test_a_second_node_serves_every_attempt_and_round_until_the_end(target, tmp_
 
 def test_leaving_the_block_saves_the_step_that_was_reached(target, tmp_path, monkeypatch):
     run, shown = Run(tmp_path, target, epochs=10_000), []
-    monkeypatch.setattr(progress, "watchers", [lambda update: shown.append((update.label, update.done))])
+    monkeypatch.setattr(progress, "watchers", [lambda update: shown.append(replace(update))])
     with pytest.raises(KeyboardInterrupt), running_trainer(run.folder, run.job) as trainer:
         await_step(run, trainer, 2)
         trainer.process.send_signal(signal.SIGSTOP)  # even so
         os.kill(os.getpid(), signal.SIGINT)
     assert not processes(run)
-    assert shown[-1] == ("train", len(run.metrics())) == ("train", read_position(run.folder).step)
+    assert (shown[-1].label, shown[-1].done) == ("train", read_position(run.folder).step)
+    assert shown[-1].done == len(run.metrics())
+    assert not any(each.rate for each in shown if each.done == 1)  # the first step was not timed
 
 
 def test_sigterm_saves_the_step_that_was_reached_and_takes_no_further_one(target, tmp_path):

@@ -28,7 +28,6 @@ from eagle3pipe.processes import Process, end
 from eagle3pipe.progress import track
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import TrainSettings
-from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import Ending, Job, save_job
 from eagle3pipe.store.peer_to_peer import with_peer_choice
 from eagle3pipe.training import rank
@@ -46,7 +45,7 @@ _KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 class TrainerProcess:
     """The ranks of one node. A rehearsal's report no progress, and get no time for a last checkpoint."""
 
-    def __init__(self, process: Child, log_path: Path, step: int, rehearsal: bool, watch: Watch) -> None:
+    def __init__(self, process: Child, log_path: Path, rehearsal: bool, watch: Watch) -> None:
         self._watch = watch
         self._rehearsal = rehearsal
         self.process = process
@@ -56,7 +55,7 @@ class TrainerProcess:
         self._ending: Ending | None = None
         self._errors: list[dict[str, Any]] = []
         # The caller's context tells its log handlers which stage a line belongs to.
-        self._listener = threading.Thread(target=copy_context().run, args=(self._listen, step), daemon=True)
+        self._listener = threading.Thread(target=copy_context().run, args=(self._listen,), daemon=True)
         self._listener.start()
 
     def wait(self, timeout: float | None) -> Ending | None:
@@ -106,7 +105,7 @@ class TrainerProcess:
         self.process.end()
         self._listener.join(30)
 
-    def _listen(self, step: int) -> None:
+    def _listen(self) -> None:
         assert self.process.stdout is not None
         with self.process.stdout as lines, ExitStack() as stack:
             progress = None
@@ -119,7 +118,8 @@ class TrainerProcess:
                     log.log(event["level"], "%s", event["text"])
                 elif event["kind"] == "progress":
                     self._watch.moved(f"taking step {event['done'] + 1}", "steady")
-                    progress = progress or stack.enter_context(track("train", event["total"], "steps", step))
+                    if progress is None:  # the clock starts only now, so this step stays out of the rate
+                        progress = stack.enter_context(track("train", event["total"], "steps", event["done"]))
                     progress.update(event["done"], event["total"], event["note"])
                 elif event["kind"] == "ending":
                     self._watch.moved("exiting", "slow")
@@ -158,7 +158,6 @@ def running_trainer(folder: Path, job: Job) -> Iterator[TrainerProcess]:
 def running_node(folder: Path, job: Job, node: int, rehearsal: bool = False) -> Iterator[TrainerProcess]:
     mark, log_path = training_mark(folder, node), folder / (f"train-node{node}.log" if node else "train.log")
     _end_training(mark)
-    step = read_position(folder).step
     # A rehearsal has a time limit of its own, and the first node watches for all.
     patience = math.inf if rehearsal or node else USUAL_SECONDS
     first = _MEETING_SECONDS if job.train.nnodes > 1 else 0
@@ -176,7 +175,7 @@ def running_node(folder: Path, job: Job, node: int, rehearsal: bool = False) -> 
         launcher, env = _launcher(job, node, Path(scratch))
         command = [sys.executable, *launcher, "-m", rank.__name__, str(folder)]
         process = Child(command, mark, env, log_file, "is told", stdout=subprocess.PIPE)
-        trainer = TrainerProcess(process, log_path, step, rehearsal, watch)
+        trainer = TrainerProcess(process, log_path, rehearsal, watch)
         try:
             yield trainer
         finally:
