@@ -183,5 +183,5 @@ def test_kept_and_generated_samples_share_a_split_through_a_resume_and_a_loss_of
     for shard in split.store.shards():
         split.store.retire(shard)
     split.answers.path.unlink()
-    with pytest.raises(Refusal, match=f"{len(general)} of them are in no shard"):
+    with pytest.raises(Refusal, match=f"no shard on disk holds {len(general)} of them"):
         job.run("train.seed=1")

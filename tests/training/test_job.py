@@ -74,5 +74,5 @@ def test_kimis_draft_is_a_plain_llama_layer(kimi):
 
 @pytest.mark.parametrize(("name", "value", "better"), [("heads", 60, 56), ("kv_heads", 6, 4)])
 def test_an_impossible_shape_is_refused_with_a_possible_one(kimi, name, value, better):
-    with pytest.raises(Refusal, match=f"draft.{name}={value} does not divide .* use {better}"):
+    with pytest.raises(Refusal, match=f"draft.{name}={value} does not divide .* Use {better}"):
         shape_of(DraftSettings(**{name: value}), kimi)

@@ -20,6 +20,7 @@ from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.facts import Target, read_model_json
 
 REASONING_LEFT_OUT = "reasoning, for which the chat template has no place"
+NEEDS_ANSWERS = "data.responses=keep needs answers; with data.responses=generate the target writes them"
 TOOLS_LEFT_OUT = "tool definitions, which the chat template does not show"
 
 _loaded: dict[tuple[str, bool, bool | None], "Chat"] = {}
@@ -113,10 +114,7 @@ class Chat:
         template, messages, found = self.template_of(conversation), conversation.messages, KeptAnswers()
         supervised = [index for index in conversation.answers if CONTEXT not in messages[index]]
         if any(_is_empty(messages[index], template) for index in supervised):
-            raise BadRow(
-                "empty answer",
-                "data.responses=keep needs answers; with data.responses=generate the target writes them",
-            )
+            raise BadRow("empty answer", NEEDS_ANSWERS)
         sequences, seen = found.sequences, ""
         for index in supervised:
             prompt = self._render_prompt(conversation, index)

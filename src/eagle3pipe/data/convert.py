@@ -6,7 +6,14 @@ from dataclasses import dataclass, field, replace
 
 from eagle3pipe.data.adaptation import adapt
 from eagle3pipe.data.answer_keys import AnswerKey, answer_keys, session_keys
-from eagle3pipe.data.chat import REASONING_LEFT_OUT, Chat, KeptAnswers, script_of, with_stand_ins
+from eagle3pipe.data.chat import (
+    NEEDS_ANSWERS,
+    REASONING_LEFT_OUT,
+    Chat,
+    KeptAnswers,
+    script_of,
+    with_stand_ins,
+)
 from eagle3pipe.data.messages import CONTEXT
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.shapes import Conversation, Reading, read_row
@@ -70,8 +77,7 @@ class Converter:
         if not any(answer.supervised for answer in answers):
             return BadRow(
                 "no answer",
-                "data.responses=keep needs answers; with data.responses=generate the target writes them"
-                + ("" if answers else ", or name their column with +data.columns.answer=NAME"),
+                NEEDS_ANSWERS + ("" if answers else ", or name their column with +data.columns.answer=NAME"),
             )
         losses = [f"the field `{name}`, which is not read" for name in record.unread]
         if not (ends := answers[-1].supervised and conversation.answers[-1] == len(messages) - 1):

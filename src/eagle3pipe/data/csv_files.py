@@ -8,6 +8,7 @@ from typing import TextIO
 from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
 from eagle3pipe.data.rows import MAX_ROW_CHARACTERS, BadRow, Padding, Row, quoted, table_row, too_large
 from eagle3pipe.errors import Refusal
+from eagle3pipe.units import counted
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 20
@@ -49,9 +50,8 @@ def read_csv(text: TextIO, name: str, usual_separator: str, named: Iterable[str]
             continue
         rows += 1
         if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
-            detail = (
-                f"{len(cells)} cells under {len(header)} columns; quote cells that hold {quoted(separator)}"
-            )
+            found = f"{counted(len(cells), 'cell')} under {counted(len(header), 'column')}"
+            detail = f"{found}; quote cells that hold {quoted(separator)}"
             yield Row(name, line, BadRow("broken CSV", detail))
         else:
             yield table_row(name, line, dict(zip(header, cells, strict=False)))

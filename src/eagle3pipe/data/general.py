@@ -18,6 +18,7 @@ from eagle3pipe.data.sources import read_source
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.store.samples import SampleWriter
+from eagle3pipe.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def add_general(
     counts["general"], counts["duplicates"] = counts["samples"] - before["samples"], before["duplicates"]
     if counts["general"] < wanted:
         log.warning(
-            "%s gives only %d of the %d general prompts that data.general_share=%g asks for. For more, "
+            "%s gives only %d of the %s that data.general_share=%g asks for. For more, "
             "set %s to a larger dataset.",
-            *(name, counts["general"], wanted, data.general_share, GENERAL_PATH),
+            *(name, counts["general"], counted(wanted, "general prompt"), data.general_share, GENERAL_PATH),
         )

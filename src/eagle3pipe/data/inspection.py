@@ -9,6 +9,7 @@ from rich.text import Text
 from eagle3pipe.data.chat import Chat
 from eagle3pipe.redaction import printable
 from eagle3pipe.samples import Sample
+from eagle3pipe.units import counted
 
 
 def show_samples(samples: Iterable[Sample], chat: Chat, console: Console) -> None:
@@ -17,7 +18,8 @@ def show_samples(samples: Iterable[Sample], chat: Chat, console: Console) -> Non
     for sample in samples:
         side = "held out" if sample.held_out else "training"
         state = "the target writes the answer" if sample.generate else f"{sum(sample.loss_mask)} supervised"
-        title = f"{sample.source}:{sample.row}  {sample.id}  {side}, {len(sample.input_ids)} tokens, {state}"
+        length = counted(len(sample.input_ids), "token")
+        title = f"{sample.source}:{sample.row}  {sample.id}  {side}, {length}, {state}"
         text, start = Text(), 0
         for supervised, run in groupby(sample.loss_mask):
             end = start + len(list(run))

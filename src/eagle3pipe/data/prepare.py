@@ -30,6 +30,7 @@ from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.store.samples import REJECTED, SampleSet, SampleWriter, pack, prompt_digest
 from eagle3pipe.target.facts import Target
+from eagle3pipe.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -98,9 +99,9 @@ def prepare_evaluation(
     _warn_of_losses(prompts, name)
     if samples and (trained := sum(samples.trains_on(prompt.input_ids) for prompt in prompts)):
         log.warning(
-            "%d of the %d prompts of %s are also in the training samples, so the acceptance length will "
-            "be too high. Evaluate on other prompts.",
-            *(trained, len(prompts), name),
+            "The training samples also hold %d of the %s of %s, so the acceptance length will be too high. "
+            "Evaluate on other prompts.",
+            *(trained, counted(len(prompts), "prompt"), name),
         )
     return prompts
 
@@ -112,9 +113,9 @@ def check_rejections(samples: SampleSet, data: DataSettings) -> None:
     rejected = sum(reasons.values())
     if rejected / rows > data.max_rejected:
         raise Refusal(
-            f"{rejected} of {rows} rows ({rejected / rows:.1%}) of {_name(data)} were rejected, more than "
-            f"data.max_rejected={data.max_rejected}:{list_reasons(reasons, samples.first_rejections)}\nAll "
-            f"are listed in {shown}.",
+            f"{rejected} of {rows} rows ({rejected / rows:.1%}) of {_name(data)} "
+            f"{'was' if rejected == 1 else 'were'} rejected, more than data.max_rejected={data.max_rejected}:"
+            f"{list_reasons(reasons, samples.first_rejections)}\nAll are listed in {shown}.",
             rejection_fix(reasons, samples.summary.get("fitting", []), any_sample=True),
         )
 
@@ -139,18 +140,19 @@ def _warn_of_losses(samples: SampleSet, name: str) -> None:
 
 def describe(samples: SampleSet) -> str:
     summary = samples.summary
-    saved = f"earlier requests merged into their sessions (saving {summary.get('saved_tokens', 0):,} tokens)"
+    merged, general = summary.get("merged", 0), summary.get("general", 0)
+    sessions = "request merged into its session" if merged == 1 else "requests merged into their sessions"
     counts = {
         "held out": summary["held_out"],
-        saved: summary.get("merged"),
-        "general prompts added": summary.get("general"),
+        f"earlier {sessions} (saving {counted(summary.get('saved_tokens', 0), 'token')})": merged,
+        "general prompt added" if general == 1 else "general prompts added": general,
         "truncated": summary["truncated"],
-        "duplicates removed": summary["duplicates"],
+        "duplicate removed" if summary["duplicates"] == 1 else "duplicates removed": summary["duplicates"],
         **{f"rejected ({reason})": count for reason, count in summary["rejected"].items()},
         **{f"used without {loss}": count for loss, count in summary.get("losses", {}).items()},
     }
     details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-    return f"{len(samples):,} samples from {summary['rows']:,} rows{details}"
+    return f"{counted(len(samples), 'sample')} from {counted(summary['rows'], 'row')}{details}"
 
 
 def _name(data: DataSettings) -> str:
@@ -233,9 +235,8 @@ def _hopeless(name: str, tally: Tally, shown: Path) -> Refusal:
     if not rows:
         return Refusal(f"{name} holds no rows.", "Check that it is the file you meant.")
     fix = rejection_fix(rejected, sorted(tally.fitting.items()), any_sample=False)
-    found = (
-        f"{name} gave no sample: all {rows} rows read were rejected, so raising data.max_rejected cannot help"
-    )
+    which = "its only row was" if rows == 1 else f"all {rows} rows read were"
+    found = f"{name} gave no sample: {which} rejected, so raising data.max_rejected cannot help"
     if patience.is_lost and not patience.found_nothing:
         found = f"{rejected.total()} of the first {rows} rows of {name} were rejected, so no more were read"
         fix += " With data.max_rejected=1 the reading goes on."

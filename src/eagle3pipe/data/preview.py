@@ -33,11 +33,8 @@ def preview(
 ) -> Preview:
     """What the first rows give: of the data, or else of these evaluation `prompts`. Nothing is written."""
     chat, sources, limit = load_chat(model, target), data.sources, data.max_samples
-    converter, weights, setting = (
-        data_converter(data, chat),
-        [entry.weight for entry in data.mix],
-        "data.path",
-    )
+    converter, setting = data_converter(data, chat), "data.path"
+    weights = [entry.weight for entry in data.mix]
     if prompts:
         sources, limit = [prompts], None
         converter, weights, setting = prompt_converter(prompts, data, chat), [], "evaluate.path"

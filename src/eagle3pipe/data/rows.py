@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.units import counted
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_NESTING = 64
@@ -56,8 +57,8 @@ class Padding:
         self._amount += amount
         if self._amount > _MOST_PADDING + 100 * rows:
             raise Refusal(
-                f"{self._file} has over {_MOST_PADDING:,} blank lines or separators beside {rows:,} rows, "
-                "so it was not read to its end.",
+                f"{self._file} has over {_MOST_PADDING:,} blank lines or separators beside "
+                f"{counted(rows, 'row')}, so it was not read to its end.",
                 "Remove them, or check that it is the file you meant.",
             )
 

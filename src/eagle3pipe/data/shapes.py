@@ -251,7 +251,7 @@ def _tokens(fields: dict[str, Any]) -> Tokens:
         raise BadRow("bad tokens", "input_ids need a loss_mask beside them")
     ids, mask = as_list(fields["input_ids"], "input_ids"), as_list(fields["loss_mask"], "loss_mask")
     if len(ids) != len(mask):
-        raise BadRow("bad tokens", f"input_ids has {len(ids)} entries and loss_mask {len(mask)}")
+        raise BadRow("bad tokens", f"input_ids has length {len(ids)} and loss_mask {len(mask)}")
     if not all(type(token) is int for token in ids) or not all(flag in (0, 1) for flag in mask):
         raise BadRow("bad tokens", "input_ids must be whole numbers, and loss_mask 0 or 1")
     return Tokens(ids, [int(flag) for flag in mask])

@@ -125,9 +125,11 @@ def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
             for row in rows:
                 yield row, raw.tell()
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-        raise Refusal(
-            f"Cannot read {name} ({error}).", "Check that it is whole and what its name says."
-        ) from error
+        raise _unreadable(name, error) from error
+
+
+def _unreadable(name: str, error: Exception) -> Refusal:
+    return Refusal(f"Cannot read {name} ({error}).", "Check that it is whole and what its name says.")
 
 
 def _decompressed(raw: IO[bytes], path: Path) -> Any:
@@ -164,9 +166,7 @@ def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
             "Remove its largest rows, or write it in smaller pages or batches.",
         ) from error
     except (OSError, pyarrow.ArrowException) as error:
-        raise Refusal(
-            f"Cannot read {path} ({error}).", "Check that it is whole and what its name says."
-        ) from error
+        raise _unreadable(str(path), error) from error
 
 
 def _table_rows(path: Path) -> Iterator[dict[str, Any] | BadRow]:

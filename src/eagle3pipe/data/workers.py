@@ -61,7 +61,10 @@ class Workers:
                 batch, future = pending.popleft()
                 yield from zip(batch, future.result(), strict=True)
         except BrokenProcessPool as error:
-            raise StageFailure("A tokenizing process died, most likely for lack of memory.") from error
+            raise StageFailure(
+                "A tokenizing process died, most likely for lack of memory.",
+                "Free some memory, or give the run fewer cores with `taskset`.",
+            ) from error
         if unreadable is not None:  # only now: damage past data.max_samples must not matter
             raise unreadable
 

@@ -12,6 +12,7 @@ from eagle3pipe.drafts.kinds import FIRST_KIND, KINDS
 from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.drafts.tensor_names import EMBEDDING, FINAL_NORM, HEAD
 from eagle3pipe.files import read_json, write_json
+from eagle3pipe.store.checkpoints import WEIGHTS
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
 
@@ -84,7 +85,7 @@ def checkpoint_weights(checkpoint: Path) -> dict[str, Tensor]:
     from safetensors.torch import load_file
 
     frozen = checkpoint / FROZEN_HEAD_FILE
-    return load_file(checkpoint / "weights.safetensors") | (load_file(frozen) if frozen.exists() else {})
+    return load_file(checkpoint / WEIGHTS) | (load_file(frozen) if frozen.exists() else {})
 
 
 def first_weights(shape: Shape, frozen: TargetTensors, seed: int) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from eagle3pipe.store.checkpoints import best_weights, read_position
 from eagle3pipe.store.job import load_job
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.target.facts import Target
+from eagle3pipe.units import counted
 
 Facts = dict[str, str]
 
@@ -34,17 +35,15 @@ def shape_facts(shape: Shape, layer_ids: list[int], target: Target) -> Facts:
 def training_facts(training: Path, target: Target) -> Facts:
     """Of a finished training."""
     job, steps, best = load_job(training), read_position(training).step, best_weights(training)
-    train, chosen, metrics = (
-        job.train,
-        best.cursor.step if best else steps,
-        read_metrics(training, sample_ids=False),
-    )
+    train, chosen = job.train, best.cursor.step if best else steps
+    metrics = read_metrics(training, sample_ids=False)
     tokens = max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0)
     facts = {
         "started from": f"the draft with the digest `{job.start_digest}`" if train.init_from else "scratch",
-        "training": f"{steps:,} steps over {tokens:,} tokens; these are the weights of step {chosen:,}",
+        "training": f"{counted(steps, 'step')} over {tokens:,} tokens; "
+        f"these are the weights of step {chosen:,}",
         "recipe": f"{train.optimizer} at {train.peak_lr(target.hidden_size):.3g}, "
-        f"{train.loss} loss on {train.ttt_steps} positions, seed {train.seed}",
+        f"{train.loss} loss on {counted(train.ttt_steps, 'position')}, seed {train.seed}",
         "fingerprint": f"`{training.name}`",
         "made with": versions(),
     }

@@ -101,10 +101,8 @@ class GivenDraft:
     def load(self, target: Target) -> Draft:
         """As a server runs it: in the target's type, and with an embedding of its own if it has one."""
         weights, ids = self._read(target)
-        blueprint, frozen = (
-            Blueprint(self.shape(target), self.layer_ids(target), ids),
-            TargetTensors.load(target),
-        )
+        blueprint = Blueprint(self.shape(target), self.layer_ids(target), ids)
+        frozen = TargetTensors.load(target)
         return Draft(blueprint.kind, self.config, blueprint.build_as_served(target, frozen, weights))
 
     def _read(self, target: Target) -> tuple[dict[str, Tensor], list[int]]:

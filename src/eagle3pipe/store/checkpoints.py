@@ -17,6 +17,7 @@ from eagle3pipe.files import PARTIAL, atomic, discard, file_digest, fingerprint,
 log = logging.getLogger(__name__)
 
 _MANIFEST = "checkpoint.json"
+WEIGHTS = "weights.safetensors"
 
 
 @dataclass(frozen=True)

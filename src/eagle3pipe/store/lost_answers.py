@@ -18,6 +18,7 @@ from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import DISTRUSTED, Shard, ShardStore, read_about
 from eagle3pipe.store.split import Split
+from eagle3pipe.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def recover_answers(split: Split, give_up: bool = False) -> Refusal | None:
     lost = [(store, shard) for store, shard in unread if any(samples.generated(_unanswered(shard, stored)))]
     if (lost or not answers.count()) and not give_up:
         count = len({each for _, shard in lost for each in samples.generated(_unanswered(shard, stored))})
-        which = f"{count:,} of them are in no shard that is on disk" if lost else "no shard holds them"
+        which = f"no shard on disk holds {count:,} of them" if lost else "no shard holds them"
         return Refusal(
             f"{answers.path} has lost its answers, and {which}.",
             "Restore that file, or add redo=extract to have the target generate them again.",
@@ -55,9 +56,8 @@ def recover_answers(split: Split, give_up: bool = False) -> Refusal | None:
 def _stores_of(split: Split) -> list[ShardStore]:
     root, found = split.store.folder.parents[1], []
     for path in sorted(root.glob("shards/*/store.json")):
-        if (about := read_about(path.parent)) and answers_path(
-            root, about.get("inputs", {})
-        ) == split.answers.path:
+        about = read_about(path.parent)
+        if about and answers_path(root, about.get("inputs", {})) == split.answers.path:
             found.append(split.store if path.parent == split.store.folder else ShardStore.open(path.parent))
     return found
 
@@ -128,5 +128,7 @@ def _recover(split: Split, store: ShardStore, samples: _Samples) -> list[Shard]:
                 answers.flush()
                 unread.pop()
     if count:
-        log.warning("%s had lost answers; %s were recovered from the shards.", answers.path, f"{count:,}")
+        log.warning(
+            "%s had lost answers; %s recovered from the shards.", answers.path, counted(count, "was", "were")
+        )
     return unread

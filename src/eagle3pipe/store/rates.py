@@ -64,9 +64,10 @@ def timing_servers(settings: Settings) -> Iterator[None]:
         nonlocal before, due
         if (work.ended or time.monotonic() > due) and (activity := _activity(work, settings)):
             now = _with(before, work, _key(activity, settings))
-            before, due = (
-                (now, 0.0) if work.ended else (before, time.monotonic() + min(work.seconds, _SAVE_SECONDS))
-            )
+            if work.ended:
+                before, due = now, 0.0
+            else:
+                due = time.monotonic() + min(work.seconds, _SAVE_SECONDS)
             with suppress(OSError):
                 write_json(path, now)
 

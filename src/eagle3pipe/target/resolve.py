@@ -1,7 +1,6 @@
 """From `model.path` to a Target in the run folder. No weights are downloaded or loaded."""
 
 import logging
-import os
 import re
 import shutil
 from contextlib import suppress
@@ -127,7 +126,7 @@ def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
         "Check the name and the network, run `hf auth login` if the model is gated, or set model.path to a "
         "folder that holds it.",
     ):
-        if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
+        if hub.constants.HF_HUB_OFFLINE:
             cached = Path(hub.snapshot_download(model.path, revision=model.revision, allow_patterns="*.json"))
             commit, sizes = cached.name, {path.name: path.stat().st_size for path in cached.iterdir()}
         else:

@@ -47,6 +47,7 @@ from eagle3pipe.training.packing import (
     share_of,
 )
 from eagle3pipe.training.start import Trainee, first_trainee, resumed_trainee
+from eagle3pipe.units import counted
 from eagle3pipe.watchdog import Pace
 
 log = logging.getLogger(__name__)
@@ -91,10 +92,8 @@ class _Loop:
     ) -> None:
         self.folder, self.job, self.ranks, self.stop, self.on_step = folder, job, ranks, stop, on_step
         self.settings, self.on_phase = job.train, on_phase
-        self.store, self.validation_store = (
-            ShardStore.open(job.shards),
-            ShardStore.open(job.validation_shards),
-        )
+        self.store = ShardStore.open(job.shards)
+        self.validation_store = ShardStore.open(job.validation_shards)
         self.resumed = ranks.on_first(lambda: verified_checkpoint(folder))
         self.cursor = self.saved = self.resumed.cursor if self.resumed else Cursor()
         self.last_step_finite = True
@@ -151,8 +150,8 @@ class _Loop:
         located = self.store.locate(round_.samples)
         if missing := set(round_.samples) - located.keys():
             raise StageFailure(
-                f"Round {round_.index} of {self.folder} has {len(missing)} samples that no shard in "
-                f"{self.store.folder} holds.",
+                f"Round {round_.index + 1} of {self.folder} has {counted(len(missing), 'sample')} "
+                f"that no shard in {self.store.folder} holds.",
                 "Repeat the command, which prefills them again.",
             )
         if any(at.shard.state != "ready" for sequences in located.values() for at in sequences):
@@ -238,8 +237,8 @@ class _Loop:
             log.warning("Step %d is skipped: its loss or gradient is not finite.", cursor.step)
             if cursor.skipped_in_a_row > settings.max_skipped_steps:
                 raise self._diverged(
-                    f"{cursor.skipped_in_a_row} steps in a row had a non-finite loss or gradient, "
-                    f"and train.max_skipped_steps is {settings.max_skipped_steps}"
+                    f"{counted(cursor.skipped_in_a_row, 'step')} in a row had a non-finite loss or "
+                    f"gradient, and train.max_skipped_steps is {settings.max_skipped_steps}"
                 )
 
     def _validate(self, work: _Assignment, candidate: bool, last: bool = False) -> None:
@@ -328,7 +327,7 @@ class _Loop:
                 trainee.learner.save(self.folder / self.ranks.on_first(begin), resumable)
         except (OSError, SafetensorError) as error:
             raise StageFailure(
-                f"The checkpoint of step {self.cursor.step} could not be written in {self.folder} ({error}). "
-                "Earlier ones are intact; free some space there and repeat the command."
+                f"The checkpoint of step {self.cursor.step} could not be written in {self.folder} ({error}).",
+                "Earlier ones are intact; free some space there and repeat the command.",
             ) from error
         self.ranks.gather(None)  # a rank that left now would have torchrun end the one still writing

@@ -19,10 +19,10 @@ from eagle3pipe.drafts.step.weights import Parameter, Weights
 from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.store.checkpoints import WEIGHTS
 from eagle3pipe.training import muon
 from eagle3pipe.training.exchange import Piece, RankExchange, place
 
-WEIGHTS = "weights.safetensors"
 MOMENTS = "optimizer.safetensors"
 
 

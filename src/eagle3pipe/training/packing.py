@@ -100,9 +100,8 @@ def pack_steps(
     capacity = batch_tokens // count
     if fixed_rows or count == 1 or longest <= capacity:
         rows = list(pack(sequences, capacity))
-        if fixed_rows or sum(map(row_tokens, rows[:-1])) >= (1 - BATCH_TOLERANCE) * capacity * (
-            len(rows) - 1
-        ):
+        well_filled = (1 - BATCH_TOLERANCE) * capacity * (len(rows) - 1)
+        if fixed_rows or sum(map(row_tokens, rows[:-1])) >= well_filled:
             return _in_steps(rows, count)
     return _fitted_steps(sequences, batch_tokens, longest)
 

@@ -38,7 +38,7 @@ class _Relay(logging.Handler):
         _send("log", level=record.levelno, text=record.getMessage())
 
 
-def _outlive_nobody() -> None:
+def _stop_with_parent() -> None:
     """Stop as on SIGTERM once the pipeline or torchrun is gone, however it went."""
     parent = Process.of(os.getppid())
     while parent.alive and not released(0.5):
@@ -86,7 +86,7 @@ def explain(error: Exception) -> Explained:
 
 
 def main(folder: Path) -> int:
-    threading.Thread(target=_outlive_nobody, daemon=True).start()
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     rank, first = os.environ["RANK"], os.environ["LOCAL_RANK"] == "0"
     logging.basicConfig(format=f"%(asctime)s rank {rank} %(levelname)s %(message)s")
     log.setLevel(logging.INFO if first else logging.ERROR)

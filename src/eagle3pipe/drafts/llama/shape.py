@@ -6,6 +6,7 @@ from eagle3pipe.drafts.shape import Shape, Sizes, common_sizes
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.facts import Target
+from eagle3pipe.units import counted
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class LlamaShape(Shape):
     def describe(self) -> str:
         return (
             f"one {'Qwen3' if self.qk_norm else 'Llama'} layer, "
-            f"{self.heads} heads ({self.kv_heads} for keys and values) "
+            f"{counted(self.heads, 'head')} ({self.kv_heads} for keys and values) "
             f"of {self.head_dim}, MLP of {self.mlp_size:,}"
         ) + (f", window of {self.window:,}" if self.window else "")
 
@@ -42,13 +43,13 @@ def sized_for(draft: DraftSettings, target: Target) -> LlamaShape:
     kv_heads = draft.kv_heads or _divisor(heads, min(config.get("num_key_value_heads") or heads, 8))
     if width % heads:
         raise Refusal(
-            f"draft.heads={heads} does not divide the target's width of {width};",
-            f"use {_divisor(width, heads)}, or leave it unset.",
+            f"draft.heads={heads} does not divide the target's width of {width}.",
+            f"Use {_divisor(width, heads)}, or leave it unset.",
         )
     if heads % kv_heads:
         raise Refusal(
-            f"draft.kv_heads={kv_heads} does not divide the draft's {heads} heads;",
-            f"use {_divisor(heads, kv_heads)}, or leave it unset.",
+            f"draft.kv_heads={kv_heads} does not divide the draft's {counted(heads, 'head')}.",
+            f"Use {_divisor(heads, kv_heads)}, or leave it unset.",
         )
     head_dim = 128 if target.uses_mla else config.get("head_dim") or width // target.num_heads
     return LlamaShape(

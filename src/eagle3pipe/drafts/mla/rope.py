@@ -55,10 +55,8 @@ def cos_and_sin(rope: Rope, dim: int, positions: Tensor) -> tuple[Tensor, Tensor
         last = min(math.ceil(pair_that_turns(rope["beta_slow"])), dim - 1)
         slowed = ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
         frequencies = frequencies.lerp(frequencies / rope["factor"], slowed)
-    angles, size = (
-        positions[:, None] * frequencies,
-        _magnitude(rope, "mscale") / _magnitude(rope, "mscale_all_dim"),
-    )
+    angles = positions[:, None] * frequencies
+    size = _magnitude(rope, "mscale") / _magnitude(rope, "mscale_all_dim")
     return size * angles.cos(), size * angles.sin()
 
 

@@ -9,6 +9,7 @@ from eagle3pipe.drafts.shape import Shape, Sizes, common_sizes
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.facts import Target
+from eagle3pipe.units import counted
 
 # DeepSeek-V3's and Kimi's, by their keys in a config. The servers' kernels are made for these.
 USUAL_SIZES = {
@@ -38,8 +39,8 @@ class MlaShape(Shape):
 
     def describe(self) -> str:
         return (
-            f"one MLA layer, {self.heads} heads with keys of {self.key_dim} and values of {self.v_head_dim}, "
-            f"MLP of {self.mlp_size:,}"
+            f"one MLA layer, {counted(self.heads, 'head')} with keys of {self.key_dim} "
+            f"and values of {self.v_head_dim}, MLP of {self.mlp_size:,}"
         )
 
     def attention_modules(self, width: int) -> Sizes:
