@@ -29,7 +29,7 @@ def fingerprint(value: object) -> str:
 
 
 def fingerprints(value: dict[str, object], key: str, numbers: Iterable[int]) -> Iterator[str]:
-    """Of `value` with each of the numbers under `key`, at millions a second."""
+    """The fingerprint of `value` with each of the numbers under `key`. It does millions a second."""
     before, after = _canonical(value | {key: "\0"}).split(_canonical("\0"))
     return (xxhash.xxh3_64_hexdigest(b"%b%d%b" % (before, number, after)) for number in numbers)
 
@@ -125,7 +125,7 @@ def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
 
 
 def read_if_whole(path: Path, newest: int = FORMAT) -> dict[str, Any] | None:
-    """For a file that can be made again. None if it is missing or damaged, as after a power cut."""
+    """Read a file that can be made again. None if it is missing, or damaged as after a power cut."""
     try:
         return read_json(path, newest)
     except FileNotFoundError:
@@ -141,7 +141,7 @@ def _warn_once(path: Path) -> None:
 
 
 def has_content(path: Path) -> bool:
-    """A power cut can leave a file empty."""
+    """Whether it exists and is not empty. A power cut can leave a file empty."""
     if not (size := size_of(path)) and path.exists():
         _warn_once(path)
     return size > 0

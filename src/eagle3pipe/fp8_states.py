@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 Codes = npt.NDArray[np.uint8]  # [T, layers, H], the bits of E4M3
 Scales = npt.NDArray[np.uint16]  # [T, layers], the bits of bfloat16
 
-_BY_256 = 8 << 7  # taken from the bits of a bfloat16, this divides it
+_BY_256 = 8 << 7  # subtracting this from the bits of a bfloat16 divides it by 256
 _LEAST_PEAK = 0x1000  # 2^-95, so that a vector of zeros has a scale too
 _VALUES_AT_ONCE = 2**20  # as float32, these stay in the processor's cache
 
 
 def narrow(states: States) -> tuple[Codes, Scales]:
+    """Convert bfloat16 states to FP8 codes and their scales."""
     import torch
 
     codes, scales = np.empty(states.shape, np.uint8), np.empty(states.shape[:-1], np.uint16)

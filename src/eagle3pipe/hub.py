@@ -64,7 +64,7 @@ def retry_delay(first: float, attempt: int) -> float:
 
 
 def patiently(ask: Callable[[], T], retries: int, delay: float) -> T:
-    """For what happens before the flow, whose tasks have retries of their own."""
+    """Retry while the hub is in trouble. For work before the flow, whose tasks have their own retries."""
     for attempt in range(retries):
         try:
             return ask()

@@ -15,14 +15,18 @@ _LOOK_SECONDS = 0.1
 
 
 class _Interrupt(KeyboardInterrupt):
-    """It unwinds as Ctrl-C does, which asyncio and every `finally` here expect."""
+    """A KeyboardInterrupt, because asyncio and our `finally` blocks already handle that one properly."""
 
 
 _due: list[threading.Event] = []  # blocks that are to be left, each known by the event that closes it
 
 
 def raise_from_handler(interrupt: KeyboardInterrupt) -> None:
-    """For a signal's handler. An event loop raises it between its tasks, which would wrap it in a group."""
+    """Raise from a signal handler.
+
+    A running event loop is asked to raise it between its tasks, since a task group would wrap it in an
+    exception group.
+    """
 
     def throw() -> None:
         raise interrupt
@@ -37,7 +41,7 @@ def raise_from_handler(interrupt: KeyboardInterrupt) -> None:
 
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:
-    """As `asyncio.run`, whose clean-up fails and hides an interrupt that comes just as the work ends."""
+    """Like `asyncio.run`, but an interrupt just as the work ends is not hidden by a failing clean-up."""
     try:
         return asyncio.run(work)
     except RuntimeError as error:
@@ -57,7 +61,7 @@ def _leave(_number: int, frame: FrameType | None) -> None:
 
 @contextmanager
 def left_when(condition: Callable[[], object], again: float = 30) -> Iterator[None]:
-    """Once the condition holds, the block is unwound and what follows it runs. It is asked from a thread.
+    """Interrupt the block once `condition`, which a thread polls, holds. The code after it then runs.
 
     The interrupt is repeated after `again` seconds, in case a library swallows it or the clean-up hangs.
     """

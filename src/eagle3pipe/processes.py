@@ -16,7 +16,7 @@ import psutil
 
 @dataclass(frozen=True)
 class Process:
-    """A pid with its birth, which no later process shares. Safe to store and to read back."""
+    """A pid with its start time, which no later process shares. Safe to store and to read back."""
 
     pid: int
     birth: str
@@ -31,12 +31,12 @@ class Process:
 
     @property
     def suspended(self) -> bool:
-        """By SIGSTOP, or by a debugger."""
+        """Whether SIGSTOP or a debugger has stopped it."""
         return _status(self.pid)[0] in ("T", "t")
 
     @property
     def working(self) -> bool:
-        """At this instant: a thread besides the one that asks runs, or waits for a core or a disk."""
+        """Whether any of its threads, except the caller, is running or waiting for a core or a disk."""
         with suppress(OSError):
             threads = (int(each.name) for each in Path(f"/proc/{self.pid}/task").iterdir())
             return any(

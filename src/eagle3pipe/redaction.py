@@ -39,7 +39,7 @@ def _is_secret_name(name: str) -> bool:
 
 
 def hide_in(value: Any) -> Any:
-    """The same for a JSON value."""
+    """Hide the secrets in a JSON value, as `hide` does in text."""
     if isinstance(value, dict):
         return {
             name: HIDDEN if _is_secret_name(name) and isinstance(each, str) else hide_in(each)

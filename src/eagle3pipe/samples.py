@@ -35,7 +35,7 @@ class CannotGoOn(Exception):
 
 
 def supervised_spans(loss_mask: npt.ArrayLike) -> list[list[int]]:
-    """The start and stop of each answer. The first token is never one's: it would have no prompt."""
+    """The start and stop of each answer. The first token is in none, since it has no prompt."""
     mask = np.concatenate([[False, False], np.asarray(loss_mask, bool)[1:], [False]])
     return list(np.flatnonzero(mask[1:] != mask[:-1]).reshape(-1, 2).tolist())
 

@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 # waiting: it is alive, and waits for the stage.
 Pace = Literal["steady", "slow", "waiting"]
 
-USUAL_SECONDS = 600.0
-SLOW_SECONDS = 3600.0  # the end of a slow phase whatever its processes do: one that hangs in NCCL spins
+USUAL_SECONDS = 600.0  # without progress, before it counts as a stall
+SLOW_SECONDS = 3600.0  # the limit of a slow phase even if it looks busy, as a hang in NCCL does
 _SUSPENDED_SECONDS = 180.0  # long enough to look at it in a debugger
 _TICK_SECONDS = 0.5
 
@@ -48,10 +48,10 @@ _stages: list[_Stage] = []  # the one that is running, if any
 
 
 class Watch:
-    """From entering the block until leaving it. On a stall it sets `failure`, and calls `end` from a thread.
+    """Watches one piece of work during a `with` block.
 
-    `seconds` is the limit unless timeouts.stall gives one. Until the first progress it is at least `first`.
-    A slow phase may work for `longest`.
+    On a stall it sets `failure`, and calls `end` from a thread. `seconds` is the limit unless timeouts.stall
+    gives one. Until the first progress it is at least `first`. A slow phase may work for `longest`.
     """
 
     def __init__(
@@ -119,7 +119,7 @@ class Watch:
             "" if suspended else "If it is merely slow, raise timeouts.stall.",
             self._log_path,
         )
-        log.warning("%s", self.failure.cause)  # from here, since the main thread may be beyond reach
+        log.warning("%s", self.failure.cause)  # from this thread, since the main one may be stuck
         self._stage.on_stall(self.failure)
         self._end()
 
@@ -158,9 +158,10 @@ class _StageWatch(Watch):
 def watching_stage(
     name: str, seconds: float | None, at_least: float, on_stall: Callable[[Stalled], None]
 ) -> Iterator[None]:
-    """`seconds` is timeouts.stall: None for each watch's own limit, and 0 for none at all.
+    """Raise `Stalled` if the stage in the block makes no progress. `on_stall` hears of each stall once.
 
-    The stage's own waits may take `at_least`. `on_stall` hears of each stall once.
+    `seconds` is timeouts.stall: None for each watch's own limit, and 0 for no limit. The stage's own limit is
+    never below `at_least`.
     """
 
     def workers() -> list[Process]:
@@ -185,7 +186,7 @@ def watching_stage(
     try:
         with raising(watch):
             yield
-    except Stalled as stall:  # also one that a timeout has shown, and no watch
+    except Stalled as stall:  # also one that a timeout has found, and not a watch
         tell(stall)
         raise
     finally:

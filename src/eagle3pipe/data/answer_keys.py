@@ -22,12 +22,12 @@ class AnswerKey(NamedTuple):
 
 
 def digest(*values: object) -> int:
-    """As an integer that SQLite can hold."""
+    """A hash of the values, as an integer that SQLite can hold."""
     return xxhash.xxh3_64_intdigest(repr(values).encode()) >> 1
 
 
 def session_keys(conversation: Conversation, record: Record) -> list[int]:
-    """What a row that was really served shares with its session: its id, and the user's first words."""
+    """Digests that a logged row shares with its session: of its id, and of the user's first words."""
     if not (record.logged or record.session or record.identified):
         return []
     before = conversation.messages[: min(conversation.answers, default=None)]
@@ -36,7 +36,9 @@ def session_keys(conversation: Conversation, record: Record) -> list[int]:
 
 
 def answer_keys(conversation: Conversation, record: Record, kept: bool, reasons: bool) -> list[AnswerKey]:
-    """Answers that are not `kept` are known by their prompts. Reasoning counts if the target `reasons`.
+    """The keys of each answer in a conversation.
+
+    Answers that are not `kept` are known by their prompts. Reasoning counts only if the target `reasons`.
 
     A dataset's rows may differ only in reasoning. A real client may also change the system text or the tools,
     and shorten the history, so there an answer is known by its session and its own words.
@@ -67,7 +69,7 @@ def answer_keys(conversation: Conversation, record: Record, kept: bool, reasons:
 
 
 def _digest_of(message: Message) -> int:
-    """A table may reorder the arguments of a call."""
+    """Keys are sorted, because a table may reorder the arguments of a call."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     return digest(
         message["role"], message["content"].strip(), calls and json.dumps(calls, sort_keys=True, default=str)

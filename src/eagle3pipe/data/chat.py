@@ -50,6 +50,8 @@ class KeptAnswers:
 
 
 class Chat:
+    """Renders and tokenizes conversations for one target."""
+
     def __init__(self, tokenizer: Any, thinking: bool | None, target: Target) -> None:
         self._tokenizer = tokenizer
         # Any argument sends Kimi's tokenizer down a slow path, so one is given only where it matters.
@@ -106,11 +108,14 @@ class Chat:
         return _valid(template.render(conversation.messages[:end], conversation.tools, prompt=True))
 
     def prompt(self, conversation: Conversation, end: int, limit: int) -> list[int]:
-        """For the answer at index `end`: all its ids, or at least `limit` of them."""
+        """The prompt of the answer at index `end`: all its ids, or at least `limit` of them."""
         return self._encode_start(self._render_prompt(conversation, end), limit)
 
     def with_answers(self, conversation: Conversation, limit: int) -> KeptAnswers:
-        """A sequence goes on for as long as the next prompt starts with it. The last may exceed `limit`."""
+        """Tokenize a conversation with its own answers.
+
+        A sequence goes on for as long as the next prompt starts with it. The last one may exceed `limit`.
+        """
         template, messages, found = self.template_of(conversation), conversation.messages, KeptAnswers()
         supervised = [index for index in conversation.answers if CONTEXT not in messages[index]]
         if any(_is_empty(messages[index], template) for index in supervised):
@@ -145,7 +150,7 @@ class Chat:
         return found
 
     def length_of(self, conversation: Conversation, turn: int) -> int:
-        """Of that answer with its prompt. Beyond the model's context, it is not counted to its end."""
+        """Tokens in the answer at `turn` and its prompt. Counting stops beyond the model's context."""
         answer = self.template_of(conversation).answer(conversation.messages[turn], conversation.tools)
         text = self._render_prompt(conversation, turn) + _valid(answer)
         return len(self._encode_start(text, self.context_length))
@@ -162,7 +167,10 @@ class Chat:
         return ids, json.dumps(stored, default=str) if len(turns) > 1 else None, losses
 
     def _check_rendering(self, conversation: Conversation, turns: list[int], answered: bool) -> set[str]:
-        """Each text must be in the last turn, or else in the first that should show it."""
+        """Reject the row if the template drops one of its texts. Returns the harmless losses.
+
+        Each text must show in the last turn's rendering, or else in the first turn that follows it.
+        """
         template = self.template_of(conversation)
         marked = Marked(conversation.messages[: turns[-1] + answered], conversation.tools)
 
@@ -230,12 +238,12 @@ class Chat:
         return bool(answer) and answer[-1] in self.stop_token_ids
 
     def _decode_after(self, before: list[int], ids: list[int]) -> str:
-        """Some tokenizers drop the space that a text starts with."""
+        """Decode `ids` in context, because some tokenizers drop the space that a text starts with."""
         return self.decode(before[-4:] + ids).removeprefix(self.decode(before[-4:]))
 
 
 def script_of(conversation: Conversation) -> Conversation:
-    """With a placeholder for each answer that the target is to write.
+    """The conversation with an empty placeholder for each answer that the target is to write.
 
     An answer that a tool's result follows stays as later turns' history, since that fits no other call.
     """
@@ -250,7 +258,7 @@ def script_of(conversation: Conversation) -> Conversation:
 
 
 def with_stand_ins(script: Conversation) -> Conversation:
-    """Some templates turn down an empty answer."""
+    """The script with a word in each placeholder, because some templates reject an empty answer."""
     messages = [each | {"content": "Yes."} if _is_placeholder(each) else each for each in script.messages]
     return Conversation(messages, script.tools, script.thinking)
 

@@ -56,7 +56,7 @@ def by_plain_name(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    """The first that is filled, or else the first that is there."""
+    """The value of the first of `keys` that is not blank, or else of the first that is present."""
     present = [fields[key] for key in keys if key in fields]
     if len(present) < 2:
         return present[0] if present else None
@@ -74,7 +74,7 @@ def as_text(value: object, what: str) -> str:
 
 
 def as_list(value: object, what: str) -> list[Any]:
-    """Tables often hold a list, or each of its entries, as JSON text."""
+    """The value as a list. Tables often hold a list, or each of its entries, as JSON text."""
     value = parse_json(value, what) if isinstance(value, str) else value
     entries = value if isinstance(value, list) else [value]
     return [
@@ -91,7 +91,7 @@ def as_fields(value: object, what: str) -> dict[str, Any]:
 
 
 def opened(value: Any) -> Any:
-    """An object or a list that is given as JSON text, parsed. Anything else as it is."""
+    """Parse an object or a list that is given as JSON text. Anything else is returned as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         with suppress(BadRow):
             return parse_json(value)
@@ -99,7 +99,7 @@ def opened(value: Any) -> Any:
 
 
 def along(fields: dict[str, Any], path: str) -> list[Any]:
-    """The values on the way to one such as `response.choices.0.message`, and that one. Empty if it lacks."""
+    """The values at each step of a path such as `response.choices.0.message`. Empty if it is not there."""
     values: list[Any] = [fields]
     for step in filter(None, re.split(r"[.\[\]]", path)):
         holder = opened(values[-1])
@@ -126,7 +126,7 @@ class Columns:
         return [name for name in USUAL_NAMES[part] if name in self.fields and name not in self.named.values()]
 
     def get(self, part: RowPart) -> Any:
-        """None if there is no such column or it is blank."""
+        """The value for this part. None if there is no such column or it is blank."""
         filled = [name for name in self.names(part) if not is_blank(self.fields[name])]
         if any(self.fields[name] != self.fields[filled[0]] for name in filled[1:]):
             raise BadRow(

@@ -1,4 +1,8 @@
-"""One row's way to samples. It is first traced, which is cheap, and converted only if no other holds it."""
+"""From one row to its samples, in two passes.
+
+`trace` is cheap: it only finds the keys of the row's answers. `convert` tokenizes, and is called only for
+rows that no other request of their session contains.
+"""
 
 from bisect import bisect_left
 from contextlib import suppress
@@ -28,7 +32,7 @@ _LENGTH_STEP = 1024  # of a suggested data.max_length
 class Task:
     source: int
     row: Row
-    # Both are about the row's answers, by their number.
+    # These two refer to the row's answers by their number.
     supervised: list[bool] | None = None  # by default those that the row itself asks for
     joined: tuple[int, ...] = ()  # at which other requests of its session end or branch off
 
@@ -89,7 +93,7 @@ class Converter:
         return Trace(answers, ends, session_keys(conversation, record), losses)
 
     def convert(self, task: Task) -> Converted:
-        """If the row has a fault, the earlier requests of its session that are free of it are converted."""
+        """Tokenize a row. If it has a fault, the earlier requests of its session without it are kept."""
         if task.supervised and not any(task.supervised):
             return Converted()
         if (whole := self._attempt(task, None)).fault is None:
@@ -106,7 +110,7 @@ class Converter:
         return conversation if reading.answers else script_of(conversation)
 
     def _attempt(self, task: Task, answers: int | None) -> Converted:
-        """Of the row's first few answers, or of all."""
+        """Convert the row up to that many `answers`, or all of it."""
         reading = self.readings[task.source]
         try:
             record = read_row(task.row, reading, checked=False)
@@ -146,7 +150,7 @@ class Converter:
         fits = 0
         if answered.turns_left_out or any(end > limit for end in answered.ends.values()):
             fits = self._length_for(conversation)
-        prompt = None  # the first, which decides the side also where its answer is only context
+        prompt = None  # the first prompt decides what is held out, even if its answer is only context
         if CONTEXT in messages[turns[0]]:
             prompt = self.chat.prompt(conversation, turns[0], limit)
         tokens = {
@@ -157,7 +161,10 @@ class Converter:
         return Converted(self._answered(answered, fits, prompt), answered.losses, fits, tokens)
 
     def _length_for(self, conversation: Conversation) -> int:
-        """The last turn is the longest, unless the template has dropped the reasoning of an earlier one."""
+        """A data.max_length that fits the conversation, or 0 if none would.
+
+        The last turn is the longest, unless the template has dropped the reasoning of an earlier one.
+        """
         messages, longest = conversation.messages, self.max_length + 1
         turns = [turn for turn in conversation.answers if CONTEXT not in messages[turn]]
         context = self.chat.context_length

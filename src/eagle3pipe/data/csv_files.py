@@ -65,7 +65,7 @@ def _lines(text: TextIO, name: str) -> Iterator[str]:
 
 
 def _is_header(cells: list[str], header: list[str]) -> bool:
-    """Also a repeated one, in files that were joined."""
+    """Whether a line repeats the header, as in files that were joined."""
     return len(cells[0]) < 200 and [plain_name(cell.lstrip("\ufeff")[:200]) for cell in cells] == header
 
 

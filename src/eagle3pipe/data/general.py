@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def add_general(
     writer: SampleWriter, data: DataSettings, chat: Chat, is_held_out: Callable[[str], bool], run_dir: Path
 ) -> None:
-    """To the user's samples, which `writer` holds by now."""
+    """Add general prompts to the user's samples, which `writer` must already hold."""
     source, counts = data.general, writer.counts
     if source is None or not (wanted := data.general_samples(counts["samples"] - counts["held_out"])):
         return

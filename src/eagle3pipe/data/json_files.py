@@ -32,7 +32,7 @@ def read_json_rows(text: TextIO, name: str) -> Iterator[Row]:
 
 
 def _is_document(head: str) -> bool:
-    """An array of rows, or objects spread over lines. A broken first line of JSON Lines is neither."""
+    """Whether it is an array of rows, or objects spread over lines, and so not JSON Lines."""
     first, _, rest = head.partition("\n")
     if head.startswith("["):
         return bool(_ARRAY.match(head)) and not MESSAGES_AS_TEXT.match(first)
@@ -41,7 +41,7 @@ def _is_document(head: str) -> bool:
 
 
 def _unwrapped(row: Row) -> list[Row]:
-    """A file's only object may be an envelope such as {"version": 1, "data": [rows]}."""
+    """The rows inside a file's only object, if that is an envelope such as {"data": [rows]}."""
     try:
         value = _DECODER.decode(row.content) if isinstance(row.content, str) else None
     except (ValueError, RecursionError):
@@ -73,7 +73,7 @@ def _lines(head: str, text: TextIO, name: str) -> Iterator[Row]:
 
 
 def _bounded_lines(begun: str, text: TextIO, name: str) -> Iterator[str]:
-    """Of an overlong line, only enough to see that it is."""
+    """The remaining lines. An overlong one is cut, but stays long enough to be rejected."""
     while line := begun + (piece := text.readline(MAX_ROW_CHARACTERS + 1)):
         skipped = 0
         while piece and not piece.endswith("\n"):

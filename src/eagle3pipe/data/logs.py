@@ -72,7 +72,10 @@ def is_cut(fields: Mapping[str, Any]) -> bool:
 
 
 def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
-    """`named` is data.columns. What a dotted path leads to becomes a column of that name."""
+    """Find the request and the response in a row.
+
+    `named` is data.columns. The value at a dotted path becomes a column of that name.
+    """
     top = by_plain_name(row)
     names = {part: plain_name(name) for part, name in named.items()}
     ways = {part: [top, top[name]] if name in top else along(top, name) for part, name in names.items()}
@@ -99,7 +102,7 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
 
 
 def _has_plain_prompt(row: Fields) -> bool:
-    """It and its answer are then just text, even if they quote a request or a response."""
+    """Whether the prompt is plain text. It may then quote a request without the row being a log."""
     prompts = (row.get(name) for name in USUAL_NAMES["prompt"] if name != "user")
     is_text = any(isinstance(prompt, str) and prompt.strip() for prompt in prompts)
     return is_text and not _has_text(row, USUAL_NAMES["messages"])
@@ -111,7 +114,10 @@ def _unnamed_request(row: Fields) -> Fields | None:
 
 
 def _unnamed_response(row: Fields, beside_request: bool) -> Response | None:
-    """Beside a dataset's own conversation, some other column may hold a judge's response."""
+    """Find a response that data.columns does not name.
+
+    Without a request beside it, only columns named like one are searched: others may hold a judge's response.
+    """
     if (flat := _response(row)) or _has_text(row, USUAL_NAMES["answer"]):
         return flat
     names = [name for name in row if beside_request or _ABOUT_RESPONSE.search(name)]
@@ -120,7 +126,7 @@ def _unnamed_response(row: Fields, beside_request: bool) -> Response | None:
 
 
 def _failed(row: Fields, logged: bool) -> bool:
-    """In a dataset, an answer may well be the text of an error."""
+    """Whether the server answered with an error. In a dataset, an error's text may be a real answer."""
     answer = first_of(row, USUAL_NAMES["answer"])
     body = (_as_object(answer) if logged or isinstance(answer, dict) else None) or {}
     codes = [each.get("status_code") or each.get("status") for each in (row, body) if logged]
@@ -129,7 +135,7 @@ def _failed(row: Fields, logged: bool) -> bool:
 
 
 def thinking_of(fields: Fields) -> bool | None:
-    """The row's own switch. A level of effort above none leaves it to the model."""
+    """Whether the request turns thinking on or off. None leaves it to the model, as an effort does."""
     for path, off in _SWITCHES.items():
         if path.partition(".")[0] in fields and (way := along(fields, path)):
             if way[-1] in off:
@@ -176,13 +182,13 @@ def _as_object(value: object) -> Fields | None:
 
 
 def _has_text(fields: Fields, names: tuple[str, ...]) -> bool:
-    """In one of these columns, and not just another envelope."""
+    """Whether one of these columns holds content, and not just another envelope."""
     values = (fields[name] for name in names if name in fields and name != "user")
     return any(not is_blank(value) and not _is_envelope(opened(value)) for value in values)
 
 
 def _is_envelope(value: object) -> bool:
-    """An object that is not itself a message, or the lists of a conversation's speakers and texts."""
+    """Whether it is an object that is neither a message nor a conversation's speakers and texts."""
     return isinstance(value, dict) and ("stop_reason" in value or value.keys().isdisjoint(ROLE_KEYS))
 
 
@@ -192,7 +198,7 @@ def _has_parts(contents: object) -> bool:
 
 
 def _objects(fields: Fields) -> Iterator[Fields]:
-    """The nearest first."""
+    """The objects nested in a row, the shallowest first."""
     level = [fields]
     for _ in range(_DEPTH):
         level = [found for each in level for value in each.values() if (found := _as_object(value))]
@@ -200,7 +206,7 @@ def _objects(fields: Fields) -> Iterator[Fields]:
 
 
 def _find_request(row: Fields) -> Fields | None:
-    """An `input` is common elsewhere, so it needs a sign that it is a request's."""
+    """The nested object that is a request. An `input` counts only beside a `model` or in a `request`."""
     found = list(_objects(row))
     listing = (
         each

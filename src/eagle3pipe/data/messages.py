@@ -64,14 +64,14 @@ def is_answer(message: Message) -> bool:
 
 
 def is_message(value: object) -> bool:
-    """Also an item of the Responses API or a turn of Gemini's, which may have no role."""
+    """Items of the Responses API and Gemini's turns count too, though they may have no role."""
     if not isinstance(value, dict):
         return False
     return any(key.lower() in (*ROLE_KEYS, "parts") for key in value) or _item_role(value) is not None
 
 
 def read_messages(value: object, roles: Mapping[str, str], joint: str) -> list[Message]:
-    """`joint` goes between the text parts of one message."""
+    """Read a list of messages in any spelling. `joint` goes between the text parts of one message."""
     if isinstance(value, dict) and len(value) != 1 and all(isinstance(each, list) for each in value.values()):
         if len({len(column) for column in value.values()}) != 1:
             raise BadRow("wrong type", "the lists of speakers and texts differ in length")
@@ -90,7 +90,7 @@ def read_messages(value: object, roles: Mapping[str, str], joint: str) -> list[M
 
 
 def read_answer(entries: list[Any], cut: bool, joint: str) -> Message:
-    """A logged response. A call that was cut off within its arguments is left out."""
+    """A logged response as one message. A call that was cut off within its arguments is left out."""
     answer: Message = {"role": "assistant", "content": ""}
     for entry in entries:
         fields = as_fields(entry, "the response")
@@ -108,14 +108,14 @@ def read_answer(entries: list[Any], cut: bool, joint: str) -> Message:
 
 
 def read_text(value: object, what: str, joint: str) -> str:
-    """Text, or parts of it."""
+    """Plain text from a string, a list of parts or a message."""
     if isinstance(value, dict) and is_message(value):
         value = first_of(by_plain_name(value), _CONTENT_KEYS)
     return joint.join(_read_content(value, joint).texts) if isinstance(value, list) else as_text(value, what)
 
 
 def _joined(first: Message, second: Message, joint: str) -> Message:
-    """One turn that came in two pieces."""
+    """Join the two pieces of one turn."""
     joined = first | second | {"content": joint.join(filter(None, [first["content"], second["content"]]))}
     for key in ("reasoning_content", "tool_calls"):
         if key in first and key in second:
@@ -124,7 +124,7 @@ def _joined(first: Message, second: Message, joint: str) -> Message:
 
 
 def _item_role(fields: Mapping[str, Any]) -> str | None:
-    """The Responses API lists reasoning, calls and results beside the messages."""
+    """The role of a Responses API item: it lists reasoning, calls and results beside the messages."""
     return _ITEMS.get(str(fields.get("type")))
 
 
@@ -175,7 +175,7 @@ def _read_message(fields: dict[str, Any], roles: Mapping[str, str], joint: str) 
 
 
 def _as_result(value: object) -> object:
-    """A tool may return any JSON value."""
+    """A tool's result as content. Any JSON value that is not a list of content parts becomes text."""
     if not isinstance(value, dict | list):
         return value
     parts = [part if isinstance(part, dict) else {} for part in as_list(value, "content")]
@@ -223,9 +223,9 @@ def _read_result(value: object, joint: str) -> Message:
 
 
 def pair_calls_with_results(messages: list[Message]) -> bool:
-    """Without ids, results follow their calls in order. A call that is written as text gets its fields.
+    """Give calls and results matching ids, in place. Returns whether any call had an id of its own.
 
-    Returns whether any call had an id.
+    Results without ids follow their calls in order. A call that is written as text gets its fields.
     """
     waiting: list[str] = []
     count, made_up, tagged = 0, set(), False

@@ -22,7 +22,7 @@ _BOOKKEEPING = re.compile(
     r"|(usage_)?metadata|usage|logprobs|stop(_sequences?)?|tool_choice|cache_control|error|incomplete_details"
     r"|(generation|function_calling)_config|safety_(settings|ratings)|response_format|include|truncation|prompt_cache_key"
 )
-_MOST_FIELDS = 20  # of one row; each takes a search through all its text
+_MOST_FIELDS = 20  # unread ones reported for a row; each takes a search through all its text
 _TAG = re.compile(r"</?(?:think|tool_call|tool_response)>")
 _MARK = re.compile(r"Zq(\d+[az])")
 
@@ -106,11 +106,12 @@ class Marked:
 
     @property
     def first_missing(self) -> Missing | None:
-        """But for the tools' definitions, which a server would leave out just the same."""
+        """The first text that no rendering has shown. Tool definitions do not count: see `lacks_tools`."""
         return next((each for each in self._missing.values() if each.what), None)
 
     @property
     def lacks_tools(self) -> bool:
+        """Whether the template leaves out the tool definitions, as it would on a server too."""
         return any(not each.what for each in self._missing.values())
 
     def _mark(self, value: object, what: str) -> str:

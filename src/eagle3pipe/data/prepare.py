@@ -45,7 +45,10 @@ def prepare_samples(
     folder: Path,
     confirm: Callable[[], None] = lambda: None,
 ) -> SampleSet:
-    """`folder` is `samples/<fingerprint>` in the run folder. `confirm` may raise once all rows are read."""
+    """Write the training and held-out samples to `folder`, which is `samples/<fingerprint>`.
+
+    `confirm` is called once all rows are read, and may raise to discard the result.
+    """
     run_dir = folder.parents[1]
     converter = data_converter(data, load_chat(model, target))
     if data.max_samples is None and len({entry.weight for entry in data.mix}) > 1:
@@ -164,7 +167,10 @@ def _always(prompt: str, held_so_far: int) -> bool:
 
 
 def _held_out_prompts(samples: SampleSet) -> Generator[Fate, None, None]:
-    """Of a logged session, any one of its requests: the first ones alone would all be short."""
+    """A prompt from each held-out sample.
+
+    A logged session gives one of its requests at random, since the first ones would all be short.
+    """
     labels, served = samples.labels(), samples.served()
     for sample in map(samples.get, samples.ids(held_out=True)):
         ids = sample.input_ids

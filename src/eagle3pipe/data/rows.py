@@ -47,13 +47,13 @@ def table_row(file: str, number: int, cells: dict[str, Any]) -> Row:
 
 
 class Padding:
-    """What a text file has between its rows. A small archive can unpack to days of it."""
+    """Counts blank lines and separators, and refuses a flood: a small archive can unpack to days of them."""
 
     def __init__(self, file: str) -> None:
         self._file, self._amount = file, 0
 
     def skip(self, amount: int, rows: int) -> None:
-        """`rows` have been read so far."""
+        """Count `amount` more. The limit grows with the `rows` that have been read so far."""
         self._amount += amount
         if self._amount > _MOST_PADDING + 100 * rows:
             raise Refusal(
@@ -96,7 +96,7 @@ def parse_json(text: str, what: str = "the row") -> Any:
 
 
 def check_limits(value: object) -> int:
-    """Returns its size."""
+    """Reject a value that is too large or too deep. Returns its size."""
     level, size = [value], 0
     for _ in range(MAX_NESTING + 1):
         size += sum(len(item) if isinstance(item, str) else 1 for item in level)

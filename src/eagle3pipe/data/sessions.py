@@ -71,7 +71,7 @@ def fates_of(
 
 @dataclass(frozen=True)
 class _Plan:
-    """Of a row that is being converted."""
+    """What is remembered of a row while a worker converts it."""
 
     number: int
     trace: Trace
@@ -107,7 +107,10 @@ class _Sessions:
             self.open += 1
 
     def _is_held(self, trace: Trace, number: int) -> bool:
-        """Notes its answers from the last one back. Where one is held already, so are all before it."""
+        """Record the row's answers, and say whether another row of the batch holds all of them.
+
+        It goes from the last answer back: once one is found in another row, all before it are there too.
+        """
         for answer in reversed(trace.answers):
             last = answer is trace.answers[-1]
             written = last and trace.ends_with_answer
@@ -144,7 +147,7 @@ class _Sessions:
         self._batch, self.open = self._batch + 1, 0
 
     def _rejected(self, first: int, last: int) -> Iterator[Fate]:
-        """They have waited only to keep their place among the others."""
+        """The rejected rows in this range. They were held back only to keep the input order."""
         query = "SELECT rejection FROM rejected WHERE number BETWEEN ? AND ? ORDER BY number"
         for (rejection,) in self._run(query, (first, last)):
             file, line, arguments = pickle.loads(rejection)
@@ -176,7 +179,10 @@ class _Sessions:
         return bool(self._run("INSERT OR IGNORE INTO supervised VALUES (?)", (key,)).rowcount)
 
     def _fates(self, task: Task, plan: _Plan, converted: Converted) -> Iterator[Fate]:
-        """The samples come last, since their reader may stop at them."""
+        """The fates of a converted row and of the rows that were merged into it.
+
+        The one with the samples comes last, since the caller may stop as soon as it has enough.
+        """
         fault, samples = converted.fault, converted.samples
         held = converted.sound if fault else len(plan.trace.answers)
         own = Fate(task.row, rejection=fault, losses=[] if fault else plan.trace.losses)
@@ -210,7 +216,10 @@ class _Sessions:
             yield replace(own, duplicates=1)
 
     def _side(self, links: list[int], prompt: str) -> str:
-        """The first prompt of the session's first sample. Others may differ in tools or system text."""
+        """The digest that decides whether a session is held out: that of its first sample's prompt.
+
+        Its other samples may differ in tools or system text, and must not land on the other side.
+        """
         known = (self._one("SELECT prompt FROM sides WHERE key = ?", link) for link in links)
         (side,) = next(filter(None, known), [prompt])
         self._database.executemany(

@@ -65,7 +65,7 @@ class Record(NamedTuple):
 
 
 def read_row(row: Row, reading: Reading, checked: bool = True) -> Record:
-    """Unless `checked`, unread fields are not looked for."""
+    """Read a row of any usual shape. With `checked`, also list the fields whose text was not read."""
     value = _fields(row)
     exchange, columns = _columns(value, reading)
     names = (columns.fields.get(name) for name in ("source", "category"))
@@ -167,7 +167,7 @@ def _messages(exchange: Exchange, columns: Columns, reading: Reading) -> list[Me
 
 
 def _with_response(messages: list[Message], response: Message) -> list[Message]:
-    """A request that ends with the assistant's words has either begun the response, or holds it already."""
+    """Append the response. If the request ends with an answer, the response continues or repeats it."""
     if not is_answer(last := messages[-1]):
         return [*messages, response]
     if "tool_calls" in last:

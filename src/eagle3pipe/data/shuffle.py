@@ -13,7 +13,7 @@ from eagle3pipe.progress import track
 
 
 def drawn(rows: Iterator[Row], wanted: int, scratch: Path, label: str) -> Iterator[Row]:
-    """If there are more than `wanted`, all rows in a fixed random order, which a larger draw continues."""
+    """The rows, shuffled if there are more than `wanted`. A larger draw continues the same order."""
     with tempfile.TemporaryFile(dir=scratch) as spool:
         starts = array("Q")
         with track(label, None, "rows") as progress:

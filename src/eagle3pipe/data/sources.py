@@ -184,7 +184,7 @@ def _table_rows(path: Path) -> Iterator[dict[str, Any] | BadRow]:
 
 
 def _parsed(value: Any, kind: Any) -> Any:
-    """`datasets` stores a field whose type differs between rows as JSON text."""
+    """Parse the fields that `datasets` stored as JSON text, because their type differs between rows."""
     if isinstance(value, dict):
         return {key: _parsed(entry, kind.field(key).type) for key, entry in value.items()}
     if isinstance(value, list) and hasattr(kind, "value_type"):
@@ -201,7 +201,7 @@ def _numbered(name: str, records: Iterator[dict[str, Any] | BadRow]) -> Iterator
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives each object the keys of all the others, which would show in tools and their calls."""
+    """Drop null keys. A table gives each object all the others' keys, which would show in tool calls."""
     if isinstance(value, dict):
         return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
     if isinstance(value, list) and value and not isinstance(value[0], int):

@@ -9,11 +9,12 @@ from typing import Any
 from eagle3pipe.data.rows import TOO_LARGE, BadRow, Row
 from eagle3pipe.store.samples import Packed
 
-_MOST_KINDS = 20  # of loss; each unread field is one, and a file may have any number of them
+_MOST_KINDS = 20  # kinds of loss that are listed; each unread field is one, and there may be any number
 _OTHER_FIELDS = "other fields, which are not read"
-# Reading ends once this many rows are rejected, if nearly all were. Before the first usable one, a fifth do.
+# Reading ends once this many rows are rejected and they are this share of all; after a fifth as many, if no
+# row was usable.
 _HOPELESS_ROWS, _HOPELESS_SHARE = 50_000, 0.9
-_ROWS_IN_A_LARGE_ONE = 1000  # in the time that it takes to read
+_ROWS_IN_A_LARGE_ONE = 1000  # a row that is too large takes as long to read as this many
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Fate:
 
 
 class Patience:
-    """Whether reading on is worth it. A small archive may hold more bad rows than there is time for."""
+    """Decides when to give up reading. A small archive may hold more bad rows than there is time for."""
 
     def __init__(self, max_rejected: float) -> None:
         self._share = max(max_rejected, _HOPELESS_SHARE)
@@ -61,7 +62,7 @@ class Tally:
         self.patience = Patience(max_rejected)
         self.rejected: Counter[str] = Counter()
         self.losses: Counter[str] = Counter()  # rows, by what they lose
-        self.first: dict[str, str] = {}  # for each reason and each loss: where, and for a reason why
+        self.first: dict[str, str] = {}  # where each reason or loss was first met, with a reason's detail
         self.fitting: Counter[int] = Counter()  # rows that lack room, by the data.max_length that has it
         self.duplicates = self.merged = self.saved_tokens = self.altered = 0
 
@@ -87,7 +88,7 @@ class Tally:
         self.saved_tokens += fate.saved_tokens
 
     def summary(self, counts: Mapping[str, int]) -> dict[str, Any]:
-        """With the `counts` of the samples that were stored."""
+        """The summary of a SampleSet. `counts` are those of the samples that were stored."""
         return {
             "rows": self.patience.rows,
             **counts,
@@ -106,7 +107,10 @@ def list_reasons(counts: Mapping[str, int], first: Mapping[str, str]) -> str:
 
 
 def length_advice(fitting: Sequence[Sequence[int]]) -> str:
-    """From rising pairs of a data.max_length and the rows that need it. Empty if there are none."""
+    """Which data.max_length to set. Empty if no row is too long.
+
+    `fitting` has pairs of a data.max_length and the number of rows that need it, in rising order.
+    """
     if not fitting:
         return ""
     held = list(accumulate(rows for _, rows in fitting))
@@ -118,7 +122,7 @@ def length_advice(fitting: Sequence[Sequence[int]]) -> str:
 
 
 def rejection_fix(rejected: Mapping[str, int], fitting: Sequence[Sequence[int]], any_sample: bool) -> str:
-    """Rows that only lack room need no correcting."""
+    """What to do about rejected rows. Those that are only too long need no correcting."""
     advice = length_advice(fitting)
     if advice and rejected.keys() <= {"prompt too long", "answer truncated away"}:
         return advice + " Or raise data.max_rejected to go on without them." * any_sample

@@ -66,7 +66,7 @@ class Template:
             raise BadRow("template error", f"the chat template says {quoted(str(error))}") from error
 
     def _find_spellings(self) -> None:
-        """How it wants reasoning and the arguments of calls."""
+        """Find out in which form the template takes reasoning and the arguments of calls."""
 
         def shows(answer: Message, text: str) -> bool:
             try:
@@ -94,7 +94,7 @@ class Template:
         )
 
     def _find_end_of_turn(self) -> None:
-        """The first marker after an answer. In some templates that is the start of the next turn."""
+        """It is the first marker after an answer. In some templates that is the start of the next turn."""
         _, found, self._closing = self.render([_QUESTION, _ANSWER], prompt=False).rpartition(
             _ANSWER["content"]
         )
@@ -109,7 +109,7 @@ class Template:
         )
 
     def _first_marker(self, text: str) -> tuple[str, str] | None:
-        """The text up to and with that marker, and the marker."""
+        """The text up to and including its first marker, and that marker."""
         places = [(text.index(marker), -len(marker), marker) for marker in self.markers if marker in text]
         if not places:
             return None
@@ -117,7 +117,11 @@ class Template:
         return text[:place] + marker, marker
 
     def _ending_of(self, answer: Message, tools: list[Any]) -> str:
-        """Where the next turn's marker ends an answer, a call is ended by the marker of its result."""
+        """The text that ends this answer.
+
+        In templates where the next turn's marker ends an answer, a tool call ends with the marker of its
+        result.
+        """
         if "tool_calls" not in answer or self.end_of_turn in self._closing:
             return self._ending
         result = {"role": "tool", "content": "Probe result", "tool_call_id": answer["tool_calls"][0]["id"]}
@@ -128,7 +132,7 @@ class Template:
 
     @cached_property
     def joint(self) -> str:
-        """Between text parts. vLLM leaves that to a template that reads parts, else it uses a newline."""
+        """What goes between text parts: a newline as in vLLM, unless the template joins parts itself."""
         parts = [{"type": "text", "text": text} for text in ("Probe one", "Probe two")]
         try:
             text = self.render([{"role": "user", "content": parts}], prompt=True)
@@ -158,7 +162,7 @@ class Template:
 
     @cached_property
     def _empty_thought(self) -> str:
-        """What only the generation prompt has, if that both begins and ends with a marker."""
+        """The empty reasoning block that some templates put into the generation prompt alone, or ""."""
         history = self.render([_QUESTION, _ANSWER], prompt=False).rpartition(_ANSWER["content"])[0]
         extra = self.first_prompt.removeprefix(history) if self.first_prompt.startswith(history) else ""
         opening = next((marker for marker in self.markers if extra.lstrip().startswith(marker)), None)
@@ -240,7 +244,7 @@ def _calling(name: str, identifier: str, arguments: dict[str, str]) -> Message:
 
 
 def _with_every_name_for_reasoning(message: Message) -> Message:
-    """Each template reads it under one of three."""
+    """Templates read the reasoning under one of three names."""
     return {**message, "reasoning": message["reasoning_content"], "thinking": message["reasoning_content"]}
 
 

@@ -37,7 +37,7 @@ class Workers:
     def map(
         self, method: Callable[[Converter, Task], Result], tasks: Iterator[Task]
     ) -> Iterator[tuple[Task, Result]]:
-        """In input order."""
+        """Each task with its result, in input order."""
         while self._count == 1 or self._done_here < ROWS_BEFORE_POOL:
             if (task := next(tasks, None)) is None:
                 return

@@ -25,7 +25,7 @@ FROZEN_HEAD_FILE = "head.safetensors"
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Every checkpoint carries it."""
+    """A draft's shape, layers and vocabulary. Every checkpoint carries it."""
 
     shape: Shape
     layer_ids: list[int]  # that feed the draft, from the shards' metadata
@@ -45,7 +45,7 @@ class Blueprint:
         return Blueprint(shape, content["layer_ids"], content["token_ids"])
 
     def tensors(self, weights: Mapping[str, Tensor], frozen: TargetTensors) -> dict[str, Tensor]:
-        """All of the draft's. `weights` without a head get the target's."""
+        """All tensors of the draft. The target supplies the embedding and the head if `weights` lack them."""
         from eagle3pipe.drafts.vocabulary import vocabulary_maps
 
         borrowed = {HEAD: frozen.head_rows(self.token_ids), EMBEDDING: frozen.embedding}
@@ -54,7 +54,7 @@ class Blueprint:
     def build(
         self, target: Target, frozen: TargetTensors, weights: Mapping[str, Tensor], train_head: bool
     ) -> nn.Module:
-        """On the CPU, with the trained tensors in float32."""
+        """A model to train, on the CPU, with the trained tensors in float32."""
         import torch
 
         tensors = self.tensors(weights, frozen)
@@ -89,7 +89,7 @@ def checkpoint_weights(checkpoint: Path) -> dict[str, Tensor]:
 
 
 def first_weights(shape: Shape, frozen: TargetTensors, seed: int) -> dict[str, Tensor]:
-    """All but the head, which starts as the target's.
+    """Initial weights for all but the head, which starts as the target's.
 
     Matrices scale with their input's width: at Kimi's, the usual fixed 0.02 saturates the attention.
     The final norm starts at half the target's, since a draft that knows nothing should not be confident.

@@ -18,7 +18,7 @@ def public_name(target: Target) -> str:
 
 
 def versions() -> str:
-    """A checkout that is run without being installed has none of its own."""
+    """The installed versions. eagle3pipe's is left out if it runs from a checkout without being installed."""
     names = "eagle3pipe", "speculators", "torch"
     return ", ".join(f"{name} {found.version}" for name in names for found in distributions(name=name))
 
@@ -33,7 +33,7 @@ def shape_facts(shape: Shape, layer_ids: list[int], target: Target) -> Facts:
 
 
 def training_facts(training: Path, target: Target) -> Facts:
-    """Of a finished training."""
+    """The model card's rows about a finished training."""
     job, steps, best = load_job(training), read_position(training).step, best_weights(training)
     train, chosen = job.train, best.cursor.step if best else steps
     metrics = read_metrics(training, sample_ids=False)

@@ -22,7 +22,7 @@ def config_bytes(config: dict[str, Any]) -> bytes:
 
 
 def for_vllm(draft: GivenDraft, target: Target) -> Contents:
-    """Its own files. A config that does not name the measured layers under vLLM's key is made to.
+    """The draft's own files, with the measured layers written under vLLM's key in the config.
 
     vLLM would otherwise feed the draft its default layers, whatever SGLang's key says.
     """
@@ -36,7 +36,7 @@ def for_vllm(draft: GivenDraft, target: Target) -> Contents:
 
 
 def write_links(folder: Path, contents: Contents) -> None:
-    """For a server on this machine. It replaces the folder."""
+    """Replace `folder` with links to the files, for a server on this machine."""
     with atomic(folder) as temporary:
         temporary.mkdir()
         for name, content in contents.items():
@@ -47,7 +47,7 @@ def write_links(folder: Path, contents: Contents) -> None:
 
 
 def write_copy(folder: Path, contents: Contents) -> None:
-    """It overwrites nothing, but finishes the same copy."""
+    """Copy into a new or empty folder, or finish the same copy. Nothing else is overwritten."""
 
     def is_ours(path: Path) -> bool:
         if (content := contents.get(path.name)) is None:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def export_draft(
     training: Path, target: Target, folder: Path, serve_command: Callable[[dict[str, Any]], str]
 ) -> None:
-    """`serve_command` words the model card's command, from what the draft asks of the server."""
+    """Write the best weights to `folder`. `serve_command` gives the command for the model card."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -67,7 +67,7 @@ def export_draft(
 
 
 def check_export(folder: Path, target: Target, blueprint: Blueprint) -> None:
-    """Each of these faults gives a draft that loads without complaint and is never accepted."""
+    """Reload an export, and look for faults that a server would load without complaint."""
     import torch
 
     from eagle3pipe.drafts.vocabulary import mapped_ids
@@ -96,5 +96,5 @@ def check_export(folder: Path, target: Target, blueprint: Blueprint) -> None:
 
 
 def _covers(written: Any, trained: Any) -> bool:
-    """A library may spell out defaults, as transformers does for a scaled RoPE."""
+    """Whether a written value agrees. It may have more keys, as transformers adds to a scaled RoPE."""
     return bool(trained.items() <= written.items() if isinstance(trained, dict) else written == trained)

@@ -42,7 +42,7 @@ def require_plain(layer: dict[str, Any], target: Target, **more: Any) -> None:
     }
     found = eagle_config(layer) | rope_of(layer) | layer
     scale = found.get("logit_scale")
-    if not (isinstance(scale, int | float) and scale > 0):  # else it changes no proposal
+    if not (isinstance(scale, int | float) and scale > 0):  # a positive scale changes no proposal
         needed["logit_scale"] = 1
     for key, value in (needed | more).items():
         if found.get(key) not in (None, value):
@@ -53,7 +53,7 @@ def require_plain(layer: dict[str, Any], target: Target, **more: Any) -> None:
 
 
 def rope_of(layer: dict[str, Any]) -> dict[str, Any]:
-    """In the spelling of transformers 5, whichever the config has."""
+    """The layer's RoPE parameters as transformers 5 spells them, from either spelling."""
     with reading():
         rope = dict(layer.get("rope_scaling") or layer.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.pop("type", "default"))
@@ -62,7 +62,7 @@ def rope_of(layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_above(limit: float, values: dict[str, Any], *keys: str) -> None:
-    """Others would fail only when the draft is run, which is after the target's load."""
+    """Refuse values that are not above `limit`. They would otherwise fail after the target's load."""
     for key in keys:
         value = values.get(key)
         if not (isinstance(value, int | float) and limit < value < math.inf):
@@ -73,7 +73,7 @@ def require_above(limit: float, values: dict[str, Any], *keys: str) -> None:
 
 
 def flat_keys(shape: Shape, target: Target, dtype: str) -> dict[str, Any]:
-    """RoPE is in the older spelling, which every release of the servers reads."""
+    """The config keys that all kinds share. RoPE is in the older spelling, which every server reads."""
     scaling = {key: value for key, value in shape.rope.items() if key != "rope_theta"}
     return {
         "hidden_size": target.hidden_size,

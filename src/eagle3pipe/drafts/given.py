@@ -83,7 +83,7 @@ class GivenDraft:
             )
 
     def weights(self, target: Target) -> tuple[dict[str, Tensor], list[int]]:
-        """To train on: under its kind's own names, and with the rising ids of its head's rows."""
+        """Its weights to train on, under our tensor names, and the rising token ids of its head's rows."""
         import torch
 
         weights, ids = self._read(target)
@@ -99,7 +99,7 @@ class GivenDraft:
         self._read(target)
 
     def load(self, target: Target) -> Draft:
-        """As a server runs it: in the target's type, and with an embedding of its own if it has one."""
+        """The draft as a server runs it: in the target's dtype, and with its own embedding if it has one."""
         weights, ids = self._read(target)
         blueprint = Blueprint(self.shape(target), self.layer_ids(target), ids)
         frozen = TargetTensors.load(target)
@@ -143,7 +143,7 @@ class GivenDraft:
         return weights, sorted(ids)
 
     def path(self, name: str) -> Path:
-        """Of one of its files, which is downloaded if need be."""
+        """The local path of one of its files, which is downloaded if need be."""
         if self.commit is None:
             return Path(self.source).expanduser().resolve() / name
         return download(self.source, name, self.commit)
@@ -217,7 +217,7 @@ def _from_hub(source: str, title: str) -> GivenDraft:
 
 
 def _weight_files(title: str, names: list[str], path_of: Callable[[str], Path]) -> list[str]:
-    """All of them, as in vLLM, unless an index says which count."""
+    """The names of the weight files: all safetensors files, as in vLLM, unless an index lists them."""
     present = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
     found = [name for name in present if not name.startswith(_OF_A_TRAINING)]
     if INDEX_FILE in names and present != [WEIGHTS_FILE]:

@@ -30,7 +30,7 @@ class Kind(ABC, Generic[OwnShape]):
 
     @abstractmethod
     def shape(self, draft: DraftSettings, target: Target) -> OwnShape:
-        """For training from nothing."""
+        """The shape of a new draft, from the settings."""
 
     @abstractmethod
     def reads(self, config: dict[str, Any]) -> bool:
@@ -38,20 +38,20 @@ class Kind(ABC, Generic[OwnShape]):
 
     @abstractmethod
     def read_shape(self, config: dict[str, Any], target: Target) -> OwnShape:
-        """Refuses a draft that cannot be trained for this target."""
+        """The shape of a stored draft. Refuses one that cannot be trained for this target."""
 
     @abstractmethod
     def flat_config(self, shape: OwnShape, target: Target, dtype: str) -> dict[str, Any]:
-        """In the layout that both vLLM and SGLang read, without the layer ids."""
+        """A config in the layout that both vLLM and SGLang read, without the layer ids."""
 
     @abstractmethod
     def write_config(
         self, shape: OwnShape, target: Target, layer_ids: list[int], dtype: str, path: Path
     ) -> None:
-        """For the export."""
+        """Write the config.json of an export."""
 
     def mended_for_vllm(self, config: dict[str, Any]) -> dict[str, Any]:
-        """A config from elsewhere, with whatever else than its layer ids vLLM would misread put right."""
+        """Correct what vLLM would misread in a config from elsewhere, except for the layer ids."""
         return config
 
     @abstractmethod

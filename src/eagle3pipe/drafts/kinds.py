@@ -11,17 +11,17 @@ from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.facts import Target
 
 KINDS: dict[str, Kind[Any]] = {each.shape_type.kind: each for each in (MLA, LLAMA)}
-FIRST_KIND = "llama"  # of whatever names none
+FIRST_KIND = "llama"  # the kind of a checkpoint that names none
 
 
 def shape_of(draft: DraftSettings, target: Target) -> Shape:
-    """For training from nothing."""
+    """The shape of a new draft, from the settings."""
     shape: Shape = KINDS[draft.kind].shape(draft, target)
     return shape
 
 
 def kind_reading(config: dict[str, Any]) -> Kind[Any]:
-    """By a stored draft's config.json."""
+    """The kind of the stored draft that has this config.json."""
     for kind in KINDS.values():
         if kind.reads(config):
             return kind

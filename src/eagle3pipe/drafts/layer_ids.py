@@ -17,7 +17,11 @@ def vllm_layer_ids(config: dict[str, Any], target: Target) -> list[int]:
 
 
 def sglang_layer_ids(config: dict[str, Any], target: Target) -> list[int]:
-    """It names a layer by its output, which is one lower; for Kimi and DeepSeek only if the first id is 1."""
+    """The layers that SGLang would take from this config, counted as vLLM counts.
+
+    SGLang names a layer by its output, so its ids are one lower. For Kimi and DeepSeek it does that only if
+    the first id is 1.
+    """
     ids = _named_for_sglang(config)
     if not ids:
         return target.default_layer_ids
@@ -62,12 +66,15 @@ def eagle_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _always_shifted(target: Target) -> bool:
-    """SGLang's exception is in DeepSeek's class, which it uses for latent attention except in these two."""
+    """Whether SGLang always adds one to the ids.
+
+    Only its DeepSeek class does not, which serves all targets with latent attention but the two named here.
+    """
     return not target.uses_mla or target.architecture.startswith(("LongcatFlash", "Glm5Next"))
 
 
 def _chosen(config: dict[str, Any], target: Target) -> tuple[list[int], str]:
-    """No ids if the config names none."""
+    """The layers that we take from a config, and why. No ids if it names none."""
     if ids := _named_for_vllm(config):
         return ids, "its config names them for vLLM"
     ids = _named_for_sglang(config)

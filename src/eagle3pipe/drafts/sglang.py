@@ -77,7 +77,7 @@ def _refusal(draft: GivenDraft, problem: str, fix: str) -> Refusal:
 
 
 def _same_but_for_rounding(own: Tensor, theirs: Tensor) -> bool:
-    """A copy that was stored in float16 has lost the smallest values."""
+    """Not an exact comparison, because a copy that was stored in float16 has lost small values."""
     return all(
         ours.float().allclose(others.float(), rtol=2**-7, atol=1e-6)
         for ours, others in zip(own.split(_ROWS), theirs.split(_ROWS), strict=True)

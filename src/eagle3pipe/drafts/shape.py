@@ -31,7 +31,7 @@ class Shape(ABC):
 
     @abstractmethod
     def attention_modules(self, width: int) -> Sizes:
-        """The size of each one's weight. They read the token's embedding and the state side by side."""
+        """The weight shape of each attention module. Its input is the embedding and the state, joined."""
 
     @abstractmethod
     def describe(self) -> str: ...

@@ -6,6 +6,6 @@ _NEVER_READ = ("verifier_", "rotary_emb", "mask_hidden")
 
 
 def our_name(stored: str) -> str | None:
-    """Ours for a tensor of a stored draft. None if no server reads it."""
+    """Our name for a tensor of a stored draft. None if no server reads it."""
     name = stored.removeprefix("model.").replace("midlayer.", "layers.0.")
     return None if any(part in name for part in _NEVER_READ) else name

@@ -12,27 +12,28 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 
 _BEYOND = 0.15  # of the training tokens, that `auto` leaves beyond the window; see docs/benchmarks.md
-_STEP = 32  # its windows are multiples of this
-_FAR = 4  # times the trained length
+_STEP = 32  # automatic windows are multiples of this
+_FAR = 4  # attending this many times the trained length gets a warning
 
 
 def share_beyond(lengths: ArrayLike, window: int) -> float:
-    """Of these samples' tokens, those that do not see their sample's beginning."""
+    """The share of these samples' tokens whose window does not reach their sample's beginning."""
     return float(np.maximum(np.subtract(lengths, window), 0).sum() / np.sum(lengths))
 
 
 def window_for(lengths: Sequence[int]) -> int:
-    """Most of a sample, since a short window costs acceptance on every prompt.
+    """The window that `auto` chooses: the shortest that at most `_BEYOND` of the tokens outgrow.
 
-    But in a long context the window is always full, and the conversation's beginning is outside it. A draft
-    copes with that only if it was so for enough of the tokens that it trained on.
+    A short window costs acceptance on every prompt. But in a long context the window is always full, and the
+    conversation's beginning is outside it. A draft copes with that only if enough of its training was like
+    that.
     """
     array, windows = np.array(lengths), range(_STEP, max(lengths) + _STEP, _STEP)
     return windows[bisect_left(windows, True, key=lambda window: share_beyond(array, window) <= _BEYOND)]
 
 
 def with_window(shape: Shape, draft: DraftSettings, train: TrainSettings, lengths: Sequence[int]) -> Shape:
-    """As `draft.window` asks. `lengths` are the training samples'; without them, `auto` chooses nothing."""
+    """The shape with the window of `draft.window`. `auto` needs the training samples' `lengths`."""
     window = draft.window
     if window == "auto":
         chooses = train.init_from is None and shape.takes_window and lengths
@@ -52,8 +53,11 @@ def with_window(shape: Shape, draft: DraftSettings, train: TrainSettings, length
 
 
 def overreach(shape: Shape, trained: int | None, served: int) -> tuple[str, str] | None:
-    """A warning and its fix, if contexts of `served` tokens make the draft attend to far more than the
-    `trained` tokens of its samples. None for `trained` is not known, as for a draft from elsewhere."""
+    """A warning and its fix, if a server would make the draft attend much further than it has trained.
+
+    `served` is the longest context and `trained` the samples' length, in tokens. That is None if it is
+    unknown, as for a draft from elsewhere.
+    """
     if trained is None or min(shape.window or served, served) < _FAR * trained:
         return None
     attends = f"a window of {shape.window:,} tokens" if shape.window else "no window"

@@ -33,7 +33,7 @@ _LEFT = "left_to_engine (sample_id TEXT PRIMARY KEY, reason TEXT)"
 
 
 def are_generated(store_inputs: dict[str, object]) -> bool:
-    """Whether any may be. If all are the data's own, no setting of the sampling decides the store."""
+    """Whether the target writes any of this store's answers. Only then is sampling among its inputs."""
     return "data.temperature" in store_inputs
 
 
@@ -101,15 +101,15 @@ class Answers:
         self._flushing = threading.Lock()
         self.turns = TurnJournal(turns_path(path))
         self._unwritten: dict[str, Answer] = {}
-        self._servers: dict[str, Collection[str]] = {}  # of those
+        self._servers: dict[str, Collection[str]] = {}  # the servers that wrote each unwritten answer
 
     def add(self, sample_id: str, answer: Answer, servers: Collection[str] = ()) -> None:
-        """`servers` are the plain ones that wrote it. It is unverified until they are accepted."""
+        """Queue an answer. If plain `servers` wrote it, it is unverified until they are accepted."""
         self._servers[sample_id] = servers
         self._unwritten[sample_id] = answer
 
     def flush(self) -> None:
-        """From any thread. All that was added before is on the disk when it returns."""
+        """Write all queued answers to the disk. It may be called from any thread."""
         with self._flushing:
             self._write_batch()
 
@@ -151,13 +151,13 @@ class Answers:
         return [server for (server,) in self._select("server", "sample_id = ?", "unverified", sample_id)]
 
     def accept(self, server: str) -> None:
-        """All that it has written so far."""
+        """Mark all that this server has written so far as verified."""
         with self._open() as database:
             for table in ("unverified", "refuted"):
                 _delete(database, table, "server", [server])
 
     def refute(self, server: str, fault: str) -> None:
-        """Its answers stay until the user asks for `forget_refuted`: they may have taken days."""
+        """Record that a server's answers are wrong. They may have taken days, so they are not yet deleted."""
         with self._open() as database:
             _insert(database, _REFUTED, [(server, fault)])
 
@@ -165,7 +165,7 @@ class Answers:
         return dict(self._select("server, fault", "1", "refuted"))
 
     def forget_refuted(self) -> int:
-        """Returns how many answers that were."""
+        """Delete the answers of refuted servers, and return how many there were."""
         count = 0
         for server in self.refuted():
             sample_ids = list(self.unverified_ids(server))
@@ -175,7 +175,7 @@ class Answers:
         return count
 
     def leave_to_the_engine(self, reasons: dict[str, str]) -> None:
-        """Samples that plain servers always fail on."""
+        """Record the samples that plain servers always fail on, so that the engine answers them."""
         if reasons:
             with self._open() as database:
                 _insert(database, _LEFT, list(reasons.items()))
@@ -193,7 +193,7 @@ class Answers:
         return Answer(sequences, CutOff(rows[0][0])) if rows else None
 
     def count(self) -> int:
-        """Of sequences, at once however many there are. Those that were forgotten may still count."""
+        """A quick upper bound on the number of stored sequences: deleted ones may still count."""
         if not self.path.exists():
             return 0
         with self._open() as database:

@@ -94,7 +94,7 @@ def new_checkpoint(training: Path, cursor: Cursor, keep: int) -> Iterator[Path]:
 
 
 def best_weights(training: Path) -> Checkpoint | None:
-    """Those that did best on the held-out prompts so far. A finished training has none if its last did."""
+    """The weights that did best on the held-out prompts. None if those are the final checkpoint's."""
     return max(
         filter(None, map(_open, _folders(training, "best"))),
         key=lambda each: (each.path / _MANIFEST).stat().st_mtime_ns,
@@ -104,7 +104,7 @@ def best_weights(training: Path) -> Checkpoint | None:
 
 @contextmanager
 def new_best_weights(training: Path, cursor: Cursor, score: dict[str, Any]) -> Iterator[Path]:
-    """As a checkpoint, but without the optimizer's state."""
+    """Like `new_checkpoint`, for the best weights, which are kept without the optimizer's state."""
     with _filled(path := training / f"best-{cursor.step:08d}", cursor, score=score) as folder:
         yield folder
     discard_best_weights(training, but=path)
@@ -136,7 +136,7 @@ def _filled(path: Path, cursor: Cursor, **more: Any) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Position:
-    """Of the newest checkpoint. It moves back when that one proves damaged."""
+    """Where a training stands, by its newest checkpoint. It moves back if that one proves damaged."""
 
     step: int
     round: int  # the shards of earlier rounds may be retired

@@ -21,7 +21,7 @@ class StoredEvaluation:
 
     @property
     def about(self) -> Path:
-        """Which draft it is of, and on which answers. The first release wrote neither this nor `depths`."""
+        """Says which draft was measured on which answers. The first release lacks this and `depths`."""
         return self.folder / "about.json"
 
     @property
@@ -37,7 +37,7 @@ class StoredEvaluation:
         return self.folder / "served.json"
 
     def figures(self) -> dict[str, Any] | None:
-        """None until it is replayed."""
+        """The stored figures. None until the draft has been replayed."""
         if (figures := read_if_whole(self.replayed)) is None:
             return None
         del figures["examples"]
@@ -47,5 +47,5 @@ class StoredEvaluation:
             alone = {
                 name: served.get(name) for name in ("tokens_per_second", "tokens_per_second_without_draft")
             }
-            figures["served"] = {"by_streams": {"1": alone}} | served  # nor did it note its batches' size
+            figures["served"] = {"by_streams": {"1": alone}} | served  # the first release lacks by_streams
         return {"temperature": 0.0, "top_p": 1.0} | figures

@@ -71,7 +71,7 @@ class SampleIds:
 
     @cached_property
     def fingerprint(self) -> str:
-        """As `files.fingerprint` gives it for the list."""
+        """The same as `files.fingerprint` of the list of ids."""
         digest = xxhash.xxh3_64()
         for piece in self.as_json():
             digest.update(piece.encode())

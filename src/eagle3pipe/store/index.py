@@ -16,11 +16,11 @@ from eagle3pipe.store.ledger import Ledger
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 
-_CLOCK_TICK_NS = 2 * 10**9  # the coarsest of any file system
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest resolution of any file system's times
 
 
 class Index:
-    """Only `save` writes."""
+    """A split's ids and ledger, from the index where that is current. Only `save` writes to the disk."""
 
     def __init__(self, samples: SampleSet, held_out: bool, store: ShardStore) -> None:
         self.samples, self.store = samples, store
@@ -29,7 +29,7 @@ class Index:
         self._saved: Ledger | None = None
         self._ids_saved = True  # as far as is known
         self._ledger: Ledger | None = None
-        self._folder_time: int | None = None  # at the last look, if any later write must change it
+        self._folder_time: int | None = None  # at the last look; None if a write now might not change it
 
     @cached_property
     def ids(self) -> SampleIds:
@@ -43,7 +43,7 @@ class Index:
         return SampleIds.of(self.samples.ids(True)) if self._held_out else self.samples.training_ids()
 
     def ledger(self, careful: bool = False) -> Ledger:
-        """As the records are now. Writing one changes the time of their folder. See `Ledger.updated`."""
+        """The current ledger. Records are looked at only if their folder has changed, or if `careful`."""
         if self._ledger is None and (stored := self._load("samples", "shards", "sequences")):
             self._ledger = self._saved = Ledger(int(stored[0]), *stored[1:])
         changed = self.store.folder.stat().st_mtime_ns if self.store.folder.exists() else 0

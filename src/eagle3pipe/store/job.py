@@ -13,7 +13,7 @@ _PATHS = ("target", "shards", "validation_shards")
 _SECTIONS = {"train": TrainSettings, "draft": DraftSettings, "wandb": WandbSettings}
 
 
-Ending = Literal["finished", "needs_round", "damaged", "stopped"]  # what the trainer answers
+Ending = Literal["finished", "needs_round", "damaged", "stopped"]  # why the trainer exited
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What all the records of a store say of one split's samples, as arrays. They answer in milliseconds."""
+"""What a store's shard records say about one split, as arrays that can be queried in milliseconds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -62,7 +62,7 @@ class Ledger:
         return self.holding(samples) & self.where(PENDING, RETIRED)
 
     def as_rebuilt_in(self, layout: Layout) -> "Ledger":
-        """With the sizes that lost shards will have, since they come back in the dtype of the day."""
+        """A copy in which lost shards have the size that they will have when rebuilt in `layout`."""
         shards, lost, numbers = self.shards.copy(), self.where(PENDING, RETIRED), self.sequences["shard"]
         tokens = np.bincount(numbers, self.sequences["length"], len(shards))
         shards["size"][lost] = shard_bytes(tokens, np.bincount(numbers, minlength=len(shards)), layout)[lost]
@@ -73,7 +73,7 @@ class Ledger:
         return int(self.shards["record_stamp"][:, 0].sum())
 
     def updated(self, store: ShardStore, ids: Callable[[], SampleIds], careful: bool) -> "Ledger":
-        """As the store is now. Only records of another size or time than here are read.
+        """The ledger of the store as it is now. Only records whose size or time has changed are read.
 
         Records are written by renaming, so one with the same inode is taken to be the same. That saves
         asking for its time. Unless `careful`, it misses an edit by hand, and another process's

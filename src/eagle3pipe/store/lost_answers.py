@@ -24,12 +24,15 @@ log = logging.getLogger(__name__)
 
 
 def loss_mark(answers: Path) -> Path:
-    """The damaged file, or an empty one. It is there until the loss is made up for or accepted."""
+    """The file that marks a loss until it is mended or accepted: the damaged answers, or an empty file."""
     return answers.with_suffix(".damaged")
 
 
 def recover_answers(split: Split, give_up: bool = False) -> Refusal | None:
-    """Returns what to say if some are lost for good. With `give_up`, those will be generated again."""
+    """Restore lost answers from the shards. Returns a Refusal if some are in none.
+
+    With `give_up`, those are left to be generated again.
+    """
     if not are_generated(split.store.about.get("inputs", {})):
         return None
     answers, mark, stores = split.answers, loss_mark(split.answers.path), _stores_of(split)
@@ -63,7 +66,7 @@ def _stores_of(split: Split) -> list[ShardStore]:
 
 
 class _Samples:
-    """All that the run folder has prepared, since its shards may hold any. Those of the split come first."""
+    """Finds a sample in any set that the run folder has prepared, since a shard may hold any of them."""
 
     def __init__(self, split: Split) -> None:
         own = split.samples.folder
@@ -81,7 +84,7 @@ class _Samples:
         return None
 
     def generated(self, sample_ids: Iterable[str]) -> Iterator[str]:
-        """A kept sample has no answer to lose, and nobody asks for that of a sample which is gone."""
+        """Those of the ids whose answers the target writes. Others, and unknown ones, have none to lose."""
         return (each for each in sample_ids if (sample := self.find(each)) and sample.generate)
 
 
@@ -90,7 +93,7 @@ def _unanswered(shard: Shard, stored: SampleIds) -> Iterator[str]:
 
 
 def _notice_loss(split: Split, stores: list[ShardStore], samples: _Samples) -> None:
-    """Answers are stored before their shard is, so a look at a few shards shows it."""
+    """Leave a `loss_mark` if a few shards hold samples without answers. Answers are always stored first."""
     path = split.answers.path
     shards = [shard for store in stores for shard in store.some_shards() if shard.damage != DISTRUSTED]
     last = (each for shard in shards for each in islice(samples.generated(reversed(shard.sample_ids)), 1))
@@ -105,7 +108,7 @@ def _notice_loss(split: Split, stores: list[ShardStore], samples: _Samples) -> N
 
 
 def _recover(split: Split, store: ShardStore, samples: _Samples) -> list[Shard]:
-    """Returns the shards that could not be read for the answers that are not stored."""
+    """Copy missing answers out of a store's shards. Returns the shards that were needed but unreadable."""
     answers, unread, count = split.answers, [], 0
     stored = answers.ids()
     store.drop_damaged_records()

@@ -26,12 +26,12 @@ def append_metrics(folder: Path, kind: str, step: int, **values: Any) -> None:
 
 
 def mark_start(folder: Path, step: int) -> None:
-    """Says that what earlier lines tell of later steps was lost, and will be done again."""
+    """Record a start at `step`. Earlier lines about later steps no longer count: that work is redone."""
     append_metrics(folder, "start", step, format=FORMAT)
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace NaN and infinity with null, since JSON has neither."""
     if isinstance(value, list):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -36,11 +36,15 @@ def deciding(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_open(given: Mapping[str, str]) -> bool:
+    """Whether the choice is left to us, by NCCL_P2P_DISABLE=auto."""
     return deciding(given) == {DISABLE: "auto"}
 
 
 def with_peer_choice(given: Mapping[str, str], run_dir: Path | None) -> dict[str, str]:
-    """With `auto` filled in. It is off until there is a choice, and for another machine: no `run_dir`."""
+    """The environment with `auto` replaced by the stored choice.
+
+    Peer-to-peer is off until there is one, and also without a `run_dir`, which stands for another machine.
+    """
     env = {name: value for name, value in given.items() if (name, value) != (DISABLE, "auto")}
     if not is_open(given):
         return env

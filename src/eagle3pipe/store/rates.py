@@ -19,7 +19,8 @@ from eagle3pipe.files import fingerprint, read_if_whole, write_json
 if TYPE_CHECKING:
     from eagle3pipe.settings import Settings
 
-# The extraction server with nothing to generate, and with something; a plain server of ours; the user's.
+# prefill, one_pass: the extraction server without and with answers to generate.
+# plain: our own server that only answers. answer_urls: the user's servers. load: loading the model.
 Activity = Literal["prefill", "one_pass", "plain", "answer_urls", "load"]
 
 _SAVE_SECONDS = 60
@@ -36,7 +37,7 @@ class Timing:
 
 
 def measured_timings(settings: Settings) -> dict[Activity, Timing]:
-    """Only those of this model, served in this way."""
+    """The timings that were measured with the same model and engine settings."""
     stored = _stored(settings.run_dir).get("timings", {})
     return {
         each: Timing(**stored[key]) for each in get_args(Activity) if (key := _key(each, settings)) in stored
@@ -44,7 +45,7 @@ def measured_timings(settings: Settings) -> dict[Activity, Timing]:
 
 
 def seconds_per_sample(run_dir: Path) -> float | None:
-    """From a prompt to its shard, with any server that answered first."""
+    """The mean time from a prompt to its shard, including any server that answered first."""
     stored = _stored(run_dir)
     timings = stored.get("timings", {})
     answering = [each for key, each in timings.items() if key.startswith(("plain", "answer_urls"))]
@@ -89,7 +90,7 @@ def _key(activity: Activity, settings: Settings) -> str:
 
 
 def _activity(work: progress.Progress, settings: Settings) -> Activity | None:
-    """None for other work, and while there is nothing to count."""
+    """What this progress is a timing of. None for other work, and while there is nothing to count."""
     if not any(work.counts.values()):
         return None
     if work.label == "extract":

@@ -57,7 +57,7 @@ class RunRecord:
 
     @staticmethod
     def observe(folder: Path) -> "RunRecord":
-        """As another process sees it. A stage runs only while the folder is held."""
+        """The record as another process should see it: no stage is running unless the folder is held."""
         record = RunRecord.load(folder)
         if is_held(folder):
             return record
@@ -65,7 +65,7 @@ class RunRecord:
         return later.abandoned() if later.holder == record.holder else later
 
     def abandoned(self) -> "RunRecord":
-        """Whatever its last holder was still doing has failed."""
+        """Mark as failed whatever the last holder left running."""
         for stage in self.stages.values():
             if stage.status == "running":
                 stage.status = "failed"

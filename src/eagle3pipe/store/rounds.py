@@ -43,7 +43,7 @@ def round_path(training: Path, index: int) -> Path:
 
 
 def count_published(training: Path) -> int:
-    """Those whose records have since been lost count too, if a later one is there."""
+    """The number of rounds up to the last published one, even if earlier records are lost."""
     return 1 + max((int(path.stem[-6:]) for path in training.glob("rounds/round-??????.json")), default=-1)
 
 

@@ -168,7 +168,7 @@ class SampleSet:
         ]
 
     def labels(self) -> dict[str, str]:
-        """Of the held-out samples that have one."""
+        """The label of each held-out sample that has one."""
         return dict(self._table("labels"))
 
     def served(self) -> set[str]:
@@ -176,28 +176,28 @@ class SampleSet:
         return {id for (id,) in self._table("served")}
 
     def _table(self, name: str) -> list[Any]:
-        """One that the first release did not store."""
+        """All rows of a table. Empty if it is missing, as in a set from the first release."""
         stored = self._select("SELECT 1 FROM sqlite_master WHERE name = ?", name)
         return self._select(f"SELECT * FROM {name}") if stored else []
 
     def sources(self) -> dict[str, str]:
-        """For each held-out sample, its label, or else its file's name; the path if two share that."""
+        """A source for each held-out sample: its label, else its file's name, or its path if names clash."""
         files = dict(self._select("SELECT id, source FROM samples WHERE held_out = 1"))
         names = Counter(Path(file).name for file in set(files.values()))
         short = {id: Path(file).name for id, file in files.items() if names[Path(file).name] == 1}
         return files | short | self.labels()
 
     def training_ids(self) -> SampleIds:
-        """In the order of the ids. Only SQLite's indexes are read, and no tokens."""
+        """The training samples' ids, sorted. Only SQLite's indexes are read, and no tokens."""
         every = self._paged("SELECT id, id FROM samples WHERE id > ? ORDER BY id", "")
         return every[~every.among(self.ids(held_out=True))]
 
     def generated_ids(self) -> SampleIds:
-        """Of the samples that the target is to answer. The whole table is read."""
+        """The ids of the samples that the target is to answer. The whole table is read."""
         return self._paged("SELECT id, rowid FROM samples WHERE rowid > ? AND generate ORDER BY rowid", 0)
 
     def _paged(self, query: str, last: object) -> SampleIds:
-        """The query gives ids, each with the key that it goes on from."""
+        """Run a query in pages. It must select an id and the key after which the next page starts."""
         joined = bytearray()
         while page := self._select(f"{query} LIMIT 65536", last):
             joined += bytes.fromhex("".join(id for id, _ in page))

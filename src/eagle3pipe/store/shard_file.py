@@ -182,7 +182,7 @@ class ShardReader:
     """
 
     def __init__(self, path: Path, checksum: str | None, size: int) -> None:
-        """Without a checksum, which only its record has, the header and the token ids are taken on trust."""
+        """`checksum` comes from the shard's record. Without it, the header and token ids are not checked."""
         self.path = path
         try:
             with self._open() as file:
@@ -232,7 +232,7 @@ class ShardReader:
         return [each.tobytes().hex() for each in self._ids]
 
     def read(self, index: int) -> Sequence:
-        """With its states in bfloat16, however they are stored."""
+        """A sequence with its states in bfloat16, however they are stored."""
         return self.read_as_stored(index).widened()
 
     def read_as_stored(self, index: int, into: np.ndarray | None = None) -> Sequence:

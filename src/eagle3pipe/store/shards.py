@@ -58,9 +58,9 @@ class Location:
 
 
 class ShardStore:
-    """Nothing is written before `create`, so that a store can be asked about before it exists.
+    """A folder of shards. Nothing is written before `create`, so it can be queried before it exists.
 
-    The dtype of its layout is the one in which it writes. It reads each shard as that describes itself.
+    `layout.dtype` applies to new shards only: each stored shard has a dtype of its own.
     """
 
     def __init__(self, folder: Path, layout: Layout, about: dict[str, Any]) -> None:
@@ -95,7 +95,7 @@ class ShardStore:
         return self.folder / f"{name}.safetensors"
 
     def listing(self, suffix: str = _RECORD) -> dict[int, int]:
-        """The shards that have a record; or, by its suffix, a file. Each number with that file's inode."""
+        """The number and inode of each record, or of each shard file with `suffix=SHARD_FILE`."""
         if not self.folder.exists():
             return {}
         first, last = len(_PREFIX), -len(suffix)
@@ -109,7 +109,7 @@ class ShardStore:
             }
 
     def bytes_besides_records(self) -> int:
-        """Of the whole `shards` folder, less this store's records, whose sizes its ledger has."""
+        """The size of the whole `shards` folder without this store's records, which its ledger has."""
         stores = list(self.folder.parent.iterdir()) if self.folder.parent.exists() else []
         names = os.listdir(self.folder) if self.folder in stores else []  # noqa: PTH208, since Path is slow
         own = [
@@ -142,7 +142,7 @@ class ShardStore:
         return list(map(self.shard, sorted(self.listing())))
 
     def some_shards(self) -> list[Shard]:
-        """A few whose records are whole, spread from the first to the last."""
+        """Up to about 64 shards with whole records, spread from the first to the last."""
         numbers = sorted(self.listing())
         spread = [*numbers[:: len(numbers) // 64 + 1], *numbers[-1:]]
         paths = map(self._record_path, map(shard_name, dict.fromkeys(spread)))
@@ -153,7 +153,7 @@ class ShardStore:
         return Shard(**read_json(self._record_path(name), FP8_FORMAT))
 
     def locate(self, sample_ids: Iterable[str]) -> dict[str, list[Location]]:
-        """The sequences of those of the samples that some shard is recorded to hold."""
+        """Where each sample's sequences lie. Samples that no shard is recorded to hold are left out."""
         wanted, on_disk = set(sample_ids), self.listing(SHARD_FILE)
         found: dict[str, list[Location]] = {}
         # Under a disk budget few shards are on disk, and they are the ones that a round needs.
@@ -208,7 +208,7 @@ class ShardStore:
         return retired
 
     def retire_all(self, numbers: list[int]) -> None:
-        """Side by side, since each record waits for the disk."""
+        """Retire shards in parallel, since writing each record waits for the disk."""
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(lambda number: self.retire(self.shard(number)), numbers))
 
@@ -257,7 +257,7 @@ class ShardStore:
         self._record(shard)
 
     def forget(self, shard: Shard) -> None:
-        """Its samples then count as never extracted."""
+        """Delete a shard and its record, so that its samples count as never extracted."""
         self.path(shard.name).unlink(missing_ok=True)
         self._record_path(shard.name).unlink()
 

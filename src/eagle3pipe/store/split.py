@@ -35,7 +35,7 @@ class Sampling:
         return min(self.max_new_tokens, self.max_length - len(prompt))
 
     def limit_met_by(self, answer: list[int]) -> CutOff:
-        """For an answer that did not end by itself."""
+        """The limit that cut off an answer which did not end by itself."""
         return CutOff.AT_MAX_NEW_TOKENS if len(answer) >= self.max_new_tokens else CutOff.AT_MAX_LENGTH
 
 
@@ -81,7 +81,7 @@ class Split:
         return self.ids.among(self.samples.generated_ids())
 
     def known_tokens(self, sample: Sample) -> list[Tokens] | None:
-        """None while the answers remain to be generated."""
+        """The sample's sequences with their answers. None while those remain to be generated."""
         if not sample.generate:
             return [Tokens(sample.input_ids, sample.loss_mask)]
         answer = self.answers.get(sample.id) or self._answer_under_another_limit(sample.id)
@@ -89,15 +89,15 @@ class Split:
 
     @cached_property
     def other_limits(self) -> dict[int, Answers]:
-        """The answers that were generated as these are, but for data.max_length."""
+        """Answers that were generated with the same settings except data.max_length, by that limit."""
         found = {limit: Answers(path) for limit, path in self._find_other_limits().items()}
         for limit, answers in list(found.items()):
             with _dropped_if_damaged(found, limit):
-                answers.unverified_servers(), answers.refuted()  # what is read of every such file
+                answers.unverified_servers(), answers.refuted()  # read only to find damage now
         return found
 
     def take_over_answer(self, sample: Sample) -> None:
-        """Before it goes into a shard, so that rebuilding the shard depends on no other limit's file."""
+        """Copy an answer from another limit's file into ours, so that its shard can be rebuilt from ours."""
         answer = self._answer_under_another_limit(sample.id) if sample.generate else None
         if answer and not self.answers.get(sample.id):
             others = self.other_limits.values()
@@ -105,7 +105,7 @@ class Split:
             self.answers.add(sample.id, answer, servers)
 
     def _answer_under_another_limit(self, sample_id: str) -> Answer | None:
-        """One that fits, and that would have gone no further under this limit."""
+        """An answer from another data.max_length that would have been the same under ours."""
         own = self.sampling.max_length
         for limit, answers in list(self.other_limits.items()):
             answer = None
@@ -120,14 +120,14 @@ class Split:
         return None
 
     def limit_met_by(self, tokens: Tokens) -> CutOff:
-        """By their last answer, as far as the tokens show it."""
+        """The limit that cut off the last answer in these tokens, if it lacks a stop token."""
         if tokens.input_ids[-1] in self.samples.stop_token_ids:
             return CutOff.NO
         start, _ = supervised_spans(tokens.loss_mask)[-1]
         return self.sampling.limit_met_by(tokens.input_ids[start:])
 
     def turns(self) -> Iterator[Turn]:
-        """From the shards, in the order of the samples. No state is read."""
+        """Every prompt with its answer, in the order of the samples, from the shards. No state is read."""
         located, tokens = self.store.locate(self.usable_ids()), dict[str, list[Tokens]]()
         for sample_id in filter(located.get, self.usable_ids()):
             if sample_id not in tokens:

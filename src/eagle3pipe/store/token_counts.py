@@ -25,7 +25,7 @@ def count_into(counts: Counts, input_ids: npt.ArrayLike, loss_mask: npt.ArrayLik
 
 
 def save_counts(training: Path, split: Split, later: SampleIds, target_size: int) -> None:
-    """Of many samples, a draw stands for all. Ids are hashes, so the first ones are a fair draw."""
+    """Count the tokens of `later` samples. Of many, the first stand for all: ids are random hashes."""
     counts, drawn = np.zeros((2, target_size), np.int64), later[:_MOST_SAMPLES]
     for sample in map(split.samples.get, drawn):
         for tokens in split.known_tokens(sample) or []:

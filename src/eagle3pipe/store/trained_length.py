@@ -10,7 +10,7 @@ from eagle3pipe.store.job import load_job
 
 
 def length_of(lengths: Sequence[int]) -> int:
-    """That all but one sample in a hundred stay within: a few long ones teach a draft little."""
+    """The 99th percentile of the lengths: a few long samples teach a draft little."""
     return int(np.quantile(lengths, 0.99, method="higher"))
 
 
@@ -19,7 +19,10 @@ def save_trained_length(training: Path, lengths: Sequence[int]) -> None:
 
 
 def trained_length(training: Path) -> int | None:
-    """None for a warm start, which may have learnt longer contexts before. Without the file, the limit."""
+    """The samples' length in a training, or its data.max_length if that was not recorded.
+
+    None for a warm start, which may have learnt longer contexts before.
+    """
     job = load_job(training)
     if job.train.init_from is not None:
         return None

@@ -65,7 +65,7 @@ class TurnJournal:
             return list(self._lines)
 
     def written_by(self, server: str) -> list[str]:
-        """The samples with a turn of it."""
+        """The samples with a turn that this server wrote."""
         with self._lock:
             return [
                 sample_id

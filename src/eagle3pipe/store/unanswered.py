@@ -7,7 +7,10 @@ from eagle3pipe.store.split import Split
 
 
 def with_own_answers(splits: list[Split]) -> list[Split]:
-    """The evaluation prompts first. Splits that differ only in their layers share their answers."""
+    """One split for each file of answers, the evaluation prompts first.
+
+    Splits that differ only in their layers share a file.
+    """
     first: dict[object, Split] = {}
     for split in sorted(splits, key=lambda each: not each.held_out):
         first.setdefault(split.answers.path, split)
@@ -15,13 +18,13 @@ def with_own_answers(splits: list[Split]) -> list[Split]:
 
 
 def answer_files(splits: list[Split]) -> list[tuple[Split, Answers]]:
-    """All that they may take answers from, each with a split that samples as it was sampled."""
+    """Every file that the splits may take answers from, each with a split of the same sampling."""
     own = with_own_answers(splits)
     return [(split, answers) for split in own for answers in (split.answers, *split.other_limits.values())]
 
 
 def unanswered(split: Split) -> SampleIds:
-    """Some may have an answer under another data.max_length."""
+    """The samples that lack an answer. Some of them may have one under another data.max_length."""
     ledger, ids, answers = split.index.ledger(), split.ids, split.answers
     waiting = split.usable() & ~ledger.held_by(ledger.where(READY))
     if waiting.any():

@@ -35,7 +35,7 @@ class Target:
 
     @property
     def tensors(self) -> Path:
-        """Written by the fetch stage: `embed_tokens` [V, H], `lm_head` [V, H] and `norm` [H].
+        """The file that the fetch stage writes: `embed_tokens` [V, H], `lm_head` [V, H] and `norm` [H].
 
         `norm` is the plain multiplier of an RMS norm, and includes any factor on the logits.
         """
@@ -95,7 +95,7 @@ class Target:
 
     @property
     def experts(self) -> int:
-        """That a layer routes tokens to; 0 in a dense model. Families name the number differently."""
+        """The number of experts in a layer, or 0 in a dense model. Families name it differently."""
         counts = [value for key, value in self.text_config.items() if key.endswith("experts")]
         return max((count for count in counts if isinstance(count, int) and count > 1), default=0)
 
@@ -114,7 +114,7 @@ class Target:
         return float(self.text_config.get("rms_norm_eps", 1e-6))
 
     def bytes_per_token(self, dtype: Dtype = "bfloat16") -> int:
-        """Of stored states, whichever layers are chosen."""
+        """The size of one token's stored states, whichever layers are chosen."""
         return Layout([0] * (DRAFT_LAYERS + 1), self.hidden_size, dtype).bytes_per_token
 
     @property

@@ -26,7 +26,7 @@ _STATES = 16
 
 @dataclass(frozen=True)
 class HeadRule:
-    """The default is Llama's."""
+    """How a target's final norm and logits differ from Llama's, which are the default."""
 
     offset: int = 0  # added to the final norm's weight
     scale: float = 1.0  # of the logits
@@ -38,7 +38,10 @@ class HeadRule:
 
 
 def find_head_rule(target: Target, trust_remote_code: bool) -> HeadRule | None:
-    """None if transformers cannot run this architecture. Refuses a target that follows no such rule."""
+    """Fit a rule by running a miniature of the target. Refuses a target that follows none.
+
+    None if transformers cannot run this architecture.
+    """
     from eagle3pipe.target.miniature import miniature, quietly
 
     for read_config, remote in _ways_to_read(target, trust_remote_code):
@@ -53,7 +56,7 @@ def find_head_rule(target: Target, trust_remote_code: bool) -> HeadRule | None:
 
 
 def _ways_to_read(target: Target, trust_remote_code: bool) -> list[tuple[Callable[[], Any], bool]]:
-    """transformers' own code comes first: what comes with a model was often written for an older release."""
+    """Ways to load the config. transformers' own come first: a model's code is often for an older one."""
     import transformers
 
     def of_the_named_class() -> Any:

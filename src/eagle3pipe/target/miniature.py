@@ -21,7 +21,7 @@ _LENGTHS = (
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """What transformers says of a miniature would be taken for a remark on the target."""
+    """Run seeded and without gradients, and mute transformers: its remarks would seem to be on the target."""
     before = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
@@ -41,7 +41,7 @@ def decoder_of(model: Any) -> Any:
 
 
 def miniature(config: Any, trust_remote_code: bool, length: int | None) -> Any:
-    """On the CPU in float32. It keeps the target's width, and its layers up to the last new kind.
+    """A tiny model on the CPU in float32, with the target's width and every kind of layer that it has.
 
     Lengths that a sequence of `length` tokens would outgrow are made so short that any does.
     Without a `length` it has no layers at all, which leaves the way from the last state to the logits.

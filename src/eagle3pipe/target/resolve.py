@@ -39,7 +39,7 @@ def resolve_target(model: ModelSettings, run_dir: Path) -> Target:
 
 
 def require_unchanged(target: Target) -> None:
-    """Before its weights are read, which may be days after the run has named its results by them."""
+    """Refuse a local model that has changed since the run named its results after it."""
     folder = Path(target.path)
     if target.local and _from_folder(folder, target.folder.parents[1]).revision != target.revision:
         raise Refusal(
@@ -107,7 +107,7 @@ def _from_folder(folder: Path, run_dir: Path) -> Target:
 
 
 def _weights_digest(path: Path) -> str:
-    """The header and a few spread pieces: a fine-tuned model has the same header as its base."""
+    """Hash the header and a few spread pieces: a fine-tuned model has the same header as its base."""
     size = path.stat().st_size
     digest = xxhash.xxh3_64(str(size).encode())
     with path.open("rb") as file:

@@ -155,7 +155,7 @@ def download_weights(target: Target, whole: bool = True) -> Path:
 
 
 def check_tensor(target: Target, role: str, name: str, entry: dict[str, Any]) -> None:
-    """`entry` is what its file's header says of one of the three."""
+    """Refuse an embedding, head or norm of the wrong shape or dtype. `entry` is from its file's header."""
     shape = [target.hidden_size] if role == "norm" else [target.vocab_size, target.hidden_size]
     if entry["shape"] != shape or entry["dtype"] not in ("BF16", "F16", "F32"):
         raise Refusal(
@@ -166,7 +166,7 @@ def check_tensor(target: Target, role: str, name: str, entry: dict[str, Any]) ->
 
 
 def read_tensor(target: Target, role: str, rule: HeadRule) -> Tensor:
-    """One of the three, as training needs it."""
+    """The embedding, head or norm, as training needs it."""
     from safetensors import safe_open
 
     name, file = needed_tensors(target, rule.may_tie)[role]

@@ -43,7 +43,7 @@ class RankExchange:
             self._sent.append((piece, sent, dist.reduce(sent, piece.owner, async_op=True)))
 
     def to_send(self, piece: Piece) -> Tensor:
-        """In the working precision, whose rounding the products behind this gradient have had already."""
+        """The gradient in the working precision. The products that made it were rounded as much."""
         return piece.grad.to(piece.value.dtype)
 
     def collect(self) -> None:

@@ -11,8 +11,10 @@ _MEASUREMENTS = 10  # in a training, the one at its end included
 
 
 def is_measured_before(start: float, stop: float) -> bool:
-    """By the shares of the training before and after a step, so that neither a resume nor a setting for
-    checkpoints changes which weights are candidates for the export."""
+    """Whether to measure before the step that takes the training from share `start` to `stop`.
+
+    Only shares decide, so neither a resume nor train.checkpoint_every changes which weights may be exported.
+    """
     return start > 0 and int(start * _MEASUREMENTS) < min(int(stop * _MEASUREMENTS), _MEASUREMENTS - 1)
 
 

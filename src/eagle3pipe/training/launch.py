@@ -43,7 +43,7 @@ _KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 
 
 class TrainerProcess:
-    """The ranks of one node. A rehearsal's report no progress, and get no time for a last checkpoint."""
+    """The ranks of one node. In a rehearsal they show no progress and get no time for a last checkpoint."""
 
     def __init__(self, process: Child, log_path: Path, rehearsal: bool, watch: Watch) -> None:
         self._watch = watch
@@ -75,11 +75,11 @@ class TrainerProcess:
 
     @property
     def has_exited(self) -> bool:
-        """For another thread than the one that calls `wait`."""
+        """Safe to ask from another thread than the one that calls `wait`."""
         return not self._started.alive
 
     def _root_cause(self, status: int) -> Exception:
-        """When one rank fails or is killed, the others fail for having lost it."""
+        """The error to show. When one rank fails or is killed, the others fail only for having lost it."""
         errors = sorted(
             self._errors, key=lambda error: (not error["named"], bool(_LOST.search(error["text"])))
         )
@@ -129,7 +129,7 @@ class TrainerProcess:
 
 
 def _event(line: bytes) -> dict[str, Any] | None:
-    """None for whatever else a library prints."""
+    """The event on a line of a rank's output. None for anything else that a library prints."""
     text = line.decode(errors="replace")
     with suppress(ValueError):
         return json.loads(text.removeprefix(rank.EVENT)) if text.startswith(rank.EVENT) else None
@@ -187,14 +187,14 @@ def training_mark(folder: Path, node: int) -> Mark:
 
 
 def given_to_ranks(settings: Settings) -> dict[str, str]:
-    """hardware.env. Preflight cannot try peer-to-peer on further nodes, and all nodes get the same."""
+    """hardware.env for the ranks. With several nodes `auto` is off, since preflight tries only this one."""
     return with_peer_choice(settings.hardware.env, settings.run_dir if settings.train.nnodes == 1 else None)
 
 
 def training_environment(
     train: TrainSettings, given: dict[str, str], inherited: Mapping[str, str]
 ) -> dict[str, str]:
-    """Of the ranks. `given` is from `given_to_ranks`."""
+    """The environment of the ranks. `given` is from `given_to_ranks`."""
     defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if train.nnodes == 1 else {}
     if train.nnodes == 1 or (train.rendezvous or "").startswith(("127.0.0.1:", "localhost:")):
         defaults |= LOOPBACK
@@ -224,7 +224,7 @@ def abandon_training(folder: Path) -> None:
 
 
 def _end_training(mark: Mark, grace: float = rank.GRACE) -> None:
-    """First the ranks, which checkpoint; then torchrun and whatever they started."""
+    """End the ranks first, so that they can save a checkpoint; then torchrun and the rest."""
     try:
         end([process for process in mark.processes() if _is_rank(process)], grace)
     finally:  # a second Ctrl-C gives up on the checkpoint

@@ -153,7 +153,7 @@ class Learner:
         return sums
 
     def _noise(self, states: Tensor, batch: Batch) -> Tensor:
-        """Decided by the update's number and the tokens, so neither a resume nor the rank changes it."""
+        """Input noise, seeded by the update's number and the tokens, so no resume or rank changes it."""
         seed = xxhash.xxh32_intdigest(batch.input_ids.numpy().tobytes(), self.optimizer.updates)
         generator, width = torch.Generator(self.device).manual_seed(seed), self.settings.input_noise
         return torch.empty_like(states).uniform_(-width, width, generator=generator)

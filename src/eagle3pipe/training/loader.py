@@ -38,7 +38,7 @@ class Loader:
         self._scratch = threading.local()  # reused, since fresh pages cost more than the read
 
     def read(self, row: PackedRow) -> tuple[Batch, list[str]]:
-        """FP8 stays FP8 until it is on the device, unless the row has bfloat16 too."""
+        """A row as a batch, and its sample ids. FP8 states stay FP8 unless the row has bfloat16 too."""
         total, (layers, width) = row_tokens(row), self._store.layout.shape
         narrow = all(at.shard.dtype == "fp8" for at in row)
         bits, dtype = (torch.uint8, torch.float8_e4m3fn) if narrow else (torch.uint16, torch.bfloat16)
@@ -75,7 +75,7 @@ class Loader:
         return Batch(flat, last, input_ids, loss_mask, lengths, tuple(endings), scales), sample_ids
 
     def stream(self, steps: Iterable[list[PackedRow]]) -> Generator[Loaded, None, None]:
-        """The steps in order. While one is in use, the next, and at least a row a thread, are read."""
+        """Yield the steps in order. The next step, and at least one row for each thread, is read ahead."""
         pool = ThreadPoolExecutor(_THREADS, "loader")
         ahead: deque[list[_Read]] = deque()
         try:

@@ -52,9 +52,9 @@ from eagle3pipe.watchdog import Pace
 
 log = logging.getLogger(__name__)
 
-# Told the steps done, an estimate of all steps, and a note.
+# Called with the steps done, an estimate of all steps, and a note.
 OnStep = Callable[[int, int, str], None]
-# Told what the ranks begin to do besides steps, for whoever watches for a stall.
+# Called when the ranks begin anything but a step, for whoever watches for a stall.
 OnPhase = Callable[[str, Pace], None]
 
 
@@ -199,7 +199,7 @@ class _Loop:
         return _Pause("damaged")
 
     def _shares(self, step: Step) -> tuple[float, float]:
-        """Of the training, before and after the next step."""
+        """The share of the training that is done before and after this step."""
         limit, done = self.settings.max_steps or math.inf, self.cursor.step
         return max(step.start, done / limit), max(step.stop, (done + 1) / limit)
 
@@ -242,7 +242,7 @@ class _Loop:
                 )
 
     def _validate(self, work: _Assignment, candidate: bool, last: bool = False) -> None:
-        """The weights of a `candidate` for the export are kept if they are the best so far."""
+        """Measure the held-out samples. A `candidate` for the export is kept if it is the best so far."""
         if not work.held_out:
             return
         self.on_phase("measuring the held-out loss", "slow")
@@ -278,7 +278,7 @@ class _Loop:
             self._keep_if_best(score | {"prompts": self.job.validation_prompts}, last)
 
     def _keep_if_best(self, score: dict[str, Any], last: bool) -> None:
-        """Scores on other prompts, from before a resume, cannot be compared and so give way."""
+        """Keep these weights unless better ones are kept. A score on other prompts never wins."""
         best = self.ranks.on_first(lambda: (found := best_weights(self.folder)) and found.score)
         if (
             best

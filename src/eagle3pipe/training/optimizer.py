@@ -27,7 +27,10 @@ MOMENTS = "optimizer.safetensors"
 
 
 def share_out(parameters: dict[str, Parameter], whole: set[str], ranks: int) -> list[Piece]:
-    """Muon needs `whole` matrices: the costliest goes to the least busy rank. The rest is cut evenly."""
+    """Give each piece of the parameters an owner.
+
+    Muon needs `whole` matrices, so the costliest goes to the least busy rank. The rest is cut evenly.
+    """
     pieces, load = [], [0] * ranks
     for name in sorted(whole, key=lambda name: (-muon.cost(parameters[name].value.shape), name)):
         parameter, owner = parameters[name], load.index(min(load))

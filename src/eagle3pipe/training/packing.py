@@ -32,7 +32,7 @@ def row_tokens(row: PackedRow) -> int:
 
 
 def shuffled(located: Mapping[str, list[Location]], salt: str) -> list[Location]:
-    """Sorted by a hash, which unlike a library's generator is the same in every version."""
+    """Shuffle by sorting on a hash, which unlike a library's generator is the same in every version."""
     keyed = {
         (xxhash.xxh3_64_intdigest(f"{salt} {sample_id} {number}".encode()), sample_id, number): at
         for sample_id, sequences in located.items()
@@ -51,7 +51,7 @@ class _Queue:
         self._by_size: list[tuple[int, int]] = []
 
     def take_row(self, capacity: int) -> PackedRow:
-        """Those that have waited longest, until one in the lookahead fills the row. Empty if none is left."""
+        """The next row: the oldest sequences, and last one that fills it well. Empty if none is left."""
         waiting, by_size, room = self._waiting, self._by_size, capacity
         row: PackedRow = []
         while True:
@@ -107,7 +107,7 @@ def pack_steps(
 
 
 def _fitted_steps(sequences: list[Location], batch_tokens: int, longest: int) -> Iterator[list[PackedRow]]:
-    """Equal rows that hold the longest sequence. What some steps fall short by, the next take on top."""
+    """Steps of equal rows that can hold the longest sequence. Later steps make up for short ones."""
     most = max(batch_tokens // max(longest, _ROW_TOKENS), 1)
     count = 2 ** (most.bit_length() - 1)  # as ranks usually are
     queue, at_once = _Queue(sequences), count * _STEPS_AT_ONCE
@@ -154,7 +154,7 @@ def share_of(rows: list[PackedRow], rank: int, ranks: int) -> list[PackedRow]:
 
 @dataclass(frozen=True)
 class StepSizes:
-    """Of one pass, without its last step, which takes whatever is left."""
+    """How well one pass fills its steps. The last step, which takes whatever is left, does not count."""
 
     tokens: float  # in the mean step
     load: float  # the mean rank's tokens over the busiest rank's

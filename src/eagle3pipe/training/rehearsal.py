@@ -1,4 +1,4 @@
-"""The real trainer on random states, to meet its faults before extraction and not after.
+"""A trial of the real trainer on random states, so that its faults show before extraction.
 
 It gets a run folder of its own, with stand-ins for the shards and for the target's tensors.
 """

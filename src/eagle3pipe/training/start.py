@@ -36,7 +36,7 @@ class Trainee:
 def first_trainee(
     folder: Path, job: Job, store: ShardStore, located: Mapping[str, list[Location]], ranks: Group
 ) -> Trainee | dict[str, str]:
-    """The draft before its first step; or else a damaged shard's name, with the reason."""
+    """The draft before its first step. If a shard is damaged, {its name: the reason} instead."""
     target, layer_ids = stored_target(job.target), store.layout.draft_layers
     weights: dict[str, Tensor] = {}  # a warm start's, on rank 0, from which the Learner takes them
 

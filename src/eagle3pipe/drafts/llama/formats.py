@@ -22,7 +22,7 @@ _ARCHITECTURES = {
 _YARN_OPTIONS = {"beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor"}
 _NO_BIASES = dict.fromkeys(["attention_bias", "qkv_bias", "mlp_bias", "bias"], False)
 _TYPED = ("rms_norm_eps", "rope_parameters", "head_dim", "hidden_act", "layer_types", "sliding_window")
-# With the numbers that each needs. Others depend on the length that a server is given.
+# Supported RoPE types, with the numbers that each needs. Other types depend on the server's context length.
 _ROPES = {
     "default": [],
     "linear": ["factor"],
@@ -65,12 +65,12 @@ def read_shape(config: dict[str, Any], target: Target) -> LlamaShape:
         # Where the key is absent, this is what vLLM assumes for each format.
         norm_before_residual=bool(config.get("norm_before_residual", of_speculators)),
         norm_output=bool(config.get("norm_output")),
-        window=window_in(stored if of_speculators else layer),  # there no type's class reads the layer
+        window=window_in(stored if of_speculators else layer),  # speculators' layout gets no defaults
     )
 
 
 def window_in(layer: dict[str, Any]) -> int | None:
-    """vLLM ignores `sliding_window` unless the layer's type asks for it."""
+    """The layer's window. vLLM ignores `sliding_window` unless the layer's type asks for it."""
     if (layer.get("layer_types") or [None])[0] != "sliding_attention" or layer["sliding_window"] is None:
         return None
     if type(window := layer["sliding_window"]) is not int or window < 1:
@@ -89,7 +89,7 @@ def window_keys(shape: LlamaShape) -> dict[str, Any]:
 
 
 def _completed(layer: dict[str, Any]) -> dict[str, Any]:
-    """Under another `model_type`, vLLM gets that type's defaults for the keys that are left out."""
+    """The layer's config with the defaults of its `model_type` filled in, as vLLM gets it."""
     if layer.get("model_type", "llama") == "llama":
         return layer
     from transformers import CONFIG_MAPPING

@@ -61,7 +61,7 @@ def window_of(model: Eagle3DraftModel) -> int | None:
 
 
 def assemble(config: Eagle3SpeculatorConfig, tensors: Mapping[str, Tensor]) -> Eagle3DraftModel:
-    """Allocates nothing: at Kimi's size the constructor would fill 16 GB only to have it replaced."""
+    """Build the model around these tensors. At Kimi's size its constructor would allocate 16 GB in vain."""
     with torch.device("meta"):
         model = Eagle3DraftModel(config)
     if "verifier_norm.weight" not in tensors:

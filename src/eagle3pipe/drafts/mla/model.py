@@ -67,7 +67,7 @@ class MlaDraftModel(nn.Module):
 
 
 def assemble(shape: MlaShape, tensors: Mapping[str, Tensor]) -> MlaDraftModel:
-    """It takes the tensors as they are, and allocates nothing."""
+    """Build the model around these tensors, without copying or allocating any."""
     with torch.device("meta"):
         model = MlaDraftModel(shape, *tensors[EMBEDDING].shape)
     if "verifier_norm.weight" not in tensors:

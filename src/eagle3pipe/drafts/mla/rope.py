@@ -20,7 +20,7 @@ _YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_al
 
 
 def spelled_out(rope: Rope, max_positions: int) -> Rope:
-    """Exactly the keys that vLLM uses, with its defaults. To it, every scaled RoPE is YaRN."""
+    """Exactly the RoPE keys that vLLM uses, with its defaults. It treats every scaled RoPE as YaRN."""
     require_above(1, rope, "rope_theta")
     plain = {"rope_type": "default", "rope_theta": float(rope["rope_theta"])}
     if rope["rope_type"] == "default":
@@ -47,7 +47,7 @@ def cos_and_sin(rope: Rope, dim: int, positions: Tensor) -> tuple[Tensor, Tensor
     if rope["rope_type"] == "yarn":
 
         def pair_that_turns(times: float) -> float:
-            """That often within the original length."""
+            """The index of the pair that turns that many times within the original length."""
             wavelength = rope["original_max_position_embeddings"] / times
             return dim / 2 * math.log(wavelength / math.tau, rope["rope_theta"])
 

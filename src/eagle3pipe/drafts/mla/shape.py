@@ -56,7 +56,7 @@ class MlaShape(Shape):
 
 
 def sized_for(draft: DraftSettings, target: Target) -> MlaShape:
-    """The target's own attention if that is latent, so that the server's kernels for it fit the draft too."""
+    """A new draft's shape. It copies an MLA target's sizes, so that the server's kernels fit it too."""
     if draft.input_norm == "joint":
         raise Refusal(
             "No server reads draft.input_norm=joint in an MLA draft.", "Set it to per_layer or none."

@@ -43,7 +43,7 @@ class Rows:
     positions: Tensor  # [T] in the document, from 1
 
     def within(self, window: int | None, position: int) -> "Rows":
-        """What they attend to at a draft position, whose own tokens take up that much of the window."""
+        """The rows with their attention limited to `window`, at a draft position that uses up some of it."""
         if window is None:
             return self
         reach = window - position  # tokens up to the row's own

@@ -66,7 +66,7 @@ class LayerWeights(Weights):
 
     @abstractmethod
     def attention(self, ops: ModuleType, context: LayerInput, rows: Rows) -> Attend:
-        """Over the `context` of all tokens. What it returns gives the heads' outputs, side by side."""
+        """Prepare attention over `context`. The function returned gives the heads' outputs, joined."""
 
     def completion_order(self) -> list[str]:
         """The reverse of `unroll`'s first products. The norms are small, and come last."""
