@@ -11,6 +11,7 @@ from typing import IO, Any, Literal
 
 import psutil
 
+from eagle3pipe.cores import without_our_spin
 from eagle3pipe.processes import Process, end
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}  # for ranks that share a machine
@@ -49,7 +50,7 @@ class Mark:
         return [process for process in found if process.alive]
 
     def end(self, grace: float) -> bool:
-        """Returns False if one of them outlives SIGKILL, as when it is stuck in a driver."""
+        """End all marked processes. False if one outlives SIGKILL, as when it is stuck in a driver."""
         while processes := self.processes():
             end(processes, grace)
             if any(process.alive for process in processes):
@@ -76,7 +77,8 @@ class Child(subprocess.Popen[bytes]):
         self.mark = mark
         super().__init__(
             [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, *command] if orphaned == "dies" else command,
-            env={**env, **mark.env, "SPT_NOENV": "1"},  # or a process that renames itself would lose its mark
+            # Without SPT_NOENV, a process that renames itself would lose its mark.
+            env={**without_our_spin(env), **mark.env, "SPT_NOENV": "1"},
             stdin=subprocess.PIPE if orphaned == "is told" else subprocess.DEVNULL,
             start_new_session=True,
             **{"stdout": output, "stderr": output, **options},
@@ -88,12 +90,12 @@ class Child(subprocess.Popen[bytes]):
         return self.returncode is not None
 
     def release(self) -> None:
-        """Tell it what our death would: to finish its work and go."""
+        """Close its standard input, as our death would. A child that `is told` then finishes and exits."""
         if self.stdin is not None:
             self.stdin.close()
 
     def end(self, grace: float = 0) -> None:
-        """With all that it has started."""
+        """End it, and every process that it has started."""
         try:
             self.mark.end(grace)
         finally:
@@ -103,5 +105,5 @@ class Child(subprocess.Popen[bytes]):
 
 
 def released(seconds: float | None) -> bool:
-    """In a child that `is told`, or in one of its own: waits for its starter to release it or to die."""
+    """Called in a child that `is told`: wait up to `seconds` for the starter to release it or die."""
     return bool(select.select([0], [], [], seconds)[0])

@@ -9,6 +9,7 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.store.peer_to_peer import with_peer_choice
 
 SERVED_NAME = "target"
+GENERATED_TOKENS = "vllm:generation_tokens_total"  # a counter in /metrics, of either backend
 
 
 @dataclass(frozen=True)

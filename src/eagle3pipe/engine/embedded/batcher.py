@@ -1,5 +1,6 @@
 """The model's loop: every step decodes all running requests and admits waiting ones."""
 
+import os
 import queue
 import threading
 from collections import deque
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from eagle3pipe.cores import FreeCores
 from eagle3pipe.engine.embedded.attention import PackedAttention
 from eagle3pipe.target.miniature import decoder_of
 
@@ -54,7 +56,9 @@ def load_model(folder: str, trust_remote_code: bool = False) -> Any:
 
 
 class Batcher:
-    def __init__(self, model: Any, layer_ids: list[int]) -> None:
+    """With `shares_cores`, it keeps this process's threads to the cores that others leave free."""
+
+    def __init__(self, model: Any, layer_ids: list[int], shares_cores: bool = False) -> None:
         self.device: torch.device = model.device
         self._model = model
         self._attention = PackedAttention()
@@ -67,9 +71,13 @@ class Batcher:
             [*decoder.layers, decoder.norm][layer_id].register_forward_pre_hook(self._capture)
         on_gpu = self.device.type == "cuda"
         self._cache_bytes = torch.cuda.mem_get_info()[0] // 2 if on_gpu else _CPU_CACHE_BYTES
+        threads_are_given = os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
+        adapts = shares_cores and not on_gpu and not threads_are_given
+        self._free_cores = FreeCores(torch.get_num_threads()) if adapts else None
         self.inbox: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []  # by cache slot
+        self.generated = 0  # tokens, of all requests so far
         self.inbox.put(Generation([0], 1))
         self.step()  # shows what a token takes in the cache
 
@@ -84,6 +92,8 @@ class Batcher:
         decoding, admitted = list(self._running), self._admit()
         if not decoding and not admitted:
             return
+        if self._free_cores and (threads := self._free_cores.count()) != torch.get_num_threads():
+            torch.set_num_threads(threads)
         tokens = [each.answer[-1] for each in decoding]
         positions = [len(each.prompt) + len(each.answer) - 1 for each in decoding]
         prompts: list[tuple[int, int | None]] = []
@@ -100,6 +110,7 @@ class Batcher:
         logits = self._model(input_ids=ids, position_ids=at, use_cache=False, logits_to_keep=ends).logits[0]
         states = torch.stack(self._captured, dim=1).cpu().split(lengths)
         best = logits.argmax(-1).tolist()
+        self.generated += len(best)
         for row, each in enumerate(decoding + admitted):
             each.states.append(states[row])
             each.answer.append(_sample(logits[row], each) if each.temperature else best[row])

@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import save_file
 
 from eagle3pipe.engine.embedded.batcher import Batcher, Generation, load_model
-from eagle3pipe.engine.launch import SERVED_NAME
+from eagle3pipe.engine.launch import GENERATED_TOKENS, SERVED_NAME
 
 
 class EmbeddedServer(ThreadingHTTPServer):
@@ -29,7 +29,8 @@ class EmbeddedServer(ThreadingHTTPServer):
         self.server_bind()  # holds the port during the load, and refuses connections until it is over
         self.options = options
         self.key = os.environ.get("VLLM_API_KEY")
-        self.batcher = Batcher(load_model(options.model, options.trust_remote_code), options.layer_ids)
+        model = load_model(options.model, options.trust_remote_code)
+        self.batcher = Batcher(model, options.layer_ids, shares_cores=True)
         self.server_activate()
 
     @cached_property
@@ -62,6 +63,8 @@ class Handler(BaseHTTPRequestHandler):
             self._send(200, {})
         elif key and not hmac.compare_digest(given.encode(), f"Bearer {key}".encode()):
             self._send(401, {"error": "wrong key; set VLLM_API_KEY"})
+        elif self.path == "/metrics":
+            self._send(200, f"{GENERATED_TOKENS} {self.server.batcher.generated}\n")
         elif self.path == "/v1/models":
             self._send(200, {"data": [{"id": SERVED_NAME, "root": self.server.options.model}]})
         elif (self.command, self.path) == ("POST", "/tokenize"):
@@ -119,11 +122,12 @@ class Handler(BaseHTTPRequestHandler):
         save_file({"hidden_states": torch.cat(generation.states), "token_ids": tokens}, path)
         return {"kv_transfer_params": {"hidden_states_path": str(path)}}
 
-    def _send(self, status: int, content: dict[str, Any]) -> None:
-        body = json.dumps(content).encode()
+    def _send(self, status: int, content: dict[str, Any] | str) -> None:
+        is_text = isinstance(content, str)
+        body = (str(content) if is_text else json.dumps(content)).encode()
         with suppress(ConnectionError):
             self.send_response(status)
-            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Type", "text/plain" if is_text else "application/json")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
