@@ -1,6 +1,6 @@
 """Does the check of a server's answers tell the target from other models, and let its quantizations pass?
 
-    .venv/bin/python scripts/benchmark_authorship.py [--prompts 16] [--tokens 48]
+    python -m scripts.benchmark_authorship [--prompts 16] [--tokens 48]
 
 Each writer answers the general prompts, greedily and sampled. The target, SmolLM2-135M-Instruct, then
 prefills the answers, and the pipeline's own code judges them. It takes a few minutes on a CPU.

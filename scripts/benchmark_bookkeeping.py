@@ -1,6 +1,6 @@
 """What the pipeline's own bookkeeping takes in a large run folder.
 
-    .venv/bin/python -m scripts.benchmark_bookkeeping [--samples 300000 3000000]
+    python -m scripts.benchmark_bookkeeping [--samples 300000 3000000]
 
 The folder is synthetic: a tiny model, samples of 64 tokens, 33 to a shard, and shard files that are sparse.
 Under a budget it is at the end of an epoch of 43 rounds, when most rounds must be read. Without one, every

@@ -13,31 +13,34 @@ prompts, in the "choice" columns: the "test" prompts decide nothing. Repeat the 
 
 import argparse
 import json
-import logging
-import multiprocessing
 import os
 import random
-import shutil
-import time
-from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from eagle3pipe.engine.registry import registered
-from eagle3pipe.errors import StageFailure
-from eagle3pipe.files import read_if_whole, read_json, write_json
+from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.run import Run
-from eagle3pipe.store.record import hold
-from eagle3pipe.store.shards import ShardStore
 from flows.config import load_settings
+from scripts.smollm2_runs import (
+    copy_run,
+    log_to,
+    measure,
+    overrides_for,
+    parser_for,
+    run_pipeline,
+    say,
+    seconds_so_far,
+    stop_engines,
+    train,
+    warm_up,
+    worker_pool,
+)
 
 START, RECIPE, NOTHING = "start", "recipe", "from nothing"
 SETS = ("GSM8K test", "Alpaca test", "GSM8K choice", "Alpaca choice")
 GAIN, LOSS = 0.25, 0.05  # the least on GSM8K and the most on Alpaca, as shares of the start's figure
-DRAFT_TOKENS = 3
 
 Results = dict[str, dict[str, dict[str, float]]]  # accepted tokens per draft, by draft, seed and set
 
@@ -55,104 +58,24 @@ def usual_variants(lr: float) -> list[list[str]]:
     ]
 
 
-def run_pipeline(folder: Path, overrides: Sequence[str], named: Sequence[str] = ()) -> Artifacts:
-    with hold(folder) as record:
-        run = Run(load_settings([*overrides, f"run.dir={folder}"]), record, named)
-        for name in run.stage_names[1:]:
-            try:
-                run.run_stage(name)
-            except StageFailure as failure:  # the flow would retry it too
-                print(f"{folder.name}: {name} is tried once more: {failure}", flush=True)
-                run.run_stage(name)
-        return run.artifacts
-
-
-def log_to(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    logging.basicConfig(filename=path, format="%(asctime)s %(levelname)s %(message)s", force=True)
-    logging.getLogger("eagle3pipe").setLevel(logging.INFO)
-
-
-def copy_run(source: Path, destination: Path) -> None:
-    """Shards are linked, so every training has a run folder of its own and no prompt is extracted twice."""
-
-    def copy(old: str, new: str) -> None:
-        (os.link if old.endswith(".safetensors") else shutil.copy2)(old, new)
-
-    if not destination.exists():
-        partial = destination.with_name(f"{destination.name}.copying")
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.copytree(source, partial, copy_function=copy)
-        partial.rename(destination)
-
-
-def import_libraries() -> None:
-    """In each worker, while the states are extracted."""
-    import speculators.models.eagle3  # noqa: F401
-
-
-def train(folder: Path, overrides: list[str]) -> None:
-    """In a worker."""
-    os.environ["EAGLE3PIPE_HOME"] = str(folder / "home")
-    log_to(folder / "benchmark.log")
-    try:
-        run_pipeline(folder, [*overrides, "until=export"])
-    finally:
-        stop_engines()  # there is one only if the overrides ask for other states
-
-
-def measure(folder: Path, work: Path, sets: Sequence[str] = SETS) -> dict[str, float]:
-    """In a worker: the evaluate stage's replay, without a new process for each set of prompts."""
-    import torch
-
-    from eagle3pipe.drafts.stored import Draft
-    from eagle3pipe.evaluation.figures import summarise
-    from eagle3pipe.evaluation.replay import replay_sequence
-
-    prompts, draft = read_json(work / "prompts.json"), Draft.load(folder / "draft")
-    draft.model.cuda() if torch.cuda.is_available() else draft.model.float()
-    store, accepted = ShardStore.open(work / "states" / "shards" / prompts["store"]), {}
-    for name in sets:
-        sequences = store.sequences(prompts[name])
-        answers = [answer for each in sequences for answer in replay_sequence(draft, each, DRAFT_TOKENS)]
-        accepted[name] = summarise(answers, DRAFT_TOKENS)["acceptance_length"] - 1
-    return accepted
-
-
 def train_and_measure(folder: Path, overrides: list[str], work: Path) -> dict[str, float]:
     train(folder, overrides)
-    return measure(folder, work)
-
-
-def stop_engines() -> None:
-    for engine in registered():
-        engine.stop()
+    return measure(folder, work, SETS)
 
 
 class Benchmark:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.work, self.began = options, options.work.absolute(), time.monotonic()
+        self.options, self.work = options, options.work
         self.out = options.out or self.work / "results.json"
         self.results: Results = (read_if_whole(self.out) or {}).get("accepted", {})
-        self.common = [
-            "+model=smollm2_135m",
-            f"model.path={options.model}",
-            f"data.max_new_tokens={options.new_tokens}",
-            "draft.vocab_size=null",
-            "engine.concurrency=192",
-            f"engine.handover_dir={self.work / 'handover'}",
-            "wandb.mode=disabled",
-            *options.set,
-        ]
-        self.alpaca = [*self.common, f"data.path={self.work / 'data/alpaca.jsonl'}"]
-        self.gsm8k = [*self.common, f"data.path={self.work / 'data/gsm8k.jsonl'}"]
+        answers = f"data.max_new_tokens={options.new_tokens}"
+        common = overrides_for(options, answers, "draft.vocab_size=null", "engine.concurrency=192")
+        self.alpaca = [*common, f"data.path={self.work / 'data/alpaca.jsonl'}"]
+        self.gsm8k = [*common, f"data.path={self.work / 'data/gsm8k.jsonl'}"]
         self.recipe = [*self.gsm8k, "+recipe=finetune", *options.recipe_set]
         width = json.loads((options.model / "config.json").read_text())["hidden_size"]
         usual = usual_variants(load_settings(self.recipe).train.peak_lr(width)) * options.usual_variants
         self.variants = {" ".join(each): each for each in [*options.variant, *usual]}
-
-    def say(self, text: str) -> None:
-        print(f"[{time.monotonic() - self.began:4.0f} s] {text}", flush=True)
 
     def folder(self, name: str, seed: int) -> Path:
         return self.work / "runs" / f"{name.replace(' ', '_').replace('/', '_')}-{seed}"
@@ -174,7 +97,7 @@ class Benchmark:
 
     def extract(self, what: str, overrides: list[str]) -> Artifacts:
         at = run_pipeline(self.work / "states", [*overrides, "engine.keep=true", "until=extract"])
-        self.say(f"{what}: {len(at.training.ids)} training samples, {len(at.evaluation.ids)} held out")
+        say(f"{what}: {len(at.training.ids)} training samples, {len(at.evaluation.ids)} held out")
         return at
 
     def extract_the_rest(self, alpaca: Artifacts) -> None:
@@ -204,10 +127,8 @@ class Benchmark:
         self.write_data()
         log_to(self.work / "benchmark.log")
         os.environ["EAGLE3PIPE_HOME"] = str(self.work / "home")
-        os.environ["OMP_NUM_THREADS"] = "1"
-        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as workers:
-            for _ in range(options.jobs):
-                workers.submit(import_libraries)
+        with worker_pool(options.jobs) as workers:
+            warm_up(workers, options.jobs)
             try:
                 alpaca, starts = self.extract("Alpaca", self.alpaca), {}
                 for seed in seeds:
@@ -238,8 +159,8 @@ class Benchmark:
             origin = f"train.init_from={(self.folder(START, seed) / 'draft').resolve()}"
             overrides = [*self.recipe, origin, *self.variants.get(name, [])]
         if name == START:
-            return workers.submit(measure, folder, self.work).result()
-        if name in self.variants and time.monotonic() - self.began > self.options.deadline:
+            return workers.submit(measure, folder, self.work, SETS).result()
+        if name in self.variants and seconds_so_far() > self.options.deadline:
             raise TimeoutError("it was not begun before --deadline")
         copy_run(self.work / "states", folder)
         overrides = [*overrides, f"train.seed={seed}"]
@@ -247,11 +168,11 @@ class Benchmark:
 
     def note(self, name: str, seed: int, done: Future[dict[str, float]]) -> None:
         if error := done.exception():
-            self.say(f"{name}, seed {seed}, has no result: {type(error).__name__}: {error}")
+            say(f"{name}, seed {seed}, has no result: {type(error).__name__}: {error}")
             return
         self.results.setdefault(name, {})[str(seed)] = accepted = done.result()
         write_json(self.out, {"accepted": self.results})
-        self.say(f"{name}, seed {seed}: " + ", ".join(f"{key} {accepted[key]:.3f}" for key in SETS))
+        say(f"{name}, seed {seed}: " + ", ".join(f"{key} {accepted[key]:.3f}" for key in SETS))
 
 
 def table(results: Results) -> str:
@@ -285,18 +206,10 @@ def verdicts(results: Results, name: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("work", type=Path, help="for the run folders; other sizes or settings need another")
-    parser.add_argument("--model", type=Path, required=True, help="SmolLM2-135M-Instruct's folder")
-    parser.add_argument("--alpaca", type=Path, required=True, help="a JSON list")
-    parser.add_argument("--gsm8k-train", type=Path, required=True, help="JSON lines")
-    parser.add_argument("--gsm8k-test", type=Path, required=True, help="JSON lines")
+    parser = parser_for(__doc__, test_prompts=150)
     parser.add_argument("--alpaca-prompts", type=int, default=850, help="of which a tenth is held out")
     parser.add_argument("--gsm8k-prompts", type=int, default=600, help="the same")
-    parser.add_argument("--test-prompts", type=int, default=150, help="of each dataset")
     parser.add_argument("--new-tokens", type=int, default=96, help="the most in an answer")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--jobs", type=int, default=1, help="trainings side by side")
     parser.add_argument(
         "--deadline", type=float, default=float("inf"), help="seconds; no variant begins later"
     )
@@ -304,7 +217,6 @@ def main() -> None:
     parser.add_argument("--usual-variants", action="store_true", help="of rate, optimizer, positions and mix")
     settings: dict[str, Any] = {"nargs": "+", "default": [], "metavar": "NAME=VALUE"}
     parser.add_argument("--variant", action="append", help="of the recipe; may be repeated", **settings)
-    parser.add_argument("--set", help="for every run", **settings)
     parser.add_argument("--recipe-set", help="for the recipe and its variants", **settings)
     parser.add_argument("--start-set", help="for the starts", **settings | {"default": ["train.epochs=6"]})
     benchmark = Benchmark(parser.parse_args())

@@ -11,24 +11,25 @@ Repeat the command to resume it.
 """
 
 import argparse
-import multiprocessing
 import os
-import time
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from pathlib import Path
 from statistics import mean
 
 from eagle3pipe.files import read_if_whole, write_json
-from scripts.benchmark_finetune import (
+from scripts.benchmark_window import ALONE, common, write_data
+from scripts.smollm2_runs import (
     copy_run,
-    import_libraries,
     log_to,
     measure,
+    parser_for,
     run_pipeline,
+    say,
     stop_engines,
     train,
+    warm_up,
+    worker_pool,
 )
-from scripts.benchmark_window import ALONE, add_shared_options, common, write_data
 
 DTYPES = WIDE, NARROW = "bfloat16", "fp8"
 
@@ -55,20 +56,19 @@ def acceptance_length(folder: Path, overrides: list[str], work: Path) -> float:
 
 
 def run(options: argparse.Namespace) -> dict[str, float]:
-    work, began, running = options.work, time.monotonic(), {}
+    work, running = options.work, {}
     results = read_if_whole(work / "results.json") or {}
     tests = [f"evaluate.path={work / 'data/test' / ALONE}.jsonl", f"evaluate.max_samples={10**6}"]
 
     def note(name: str, value: float) -> None:
         results[name] = value
         write_json(work / "results.json", results)
-        print(f"[{time.monotonic() - began:4.0f} s] {name}: {value}", flush=True)
+        say(f"{name}: {value}")
 
     os.environ["EAGLE3PIPE_HOME"] = str(work / "home")
     log_to(work / "benchmark.log")
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as workers:
-        for _ in range(options.jobs):
-            workers.submit(import_libraries)
+    with worker_pool(options.jobs) as workers:
+        warm_up(workers, options.jobs)
         try:
             for dtype in DTYPES:
                 own = [
@@ -105,12 +105,10 @@ def table(seeds: list[int], results: dict[str, float]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add_shared_options(parser)
+    parser = parser_for(__doc__, test_prompts=200)
     parser.add_argument("--new-tokens", type=int, default=128, help="the most in an answer")
-    parser.set_defaults(test_prompts=200, context=0)
+    parser.set_defaults(context=0)
     options = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
     write_data(options)
     print(f"\n{table(options.seeds, run(options))}")
 

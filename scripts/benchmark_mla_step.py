@@ -24,20 +24,17 @@ from eagle3pipe.training.learner import Learner
 from scripts.benchmark_step import (
     DEVICE,
     GPU,
-    LR,
     POSITIONS,
     SETTINGS,
     TOKENS,
     VOCABULARY,
     WIDTH,
-    Result,
     errors,
     make_batch,
-    product_rates,
+    peak_rate,
     release,
-    sample,
     their_inputs,
-    timed,
+    timed_autograd,
     timed_learner,
 )
 
@@ -120,22 +117,7 @@ def run_plain(batch):
     loss = partial(
         torch.compile(plain_loss, disable=not GPU), model, inputs, masks_of(inputs["document_ids"])
     )
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR, fused=True)
-
-    def backward():
-        optimizer.zero_grad()
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=GPU):
-            total = loss()
-        total.backward()
-
-    def step():
-        backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-
-    backward()
-    gradients = sample((name, p.grad) for name, p in model.named_parameters())
-    return Result(*timed(step), gradients)
+    return timed_autograd(model, loss)
 
 
 def make_learner(**settings):
@@ -172,9 +154,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--supervised", type=float, default=0.9)
     batch = make_batch(parser.parse_args().supervised)
-    peak, sustained = product_rates()
-    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, torch {torch.__version__}")
-    print(f"A large product: {peak / 1e12:.3g} TFLOP/s at its peak, {sustained / 1e12:.3g} sustained.")
+    peak = peak_rate()
     print("The floor is the needed arithmetic at the peak rate. The difference is the largest of any")
     print("tensor's gradient from the plain step's.\n")
     print("| step | ms | speed | floor / time | GiB | difference |\n" + "| --- " * 6 + "|", flush=True)

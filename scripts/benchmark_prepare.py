@@ -1,6 +1,6 @@
 """How the prepare stage's time and memory grow with the number of conversations.
 
-    python scripts/benchmark_prepare.py [--model PATH] [--sizes 20000 200000]
+    python -m scripts.benchmark_prepare [--model PATH] [--sizes 20000 200000]
 
 Each size runs in a new process, on all cores. The time leaves out imports and loading the tokenizer,
 which would flatter the ratio. Memory is the peak proportional set size of the process and its workers.

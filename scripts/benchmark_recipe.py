@@ -1,7 +1,7 @@
 """Accepted tokens per draft after equal training time: our default recipe against speculators' default.
 
     python -m flows.train +model=smollm2_135m data.path=... run.dir=RUN until=extract
-    python scripts/benchmark_recipe.py RUN [--set train.loss=kl_div draft.input_norm=joint]
+    python -m scripts.benchmark_recipe RUN [--set train.loss=kl_div draft.input_norm=joint]
 
 Both sides get the same batches, draft vocabulary and layer size, and a linear schedule that ends with
 their time. speculators' side is its own forward pass, loss, initialisation and optimizers, with the

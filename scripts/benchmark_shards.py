@@ -1,6 +1,6 @@
 """Can extraction keep up with any engine? Its whole client side, at Kimi's width, against plain writes.
 
-    .venv/bin/python scripts/benchmark_shards.py [--folder DIR] [--gigabytes 2] [--dtype fp8]
+    python -m scripts.benchmark_shards [--folder DIR] [--gigabytes 2] [--dtype fp8]
 
 The source costs nothing: a server that answers each request with a new link to one ready file in /dev/shm.
 From there on it is the real code: HTTP, the checks of each sample, checksums, shards and their records.

@@ -1,6 +1,6 @@
 """A whole training step (forward, backward, clipping, AdamW) beside speculators', at Kimi-K2.5's draft size.
 
-    python scripts/benchmark_step.py [--vocabularies 32000 163840] [--supervised 0.5 0.9]
+    python -m scripts.benchmark_step [--vocabularies 32000 163840] [--supervised 0.5 0.9]
 
 Both sides start from the same weights and get the same batch. speculators runs compiled, with flex attention,
 fused AdamW and the faster of its two losses, and its batch is on the card already; ours is copied there in
@@ -11,7 +11,6 @@ import argparse
 import gc
 import statistics
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -142,16 +141,14 @@ def release():
     torch.cuda.empty_cache()
 
 
-def run_speculators(vocabulary, batch, loss):
-    release()
-    model = make_model(vocabulary, "simple_flex_attention" if GPU else "sdpa")
-    inputs = their_inputs(batch, torch.bfloat16 if GPU else torch.float32)
+def timed_autograd(model, loss):
+    """The usual step in PyTorch: autocast, clipping and fused AdamW."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR, fused=True)
 
     def backward():
         optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16) if GPU else nullcontext():
-            total = model(**inputs, ttt_steps=POSITIONS, loss_config=loss)[1]
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=GPU):
+            total = loss()
         total.backward()
 
     def step():
@@ -162,6 +159,13 @@ def run_speculators(vocabulary, batch, loss):
     backward()
     gradients = sample((name, p.grad) for name, p in model.named_parameters())
     return Result(*timed(step), gradients)
+
+
+def run_speculators(vocabulary, batch, loss):
+    release()
+    model = make_model(vocabulary, "simple_flex_attention" if GPU else "sdpa")
+    inputs = their_inputs(batch, torch.bfloat16 if GPU else torch.float32)
+    return timed_autograd(model, lambda: model(**inputs, ttt_steps=POSITIONS, loss_config=loss)[1])
 
 
 def their_losses():
@@ -222,11 +226,14 @@ def needed_flops(vocabulary, batch):
     return 2 * (2 * frozen_input + 3 * (layer + attention) + head)
 
 
-def product_rates():
-    """FLOP/s of a large product: on a rested card, and after seconds of them, when its power limit binds."""
+def peak_rate():
+    """FLOP/s of a large product on a rested card. It also prints the rate once the power limit binds."""
     size = 8192 if GPU else 512
     a, b = torch.randn(2, size, size, device=DEVICE, dtype=torch.bfloat16 if GPU else torch.float32)
-    return [2 * size**3 / timed(lambda: a @ b.T, count)[0] for count in (10, 1500 if GPU else 10)]
+    peak, sustained = (2 * size**3 / timed(lambda: a @ b.T, count)[0] for count in (10, 1500 if GPU else 10))
+    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, torch {torch.__version__}")
+    print(f"A large product: {peak / 1e12:.3g} TFLOP/s at its peak, {sustained / 1e12:.3g} sustained.")
+    return peak
 
 
 def compare(vocabulary, supervised, peak):
@@ -273,9 +280,7 @@ def main():
     parser.add_argument("--supervised", type=float, nargs="+", default=[0.5, 0.9])
     arguments = parser.parse_args()
     torch._dynamo.config.recompile_limit = 64
-    peak, sustained = product_rates()
-    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, torch {torch.__version__}")
-    print(f"A large product: {peak / 1e12:.3g} TFLOP/s at its peak, {sustained / 1e12:.3g} sustained.")
+    peak = peak_rate()
     print("The floor is the needed arithmetic at the peak rate. The error is the worst of any gradient")
     print("against float32, then the worst ratio of a gradient's error to that of the faster speculators.\n")
     print("| vocabulary | supervised | step | ms | speed | floor / time | GiB | memory | error | ratio |")

@@ -1,6 +1,6 @@
 """The training loop, fed from shards on disk at Kimi-K2.5's width, against the rate of the bare step.
 
-    python scripts/benchmark_step_loop.py FOLDER [--steps 20] [--set fp8=true ...]
+    python -m scripts.benchmark_step_loop FOLDER [--steps 20] [--set fp8=true ...]
 
 FOLDER is made, and needs 0.5 GB for each step of an epoch. The samples are synthetic: tokens follow Zipf's
 law, and a state is a function of the last three tokens, so there is something to learn. The loop runs twice:
@@ -19,7 +19,6 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-import benchmark_step as bare
 import numpy as np
 import torch
 from safetensors.torch import save_file
@@ -35,6 +34,7 @@ from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.training.group import Group
 from eagle3pipe.training.loop import train
+from scripts import benchmark_step as bare
 
 SUPERVISED = 0.9
 SAMPLES_PER_SHARD = 8

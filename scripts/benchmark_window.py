@@ -12,11 +12,9 @@ Repeat the command to resume it.
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
-import time
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from itertools import product
 from pathlib import Path
 from statistics import mean, median
@@ -25,14 +23,18 @@ from typing import Any
 from eagle3pipe.drafts.llama.formats import window_in
 from eagle3pipe.drafts.window import share_beyond
 from eagle3pipe.files import read_if_whole, read_json, write_json
-from scripts.benchmark_finetune import (
+from scripts.smollm2_runs import (
     copy_run,
-    import_libraries,
     log_to,
     measure,
+    overrides_for,
+    parser_for,
     run_pipeline,
+    say,
     stop_engines,
     train,
+    warm_up,
+    worker_pool,
 )
 
 SETS = ALONE, SYSTEM, USER = "alone", "system", "user"
@@ -75,17 +77,10 @@ def write_data(options: argparse.Namespace) -> None:
 
 
 def common(options: argparse.Namespace) -> list[str]:
-    return [
-        "+model=smollm2_135m",
-        f"model.path={options.model}",
-        f"data.path={options.work / 'data/train.jsonl'}",
-        "draft.vocab_size=8192",
-        "train.batch_tokens=2048",
-        "engine.concurrency=256",
-        f"engine.handover_dir={options.work / 'handover'}",
-        "wandb.mode=disabled",
-        *options.set,
-    ]
+    data = f"data.path={options.work / 'data/train.jsonl'}"
+    return overrides_for(
+        options, data, "draft.vocab_size=8192", "train.batch_tokens=2048", "engine.concurrency=256"
+    )
 
 
 def for_tests(options: argparse.Namespace, prompts: str, most: int) -> list[str]:
@@ -116,18 +111,14 @@ def train_and_measure(folder: Path, overrides: list[str], work: Path) -> dict[st
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    work, began = options.work, time.monotonic()
+    work = options.work
     results = read_if_whole(work / "results.json") or {}
 
-    def say(text: str) -> None:
-        print(f"[{time.monotonic() - began:4.0f} s] {text}", flush=True)
-
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as workers:
+    with worker_pool(options.jobs) as workers:
         short = {new: [*common(options), f"data.max_new_tokens={new}"] for new in options.new_tokens}
         tests = workers.submit(extract, work / "states", for_tests(options, "test", 10**6))
         states = {new: workers.submit(extract, work / f"states-{new}", short[new]) for new in short}
-        for _ in range(options.jobs):
-            workers.submit(import_libraries)
+        warm_up(workers, options.jobs)
         lengths = {new: each.result()["lengths"] for new, each in states.items()}
         for new, each in lengths.items():
             say(
@@ -187,21 +178,8 @@ def serve(options: argparse.Namespace) -> str:
     )
 
 
-def add_shared_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("work", type=lambda path: Path(path).absolute(), help="for the run folders")
-    parser.add_argument("--model", type=Path, required=True, help="SmolLM2-135M-Instruct's folder")
-    parser.add_argument("--alpaca", type=Path, required=True, help="a JSON list")
-    parser.add_argument("--gsm8k-train", type=Path, required=True, help="JSON lines")
-    parser.add_argument("--gsm8k-test", type=Path, required=True, help="JSON lines")
-    parser.add_argument("--test-prompts", type=int, default=100, help="of each dataset")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--jobs", type=int, default=1, help="extractions and trainings side by side")
-    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="for every run")
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add_shared_options(parser)
+    parser = parser_for(__doc__, test_prompts=100)
     parser.add_argument("--context", type=int, default=4000, help="tokens before a test prompt")
     parser.add_argument("--new-tokens", type=int, nargs="+", default=[384], help="most in a training answer")
     parser.add_argument("--windows", nargs="+", default=["auto", "null"], help="values of draft.window")
@@ -209,7 +187,6 @@ def main() -> None:
         "--serve", type=int, default=0, metavar="PROMPTS", help="check the first draft in vLLM"
     )
     options = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
     write_data(options)
     print(f"\n{table(options, run(options))}\n", flush=True)
     if options.serve:

@@ -1,6 +1,6 @@
 """Do harm to the real command at seeded random moments, and check that nothing came of it.
 
-    .venv/bin/python -m scripts.chaos [--faults 200] [--seed 0] [--workers 2] [OVERRIDES]
+    python -m scripts.chaos [--faults 200] [--seed 0] [--workers 2] [OVERRIDES]
 
 It runs on a tiny random model, with the default retries. A run that is killed is started again, as its owner
 would; every other fault it must get over by itself. The seed fixes the faults and their delays, while the
