@@ -7,28 +7,25 @@ from pathlib import Path
 from typing import NoReturn
 
 from eagle3pipe.errors import Explained, Refusal
-from flows.presets import describe_presets
+from flows.usage import overview, settings_help
 
-_EXAMPLES = """examples:
-  eagle3pipe train +model=smollm2_135m
-  eagle3pipe train +model=kimi_k25 --detach
-  eagle3pipe train +model=custom model.path=/models/mine data.path=chats.jsonl
-  eagle3pipe train +model=kimi_k25 hardware=sm120x8 until=preflight
-  eagle3pipe train --multirun +model=kimi_k25 train.lr=3e-4,1e-3,3e-3
-  eagle3pipe evaluate ORG/PUBLIC_DRAFT +model=kimi_k25 evaluate.path=prompts.jsonl
-  eagle3pipe train +model=kimi_k25 +recipe=finetune data.path=prompts.jsonl
-  eagle3pipe status runs/kimi_k25
 
-After any failure, repeat the command. docs/settings.md lists every setting."""
+class _Version(argparse.Action):
+    """argparse's own action needs the version at once, and reading it would slow every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"eagle3pipe {version('eagle3pipe')}")
+        parser.exit()
 
 
 def build_parser() -> argparse.ArgumentParser:
-    listed = f"presets:\n{describe_presets()}\n\nrecipes (+recipe=NAME):\n{describe_presets(group='recipe')}"
-    epilog, raw = f"{listed}\n\n{_EXAMPLES}", argparse.RawDescriptionHelpFormatter
+    raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="eagle3pipe",
         description="Train an EAGLE-3 draft model for speculative decoding.",
-        epilog=epilog,
+        epilog=overview(),
         formatter_class=raw,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
@@ -42,7 +39,13 @@ def build_parser() -> argparse.ArgumentParser:
 
     def takes_settings(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
         sub.add_argument("overrides", nargs="*", metavar="NAME=VALUE", help="+model=PRESET, and settings")
-        sub.add_argument("--config-dir", type=Path, help="a folder with your own presets, as model/NAME.yaml")
+        sub.add_argument(
+            "--config-dir",
+            "-cd",
+            type=Path,
+            metavar="DIR",
+            help="your own presets, such as DIR/model/NAME.yaml",
+        )
         return sub
 
     def takes_run(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -51,13 +54,20 @@ def build_parser() -> argparse.ArgumentParser:
 
     train = takes_settings(command("train", "run or resume the pipeline"))
     train.add_argument("-m", "--multirun", action="store_true", help="one run for each of NAME=A,B,C")
-    train.epilog = epilog
     evaluate = command("evaluate", "measure drafts on evaluate.path or held-out prompts, without training")
     evaluate.add_argument("first", metavar="DRAFT", help="one or more folders or hub ids")
-    for sub in (train, takes_settings(evaluate)):
+    for name, sub in (("train", train), ("evaluate", takes_settings(evaluate))):
+        sub.epilog = settings_help(name)
         sub.add_argument(
             "--detach", action="store_true", help="run in the background, surviving the terminal"
         )
+        sub.add_argument("--cfg", "-c", choices=["job"], help="print the settings as YAML, and run nothing")
+        sub.add_argument(
+            "--package", "-p", metavar="SECTION", help="with --cfg, only this part, such as train"
+        )
+        sub.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; we always do
+    for sub in (parser, train, evaluate):
+        sub.add_argument("--version", action=_Version, nargs=0, help="print the version")
     drafts = takes_run(command("drafts", "list the drafts of a run, and say which to serve"))
     export = takes_run(command("export", "copy a draft to a folder of its own, with a model card"))
     export.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")

@@ -33,9 +33,14 @@ def evaluate(options: Namespace) -> int:
 
 def _start(options: Namespace, arguments: list[str], variants: list[list[str]], named: list[str]) -> int:
     """All variants are checked before the first runs."""
-    from flows.config import load_settings, newer_defaults
+    from flows.config import as_yaml, load_settings, newer_defaults
 
     every = [load_settings(overrides, options.config_dir) for overrides in variants]
+    if options.cfg:
+        print("---\n".join(as_yaml(each, options.package) for each in every), end="")
+        return 0
+    if options.package:
+        raise Refusal("--package chooses what --cfg prints.", "Add --cfg job, or leave it out.")
     if len(every) > 1 and (redo := next(filter(None, (each.redo for each in every)), None)):
         raise Refusal(
             f"With redo={redo}, repeating a sweep would redo its finished runs instead of resuming.",
@@ -46,9 +51,12 @@ def _start(options: Namespace, arguments: list[str], variants: list[list[str]], 
     from flows import invocation
 
     if options.detach:
-        own_presets = ["--config-dir", str(options.config_dir)] if options.config_dir else []
-        return invocation.detach(every[0], [*arguments, *own_presets])
+        return invocation.detach(every[0], [*arguments, *_own_presets(options)])
     return invocation.run_all(list(zip(every, variants, strict=True)), named)
+
+
+def _own_presets(options: Namespace) -> list[str]:
+    return ["--config-dir", str(options.config_dir)] if options.config_dir else []
 
 
 def drafts(options: Namespace) -> int:
@@ -187,8 +195,8 @@ def import_states(options: Namespace) -> int:
         taken, left = import_hidden_states(run, options.states)
         owner.result = f"Imported {taken:,} samples."
     say(f"Imported {taken:,} samples; {left:,} others and the evaluation prompts are left for the engine.")
-    own_presets = ["--config-dir", str(options.config_dir)] if options.config_dir else []
-    say(f"To train: eagle3pipe train {shlex.join([*map(hide, options.overrides), *implied, *own_presets])}")
+    arguments = [*map(hide, options.overrides), *implied, *_own_presets(options)]
+    say(f"To train: eagle3pipe train {shlex.join(arguments)}")
     return 0
 
 

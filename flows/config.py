@@ -24,10 +24,9 @@ from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
 from flows.defaults import Defaults
-from flows.presets import describe_presets, presets
+from flows.presets import GROUPS, WHOLE_RUN, describe_presets, presets
 
-_GROUPS = ("model", "recipe", "hardware")
-_CONFIG_DIR_FIX = "Give one that holds model/NAME.yaml or recipe/NAME.yaml."
+_CONFIG_DIR_FIX = "Give one that holds presets, such as model/NAME.yaml or data/NAME.yaml."
 _NOTIFY_FIX = """Write 'notify.urls=["ADDRESS","ADDRESS"]', with both kinds of quotes."""
 
 
@@ -75,6 +74,18 @@ def newer_defaults(overrides: list[str], config_dir: Path | None, settings: Sett
     return [f"{name}={json.dumps(value)}" for name, value in new.items() if kept.get(name) != value]
 
 
+def as_yaml(settings: Settings, package: str | None = None) -> str:
+    """Without secrets. `package` is Hydra's word for a dotted part of the settings."""
+    content: Any = hide_in(settings.model_dump(mode="json"))
+    if package not in (None, "_global_"):
+        for name in package.split("."):
+            if not isinstance(content, dict) or name not in content:
+                raise Refusal(f"There is no setting or section {package}.{_suggest(package, list(_names()))}")
+            content = content[name]
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True).removesuffix("...\n")
+    return f"# @package {package or '_global_'}\n{text}"
+
+
 def _flat(settings: Settings) -> dict[str, Any]:
     return dict(_leaves(hide_in(settings.model_dump(mode="json")), ""))
 
@@ -84,26 +95,39 @@ def _leaves(content: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
-def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) -> Settings:
+def _choose(pairs: list[tuple[str, str]], config_dir: Path | None) -> dict[str, Path]:
+    """The file of each preset that the command names, by group."""
     if config_dir is not None and not config_dir.is_dir():
         raise Refusal(f"--config-dir {config_dir} is not a folder.", _CONFIG_DIR_FIX)
-    pairs = [_split(override) for override in overrides]
-    chosen = {key: value for key, value in pairs if key in _GROUPS}
-    if "model" not in chosen:
-        raise Refusal(f"Choose a model with +model=NAME:\n{describe_presets(config_dir)}")
-    for group, name in chosen.items():
-        if name not in (known := presets(group, config_dir)):
-            raise Refusal(
-                f"There is no {group} preset {name!r}.{_suggest(name, known)} There are: {', '.join(known)}."
-            )
-    # Of these two, the later one wins.
-    files = {each: presets(each, config_dir)[chosen[each]] for each in ("model", "recipe") if each in chosen}
-    for file in files.values():
-        if "@package" not in file.read_text():
-            raise Refusal(f"{file} must begin with the line `# @package _global_`, which Hydra reads.")
-    arguments = [f"+{group}={chosen[group]}" for group in files]
-    arguments.append(f"hardware={chosen.get('hardware', 'auto')}")
-    arguments += [_as_hydra(key, value) for key, value in pairs if key not in _GROUPS]
+    names = dict(filter(_names_a_preset, pairs))
+    if "model" not in names:
+        raise Refusal(f"Choose a model with +model=NAME:\n{describe_presets('model', config_dir)}")
+    files = {}
+    for group in filter(names.__contains__, GROUPS):
+        name, known = names[group], presets(group, config_dir)
+        if name not in known:
+            fix = f"There are: {', '.join(known)}."
+            if f"{group}.path" in _names():
+                fix += f" For one of your own, or from the hub, write {group}.path={name}"
+            if "," in name:
+                raise Refusal(f"{group}={name} is several presets.", "To run with each, add --multirun.")
+            raise Refusal(f"There is no {group} preset {name!r}.{_suggest(name, known)}", fix)
+        if group in WHOLE_RUN and "@package" not in known[name].read_text():
+            raise Refusal(f"{known[name]} must begin with the line `# @package _global_`, which Hydra reads.")
+        files[group] = known[name]
+    return files
+
+
+def _names_a_preset(pair: tuple[str, str]) -> bool:
+    """`data=gsm8k` does, and `data={path:x}` sets a value."""
+    return pair[0] in GROUPS and not pair[1].startswith("{")
+
+
+def _through_hydra(
+    chosen: dict[str, str], pairs: list[tuple[str, str]], config_dir: Path | None, defaults: Defaults
+) -> Any:
+    arguments = [f"{'' if group == 'hardware' else '+'}{group}={name}" for group, name in chosen.items()]
+    arguments += [_as_hydra(*pair) for pair in pairs if not _names_a_preset(pair)]
     if config_dir is not None:
         arguments.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
     # A defaults list cannot read `${model}` from the command, since Hydra goes through it backwards.
@@ -114,7 +138,7 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
                 Path(conf, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(conf, name).write_text(text)
             with initialize_config_dir(conf, version_base="1.3"):
-                content: Any = OmegaConf.to_container(compose("config", arguments), resolve=True)
+                return OmegaConf.to_container(compose("config", arguments), resolve=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         if any(key.startswith("notify") for key, _ in pairs) and re.search("notify|://", str(error)):
             raise Refusal(
@@ -122,6 +146,13 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
             ) from None
         cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise Refusal(f"The settings cannot be composed: {str(error).strip()}{cause}") from error
+
+
+def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) -> Settings:
+    pairs = [_split(override) for override in overrides]
+    files = _choose(pairs, config_dir)
+    chosen = {group: file.stem for group, file in files.items()}
+    content = _through_hydra(chosen, pairs, config_dir, defaults)
     if isinstance(content.get("model"), dict):
         content["model"]["name"] = chosen["model"]
     try:
@@ -202,6 +233,10 @@ def _explain(error: ErrorDetails) -> str:
         return f"There is no setting {name}.{_suggest(str(value), [*STAGES, 'stall'])}"
     if name.startswith("notify"):  # its value is a secret
         return f"{name}: {problem[0].lower()}{problem[1:]}. {_NOTIFY_FIX}"
+    if error["type"] == "model_type":
+        inner = next((each for each in _names() if each.startswith(f"{name}.")), None)
+        fix = f"Name one of them, such as {inner}." if inner else f"Write it like {{path:{value}}}."
+        return f"{name}={value} is one value, but {name} holds several settings. {fix}"
     if error["type"] == "list_type":
         return f"{name}={value} must be a list. Write '{name}=[{value}]'."
     if isinstance(value, dict):

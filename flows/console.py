@@ -1,6 +1,7 @@
-"""The terminal and the run's log file: log lines, progress, and the preflight table."""
+"""The terminal and the run's log file: log lines, progress, preflight's findings and the list of drafts."""
 
 import logging
+import textwrap
 import threading
 import time
 from collections.abc import Iterator
@@ -9,8 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from eagle3pipe import progress
 from eagle3pipe.progress import Progress
@@ -21,11 +20,13 @@ if TYPE_CHECKING:
     from eagle3pipe.pipeline.ranking import Ranking
     from eagle3pipe.preflight.check import Check
 
+log = logging.getLogger(__name__)
+
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _LINE_SECONDS = 15  # between plain progress lines
-_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+_VERDICTS = {"fail": "Checks that failed", "pass": "Checks that passed", "skip": "Checks that were skipped"}
 
 
 def plain(text: str) -> str:
@@ -143,15 +144,22 @@ def logging_to_file(path: Path) -> Iterator[None]:
 
 
 def show_checks(checks: "list[Check]") -> None:
-    table = Table("check", "status", box=None, pad_edge=False)
-    table.add_column("found", overflow="fold")
-    for check in checks:
-        found = Text(plain(check.message))
-        if check.fix and check.status != "pass":
-            found.append(f"\nFix: {plain(check.fix)}", "bold")
-        table.add_row(check.id, Text(check.status, _STYLES[check.status]), found)
-    with suppress(OSError, SystemExit):
-        (console if console.is_terminal else Console(width=160, highlight=False)).print(table)
+    """Warnings and the plan in full, and the others by name. The refusal that follows explains a failure."""
+    from eagle3pipe.preflight.check import by_importance, stands_out
+
+    named: dict[str, list[str]] = {}
+    for check in by_importance(checks):
+        log.debug("preflight: %s: %s. %s %s", check.id, check.status, check.message, check.fix)
+        if check.status == "fail" or not stands_out(check):
+            named.setdefault(check.status, []).append(check.id)
+            continue
+        say(f"\nWarning ({check.id}):" if check.status == "warn" else f"\n{check.id.capitalize()}:", "bold")
+        text = check.message + (f"\nFix: {check.fix}" if check.status == "warn" and check.fix else "")
+        say(textwrap.indent(text, "  "), "yellow" if check.status == "warn" else None)
+    say("")
+    for status, ids in named.items():
+        say(f"{_VERDICTS[status]}: {', '.join(ids)}.", "bold red" if status == "fail" else "dim")
+    say("preflight.json in the run folder says what each check found.\n", "dim")
 
 
 def show_drafts(ranking: "Ranking") -> None:

@@ -21,7 +21,7 @@ from prefect.runtime import task_run
 from prefect.states import Crashed, State
 
 from eagle3pipe import progress
-from eagle3pipe.preflight.check import Check
+from eagle3pipe.preflight.check import Check, by_importance
 from eagle3pipe.progress import Progress
 from flows.console import describe, logging_to, plain
 
@@ -85,7 +85,7 @@ class Monitor(logging.Handler):
         self._calls.put(mark)
 
     def show_checks(self, checks: list[Check]) -> None:
-        rows = [[check.id, check.status, check.message, check.fix] for check in checks]
+        rows = [[check.id, check.status, check.message, check.fix] for check in by_importance(checks)]
         counts = ", ".join(f"{count} {status}" for status, count in Counter(row[1] for row in rows).items())
         self._publish("preflight", _table(["check", "status", "found", "fix"], rows), counts)
 

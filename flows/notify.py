@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from eagle3pipe.children import Child, Mark
 from eagle3pipe.errors import CardsTaken, Stalled
 from eagle3pipe.settings import Settings
+from eagle3pipe.stage_names import STAGES
 from flows.console import plain
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ class Owner:
     def __init__(self, settings: Settings) -> None:
         self.result = "It has finished."
         self.stage = "its start"
+        whole = settings.until == STAGES[-1]
+        self._done = "has finished" if whole else f"has stopped after {settings.until}, as asked"
         self._name = f"eagle3pipe: {settings.model_name}"
         self._where = f"Run folder: {settings.run_dir} on {socket.gethostname()}"
         self._untold = settings.run_dir / "untold"  # there while the end of a run is yet to be reported
@@ -74,7 +77,7 @@ class Owner:
         with suppress(OSError):
             self._untold.unlink()
         if error is None:
-            self._tell("success", "has finished", self.result, last=True)
+            self._tell("success", self._done, self.result, last=True)
         elif isinstance(error, CardsTaken):
             self._tell("info", "needs the GPUs", str(error), last=True)
         elif isinstance(error, KeyboardInterrupt):

@@ -154,7 +154,7 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
         persist_result=False,
     )
     def stage() -> State:
-        outcome.error = None
+        outcome.error, started = None, time.monotonic()
         with monitor.in_task():
             if name == "preflight" and run.checks and task_run.run_count == 1:
                 monitor.show_checks(run.checks)
@@ -171,8 +171,9 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
             except asyncio.CancelledError:  # how Prefect's timeout unwinds a task
                 failed(StageFailure(f"It took longer than timeouts.{name} ({show_duration(timeout or 0)})."))
                 raise
-            took = show_duration(run.entries[name].seconds)
-            log.info("%s: %s", name, f"done, after {took} of work" if worked else "reused")
+            # Preflight's checks run before the flow does.
+            took = run.entries[name].seconds if name == "preflight" else time.monotonic() - started
+            log.info("%s: %s", name, f"done in {show_duration(took)}" if worked else "reused")
         return Completed() if worked else Completed(name="Reused")
 
     return stage

@@ -1,4 +1,4 @@
-"""The presets that come with the package, and the user's own."""
+"""The presets that come with the package, and the user's own. Hydra calls a folder of them a config group."""
 
 from pathlib import Path
 
@@ -7,13 +7,23 @@ CONF = next(
     path for path in (Path(__file__).parent / "conf", Path(__file__).parents[1] / "conf") if path.is_dir()
 )
 
+# How each is chosen, and what it is for. Where two set the same thing, the later one wins.
+GROUPS = {
+    "model": "+model=NAME, the target",
+    "recipe": "+recipe=NAME, a way to train",
+    "data": "data=NAME, prompts to train on",
+    "evaluate": "evaluate=NAME, prompts to measure on",
+    "hardware": "hardware=NAME, the machine to plan for",
+}
+WHOLE_RUN = ("model", "recipe")  # these may set anything; a preset of another group sets its own section
+
 
 def presets(group: str, config_dir: Path | None = None) -> dict[str, Path]:
     folders = [CONF / group, *([config_dir / group] if config_dir else [])]
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
 
-def describe_presets(config_dir: Path | None = None, group: str = "model") -> str:
+def describe_presets(group: str, config_dir: Path | None = None) -> str:
     """Each with the first line of its comment."""
     lines = []
     for name, path in presets(group, config_dir).items():
@@ -22,5 +32,5 @@ def describe_presets(config_dir: Path | None = None, group: str = "model") -> st
             for line in path.read_text().splitlines()
             if line.startswith("# ") and "@package" not in line
         ]
-        lines.append(f"  {name:<16}{comments[0] if comments else ''}")
+        lines.append(f"  {name:<15} {comments[0] if comments else ''}")
     return "\n".join(lines)

@@ -32,6 +32,13 @@ def test_a_preset_is_complete_with_or_without_the_plus(name):
         ([QUICK, "model.layer_ids=[1,2"], r"cannot be composed"),
         ([QUICK, "engine.urls=[node1:8000]"], r"like http://HOST:8000"),
         ([QUICK, "--multirun"], r"NAME=VALUE"),
+        ([QUICK, "data=gsm8"], r"no data preset 'gsm8'. Did you mean gsm8k\?"),
+        ([QUICK, "data=chats.jsonl"], r"write data.path=chats.jsonl"),
+        ([QUICK, "evaluate=org/prompts"], r"write evaluate.path=org/prompts"),
+        ([QUICK, "data=gsm8k,alpaca"], r"add --multirun"),
+        ([QUICK, "train=fast"], r"holds several settings. Name one of them, such as train\."),
+        ([QUICK, "data.mix=[a.jsonl]"], r"like \{path:a.jsonl\}"),
+        ([QUICK, "evaluate.split=test"], r"a part of evaluate.path"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix(overrides, message):
@@ -68,3 +75,31 @@ def test_an_own_preset_builds_on_a_bundled_one(tmp_path):
     )
     settings = load_settings(["+model=mine"], tmp_path)
     assert (settings.train.lr, settings.engine.tensor_parallel_size, settings.model_name) == (0.5, 8, "mine")
+
+
+def test_a_data_preset_replaces_the_dataset_and_keeps_the_models_limits():
+    for name in ("data", "+data"):
+        settings = load_settings([f"{name}=gsm8k", "evaluate=gsm8k", "+model=kimi_k25", "+recipe=finetune"])
+        data, evaluate = settings.data, settings.evaluate
+        assert (data.path, data.config, data.split, data.max_samples) == (
+            "openai/gsm8k",
+            "main",
+            "train",
+            20000,
+        )
+        assert (evaluate.config, evaluate.split, evaluate.temperature) == ("main", "test", 1)
+    assert load_settings(["+model=kimi_k25", "data=bundled"]).data.path is None
+    assert load_settings([QUICK, "data.split=test", "data=gsm8k"]).data.split == "test"
+    assert load_settings([QUICK, "data={max_samples:4}"]).data.max_samples == 4
+
+
+def test_ones_own_data_preset_is_found_and_a_shipped_one_replaces_a_mix(tmp_path):
+    for group, text in {
+        "data": "path: support.jsonl",
+        "model": "# @package _global_\ndefaults: [smollm2_135m, _self_]\ndata: {mix: [{path: a.jsonl}]}",
+    }.items():
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "mine.yaml").write_text(text)
+    assert load_settings([QUICK, "data=mine"], tmp_path).data.path == "support.jsonl"
+    for name in presets("data"):
+        assert load_settings(["+model=mine", f"data={name}"], tmp_path).data.mix == []

@@ -26,9 +26,10 @@ def latest_commit(name: str, setting: str) -> str:
 def _open(source: Source, commit: str | None, setting: str) -> Any:
     import datasets
 
+    section = setting.partition(".")[0]
     with hub_errors(
         f"{setting}={source.path} does not load as a dataset",
-        "Check the name, data.config and the network, and run `hf auth login` if it is gated.",
+        f"Check the name, {section}.config and the network, and run `hf auth login` if it is gated.",
     ):
         path = str(Path(str(source.path)).expanduser())
         splits = datasets.load_dataset(path, source.config, revision=commit, streaming=True)

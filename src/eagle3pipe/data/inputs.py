@@ -12,7 +12,7 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import fingerprint, read_if_whole, write_json
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
-from eagle3pipe.settings.inputs import GENERAL, READING, SAMPLES, TOKENIZING, named_inputs
+from eagle3pipe.settings.inputs import GENERAL, PROMPTS, READING, SAMPLES, TOKENIZING, named_inputs
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.facts import Target
 
@@ -34,15 +34,14 @@ def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_
 
 
 def evaluation_inputs(evaluate: EvaluateSettings, run_dir: Path) -> dict[str, Any]:
-    path = evaluate.path
-    contents = None if path is None else _contents(Source(path=path), run_dir, "evaluate.path")
-    return {"evaluate.path contents": contents, "evaluate.max_samples": evaluate.max_samples}
+    contents = None if evaluate.path is None else _contents(evaluate.source, run_dir, "evaluate.path")
+    return {"evaluate.path contents": contents} | named_inputs(evaluate, "evaluate", PROMPTS)
 
 
 def prompt_source(evaluate: EvaluateSettings, data: DataSettings) -> Source:
     """`evaluate.path`, which is read as the data is."""
-    config = data.config if evaluate.path == data.path else None
-    return Source(path=evaluate.path, config=config, columns=data.columns, roles=data.roles)
+    config = evaluate.config or (data.config if evaluate.path == data.path else None)
+    return evaluate.source.model_copy(update={"config": config, "columns": data.columns, "roles": data.roles})
 
 
 def prompt_reading_inputs(

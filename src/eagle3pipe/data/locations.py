@@ -40,9 +40,7 @@ def choose_split(names: list[str], source: Source, setting: str) -> str:
     for name in wanted:
         if name in names:
             return name
-    fix = (
-        "Save one as a file, and give that." if setting == "evaluate.path" else "Choose one with data.split."
-    )
+    fix = f"Choose one with {setting.partition('.')[0]}.split."
     raise Refusal(f"{setting}={source.path} has no split {wanted[0]}, only {', '.join(names)}.", fix)
 
 

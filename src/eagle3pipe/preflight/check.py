@@ -20,6 +20,23 @@ class Check:
     fix: str = ""
 
 
+_SIZES = ("plan", "memory", "disk")  # worth reading even when they pass
+
+
+def stands_out(check: Check) -> bool:
+    return check.status in ("fail", "warn") or (check.status == "pass" and check.id in _SIZES)
+
+
+def by_importance(checks: list[Check]) -> list[Check]:
+    """Failures, warnings and the plan first, so that thirty passes do not bury them."""
+
+    def place(check: Check) -> tuple[int, int]:
+        size = _SIZES.index(check.id) if check.id in _SIZES else len(_SIZES)
+        return ("fail", "warn", "pass", "skip").index(check.status), size
+
+    return sorted(checks, key=place)
+
+
 @dataclass(frozen=True)
 class Finding:
     """What a check's function returns; the runner adds the id."""
@@ -27,26 +44,30 @@ class Finding:
     status: Status
     message: str
     fix: str = ""
-    passing: bool = False  # a failure that may go by itself
+    temporary: bool = False  # a failure that may go away by itself, such as a busy hub's
 
 
 class CannotRun(Exception):
     """Raised inside a check, with the reason, to make it `skip`."""
 
 
-def worst(problems: list[Finding], otherwise: str) -> Finding:
-    """Every problem in one finding, so that fixing one does not uncover the next. No problem is a pass."""
+def worst(findings: list[Finding], passed: str | None = None) -> Finding:
+    """All problems among the findings as one, so that fixing one does not uncover the next.
+
+    Without a problem it is a pass, whose message is `passed`, or else what the findings say.
+    """
+    problems = [finding for finding in findings if finding.status != "pass"]
     if not problems:
-        return Finding("pass", otherwise)
+        return Finding("pass", passed or " ".join(finding.message for finding in findings))
     ordered = sorted(problems, key=lambda problem: ("fail", "warn", "skip").index(problem.status))
     message = " ".join(dict.fromkeys(problem.message for problem in ordered))
     fix = " ".join(dict.fromkeys(problem.fix for problem in ordered if problem.fix))
-    return Finding(ordered[0].status, message, fix, all(p.passing for p in ordered if p.status == "fail"))
+    return Finding(ordered[0].status, message, fix, all(p.temporary for p in ordered if p.status == "fail"))
 
 
 def refused(error: Explained) -> Finding:
     fix = error.fix or "Correct what the message names."
-    return Finding("fail", error.cause, fix, passing=isinstance(error, HubTrouble))
+    return Finding("fail", error.cause, fix, temporary=isinstance(error, HubTrouble))
 
 
 def refusals(check: Callable[..., object], *arguments: object) -> list[Finding]:

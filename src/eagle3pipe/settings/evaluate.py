@@ -1,13 +1,18 @@
 from typing import Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, PrivateAttr
+from pydantic import Field, NonNegativeFloat, PositiveInt, PrivateAttr, model_validator
 
+from eagle3pipe.settings.data import Source
 from eagle3pipe.settings.fields import Section
 
 
 class EvaluateSettings(Section):
     path: str | None = None
-    """Prompts to measure on. Default: the held-out split."""
+    """Prompts to measure on: a file, folder, glob or hub dataset. Default: the held-out split."""
+    config: str | None = None
+    """Configuration (subset) of that hub dataset."""
+    split: str | None = None
+    """Its split. Default: `test`, `validation` or the only one."""
     max_samples: PositiveInt = 256
     """Most prompts to measure on."""
     temperature: NonNegativeFloat = 0.0
@@ -21,6 +26,18 @@ class EvaluateSettings(Section):
     serve: bool = False
     """Also measure in a real vLLM, which loads the model twice more: with and without the draft."""
     _optional: bool = PrivateAttr(False)
+
+    @model_validator(mode="after")
+    def _parts_need_a_dataset(self) -> Self:
+        if self.path is None and (self.config or self.split):
+            raise ValueError(
+                "evaluate.config and evaluate.split choose a part of evaluate.path; set that too"
+            )
+        return self
+
+    @property
+    def source(self) -> Source:
+        return Source(path=self.path, config=self.config, split=self.split)
 
     @property
     def baseline_is_optional(self) -> bool:

@@ -11,6 +11,7 @@ from eagle3pipe.settings.fields import Section
 
 TOKENIZING = ("thinking", "trust_remote_code")  # of `model`
 READING = ("config", "split", "columns", "roles", "weight", "responses")  # of a source; the last two in a mix
+PROMPTS = ("config", "split", "max_samples")  # of `evaluate`
 SAMPLES = ("max_samples", "shuffle", "max_length", "responses", "held_out", "max_held_out")  # of `data`
 GENERAL = ("general_share",)  # of `data`, where general prompts are mixed in
 ANSWERS = ("max_length", "max_new_tokens", "temperature", "top_p", "seed")  # of `data`
@@ -54,6 +55,8 @@ NEUTRAL: dict[str, Any] = {
     "draft.kind": "llama",
     "draft.window": None,
     "engine.answer_first": False,
+    "evaluate.config": None,
+    "evaluate.split": None,
     "shards.dtype": "bfloat16",
     "train.finetune": False,
 }

@@ -1,0 +1,5 @@
+# 400 model-written prompts that come with the package.
+path: null
+config: null
+split: null
+mix: []

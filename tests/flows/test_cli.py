@@ -1,0 +1,85 @@
+"""What the command line prints without running anything."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from eagle3pipe.preflight.check import Check
+from flows import usage
+from flows.cli import main
+from flows.config import load_settings
+from flows.console import show_checks
+from flows.presets import GROUPS, presets
+
+KIMI = ["+model=kimi_k25", "+recipe=finetune", "data=gsm8k"]
+
+
+@pytest.fixture
+def printed(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(list(arguments))
+        shown = capsys.readouterr()
+        assert ended.value.code == status, shown.err
+        return shown.err if status else shown.out
+
+    return command
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["evaluate"]])
+def test_the_version_is_the_packages(printed, command):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert printed(*command, "--version") == f"eagle3pipe {project['version']}\n"
+
+
+def test_cfg_prints_settings_that_work_as_a_preset_and_creates_nothing(printed, tmp_path):
+    text = printed("train", *KIMI, "--cfg", "job", "train.lr=1e-5", "--resolve")
+    assert not list(tmp_path.iterdir())
+    assert yaml.safe_load(text)["train"]["lr"] == 1e-5
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/kimi_k25_saved.yaml").write_text(text)
+    again = printed("train", "--config-dir", ".", "+model=kimi_k25_saved", "-c", "job")
+    assert again == text.replace("name: kimi_k25", "name: kimi_k25_saved")
+
+
+def test_cfg_prints_a_part_for_each_run_of_a_sweep(printed):
+    text = printed("train", "-m", *KIMI, "data=alpaca,ultrachat", "-c", "job", "-p", "data")
+    assert [each["split"] for each in yaml.safe_load_all(text)] == [None, "train_sft"]
+    assert yaml.safe_load(printed("evaluate", "a/b", *KIMI, "-c", "job", "-p", "train.nproc")) == 8
+    assert "Did you mean train?" in printed("train", *KIMI, "-c", "job", "-p", "trian", status=2)
+    assert "Add --cfg job" in printed("train", *KIMI, "-p", "train", status=2)
+
+
+def test_cfg_shows_no_secret(printed):
+    secrets = "engine.env.HF_TOKEN=hunter2hunter2", "notify.urls=[json://host/hunter2hunter2]"
+    text = printed("train", *KIMI, *secrets, "--cfg", "job")
+    assert "HF_TOKEN" in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate"])
+def test_the_help_lists_presets_and_settings_and_examples_that_work(printed, command):
+    text = printed(command, "--help")
+    assert all(f"\n  {name} " in text for group in GROUPS.keys() - {"recipe"} for name in presets(group))
+    assert all(setting in text for setting in usage.COMMON[command])
+    assert load_settings(["+model=custom", *usage.COMMON[command]]).data.max_samples == 20000
+    examples = re.findall(r"^  eagle3pipe (.*)", text, re.MULTILINE)
+    assert examples and all("model:" in printed(*shlex.split(each), "--cfg", "job") for each in examples)
+
+
+def test_preflight_leads_with_warnings_and_the_plan_and_only_names_the_rest(capsys):
+    passed = [Check(f"check{number}", "pass", "All is well.") for number in range(30)]
+    plan, warning = (
+        Check("plan", "pass", "Two loads.\nFive hours."),
+        Check("window", "warn", "Wide.", "Set it."),
+    )
+    show_checks([*passed, Check("gpus", "skip", "No card."), plan, warning, Check("disk", "fail", "Full.")])
+    lines = [line.strip() for line in capsys.readouterr().out.splitlines() if line]
+    assert lines[:6] == ["Warning (window):", "Wide.", "Fix: Set it.", "Plan:", "Two loads.", "Five hours."]
+    assert lines[6] == "Checks that failed: disk." and lines[7].endswith("check28, check29.")
+    assert lines[8] == "Checks that were skipped: gpus." and len(lines) == 10
