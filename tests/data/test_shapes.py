@@ -111,7 +111,7 @@ def nested(depth):
         (alarm(12), "template cannot render tool calls", "drop"),
         ({"input_ids": [5, 6, 272], "loss_mask": [0, 1, 1]}, "token outside the vocabulary", "272"),
         ({"input_ids": [5, -1, 7], "loss_mask": [0, 1, 1]}, "token outside the vocabulary", "-1"),
-        ({"input_ids": [5, 6, 7], "loss_mask": [0, 1]}, "bad tokens", "3 entries"),
+        ({"input_ids": [5, 6, 7], "loss_mask": [0, 1]}, "bad tokens", "length 3 and loss_mask 2"),
         ({"input_ids": [5, 6, 7]}, "bad tokens", "loss_mask"),
         ({"input_ids": [5, 6, 7], "loss_mask": [1, 1, 0]}, "no answer", "first two"),
         ('{"prompt": "cut of', "broken JSON", "Unterminated"),
