@@ -6,6 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+# A time estimate needs a share of the work, or for work of days, so many units over so many seconds.
+_ENOUGH_SHARE, _SHORTEST_SECONDS = 0.1, 20
+_ENOUGH_UNITS, _ENOUGH_SECONDS = 50, 300
+
 
 @dataclass
 class Progress:
@@ -20,6 +24,8 @@ class Progress:
     started: float = field(default_factory=time.monotonic)
     done_at_start: float = 0
     counts: Counter[str] = field(default_factory=Counter)  # for `store/rates.py`, such as tokens `written`
+    in_flight: int = 0  # units that are begun and not done
+    partly_done: float = 0  # how many whole units the work on those amounts to
 
     def update(self, done: float, total: float | None = None, note: str | None = None) -> None:
         self.done = done
@@ -36,15 +42,31 @@ class Progress:
         return (self.ended or time.monotonic()) - self.started
 
     @property
+    def position(self) -> float:
+        """Where a bar stands."""
+        return self.done + self.partly_done
+
+    @property
     def rate(self) -> float:
-        return (self.done - self.done_at_start) / max(self.seconds, 1e-9)
+        """Units a second. It is 0 while the work goes on after its last unit, as a load does in warm-up."""
+        if self.done == self.total and not self.ended:
+            return 0
+        return (self.position - self.done_at_start) / max(self.seconds, 1e-9)
 
     @property
     def seconds_left(self) -> float | None:
-        """None at first: of many requests in flight, the few that end early say little about the rate."""
-        if not self.total or self.done - self.done_at_start < min(self.total / 20, 50):
+        """None until the rate rests on enough work, and in the last second."""
+        if not self.total or self.rate <= 0:
             return None
-        return max(self.total - self.done, 0) / self.rate
+        finished, seconds = self.done - self.done_at_start, self.seconds
+        enough = finished >= _ENOUGH_SHARE * (self.total - self.done_at_start) or (
+            finished >= _ENOUGH_UNITS and seconds >= _ENOUGH_SECONDS
+        )
+        # Of many requests in flight the short ones end first, and say little about the rest.
+        if not enough or seconds < _SHORTEST_SECONDS or finished < 2 * self.in_flight:
+            return None
+        left = (self.total - self.position) / self.rate
+        return left if left >= 1 else None
 
 
 # Called on every update, from any thread, so each must be quick.
@@ -59,5 +81,5 @@ def track(label: str, total: float | None, unit: str, done: float = 0) -> Iterat
     try:
         yield progress
     finally:
-        progress.ended = time.monotonic()
+        progress.ended, progress.in_flight, progress.partly_done = time.monotonic(), 0, 0
         progress.update(progress.done)

@@ -11,13 +11,14 @@ from eagle3pipe.engine.appetite import ServerLoad, following, lacks_prefills
 from eagle3pipe.engine.client import Client
 
 
-def metrics(running, waiting, cache=100_000, engine=0):
+def metrics(running, waiting, cache=100_000, engine=0, generated=500):
     """As vLLM writes them."""
     labels = f'engine="{engine}",model_name="target"'
     return f"""# HELP vllm:num_requests_running Number of requests in model execution batches.
 vllm:num_requests_running{{{labels}}} {running:.1f}
 vllm:num_requests_waiting{{{labels}}} {waiting:.1f}
 vllm:num_requests_waiting_by_reason{{{labels},reason="capacity"}} {waiting:.1f}
+vllm:generation_tokens_total{{{labels}}} {generated:.1f}
 vllm:cache_config_info{{block_size="16",engine="{engine}",kv_cache_size_tokens="{cache}"}} 1.0
 """
 
@@ -86,24 +87,29 @@ def test_each_server_is_followed_through_errors_until_it_is_lost(monkeypatch):
     async def limits(*urls):
         async with Client(urls[0], None, 5) as telling, Client(urls[1], None, 5) as silent:
             in_flight = {telling: 0, silent: 0}
-            async with following(in_flight, None, 4096) as limit, asyncio.timeout(20):
+            async with following(in_flight, None, 4096, tokens.append) as limit, asyncio.timeout(20):
                 assert limit() == 24 + 64
                 in_flight[telling] = 100
                 while limit() != 152 + 64:
                     await asyncio.sleep(0.01)
                 del in_flight[telling]
                 assert limit() == 64
-            async with following({telling: 0, silent: 0}, 5, 4096) as limit:
+            assert tokens == [40]
+            async with following({telling: 0, silent: 0}, 5, 4096, tokens.append) as limit:
+                replies[0] = 200, metrics(100, 0, generated=547)
+                async with asyncio.timeout(20):
+                    while tokens != [40, 7]:
+                        await asyncio.sleep(0.01)
                 assert limit() == 10
 
-    replies = [(200, metrics(0, 0)), (503, ""), (200, metrics(100, 0))]
+    tokens, replies = [], [(200, metrics(0, 0)), (503, ""), (200, metrics(100, 0, generated=540))]
     with serving(replies) as telling, serving([(404, "")]) as silent:
         asyncio.run(limits(telling, silent))
 
 
 def test_more_sockets_can_be_opened_than_the_usual_limit_allows():
     async def opened():
-        async with following({}, None, 4096):
+        async with following({}, None, 4096, print):
             with ExitStack() as stack:
                 return len([stack.enter_context(socket.socket()) for _ in range(600)])
 

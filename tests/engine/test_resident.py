@@ -1,6 +1,7 @@
 """Starting, finding and stopping an engine. The server here is a stand-in that only answers /health."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 
+from eagle3pipe import progress
 from eagle3pipe.children import Mark
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.registry import list_engines, registered
@@ -106,6 +108,26 @@ def test_one_that_is_found_suspended_after_a_request_is_not_said_to_lack_memory(
     engine.server.signal(signal.SIGSTOP)
     wait_for(lambda: engine.server.suspended)
     assert "suspended by a signal" in str(why_it_was_lost(engine, "now")) and not registered()
+
+
+def test_a_warm_up_is_shown_as_one_and_without_an_estimate(target, tmp_path, monkeypatch):
+    seen, shown = tmp_path / "seen", []
+    warm_up = f"""
+import os, time
+print("Loading safetensors checkpoint shards: 100% Completed | 1/1\\nCapturing CUDA graphs")
+while not os.path.exists({str(seen)!r}):
+    time.sleep(0.01)
+"""
+
+    def note(work):
+        if work.done:
+            shown.append((work.note, work.rate, work.seconds_left))
+            seen.touch()
+
+    monkeypatch.setattr(progress, "watchers", [note])
+    started(target, Launch([sys.executable, "-c", warm_up + SERVER]))
+    assert re.fullmatch(r"vLLM has been warming up for \d+ s, now capturing CUDA graphs", shown[0][0])
+    assert shown[0][1:] == (0, None) and shown[-1][0].startswith("ready after")
 
 
 def test_a_load_that_does_nothing_is_ended(target):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from eagle3pipe.engine.server_log import load_progress, root_cause
+from eagle3pipe.engine.server_log import load_progress, root_cause, warm_up_step
 
 # Real lines, less most stack frames: an import that vLLM got past, then a load on two ranks that failed.
 FAILED_START = (Path(__file__).parent / "failed_start.log").read_text()
@@ -75,3 +75,15 @@ def test_load_progress_is_the_latest_count():
     assert load_progress(line.format(0, 0) + line.format(48, 31)) == (31, 64)
     assert load_progress(line.format(100, 64) + "Loading shards: 0% Completed | 0/1") == (64, 64)
     assert load_progress(FAILED_START) == (1, 1)
+
+
+def test_the_step_of_the_warm_up_is_the_latest_that_the_log_names():
+    log, steps = HARMLESS, []
+    for line in (
+        "",
+        "Starting torch.compile",
+        "torch.compile took 9.1 s",
+        "Capturing CUDA graphs (FULL): 3%",
+    ):
+        steps.append(warm_up_step(log := log + logged("Worker_TP0", line)))
+    assert steps == [None, "compiling the model", None, "capturing CUDA graphs"]

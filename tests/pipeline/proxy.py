@@ -21,12 +21,15 @@ def relaying(url, key, spoil):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            reply = json.loads(client.request(self.command, self.path, content=body).content or "{}")
-            status = (body and spoil(json.loads(body), reply)) or 200
+            content, status = client.request(self.command, self.path, content=body).content, 200
+            if body:
+                reply = json.loads(content or "{}")
+                status = spoil(json.loads(body), reply) or 200
+                content = json.dumps(reply).encode()
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.end_headers()
-                self.wfile.write(json.dumps(reply).encode())
+                self.wfile.write(content)
 
         do_POST = do_GET
 

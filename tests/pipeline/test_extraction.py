@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from eagle3pipe import progress
 from eagle3pipe.engine.backends import launch_for, replica_command
 from eagle3pipe.engine.client import Client, healthy
 from eagle3pipe.engine.resident import find_engine, use_engine
@@ -22,6 +24,7 @@ from eagle3pipe.pipeline.importing import import_hidden_states
 from eagle3pipe.pipeline.report.summary import describe_extraction
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.processes import free_port
+from eagle3pipe.watchdog import Watch
 from tests import tiny
 from tests.engine.test_appetite import metrics
 from tests.pipeline.proxy import change_states, proxied
@@ -55,6 +58,25 @@ def test_stored_states_equal_transformers_for_each_layer_id(job, llama, response
     job.assert_each_sample_is_stored_once()
     assert_states_are_transformers(llama, job.artifacts().training, greedy=responses == "generate")
     assert_states_are_transformers(llama, job.artifacts().evaluation, greedy=True)
+
+
+def test_tokens_count_as_progress_before_any_answer_has_come(job, monkeypatch):
+    shown, moves, notes = threading.Event(), [], []
+
+    def note(work):
+        if work.label == "extract" and not shown.is_set():
+            if work.position:
+                notes.append((work.done, work.note, moves.count("The engine")))
+                shown.set()
+            else:
+                moves.clear()
+
+    monkeypatch.setattr(Watch, "moved", lambda watch, *_: moves.append(watch._who))
+    monkeypatch.setattr(progress, "watchers", [note])
+    with proxied(job, lambda request, _: request.get("stop_token_ids") and not shown.wait(60)) as held:
+        held.run("data.max_samples=6")
+    [(done, text, engine_moves)] = notes
+    assert done == 0 and text.endswith(" tokens/s") and engine_moves
 
 
 def test_sampled_answers_follow_the_seed_and_evaluation_stays_greedy(job, llama):
@@ -94,7 +116,7 @@ def test_the_target_answers_every_turn_and_cut_off_answers_are_counted(job, llam
         assert tokenizer.decode(sequence.input_ids[:-8]).endswith("second<|im_end|>\n<|im_start|>assistant\n")
         assert sequence.input_ids[sequence.loss_mask].tolist() == [2, *sequence.input_ids[-8:]]
     with job.opened() as run:
-        assert "12 answers cut off by length (raise data.max_new_tokens from 8)" in describe_extraction(run)
+        assert "12 answers stopped at data.max_new_tokens=8" in describe_extraction(run)
 
 
 def test_a_request_that_fails_hangs_or_brings_a_bad_file_is_tried_again(job, llama, caplog):

@@ -1,4 +1,4 @@
-"""The servers of `engine.answer_urls` as one. They have other work, and are neither ours to end nor to blame.
+"""The servers of `engine.answer_urls` as one. They serve other traffic too, and we never stop them.
 
 Unlike a `Pool`, it gives up on no server: one that is busy gets a pause, and one that is down is waited for
 and then examined again, since it may have come back with another model.
@@ -28,12 +28,12 @@ _BAD_REQUEST = (200, 400, 413, 422)
 class _Server:
     client: Client
     model: ServedModel | None = None  # as it was first seen
-    in_doubt: bool = True
+    in_doubt: bool = True  # it must be examined before its next request
     examination: asyncio.Task[None] | None = None
     load: int = 0
     pause: float = 0  # the latest; it doubles until an answer comes
     paused_until: float = 0
-    quiet_until: float = 0
+    quiet_until: float = 0  # no further warning about it before then
 
 
 class AnswerPool:
@@ -48,7 +48,7 @@ class AnswerPool:
         self._servers = [_Server(client) for client in clients]
         self._concurrency, self._model_path, self._probe = concurrency, model_path, probe
         self._on_answer = on_answer
-        self.trouble = ""  # the latest, if no answer has come since
+        self.trouble = ""  # the latest failure, if no answer has come since
 
     async def __aenter__(self) -> "AnswerPool":
         return self
@@ -87,7 +87,7 @@ class AnswerPool:
                 server.load -= 1
 
     async def _whole_answer(self, server: _Server, request: Request) -> Answered:
-        """A server may have a limit of its own on an answer's tokens. It then goes on from there."""
+        """If a server cuts answers at a limit of its own, it is asked to continue them."""
         model = server.model
         assert model is not None
         answer: list[int] = []

@@ -14,10 +14,10 @@ _SGLANG_RESERVE = 64  # tokens of its context that it may keep for a draft
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str  # that requests give
+    name: str  # for the `model` field of a request
     source: str  # the folder or hub id that it was loaded from, if the server tells; else the name
     context: int | None
-    reserve: int = 0  # of the context, which a request cannot have
+    reserve: int = 0  # tokens of the context that a request cannot use
     architectures: list[str] = field(default_factory=list)  # only SGLang tells
 
 
@@ -34,9 +34,9 @@ def bears_name(source: str, model_path: str) -> bool:
 async def examine(
     client: Client, model_path: str, probe: TokenizerProbe, has_worked: bool = False
 ) -> ServedModel:
-    """Makes the client ask that model. Raises Refusal, or RequestFailed where waiting may help.
+    """Finds the model and points the client at it. Raises Refusal, or RequestFailed where waiting may help.
 
-    While a server that `has_worked` restarts, a gateway before it may reply with anything.
+    A server that `has_worked` is waited for whatever it replies: it may be restarting behind a gateway.
     """
     try:
         model = await _find_model(client, model_path)
@@ -57,7 +57,7 @@ async def examine(
 
 
 async def _find_model(client: Client, model_path: str) -> ServedModel:
-    """LoRA adapters have a parent, and the names of one model have the same root."""
+    """Entries with a `parent` are LoRA adapters, and those with the same `root` are names of one model."""
     cards: dict[str, dict[str, Any]] = {}
     for each in await client.models():
         if not each.get("parent"):

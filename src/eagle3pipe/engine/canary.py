@@ -1,7 +1,7 @@
-"""Proof, after every start or attach, that an engine's states are the ones that training expects.
+"""The canary: a test, after every start or attach, that an engine gives the states that training expects.
 
-On its own it cannot see wrong middle layers: nothing but the engine knows what they should hold.
-It does see them differ from states that are already stored, or from another replica's.
+It can check the middle layers only against stored states or another replica's, since nothing but an engine
+knows what they should hold.
 """
 
 import asyncio
@@ -29,10 +29,8 @@ Known = list[tuple[list[int], States]]  # tokens, and the states that were found
 @dataclass
 class Examination:
     figures: list[str] = field(default_factory=list)
-    faults: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # each with its fix; the first is the most telling
-    known: Known = field(default_factory=list)  # to hold the next replica against
+    faults: list[tuple[str, str]] = field(default_factory=list)  # each with its fix, most telling first
+    known: Known = field(default_factory=list)  # what the next replica is compared with
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class Canary:
         return max((1 - self.likeness.min_cosine) / (1 - _USUAL_MIN_COSINE), 1)
 
     def logprob_fault(self, errors: np.ndarray) -> str | None:
-        """For what `Head.logprob_errors` returned."""
+        """What is wrong with the `errors` from `Head.logprob_errors`, if too many exceed rounding."""
         wrong = errors[~(errors[:, 0] <= self.slack * errors[:, 1])]
         if len(wrong) <= (1 - MIN_AGREEMENT) * len(errors):
             return None

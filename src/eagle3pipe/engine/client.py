@@ -9,6 +9,7 @@ import httpx
 
 from eagle3pipe.engine.handover import BadStates, take_states
 from eagle3pipe.states import Layout, States
+from eagle3pipe.units import counted
 
 _LOCK_SECONDS = 120.0
 # A server fills in what a request leaves out from its model's generation_config.json.
@@ -24,12 +25,12 @@ class RequestFailed(Exception):
 
     @property
     def is_the_servers(self) -> bool:
-        """A restart may mend that, unlike a wrong request or a full hand-over folder."""
+        """Whether the fault is the server's, so that a restart may help. A bad request is not."""
         return isinstance(self, NoAnswer) or (self.status or 0) >= 500
 
 
 class NoAnswer(RequestFailed):
-    """Within engine.request_timeout."""
+    """No reply came within engine.request_timeout."""
 
 
 class NotReached(RequestFailed):
@@ -64,7 +65,7 @@ class Completion:
 @dataclass(frozen=True)
 class Answered:
     answer: list[int]
-    accepted: list[int]  # draft tokens at each step, if the server speculates and was started to tell
+    accepted: list[int]  # draft tokens at each step, if the server speculates and reports them
     cut_off: bool  # by max_tokens
     server: str
 
@@ -83,7 +84,9 @@ def _tls(url: str) -> bool:
 
 def _require_an_end(answer: list[int], reason: str) -> None:
     if reason not in ("stop", "length"):
-        raise RequestFailed(f"the engine ended the answer after {len(answer)} tokens with {reason!r}")
+        raise RequestFailed(
+            f"the engine ended the answer after {counted(len(answer), 'token')} with {reason!r}"
+        )
     if not answer:
         raise EmptyAnswer(reason)
 
@@ -122,7 +125,7 @@ class Client:
         raise RequestFailed("the reply has no token ids", 200)
 
     async def optional(self, route: str) -> dict[str, Any]:
-        """Empty if the server has no such route."""
+        """The reply to a GET; empty if the server has no such route."""
         try:
             return await self._call(route)
         except RequestFailed as error:
@@ -145,7 +148,7 @@ class Client:
         return self._model
 
     def choose_model(self, name: str) -> None:
-        """In place of the first that the server lists."""
+        """Ask for this model from now on, and not for the first that the server lists."""
         self._model = name
 
     async def describe(self) -> dict[str, Any]:
@@ -159,7 +162,7 @@ class Client:
         raise RequestFailed("/v1/models names no model", 200)
 
     async def answer(self, request: Request) -> Answered:
-        """From any server, as traffic asks: without states, and without the request's seed.
+        """An ordinary completion from any server: without states, and without the request's seed.
 
         A seed makes vLLM take a slower sampler, and kills its CPU build if the prefill is split.
         """

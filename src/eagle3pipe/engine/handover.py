@@ -68,7 +68,7 @@ def read_states(path: Path, token_ids: list[int], layout: Layout, prefix: bool =
         found, states = found[: len(token_ids)], states[: len(token_ids)]
     if not np.array_equal(found, token_ids):
         raise BadStates(
-            f"the file holds the states of {found.size} other tokens, not of these {len(token_ids)}"
+            f"the file holds the states of other tokens ({found.size} of them; {len(token_ids)} were sent)"
         )
     expected = (len(token_ids), *layout.shape)
     if states.shape != expected:
@@ -103,7 +103,7 @@ def _to_bfloat16(values: np.ndarray) -> States:
 
 
 def _check_values(states: States) -> None:
-    """Two integer maxima for each vector do it all, at the speed of memory."""
+    """Refuses NaN, infinity and constant vectors. Integer maxima of the bits show them without a cast."""
     negative = states.max(-1)  # the bits of the lowest value, if any is below zero
     positive = states.view(np.int16).max(-1)  # the bits of the highest, if any is above
     if (negative >= 0xFF80).any() or (positive >= 0x7F80).any():

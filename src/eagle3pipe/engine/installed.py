@@ -51,7 +51,7 @@ class InstalledVllm:
 
 
 def engine_python(engine: EngineSettings) -> str:
-    """Links are not resolved: a virtual environment's python is a link to one that lacks its packages."""
+    """vLLM's interpreter. Links stay: a virtual environment's python links to one without its packages."""
     if engine.python:
         named = Path(engine.python).expanduser()
         if named.is_dir():

@@ -26,7 +26,7 @@ class Launch:
 
     @property
     def identity(self) -> list[list[str] | dict[str, str]]:
-        """What a loaded engine is found by. So one that an earlier release started is not loaded again."""
+        """What a loaded engine is found by. Tuning is left out, so an upgrade does not reload the model."""
         return [self.untuned or self.command, self.env]
 
 

@@ -15,7 +15,7 @@ from eagle3pipe.target.facts import Target
 _MOST_BY_ROUTING = 0.75  # what a median cosine may lose after all of a model's layers have routed
 _STRETCH = 16  # tokens in a block of vLLM's cache
 _STRETCH_ALLOWANCE = 0.8  # of a layer's least cosine: a long run has many stretches, and some are unlucky
-_FEWEST = 6  # tokens whose median says more than that an expert has flipped
+_FEWEST = 6  # tokens; the median of fewer may only show that one token went to another expert
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Likeness:
     def fault(self, found: Comparison, own: Comparison | None = None) -> str | None:
         """The first layer that differs by more than rounding and routing can explain.
 
-        `own` is how well the engine repeats itself. With it, routing is blamed only for as much as it is
-        seen to do: there, or at the last layer, which is known to be the right one.
+        `own` is how well the engine repeats itself. With it the limit is tighter: twice the difference seen
+        in `own` or at the last layer, which is known to be the right one.
         """
         cosines, floors, rounding = found.medians, self._floors, 1 - self.min_cosine
         if own is not None:
@@ -71,13 +71,13 @@ class Likeness:
         for layer, cosine, floor, growth in zip(self.layer_ids, cosines, floors, growths, strict=True):
             if cosine < floor - 1e-6:
                 return f"at layer {layer} (median cosine {cosine:.3f}, where {floor:.3f} is the least)"
-            # Other experts turn a state, but hardly change its length. Each layer lengthens it.
+            # Other experts change a state's direction but hardly its length, while another layer does.
             if abs(growth) > 2 * rounding + (1 - cosine) / 4 + 1e-6:
                 return f"at layer {layer} (their lengths differ by {np.expm1(abs(growth)):.1%})"
         return None
 
     def fault_in_sample(self, found: Comparison, prompt_length: int) -> str | None:
-        """Also a short stretch of wrong states, in the prompt or in the answer."""
+        """As `fault`, but it also finds a short stretch of wrong states in the prompt or the answer."""
         for start, stop in ((0, prompt_length), (prompt_length, len(found.cosines))):
             stretches = np.array_split(np.arange(start, stop), max((stop - start) // _STRETCH, 1))
             for tokens in stretches if stop - start >= _FEWEST else []:

@@ -1,4 +1,4 @@
-"""Our own logits from an engine's last states, held against what that engine said of the same tokens.
+"""Our own logits from an engine's last states, to compare with its tokens and log-probabilities.
 
 Unless the request was preempted, both come from the same pass, so expert routing cannot make them differ.
 """
@@ -41,7 +41,7 @@ class Head:
         """The share of the answers' tokens that are the best by their states; if sampled, in the nucleus."""
         import torch
 
-        normed = torch.cat([self._normed(each) for each in completions])
+        normed = torch.cat([self._before_answer(each) for each in completions])
         answers = torch.tensor([token for each in completions for token in each.answer])
         logits = torch.cat([normed @ rows.float().T for rows in self.weight.split(8192)], dim=1)
         better = logits > logits.gather(1, answers[:, None]) + _TIE * logits.std(1, keepdim=True)
@@ -58,7 +58,7 @@ class Head:
         """
         errors = []
         for completion in completions:
-            for normed, theirs in zip(self._normed(completion), completion.logprobs, strict=False):
+            for normed, theirs in zip(self._before_answer(completion), completion.logprobs, strict=False):
                 terms = self.weight[list(theirs)].float() * normed  # [candidates, H]
                 ours = terms.sum(1)
                 size = ours.abs().max() + terms.norm(dim=1).max()  # large terms round, even if they cancel
@@ -69,11 +69,13 @@ class Head:
         """`last` [T, H] are the last layer's states before those tokens."""
         import torch
 
-        normed = torch.rms_norm(torch.from_numpy(to_float(last)), self.norm.shape, self.norm, self.eps)
-        return Shortfall.of(normed, self.weight, torch.tensor(tokens), temperature, top_p)
+        return Shortfall.of(self._normed(last), self.weight, torch.tensor(tokens), temperature, top_p)
 
-    def _normed(self, completion: Completion) -> Tensor:
+    def _before_answer(self, completion: Completion) -> Tensor:
+        """The normed states from which each token of the answer was predicted."""
+        return self._normed(completion.states[-len(completion.answer) :, -1])
+
+    def _normed(self, last: States) -> Tensor:
         import torch
 
-        last = torch.from_numpy(to_float(completion.states[-len(completion.answer) :, -1]))
-        return torch.rms_norm(last, self.norm.shape, self.norm, self.eps)
+        return torch.rms_norm(torch.from_numpy(to_float(last)), self.norm.shape, self.norm, self.eps)

@@ -17,7 +17,7 @@ from eagle3pipe.target.weights import download_weights
 def taking_turns(
     settings: Settings, target: Target, answering: bool, counted: bool = True
 ) -> Iterator[Resident]:
-    """One of them, on the GPUs that the other may still hold. A load is `counted` in the run folder."""
+    """Start or attach to one of them, after stopping the other. A `counted` load is noted in the run."""
     launches = [launch_for(settings, target)]
     if settings.engine.backend == "vllm":
         launches.append(answering_launch(settings, target))

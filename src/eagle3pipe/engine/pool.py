@@ -23,7 +23,7 @@ class EngineLost(Exception):
 
 
 class EngineStuck(EngineLost):
-    """The last one still answers /health. The text says what it fails at."""
+    """The last server still answers /health, but does no work. The text says what it fails at."""
 
 
 class Pool:
@@ -109,7 +109,7 @@ class Pool:
 
 
 async def require_soundness(require_an_answer: Callable[[], Awaitable[None]]) -> None:
-    """After samples have failed: are they to blame, or the servers?"""
+    """After samples have failed: raises if the servers are to blame, and not the samples."""
     try:
         await require_an_answer()
     except RequestFailed as error:

@@ -52,7 +52,7 @@ class Resident:
         )
 
     def in_the_way(self) -> Refusal:
-        """Of an engine with other settings."""
+        """The refusal for a run that needs this engine's GPUs for one with other settings."""
         return Refusal(
             f"An engine with other settings holds the GPUs (pid {self.pid}, {self.model}).",
             "Another run is using it: wait for that, or choose other GPUs with engine.devices. "
@@ -75,7 +75,7 @@ class Resident:
         return float((self.folder / "idle_timeout").read_text() or 0)
 
     def note_answer(self) -> None:
-        """So that another run, to which it is silent, does not take it for stuck."""
+        """Record that it works, so that another run whose requests hang does not end it."""
         with suppress(OSError):
             (self.folder / "answered").write_text(str(os.getpid()))
 
@@ -122,7 +122,7 @@ def engines_folder() -> Path:
 
 
 def registered() -> list[Resident]:
-    """Also those whose server has died, and whose workers may still be there."""
+    """All engines on record, also those whose server has died: their workers may still be there."""
     found = (Resident.read(path.parent) for path in sorted(engines_folder().glob(f"*/{RECORD}")))
     return [resident for resident in found if resident is not None]
 

@@ -19,7 +19,7 @@ from eagle3pipe.engine.installed import engine_path
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.log_tail import relay_log, why_it_died
 from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, registered
-from eagle3pipe.engine.server_log import load_progress
+from eagle3pipe.engine.server_log import load_progress, warm_up_step
 from eagle3pipe.engine.stalls import await_answer, watching_engine
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import atomic, fingerprint, locked
@@ -156,6 +156,7 @@ def _wait_until_healthy(resident: Resident, engine: EngineSettings) -> None:
 def _await_load(resident: Resident, patience: float, watch: Watch) -> None:
     deadline = time.monotonic() + patience
     with track("load", None, "files") as progress:
+        last_file = 0.0  # seconds into the load
         while not healthy(resident.url):
             if not resident.server.alive:
                 resident.await_last_words()
@@ -167,9 +168,17 @@ def _await_load(resident: Resident, patience: float, watch: Watch) -> None:
                     "was left running: repeat the command to wait longer, or run `eagle3pipe engine stop`.",
                     log=resident.log,
                 )
-            done, total = load_progress(resident.log.read_text(errors="replace")) or (0, None)
+            text = resident.log.read_text(errors="replace")
+            done, total = load_progress(text) or (0, None)
             if done != progress.done:
                 watch.moved()
-            progress.update(done, total)
+                last_file = progress.seconds
+            warming_up = _describe_warm_up(progress.seconds - last_file, text) if done == total else ""
+            progress.update(done, total, warming_up)
             time.sleep(0.5)
-        progress.counts["loads"] = 1
+        progress.counts["loads"], progress.note = 1, f"ready after {show_duration(progress.seconds)}"
+
+
+def _describe_warm_up(seconds: float, log_text: str) -> str:
+    step = warm_up_step(log_text)
+    return f"vLLM has been warming up for {show_duration(seconds)}" + (f", now {step}" if step else "")

@@ -20,6 +20,15 @@ _CONSEQUENCE = re.compile(
     r"|BrokenPipeError|CancelledError|Connection (?:closed|reset) by peer|RuntimeError: cancelled"
 )
 _LOADED = re.compile(r"Loading [^|\n]*\d+% Completed \| (\d+)/(\d+)")
+# What vLLM logs as it begins or ends a long step of its warm-up, and the step that it is then in.
+_WARM_UP_STEPS = {
+    "Starting torch.compile": "compiling the model",
+    "Dynamo bytecode transform": "compiling the model",
+    "Warming up model for the compilation": "compiling the model",
+    "torch.compile took": None,
+    "Capturing CUDA graphs": "capturing CUDA graphs",
+    "Graph capturing finished": None,
+}
 _STARTED = "Application startup complete"
 _MOST_LINES, _MOST_CHARACTERS = 4, 1200
 
@@ -28,6 +37,12 @@ def load_progress(log: str) -> tuple[int, int] | None:
     """Weight files loaded and their number, once the load has begun. A draft's file does not count."""
     counts = [(int(done), int(total)) for done, total in _LOADED.findall(log)]
     return max(counts, key=lambda count: count[::-1], default=None)
+
+
+def warm_up_step(log: str) -> str | None:
+    """What vLLM is doing after it has read the weights, if its log tells."""
+    latest = max(_WARM_UP_STEPS, key=log.rfind)
+    return _WARM_UP_STEPS[latest] if latest in log else None
 
 
 def tells_of_a_crash(log: str) -> bool:

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _ALLOWED = 0.1  # nats a token, for rounding and another quantization
-_DEVIATIONS = 3  # of the luck of sampling
-_MOST = 10.0  # that one token counts; one such is excused
+_DEVIATIONS = 3  # standard errors of the mean that are put down to sampling
+_MOST = 10.0  # nats that one token can count for; the limit allows one such token
 _CANDIDATES = 2048  # a wider nucleus is taken to be the whole vocabulary
 _ROWS = 256  # of logits at once
 
@@ -45,7 +45,11 @@ class Shortfall:
         return Shortfall(len(tokens), float(torch.cat(shortfalls).mean()), float(spread))
 
     def limit(self, own: Shortfall | None = None) -> float:
-        """`own` is that of the engine's own answers: decoding and a prefill may choose other experts."""
+        """The largest mean that passes.
+
+        `own` is the shortfall of the engine's own answers, which is above zero if decoding and a prefill
+        choose different experts.
+        """
         luck = _DEVIATIONS * self.spread / float(np.sqrt(self.tokens)) + _MOST / self.tokens
         return _ALLOWED + luck + (2 * max(own.mean, 0) if own else 0)
 

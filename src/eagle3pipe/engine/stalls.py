@@ -21,7 +21,7 @@ _SILENT_SECONDS = 180  # for /health, of an engine that once answered
 
 
 def answer_seconds(engine: EngineSettings) -> float:
-    """The default limit between two answers. It lets one hung request time out, and be tried again."""
+    """The default limit on time without progress. It lets one hung request time out and be tried again."""
     return max(1.5 * engine.request_timeout, USUAL_SECONDS)
 
 
@@ -45,7 +45,7 @@ def watching_engine(
 
 @contextmanager
 def working_with(resident: Resident | None, engine: EngineSettings, when: str) -> Iterator[Watch]:
-    """Around the canary and the work after it. Whatever befalls the engine is raised with its cause."""
+    """Watch the engine during the canary and the work after it, and explain any way in which it fails."""
     log_path = resident.log if resident else None
     try:
         with watching_engine(resident, "answering the canary", "slow", answer_seconds(engine)) as watch:
@@ -102,7 +102,7 @@ def await_answer(resident: Resident, what: str) -> None:
 
 
 def why_it_was_lost(resident: Resident, when: str) -> StageFailure:
-    """After a request and /health have both failed. The engine is left up only if it has come back."""
+    """The failure to raise after a request and /health have failed. Ends the engine unless it is back."""
     if suspended := describe_suspended(resident.mark.processes()):
         resident.stop()
         return Stalled(f"The engine stalled {when}: {suspended}.", log=resident.log)

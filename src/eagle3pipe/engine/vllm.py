@@ -1,4 +1,4 @@
-"""The vLLM commands of a run: one that extracts states, and one that serves the target with its draft."""
+"""The vLLM commands of a run: to extract states, to write answers, and to serve the target with a draft."""
 
 import json
 from pathlib import Path

@@ -12,6 +12,7 @@ from eagle3pipe.engine.client import Answered, Request, RequestFailed
 from eagle3pipe.engine.pool import FAILURES_IN_A_ROW, require_soundness
 from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.dialogue import Dialogue, NextPrompt
+from eagle3pipe.extraction.token_meter import TokenMeter
 from eagle3pipe.progress import Progress, track
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.split import Split
@@ -21,7 +22,7 @@ from eagle3pipe.store.unanswered import unanswered, with_own_answers
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 5.0  # until then, the journal of turns keeps what is finished
-_LOOK_SECONDS = 0.25  # at the limit, while no answer comes
+_LOOK_SECONDS = 0.25  # between looks at the limit and the tokens, while no answer comes
 
 
 class Writers(Protocol):
@@ -35,8 +36,8 @@ class Writers(Protocol):
 class Answering:
     """One pass over the splits, the evaluation prompts first.
 
-    `limit` is asked again and again for the number of conversations in flight. Samples that the servers
-    always fail on are left for the engine to answer, up to the share `max_failed` of a split.
+    `limit()` is how many conversations may be in flight now. Samples that the servers always fail on are
+    left for the engine to answer, up to the share `max_failed` of a split.
     """
 
     def __init__(
@@ -46,14 +47,16 @@ class Answering:
         next_prompt: NextPrompt,
         limit: Callable[[], int],
         max_failed: float,
+        meter: TokenMeter | None = None,  # where the servers report their tokens to one
     ) -> None:
+        self._meter = meter or TokenMeter(splits[0].sampling.max_new_tokens)
         self._writers, self._next_prompt = writers, next_prompt
         self._limit, self._max_failed = limit, max_failed
         self._splits = with_own_answers(splits)
         self._flying: dict[asyncio.Task[None], tuple[Split, str]] = {}
         self._failed: dict[Split, dict[str, str]] = {split: {} for split in self._splits}
         self._failures_in_a_row = 0
-        self.tokens = 0  # that the servers have written in this pass
+        self._tokens = 0  # that the servers have written in this pass
 
     async def run(self) -> None:
         """Whatever ends it, even SIGKILL, no finished turn is asked for again."""
@@ -89,27 +92,34 @@ class Answering:
                 )
                 for task in sorted(done, key=lambda task: task.exception() is not None):
                     await self._land(task, *self._flying.pop(task))
-                    progress.counts["written"] = self.tokens
-                    progress.advance(note=f"{self.tokens / progress.seconds:,.0f} tokens/s")
+                    self._show(progress, finished=1)
+                if not done:
+                    self._show(progress)
                 if flushing.done() and time.monotonic() - flushed > _FLUSH_SECONDS:
                     flushing.result()
                     flushing, flushed = asyncio.create_task(asyncio.to_thread(self._flush)), time.monotonic()
         finally:
             await asyncio.gather(flushing, return_exceptions=True)  # the last flush meets its error again
 
+    def _show(self, progress: Progress, finished: int = 0) -> None:
+        progress.counts["written"] = self._tokens
+        self._meter.show(progress, len(self._flying), finished)
+
     def _flush(self) -> None:
         for split in self._splits:
             split.answers.flush()
 
     async def _converse(self, split: Split, sample_id: str) -> None:
-        dialogue = Dialogue(split, split.samples.get(sample_id), self._next_prompt)
+        dialogue, written = Dialogue(split, split.samples.get(sample_id), self._next_prompt), 0
         while request := dialogue.request:
             if (turn := dialogue.earlier_turn) is None:
                 reply = await self._writers.answer(request)
                 turn = WrittenTurn(reply.answer, reply.cut_off, reply.server)
                 split.answers.turns.add(sample_id, request.prompt, turn)
-                self.tokens += len(turn.answer)
+                self._tokens += len(turn.answer)
+                written += len(turn.answer)
             dialogue.add(turn)
+        self._meter.count_finished(written)
 
     async def _land(self, task: asyncio.Task[None], split: Split, sample_id: str) -> None:
         try:
@@ -129,20 +139,21 @@ class Answering:
             await require_soundness(self._writers.require_an_answer)
         if too_many:
             raise StageFailure(
-                f"The server that writes the answers failed on {len(failed)} of {total} samples, which is "
-                f"more than engine.max_set_aside={self._max_failed}. The last failure: {reason}.",
-                "Mend that, or raise the setting: the engine then answers such samples as it extracts.",
+                f"The server that writes the answers failed on {len(failed):,} of {total:,} samples, which "
+                f"is more than engine.max_set_aside={self._max_failed}. The last failure: {reason}.",
+                "Fix the server, or raise the setting: the engine then answers such samples as it extracts.",
             )
         log.warning("Sample %s is left for the engine to answer as it extracts: %s.", sample_id, reason)
 
 
 def _still_to_write(split: Split) -> SampleIds:
-    """After taking over what another data.max_length has left, and tidying up after a kill."""
+    """The samples without an answer, after reusing any that were written under another data.max_length."""
     if split.other_limits:
         for number, sample_id in enumerate(unanswered(split), 1):
             split.take_over_answer(split.samples.get(sample_id))
             if number % 1024 == 0:
                 split.answers.flush()
         split.answers.flush()
+    # A kill may have left the turns of finished answers in the journal.
     split.answers.turns.drop(list(filter(split.answers.get, split.answers.turns.sample_ids())))
     return unanswered(split)

@@ -14,9 +14,10 @@ from eagle3pipe.engine.client import Completion, Request
 from eagle3pipe.engine.likeness import Comparison
 from eagle3pipe.engine.logits import WIDEST_NUCLEUS
 from eagle3pipe.engine.pool import Pool
+from eagle3pipe.units import counted
 
 _ONE_IN = 32
-_BY_CHANCE = 2  # tokens that a sound sampler may put beyond the widest nucleus
+_BY_CHANCE = 2  # unlikely tokens in one answer that a sound sampler may still choose
 
 
 class WrongStates(Exception):
@@ -77,13 +78,14 @@ class Audit:
             return None
         lowest = ", ".join(f"{cosine:.3f}" for cosine in np.min(self._cosines, axis=0))
         return (
-            f"The engine passed on {len(self._cosines):,} real samples too: {describe_errors(self._errors)}; "
+            f"The canary's checks passed on {counted(len(self._cosines), 'real sample')} too: "
+            f"{describe_errors(self._errors)}; "
             f"a second prefill repeats their states with median cosines of at least {lowest}."
         )
 
 
 def _judge_tokens(request: Request, completion: Completion) -> None:
-    """By the engine's own log-probabilities, which a preemption does not change."""
+    """Refuses tokens that the engine's own log-probabilities rule out. Preemption does not change those."""
     pairs = zip(completion.answer, completion.logprobs, strict=False)
     wrong = sum(not _could_be_chosen(token, candidates, request) for token, candidates in pairs)
     if wrong > max((1 - MIN_AGREEMENT) * len(completion.answer), _BY_CHANCE):

@@ -1,4 +1,4 @@
-"""Answers that plain servers wrote are held against the engine's model, before any of them is prefilled."""
+"""Checks that answers from plain servers are this model's, before any of them is prefilled."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ from eagle3pipe.states import States
 from eagle3pipe.store.answers import Answers
 from eagle3pipe.store.split import Split
 from eagle3pipe.store.unanswered import answer_files
+from eagle3pipe.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -34,18 +35,18 @@ def refutation(faults: list[str]) -> Refusal:
 
 
 def discards_refuted(settings: Settings) -> bool:
-    """Not if the user accepts them, and not in a command that ends before it could have them replaced."""
+    """Whether this command deletes answers that failed the check: only if it also has them written again."""
     extracts = STAGES.index(settings.until) >= STAGES.index("extract")
     return settings.redo == "extract" and extracts and CHECK not in settings.preflight.waive
 
 
 def forget_refuted(splits: list[Split]) -> None:
     if count := sum(answers.forget_refuted() for _, answers in answer_files(splits)):
-        log.warning("Deleted %s answers that were not this model's.", f"{count:,}")
+        log.warning("Deleted %s that did not come from this model.", counted(count, "answer"))
 
 
 async def verify_answers(pool: Pool, head: Head, splits: list[Split], waived: Collection[str]) -> None:
-    """Those that have come since the last time. The engine must have passed the canary."""
+    """Check the answers that are new since the last check. The engine must have passed the canary."""
     faults = []
     for split, answers in answer_files(splits):
         for server in answers.unverified_servers():
@@ -81,13 +82,14 @@ class _Examiner:
         sequences = [answer.sequences[-1] for answer in stored]
         if (found := await self._shortfall(sequences, self._as_stored)) is None:
             if len(written) > len(sequences):
-                raise RequestFailed(f"it fails on {len(sequences)} answers of {server}")
+                raise RequestFailed(f"it fails on {counted(len(sequences), 'answer')} of {server}")
             return None
         own = None if found.mean <= found.limit() else await self._shortfall(sequences, self._answered_anew)
         limit = found.limit(own)
         return found.mean <= limit, (
-            f"{found.tokens:,} tokens from the {len(written):,} answers of {server} fall short of the "
-            f"model's own by {found.mean:.3f} nats each, where {limit:.3f} is the most"
+            f"in {counted(found.tokens, 'token')} from the {counted(len(written), 'answer')} of {server}, "
+            f"a token is on average {found.mean:.3f} nats less likely than the model's own choice, and the "
+            f"limit is {limit:.3f}"
         )
 
     async def _shortfall(
@@ -112,7 +114,7 @@ class _Examiner:
         return await asyncio.to_thread(self._head.shortfall, np.concatenate(states), tokens, *sampling)
 
     async def _as_stored(self, sequence: Tokens) -> Tokens:
-        """One from a higher data.max_length may not fit the engine."""
+        """Cut to data.max_length, since an answer written under a higher one may not fit the engine."""
         most = self._split.sampling.max_length
         return Tokens(sequence.input_ids[:most], sequence.loss_mask[:most])
 

@@ -20,6 +20,7 @@ from eagle3pipe.extraction.audit import Audit, WrongAnswers, WrongStates, is_aud
 from eagle3pipe.extraction.capture import generate, prefill
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.packer import Packer
+from eagle3pipe.extraction.token_meter import TokenMeter
 from eagle3pipe.extraction.work import Work, disk_bytes, room_for
 from eagle3pipe.progress import Progress, track
 from eagle3pipe.samples import Sample, Tokens
@@ -28,6 +29,7 @@ from eagle3pipe.states import Layout
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import DISTRUSTED, Shard
 from eagle3pipe.store.split import Split
+from eagle3pipe.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ _FLUSH_SECONDS = 2.0
 class _Item:
     split: Split
     sample: Sample
-    known: list[Tokens] | None
+    known: list[Tokens] | None  # None if its answers are still to be generated
     shard: Shard | None  # that is being rebuilt
     vital: bool  # it cannot be set aside
     size: int  # in bytes; where answers are to be generated, the most that one sequence takes
@@ -63,7 +65,9 @@ class Feed:
         next_prompt: NextPrompt,
         canary: Canary,
         captured: Layout,
+        on_tokens: Callable[[], None] = lambda: None,
     ) -> None:
+        self._meter = TokenMeter(max(work.split.sampling.max_new_tokens for work in works), on_tokens)
         self._captured = captured
         self._audit = Audit(pool, canary)
         self._pool = pool
@@ -100,8 +104,9 @@ class Feed:
             for split, sample_ids in self._answered.items():
                 split.answers.forget(sample_ids)
         return Refusal(
-            f"The engine failed the canary on a real sample: {fault}. The {count} shards that it has just "
-            f"written will be {again} again; redo=extract prefills earlier ones anew too.",
+            f"The engine failed the canary on a real sample: {fault}. What it has just written "
+            f"({counted(count, 'shard')}) will be {again} again; redo=extract also prefills earlier "
+            "shards anew.",
             "Use the tested vLLM (scripts/install-engine), or lower engine.concurrency so that no request "
             "is preempted.",
         )
@@ -109,7 +114,8 @@ class Feed:
     async def _run(self) -> None:
         try:
             longest = max(work.split.sampling.max_length for work in self._works)
-            async with following(self._pool.in_flight, self._engine.concurrency, longest) as limit:
+            in_flight, fixed = self._pool.in_flight, self._engine.concurrency
+            async with following(in_flight, fixed, longest, self._meter.count_generated) as limit:
                 with track("extract", sum(map(len, self._works)), "samples") as progress:
                     await self._pump(progress, limit)
             for packer in self._packers.values():
@@ -147,7 +153,9 @@ class Feed:
                 if number:  # the engine must not run dry while a whole batch is written
                     waiting = next(admitting, None)
                 await self._land(task, self._flying.pop(task), progress.counts)
-                progress.advance(note=f"{progress.counts.total() / progress.seconds:,.0f} tokens/s")
+                self._show(progress, finished=1)
+            if not done:
+                self._show(progress)
             for split in self._packers.keys() - {
                 each.split for each in (waiting, *self._flying.values()) if each
             }:
@@ -157,6 +165,9 @@ class Feed:
                 for split in self._packers:
                     split.answers.flush()
 
+    def _show(self, progress: Progress, finished: int = 0) -> None:
+        self._meter.show(progress, sum(each.known is None for each in self._flying.values()), finished)
+
     def _admitting(self, limit: Callable[[], int]) -> Iterator[_Item]:
         """Starts samples until one has to wait for others in flight, and yields that one."""
         items, numbers = self._items(), itertools.count(1)
@@ -165,7 +176,7 @@ class Feed:
             has_room = has_room or self._has_room(item)
             if has_room and self._engines_take(item, limit()):
                 admitted, item = item, next(items, None)
-                # Once found, the room is the next sample's, so that the last one is known as it starts.
+                # Look one sample ahead: the last one is always audited, which must be known as it starts.
                 has_room = item is not None and self._has_room(item, admitted)
                 audited = is_audited(next(numbers), last=not has_room)
                 self._flying[asyncio.create_task(self._capture(admitted, audited))] = admitted
@@ -176,10 +187,10 @@ class Feed:
                 item = next(items, None)
 
     def _has_room(self, item: _Item, *besides: _Item) -> bool:
-        """On the disk, if the answers in flight turn out as long as those so far.
+        """Whether the disk budget holds it, if the answers in flight turn out as long as those so far.
 
-        Room for their longest would leave the engine half idle at the end of each round. An answer that
-        turns out not to fit is stored, and costs the next round a prefill.
+        Reserving their greatest length would leave the engine half idle at the end of each round. An answer
+        that turns out not to fit is stored, and costs the next round a prefill.
         """
         coming = (*self._flying.values(), *besides, item)
         new = [each for each in coming if each.split is item.split and each.shard is None]
@@ -222,6 +233,7 @@ class Feed:
         written = sum(int(each.loss_mask.sum()) for each in sequences) if item.known is None else 0
         tokens.update(read=sum(lengths) - written, written=written)
         if item.known is None:
+            self._meter.count_finished(written)
             self._answers_took += disk_bytes(lengths, item.split.store.layout)
             self._answers_might_take += item.size
         packer, loop = self._packers[item.split], asyncio.get_running_loop()
@@ -249,7 +261,7 @@ class Feed:
             raise StageFailure(f"The engine fails on every sample: {reason}.")
         if too_many:
             raise StageFailure(
-                f"The engine failed on {count} of {total} samples, which is more than "
+                f"The engine failed on {count:,} of {total:,} samples, which is more than "
                 f"engine.max_set_aside={self._engine.max_set_aside}. The last failure: {reason}."
             )
         log.warning("Set sample %s aside: %s. See %s", item.sample.id, reason, item.split.set_aside_path)

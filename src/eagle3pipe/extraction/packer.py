@@ -14,7 +14,7 @@ _MOST_SEALING = 4  # full shards that wait for the disk, before the stream waits
 
 
 class Packer:
-    """New samples fill one open shard. A recorded shard is open until all of its own samples are back.
+    """New samples fill one open shard. A shard that is being rebuilt stays open until all its samples are in.
 
     Whatever waits for the disk is done in order on a thread of its own, so that the stream goes on meanwhile.
     A failure there is raised by a later call, by `seal` at the latest.
@@ -52,7 +52,7 @@ class Packer:
         return True
 
     def restore(self, shard: Shard, sample_id: str, sequences: list[Sequence]) -> None:
-        """Without sequences, the shard goes on without that sample."""
+        """Put a sample back into a shard that is being rebuilt. Without sequences, the sample is dropped."""
         if shard.name not in self._rebuilding:
             self._store.path(shard.name).unlink(missing_ok=True)  # a damaged file takes room too
             dtype = shard.dtype if self._tight and shard.dtype == "fp8" else None

@@ -9,6 +9,7 @@ from eagle3pipe.engine.registry import Resident
 from eagle3pipe.engine.stalls import working_with
 from eagle3pipe.extraction.answering import Answering
 from eagle3pipe.extraction.dialogue import NextPrompt
+from eagle3pipe.extraction.token_meter import TokenMeter
 from eagle3pipe.interrupts import run_async
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
@@ -34,8 +35,9 @@ def answer_on(server: Resident, engine: EngineSettings, splits: list[Split], nex
             await canary.check_tokenizer(client, probe)
             pool = Pool([client], probe[1][: longest - 1], on_answer)
             watch.moved("answering")  # the first batch may compile kernels
-            async with following(pool.in_flight, engine.concurrency, longest) as limit:
-                await Answering(pool, splits, next_prompt, limit, engine.max_set_aside).run()
+            meter = TokenMeter(splits[0].sampling.max_new_tokens, watch.moved)
+            async with following(pool.in_flight, engine.concurrency, longest, meter.count_generated) as limit:
+                await Answering(pool, splits, next_prompt, limit, engine.max_set_aside, meter).run()
 
     with working_with(server, engine, "while it answered") as watch:
         run_async(answer(watch))

@@ -86,7 +86,7 @@ class Engines:
             run_async(self._extract(urls, key, works, watch))
 
     def finish(self) -> None:
-        """Free the GPUs, also of an engine that a killed run of this folder left when it was done with it."""
+        """Stop this run's engine, and any that an earlier, killed run of this folder left behind."""
         self._attachment.close()
         if not self._settings.engine.keep:
             ours = loads_of(self._settings.run_dir)
@@ -133,13 +133,12 @@ class Engines:
             if handover:
                 sweeping = keep_swept(Path(handover).expanduser(), 2 * engine.request_timeout)
                 stack.callback(asyncio.create_task(sweeping).cancel)
-            pool, max_tokens = (
-                Pool(clients, self._canary_prompts()[-1], on_answer),
-                self._settings.shards.max_tokens,
-            )
+            pool = Pool(clients, self._canary_prompts()[-1], on_answer)
             await verify_answers(pool, self._canary.head, self._splits, self._settings.preflight.waive)
             watch.moved("extracting")  # the first batch may compile kernels too
-            await Feed(pool, works, engine, max_tokens, self._next_prompt, self._canary, self._layout).run()
+            max_tokens, next_prompt = self._settings.shards.max_tokens, self._next_prompt
+            feed = Feed(pool, works, engine, max_tokens, next_prompt, self._canary, self._layout, watch.moved)
+            await feed.run()
 
     @cached_property
     def _canary(self) -> canary.Canary:
@@ -174,7 +173,7 @@ class Engines:
         return found.known
 
     async def _stored_states(self, client: Client) -> canary.Known:
-        """The beginnings of a few sequences of one shard."""
+        """The beginnings of a few stored sequences, for the canary to compare the engine with."""
         for split in self._splits:
             for shard in map(split.store.shard, np.flatnonzero(split.index.ledger().where(READY)).tolist()):
                 with suppress(DamagedShard):  # whoever needs the shard will have it repaired
@@ -183,7 +182,7 @@ class Engines:
                         states = sequence.states[: canary.KNOWN_TOKENS].copy()
                         tokens = sequence.input_ids[: len(states)].tolist()
                         if split.store.layout.layer_ids != self._layout.layer_ids:
-                            # The engine's own fill the other layers.
+                            # The shard has fewer layers than the engine captures, so it supplies the rest.
                             stored, states = states, (await client.complete(Request(tokens))).states.copy()
                             states[:, self._layout.places_of(split.store.layout)] = stored
                         known.append((tokens, states))

@@ -35,7 +35,7 @@ class Work:
         vital: bool = False,
         tight: bool = False,
     ) -> "Work":
-        """From sets as the split's ledger has them."""
+        """`rebuild` is a mask over the split's shards, and `new` one over its samples."""
         shards, usable = [], np.append(split.usable(), False)  # the last is for place -1
         for shard in map(split.store.shard, np.flatnonzero(rebuild).tolist()):
             # Samples that were set aside or have left the data are dropped: nothing reads them.
@@ -54,9 +54,9 @@ def disk_bytes(lengths: list[int], layout: Layout, own_shard: bool = True) -> in
 
 
 def room_for(split: Split, sample: Sample, known: list[Tokens] | None, layout: Layout | None = None) -> int:
-    """The bytes without which a sample is not asked for. An unknown answer counts at its longest.
+    """The bytes to reserve for a sample before it is sent. An unknown answer counts at its longest.
 
-    They are those of its shard; or, with the `layout` that the engine captures, of its hand-over.
+    That is in a shard; or, given the `layout` that the engine captures, in the hand-over folder.
     """
     script = sample.conversation or ""  # its JSON has more characters than the later prompts have tokens
     turns = max(script.count('"assistant"'), 1)

@@ -33,7 +33,7 @@ class PackedAttention:
 
     @property
     def bytes_per_token(self) -> int:
-        """Of the layers that have run."""
+        """What a token takes in the cache. It is known after the first forward."""
         tensors = [tensor for pair in self._cache.values() for tensor in pair]
         return sum(tensor.shape[1] * tensor.shape[3] * tensor.itemsize for tensor in tensors)
 

@@ -78,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             self._send(404, {"error": f"no route {self.path}"})
 
     def _parse(self, body: dict[str, Any]) -> Generation:
-        """Whatever passes here cannot bring down the batch that it joins."""
+        """Refuses what the model would fail on, since that would end all requests in the batch."""
         generation = Generation(
             [int(token) for token in body["prompt"]],
             int(body["max_tokens"]),

@@ -33,7 +33,7 @@ def find_fault(target: Target, trust_remote_code: bool, length: int) -> str | No
 
 
 def _largest_error(model: Any) -> float:
-    """Among the last states of three requests that share a batch, against each of them alone."""
+    """The largest relative difference in last states between three requests in a batch and each alone."""
     batcher = Batcher(model, [len(decoder_of(model).layers)])
     asked = [Generation(torch.randint(VOCABULARY, [size]).tolist(), 4) for size in (3, WINDOW, 2 * WINDOW)]
     for each in asked:
