@@ -9,9 +9,11 @@ class StepSettings(Section):
     """What decides one optimizer step. These appear under `train`."""
 
     optimizer: Literal["adamw", "muon"] = "muon"
-    """`muon` updates the matrices with Muon, scaled to share `lr` with AdamW, and the rest with AdamW."""
+    """`muon` updates the matrices with Muon, scaled to share `lr` with AdamW, and the rest with AdamW.
+    It gave a better small draft."""
     loss: Literal["kl_div", "lk_hybrid"] = "kl_div"
-    """`lk_hybrid` moves from KL divergence to the rejection rate itself as the draft gets a token right."""
+    """`lk_hybrid` moves from KL divergence to the rejection rate itself as the draft gets a token right.
+    It did no better on a small draft."""
     ttt_steps: PositiveInt = 3
     """Draft positions that are trained, each on the draft's own state from the one before."""
     ttt_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -21,6 +23,7 @@ class StepSettings(Section):
     weight_decay: NonNegativeFloat = 0.01
     """Experimental. Decoupled weight decay of the matrices."""
     input_noise: NonNegativeFloat = 0.0
-    """Experimental. Half-width of uniform noise added to the target's states during training."""
+    """Experimental. Half-width of uniform noise added to the target's states during training.
+    It did not help a small draft."""
     fp8: bool = False
     """Experimental. Multiply most matrices in FP8 (Ada, Hopper or later): faster steps, noisier gradients."""

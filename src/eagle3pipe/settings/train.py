@@ -54,7 +54,8 @@ class TrainSettings(StepSettings):
     """Most tokens that a rank works on at once; lower it to save memory, also on a resume. A longer
     sample goes alone, and whole."""
     train_head: bool = False
-    """Experimental. Train the draft's output head, which starts as the target's or the warm start's."""
+    """Experimental. Train the draft's output head, which starts as the target's or the warm start's.
+    With little data, a frozen head did better."""
     seed: NonNegativeInt = 0
     """Decides the first weights and the order of samples."""
     init_from: str | None = None
