@@ -7,7 +7,7 @@ from eagle3pipe.drafts.acceptance import before_loop, depths_of, drafts_in
 from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.examples import example_of
 from eagle3pipe.evaluation.figures import Replayed, by_source, load_replayed, paired, save_replayed, summarise
-from eagle3pipe.evaluation.speed import speed_of, step_cost
+from eagle3pipe.evaluation.speed import may_pay, speed_of, step_cost
 from flows.config import load_settings
 
 
@@ -135,6 +135,12 @@ def test_on_the_presets_cards_a_weak_draft_slows_batches_and_a_good_one_does_not
     good = speed_of(with_lengths(1.83, 2.43, 2.88, 3.24, 3.46, 3.62, 3.71), costs)
     assert [row["recommended_draft_tokens"] for row in good["by_streams"].values()] == [4, 2, 2]
     assert speed_of(with_lengths(1, 1, 1), {}) is None
+
+
+def test_a_draft_must_pay_for_its_own_step_also_where_the_costs_are_unknown():
+    weak, fair = with_lengths(1.06, 1.07, 1.07), with_lengths(1.33, 1.43, 1.46)
+    assert not may_pay(weak, None) and may_pay(fair, None)
+    assert may_pay(weak, {1: {3: 1.0}}) and not may_pay(fair, {1: {1: 1.5}})
 
 
 def test_measured_rates_replace_the_estimate():

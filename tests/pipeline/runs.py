@@ -9,6 +9,7 @@ from pathlib import Path
 from eagle3pipe import progress
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.naming import with_drafts
+from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.record import hold
@@ -72,6 +73,12 @@ class Job:
         """Returns the stages that had work to do. Preflight has tests of its own."""
         with self.but(*overrides).opened() as run:
             return [name for name in run.stage_names[1:] if run.run_stage(name)]
+
+    def summary(self):
+        """By label. "Serve it" also holds the command of a draft that is too weak to be recommended."""
+        with self.opened() as run:
+            lines = dict(summary_lines(run))
+        return {"Serve it": lines.get("To try it anyway")} | lines
 
     def shard_files(self):
         """Each with its time of writing."""

@@ -61,7 +61,7 @@ def test_a_higher_limit_generates_only_what_the_old_one_cut_and_a_lower_one_what
     before = answers_of(low)
     cut = [each for each, answer in before.items() if answer.cut_off == CutOff.AT_MAX_LENGTH]
     with low.opened() as run:
-        assert f"7 answers cut off by length (raise data.max_length from {limit})" in describe_extraction(run)
+        assert f"7 answers stopped at data.max_length={limit}" in describe_extraction(run)
 
     high = job.but("data.max_length=100")
     with high.opened() as run:

@@ -83,6 +83,7 @@ def test_a_default_learning_rate_is_listed_by_its_value(copy, listed):
     default = job.settings().train.peak_lr(job.artifacts().target.hidden_size)
     rates = sorted(each["settings"]["train.lr"] for each in listed(job))
     assert rates == pytest.approx(sorted([3e-3, default]), rel=0.01)
+    assert "(train.max_steps=1, train.lr=null)" in job.summary()["Verdict"]
 
 
 def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, tmp_path):
@@ -94,7 +95,12 @@ def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, 
         (False, False, False),
     ]
     assert "on other prompts" in command("drafts", two.folder)[1]
-    assert "not ranked: 1." in command("export", two.folder, tmp_path / "out")[1]
+    assert "1 draft is not ranked" in command("export", two.folder, tmp_path / "out")[1]
+
+
+def test_a_score_on_the_same_prompts_with_other_answers_is_called_that(two, listed, command):
+    two.but("data.max_length=127").evaluating(listed(two)[1]["path"]).run()
+    assert "[not ranked: the same prompts, answered with other" in command("drafts", two.folder)[1]
 
 
 def test_a_draft_stays_ahead_of_its_own_export(copy, listed, command, tmp_path):
@@ -169,6 +175,11 @@ def test_an_export_for_sglang_is_the_same_draft_with_its_command(copy, command, 
         find_draft(str(each), tmp_path).load(target) for each in (copy.folder / "draft", folder)
     )
     assert_same(exported.model.state_dict(), ours.model.state_dict())
+    measured = copy.but("evaluate.max_samples=5").evaluating(folder)
+    measured.run()
+    assert f"--speculative-draft-model-path {folder}" in measured.summary()["Or in SGLang"]
+    copy.run()
+    assert "Or in SGLang" not in copy.summary()
     (folder / "config.json").unlink()
     assert command("export", copy.folder, folder, "--format", "sglang")[0] == 0
     assert "already holds something else" in command("export", copy.folder, folder)[1]
@@ -184,8 +195,7 @@ def test_vllm_is_given_the_layers_on_which_a_draft_with_only_sglangs_ids_was_mea
     published = as_published(own, tmp_path / "published", target, [0, 2, 5])
     job = job.but("engine.keep=false", "evaluate.max_samples=1").evaluating(published.source)
     job.run()
-    with job.opened() as run:
-        assert dict(summary_lines(run))["Serve it"].startswith(f"eagle3pipe export {job.folder} DEST")
+    assert job.summary()["Serve it"].startswith(f"eagle3pipe export {job.folder} DEST")
     assert command("export", job.folder, tmp_path / "out")[0] == 0
 
     def measure_served(settings, target, speculation, *_):
@@ -271,8 +281,7 @@ def test_a_doubtful_served_check_and_its_rates_are_never_left_out(stored, comman
     (evaluation,) = stored.folder.glob("evaluations/*")
     write_json(evaluation / "served.json", served)
     stored.run()
-    with stored.opened() as run:
-        summary = dict(summary_lines(run))
+    summary = stored.summary()
     assert "300.0 against 200.0" in summary["Served by vLLM"] and "1.50 times" in summary["Its speed"]
     told = [command("drafts", stored.folder)[1], command("export", stored.folder, tmp_path / "out")[1]]
     for text in (*told, summary["Verdict"], (tmp_path / "out/README.md").read_text()):

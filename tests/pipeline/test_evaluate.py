@@ -13,7 +13,7 @@ from eagle3pipe.engine.client import Client, Request
 from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.timing import Trial, run_trial
 from eagle3pipe.files import read_json
-from eagle3pipe.pipeline.report.summary import summary_lines
+from eagle3pipe.pipeline.evaluating import sources_of
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.store.record import loads_of
 from tests import tiny
@@ -26,11 +26,6 @@ MEASURES = ["prepare", "fetch", "extract", "evaluate"]
 
 def figures(job):
     return read_json(job.folder / "evaluation.json")
-
-
-def said(job):
-    with job.opened() as run:
-        return dict(summary_lines(run))
 
 
 @pytest.fixture
@@ -88,6 +83,18 @@ def test_it_needs_no_training_data_and_tells_sources_apart(job, draft, tmp_path)
     assert counts == {"web": 5, "a.jsonl": 3, "maths": 2}
 
 
+def test_the_files_of_one_entry_of_a_mix_are_one_source(job, tmp_path):
+    for seed, name in enumerate(["logs/a", "logs/b", "web/x/a", "web/c", "alone"]):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        tiny.save_conversations(tmp_path / f"{name}.jsonl", 12, seed=seed)
+    entries = [f"{tmp_path}/{name}" for name in ("logs", "web/**/*.jsonl", "alone.jsonl")]
+    mix = ",".join(f"{{path:'{each}'}}" for each in entries)
+    job = job.but("data.path=null", f"data.mix=[{mix}]", "data.max_samples=null", "data.held_out=0.6")
+    job.run("until=prepare")
+    at = job.artifacts()
+    assert set(sources_of(at.evaluation.samples, at.settings).values()) == {*entries[:2], "alone.jsonl"}
+
+
 def test_held_out_prompts_keep_their_category(job, tmp_path):
     rows = [{"prompt": f"{number} hello", "category": number % 2} for number in range(40)]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -142,7 +149,7 @@ def test_a_server_is_timed_with_sampled_requests_that_carry_no_seed(job):
 def test_a_figure_is_called_flattered_while_any_of_its_prompts_chose_the_weights(copy, prompts):
     for overrides, flattered in ((["evaluate.max_samples=2"], True), ([f"evaluate.path={prompts}"], False)):
         copy.run(*overrides)
-        assert ("Note" in said(copy.but(*overrides))) == flattered
+        assert ("Note" in copy.but(*overrides).summary()) == flattered
 
 
 def test_servers_of_the_user_are_not_trusted_with_a_draft_of_other_layers(job, draft):
@@ -172,15 +179,18 @@ def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(l
     assert theirs["difference"] == pytest.approx(ours["acceptance_length"] - theirs["acceptance_length"])
     assert 0 < theirs["difference_interval"][0] < theirs["difference"] < theirs["difference_interval"][1]
     own = job.artifacts().draft_folder
-    assert said(job)["Verdict"].startswith(f"Serve draft {own.name}. It beats the baseline")
-    assert f'"{own}"' in said(job)["Serve it"]
+    assert job.summary()["Verdict"].startswith(f"Serve draft {own.name}. It beats the baseline")
+    assert f'"{own}"' in job.summary()["Serve it"]
     shutil.rmtree(useless)
     assert job.run() == []
     assert job.run(f"evaluate.baseline={draft}") == ["evaluate"]
-    assert said(job.but(f"evaluate.baseline={draft}"))["Verdict"].startswith("These 24 prompts cannot tell")
-    assert "Serve no draft" in said(job.but("hardware.step_costs={1:{1:9}}"))["Verdict"]
     assert (
-        "Not known" in said(job.but("hardware.step_costs={1:{1:9}}", "hardware.step_costs=null"))["Its speed"]
+        job.but(f"evaluate.baseline={draft}").summary()["Verdict"].startswith("These 24 prompts cannot tell")
+    )
+    assert "Serve no draft" in job.but("hardware.step_costs={1:{1:9}}").summary()["Verdict"]
+    assert (
+        "Not known"
+        in job.but("hardware.step_costs={1:{1:9}}", "hardware.step_costs=null").summary()["Its speed"]
     )
     with pytest.raises(Refusal, match="step_costs"):
         job.but("hardware.step_costs={1:{}}").settings()
@@ -192,9 +202,20 @@ def test_a_baseline_that_is_better_is_the_one_to_serve(job, learnt, useless, pro
     job.run()
     assert figures(job)["baseline"]["difference_interval"][1] < 0
     assert (
-        said(job)["Verdict"].startswith(f"Serve the baseline, {draft}.")
-        and str(draft) in said(job)["Serve it"]
+        job.summary()["Verdict"].startswith(f"Serve the baseline, {draft}.")
+        and str(draft) in job.summary()["Serve it"]
     )
+
+
+def test_a_draft_that_gains_nothing_is_recommended_nowhere(copy, useless, command, tmp_path):
+    job = copy.but("evaluate.max_samples=5").evaluating(useless)
+    job.run()
+    summary = job.summary()
+    assert figures(job)["acceptance_length"] < 1.1 and "To try it anyway" in summary
+    for said in (summary["Verdict"], command("drafts", job.folder)[1]):
+        assert "Serve no draft" in said and said.count("Serve") == 1
+    exported = command("export", job.folder, tmp_path / "out")[1]
+    assert "not recommended" in exported and "Serve it" not in exported
 
 
 def test_a_verdict_on_two_others_says_where_the_last_draft_stands(learnt, useless, prompts, tmp_path):
@@ -203,15 +224,15 @@ def test_a_verdict_on_two_others_says_where_the_last_draft_stands(learnt, useles
     job = Job(folder, *learnt.overrides, f"evaluate.path={prompts}")
     job.run()
     job.evaluating(same).run()
-    assert "The last command's" not in said(job.evaluating(same))["Verdict"]
+    assert "The last command" not in job.evaluating(same).summary()["Verdict"]
     job.evaluating(useless).run()
-    assert f"The last command's, {useless}, is in place" in said(job.evaluating(useless))["Verdict"]
+    assert f"The last command measured {useless}, which ranks" in job.evaluating(useless).summary()["Verdict"]
 
 
 def test_too_few_prompts_are_called_so_in_the_verdict(copy, useless):
     job = copy.but("evaluate.max_samples=4", f"evaluate.baseline={useless}")
     job.run()
-    assert said(job)["Verdict"].startswith("There are too few prompts to compare")
+    assert job.summary()["Verdict"].count("There are too few prompts to compare") == 1
 
 
 def test_an_evaluation_leaves_the_record_of_the_folders_training_alone(copy, useless, prompts):

@@ -13,7 +13,6 @@ from eagle3pipe.files import read_json
 from eagle3pipe.hub import HubTrouble
 from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.pipeline.report.page import write_report
-from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.report.verdict import verdict
 from eagle3pipe.store.record import RunRecord
 from flows import defaults
@@ -24,11 +23,6 @@ from tests.training.runs import edit_json
 
 RECIPE = "+recipe=finetune"
 FRUITLESS = "No checkpoint of this fine-tune beats the draft that it started from"
-
-
-def said(job):
-    with job.opened() as run:
-        return dict(summary_lines(run))
 
 
 def checks(job):
@@ -72,8 +66,9 @@ def test_a_start_that_no_checkpoint_beats_stays_the_best(copy, other_layers, com
     assert list(at.evaluation.ids) == list(before.evaluation.ids)
     assert len(at.training.ids) > len(before.training.ids) and job.shard_files().items() > shards.items()
     job.assert_each_sample_is_stored_once()
-    summary = said(job)
-    assert summary["Verdict"].startswith(f"{FRUITLESS}, so that one stays the best.")
+    summary = job.summary()
+    assert f"{FRUITLESS}, so that one stays the best." in summary["Verdict"]
+    assert f"(fine-tuned from {start.name}, train.epochs=1, train.lr=1e-20)" in summary["Verdict"]
     assert str(start) in summary["Serve it"] and "general prompts added" in summary["Data"]
     with job.opened() as run:
         write_report(run)
@@ -100,7 +95,7 @@ def test_a_checkpoint_that_beats_the_public_draft_is_served(copy, preset, draft)
     assert job.run() == ["train", "export", "evaluate"]
     assert read_json(job.folder / "evaluation.json")["baseline"]["difference"] > 0
     assert FRUITLESS not in verdict(Ranking(RunRecord.load(job.folder)))
-    assert str(job.artifacts().draft_folder) in said(job)["Serve it"]
+    assert str(job.artifacts().draft_folder) in job.summary()["Serve it"]
 
 
 def test_it_needs_a_start_which_decides_the_layers(job, preset, other_layers):
@@ -148,7 +143,7 @@ def test_a_presets_baseline_is_measured_once_the_hub_gives_it(copy, preset, draf
         for attempt in (checks, Job.run):
             with pytest.raises(HubTrouble, match="The hub did not give model"):
                 attempt(job.but(f"evaluate.baseline={NAME}"))
-        assert job.run() == ["evaluate"] and "could not be measured" in said(job)["WARNING"]
+        assert job.run() == ["evaluate"] and "could not be measured" in job.summary()["WARNING"]
         assert len(Ranking(RunRecord.load(job.folder)).contenders) == 1
         hub.transfer = None
         assert job.run() == ["evaluate"]
@@ -182,5 +177,5 @@ def test_a_cache_that_cannot_be_written_costs_only_the_presets_baseline(
         shutil.rmtree(cache)
         cache.write_text("again, before its weights are there")
         assert checks(job)["measured_drafts"].status == "warn"
-        assert job.run() == ["evaluate"] and "could not be measured" in said(job)["WARNING"]
+        assert job.run() == ["evaluate"] and "could not be measured" in job.summary()["WARNING"]
         hub.shutdown()

@@ -8,6 +8,7 @@ from html.parser import HTMLParser
 import pytest
 
 from eagle3pipe.evaluation.examples import readable_example
+from eagle3pipe.pipeline.report.charts import line_chart
 from eagle3pipe.pipeline.report.page import write_report
 
 MARKUP = "<script>document.title='x'</script><img src=x><b>&amp;</pre>"
@@ -43,7 +44,10 @@ def test_a_browser_shows_the_figures_and_markup_in_a_prompt_as_text(copy, tmp_pa
     page, figures = Page(shown.stdout), json.loads((job.folder / "evaluation.json").read_text())
     assert MARKUP in page.text and not {"script", "img", "link"} & set(page.tags)
     assert re.search(f'id="acceptance">{figures["acceptance_length"]:.2f}<', shown.stdout)
-    assert page.text.index("Serve draft") < page.text.index("vllm serve") and "prompts.jsonl" in page.text
+    assert (
+        page.text.index("the only ranked draft") < page.text.index("vllm serve")
+        and "prompts.jsonl" in page.text
+    )
     assert page.tags.count("svg") == 4 and "vllm serve" in page.text
 
 
@@ -56,6 +60,11 @@ def test_control_characters_of_a_prompt_are_spelled_out(copy, tmp_path):
     html = (job.folder / "report.html").read_text()
     assert r"<b>\x1b[2J\x07\u202e" in Page(html).text and not set("\x1b\x07\u202e") & set(html)
     assert Page(html).tags.count("svg") == 4 and "<tr" not in Page(html).text
+
+
+def test_the_labels_of_a_nearly_flat_curve_differ():
+    chart = line_chart("", {"": [(1, 1.001), (2, 1.007)]}, lowest=1)
+    assert [label for _, label in chart.y_ticks] == ["1", "1.002", "1.004", "1.006", "1.008"]
 
 
 def test_a_character_that_spans_tokens_stays_whole_in_an_example():

@@ -74,12 +74,13 @@ def test_a_moved_folder_retrains_without_model_data_or_engine(job, llama, tmp_pa
     data.unlink()
     first_draft, loads = (job.folder / "draft").resolve(), loads_of(job.folder)
     assert job.run("train.max_steps=2") == ["train", "export", "evaluate"]
-    assert "train runs again, since train.max_steps changed from None to 2" in caplog.text
+    assert "train runs again, since train.max_steps changed from null to 2." in caplog.text
+    assert "export runs again, since the trained weights changed." in caplog.text
     assert loads_of(job.folder) == loads and "Attached" not in caplog.text
 
     status, listed = command("clean", job.folder, "--yes")
     assert status == 0 and first_draft.exists() and len(list(job.folder.glob("checkpoints/*"))) == 1
-    assert "a training with train.max_steps=None" in listed.partition("Superseded:")[2]
+    assert "a training with train.max_steps=null" in listed.partition("Superseded:")[2]
     assert job.run("train.max_steps=2") == []
 
 
@@ -95,7 +96,7 @@ def test_more_samples_and_a_changed_file_reuse_the_shards(job, tmp_path, caplog)
     data.write_text(data.read_text() + json.dumps({"prompt": "One more."}))
     assert job.run(f"data.path={data}") == ["prepare", "extract"]
     assert len(job.shard_files().items() - before.items()) == 1
-    assert "contents" in caplog.text
+    assert f"to {data}." in caplog.text and "contents" not in caplog.text
 
 
 def test_new_evaluation_prompts_need_no_retraining(job, tmp_path):

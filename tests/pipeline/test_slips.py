@@ -59,7 +59,7 @@ def job(halfway, tmp_path):
         ("data.temperature=6", "data.temperature=0.6", True),
         ("data.temperature=0", "data.temperature=0.6", True),
         ("data.responses=keep", "data.responses=generate", True),
-        ("model.layer_ids=[1,4,5]", "model.layer_ids=[2,4,5]", True),
+        ("model.layer_ids=[1,4,5]", "model.layer_ids=null", True),
         ("data.max_length=100", "data.max_length=128", True),
         ("data.max_samples=42", "data.max_samples=40", False),
         ("train.lr=3e-2", "train.lr=0.003", False),
@@ -77,6 +77,12 @@ def test_a_slip_is_named_with_its_cost_and_the_way_back(job, slip, back, extract
     assert slips(job, slip, back) == []
 
 
+def test_a_recipe_is_one_slip_and_not_a_list_of_its_settings(job, finished):
+    [warning] = slips(job, "+recipe=finetune", f"model.public_draft={finished.folder / 'draft'}")
+    assert "because +recipe=finetune was added. " in warning
+    assert warning.endswith("repeat the command without +recipe=finetune.")
+
+
 def test_a_changed_file_is_a_slip_and_what_decides_nothing_is_none(job, tmp_path):
     data = tiny.save_conversations(tmp_path / "moved.jsonl", 120)
     assert slips(job, f"data.path={data}", "engine.concurrency=3", "evaluate.max_samples=2") == []
@@ -88,7 +94,9 @@ def test_a_changed_file_is_a_slip_and_what_decides_nothing_is_none(job, tmp_path
     at = job.artifacts()
     save_job(at.training_folder, job_of(at))  # as its next start would
     tiny.save_conversations(data, 120, seed=1)
-    assert "put back what data.path held" in slips(job)[0]
+    assert re.search(
+        f"the contents of {data} changed.*restore {data}, and repeat the command.$", slips(job)[0]
+    )
 
 
 def test_extraction_alone_is_work_too_and_finished_work_is_not_left_behind(job, copy):

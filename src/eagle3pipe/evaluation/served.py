@@ -148,9 +148,9 @@ def _runs(accepted: list[int], length: int) -> list[int]:
 
 
 def _doubts(agreement: dict[str, Any]) -> list[str]:
-    found = "no draft could be compared"
+    found = "no proposal could be compared"
     if count := agreement["drafts"]:
-        found = f"{agreement['rate']:.1%} of {count:,} drafts were accepted as the replay says"
+        found = f"{agreement['rate']:.1%} of {count:,} proposals were accepted as in the replay"
     if agreement["verdict"] == "disagrees":
         return [
             f"THE SERVED DRAFT DISAGREES WITH THE REPLAY: only {found}. Trust the served figure. vLLM gives "
@@ -179,7 +179,7 @@ def _gap(served: Runs, replayed: list[Replayed], draft_tokens: int) -> list[str]
         return []
     return [
         f"The served acceptance length differs from the replay's by {found['difference']:+.3f} (95%: "
-        f"{low:+.3f} to {high:+.3f}), although single greedy drafts agree. With the draft, vLLM writes other "
+        f"{low:+.3f} to {high:+.3f}), although single greedy proposals agree. With the draft, vLLM writes other "
         f"answers than the target did in extraction: check {_TO_CHECK}"
     ]
 

@@ -9,16 +9,20 @@ _WORTHWHILE = 1.05  # a draft also takes memory from the cache, and timings scat
 
 StepCosts = Mapping[int, Mapping[int, float]]  # in steps without a draft: by streams, then by draft tokens
 
+# Where no costs are known: each draft token adds a pass of the draft, and a token for the target to check.
+# A twentieth of a step is a generous guess; the presets' reported costs are three times that or more.
+_LEAST_COSTS: StepCosts = {1: {1: 1.05}}
+
 
 def step_cost(known: Mapping[int, float], draft_tokens: int) -> float:
-    """On straight lines through the known costs, from 1 for no draft token and on beyond the last."""
+    """Interpolated linearly between the known costs, and extrapolated beyond. No draft token costs 1."""
     counts, costs = zip((0, 1.0), *sorted(known.items()), strict=True)
     slope = max((costs[-1] - costs[-2]) / (counts[-1] - counts[-2]), 0)
     return float(np.interp(draft_tokens, counts, costs)) + slope * max(draft_tokens - counts[-1], 0)
 
 
 def advise(costs: StepCosts, figures: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """By streams: the speed-up with the draft tokens of the figures, and the best number, if any helps."""
+    """By streams: the speed-up as measured, and the best number of draft tokens, if any number helps."""
     chosen = figures["draft_tokens"]
     lengths = {
         int(count): each["acceptance_length"] for count, each in figures.get("by_draft_tokens", {}).items()
@@ -51,3 +55,9 @@ def speed_of(figures: Mapping[str, Any], given: StepCosts | None) -> dict[str, A
     advice = advise(costs or given or {}, figures)
     by_streams = {streams: rates.get(streams, {}) | row for streams, row in advice.items()}
     return {"estimate": not rates, "by_streams": by_streams} if advice else None
+
+
+def may_pay(figures: Mapping[str, Any], given: StepCosts | None) -> bool:
+    """Whether the draft can make serving faster, at any number of streams and of draft tokens."""
+    speed = speed_of(figures, given or _LEAST_COSTS)
+    return speed is not None and any(row["recommended_draft_tokens"] for row in speed["by_streams"].values())

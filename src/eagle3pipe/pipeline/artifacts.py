@@ -72,7 +72,7 @@ def given_drafts(settings: Settings, named: Sequence[str]) -> list[GivenDraft]:
 
 
 def answers_id(split: Split) -> str:
-    """Of its prompts and of how they are answered. Drafts that were measured on the same can be compared."""
+    """An id of its prompts and of how they are answered. Only scores with the same id can be compared."""
     return fingerprint([split.answers.path.name, sorted(split.ids)])
 
 
@@ -126,7 +126,7 @@ class Artifacts:
         return all(map(SampleSet.exists, self.sample_sets.values()))
 
     def hash_again(self) -> None:
-        """The user's files, for samples that are yet to be prepared."""
+        """Forget all that depends on the user's files, so that they are hashed again."""
         for name in (
             "sample_inputs",
             "prompt_inputs",
@@ -219,7 +219,7 @@ class Artifacts:
         return {f"data.{name}": value for name, value in hide_in(values).items()}
 
     def under_the_old_limit(self, purpose: str) -> Split | None:
-        """Its samples as another data.max_length prepared them, to stand in until they are prepared anew."""
+        """The split as an earlier data.max_length prepared it, for the plan until prepare runs again."""
         inputs = self.store_inputs(purpose, self.settings.model.layer_ids)
         for limit in under_other_limits(self.root, inputs, self.target.max_positions):
             data = self.settings.data.model_copy(update={"max_length": limit})

@@ -8,15 +8,16 @@ from typing import Any
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import PARTIAL, discard, has_content, read_if_whole, remove
+from eagle3pipe.pipeline.changes import as_override
 from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTraining, count_answers
 from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.turns import turns_path
-from eagle3pipe.units import show_duration
+from eagle3pipe.units import counted, show_duration
 
-# The kinds that say too little of themselves, and the role of the one in use.
+# Folders that do not describe themselves: the role of the one in use, its stage, and what it holds.
 _PLAIN = {
     "samples": ("samples", "prepare", "prepared samples"),
     "target": ("target", "fetch", "a model's tokenizer, embedding and head"),
@@ -28,7 +29,7 @@ class Holding:
     path: Path
     what: str
     cost: str  # of making it again
-    kept: str = ""  # why it goes only when named
+    kept: str = ""  # why it is kept, unless the user names it
     in_use: bool = False  # by the latest settings
     needs: list[Path] = field(default_factory=list)
 
@@ -104,7 +105,9 @@ def _survey(stock: Inventory) -> Iterator[Holding]:
         )
         other = _other(store.inputs, stock) if store else ""
         cost = _time(count * stock.seconds_per_sample)
-        yield Holding(path, f"{count:,} answers{other}", cost, "generating them again gives other answers")
+        yield Holding(
+            path, f"{counted(count, 'answer')}{other}", cost, "generating them again gives other answers"
+        )
     yield from (_states(each, stock) for each in stock.stores)
     yield from (_training(each, stock) for each in stock.trainings)
     ranking = Ranking(stock.record)
@@ -117,7 +120,7 @@ def _survey(stock: Inventory) -> Iterator[Holding]:
     scored = {each.evaluation.folder: each.about["draft"] for each in ranking.scores}
     for path in stock.of("evaluations"):
         kept = f"it is a score of the draft {scored[path]}" if path in scored else ""
-        kept = kept or "it takes a model load" * any(path.glob("trial-*.json"))
+        kept = kept or "measuring it again takes a model load" * any(path.glob("trial-*.json"))
         yield Holding(path, "an evaluation", _time(stock.record.stages["evaluate"].seconds), kept)
     for path in stock.of("index"):
         if not (stock.root / "shards" / path.stem).exists():
@@ -140,7 +143,7 @@ def _states(store: StoredStates, stock: Inventory) -> Holding:
     for path in stock.of("target"):
         if (read_if_whole(path / "target.json") or {}).get("revision") == store.about.get("revision"):
             needs.append(path)
-    what = f"the states of about {store.samples:,} samples{_other(store.inputs, stock)}"
+    what = f"the states of about {counted(store.samples, 'sample')}{_other(store.inputs, stock)}"
     cost = _time(store.samples * stock.seconds_per_sample, "up to")  # a prefill is faster than generating
     return Holding(store.folder, what, cost, kept, needs=needs)
 
@@ -181,9 +184,9 @@ def _other(inputs: dict[str, Any], stock: Inventory) -> str:
         return " for evaluation"
     latest = stock.record.stages["extract"].inputs | stock.record.stages["train"].inputs
     other = [
-        f"{name}={value}"
+        as_override(name, value)
         for name, value in inputs.items()
-        if "." in name and value != latest.get(name, value)
+        if "." in name and not name.endswith(" contents") and value != latest.get(name, value)
     ]
     return f" with {' '.join(other)}" if other else ""
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -30,8 +31,10 @@ from eagle3pipe.pipeline.optional_baseline import BASELINE_TROUBLES, warn_of_abs
 from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
 from eagle3pipe.pipeline.ranking import Ranking, Score, lead_of
 from eagle3pipe.pipeline.stage import Stage
+from eagle3pipe.settings import Settings
 from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
 from eagle3pipe.store.record import RunRecord
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.split import Split
 from eagle3pipe.training.tracking import log_evaluation
@@ -87,8 +90,33 @@ def _is_replayed(measurement: Measurement) -> bool:
     return all(map(read_if_whole, (measurement.stored.replayed, measurement.stored.depths)))
 
 
+def sources_of(samples: SampleSet, settings: Settings) -> dict[str, str]:
+    """As `SampleSet.sources`, but the files of one entry of data.mix count as one source."""
+    names, labelled = samples.sources(), samples.labels()
+    entries = [] if settings.evaluate.path else [each.path for each in settings.data.mix]
+    for sample in samples if entries else []:
+        if sample.id not in labelled and sample.source not in entries:
+            holders = (each for each in entries if _holds(each, Path(sample.source)))
+            names[sample.id] = next(holders, names[sample.id])
+    return names
+
+
+def _holds(entry: str, file: Path) -> bool:
+    """Whether a folder or a glob covers the file. By name alone, since the data may be gone."""
+    path = Path(entry).expanduser()
+    patterns = str(path), str(path).replace("**/", "")  # which also stands for no folder
+    return file != path and any(
+        each == path or fnmatchcase(str(each), pattern)
+        for each in (file, *file.parents)
+        for pattern in patterns
+    )
+
+
 def write_down_first_release(record: RunRecord) -> None:
-    """Its drafts and scores can be told only by their trainings and by the latest inputs, which may go."""
+    """Give the first release's drafts and scores records of their own.
+
+    Until then they are known only through their trainings and run.json, which `clean` or this run may change.
+    """
     ranking = Ranking(record)
     for name, origin in ranking.origins.items():
         if origin.target:
@@ -198,7 +226,7 @@ class Evaluate(Stage):
         write_json(measurement.stored.served, served)
 
     def _without_draft(self) -> Path:
-        """All drafts share what the target did alone, which saves a load for each."""
+        """Where the timing of the target alone is kept. All drafts share it, which saves a load for each."""
         return StoredEvaluation.of(
             self.at.root, evaluation_id_inputs(None, answers_id(self.at.evaluation), None)
         ).folder
@@ -208,7 +236,9 @@ class Evaluate(Stage):
         ours = every[0].score()
         figures = dict(ours.figures)
         if answers := load_replayed(ours.evaluation.depths):
-            figures["by_source"] = by_source(answers, every[0].split.samples.sources(), evaluate.draft_tokens)
+            figures["by_source"] = by_source(
+                answers, sources_of(every[0].split.samples, self.settings), evaluate.draft_tokens
+            )
         if evaluate.baseline and _is_replayed(every[-1]):
             theirs = every[-1].score()
             own = {name: theirs.figures[name] for name in ("acceptance_length", "confidence_interval")}

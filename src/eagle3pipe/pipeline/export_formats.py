@@ -36,7 +36,7 @@ class ExportFormat(ABC):
     def facts(self) -> Facts: ...
 
     def library(self) -> str | None:
-        """That loads the export."""
+        """The library that loads the export, for the card's `library_name`."""
         return None
 
 
@@ -52,7 +52,7 @@ class VllmFormat(ExportFormat):
 
     def facts(self) -> Facts:
         oldest = kind_reading(self.draft.config).oldest_vllm(self.draft.shape(self.target))
-        return {"oldest vLLM": f"{oldest} by its source; the oldest that has been run is {_OLDEST_RUN}"}
+        return {"oldest vLLM": f"{oldest}, judged by vLLM's source code; the oldest tested is {_OLDEST_RUN}"}
 
     def library(self) -> str | None:
         library = kind_reading(self.draft.config).library
@@ -70,9 +70,7 @@ class SglangFormat(ExportFormat):
         return sglang_command(settings, self.target, folder, shape.uses_mla, shape.window)
 
     def facts(self) -> Facts:
-        return {
-            "SGLang": f"{SGLANG_VERSION} by its source and its draft classes; its server has not been run"
-        }
+        return {"SGLang": f"{SGLANG_VERSION}, tested with its draft classes; its server has not been run"}
 
 
 EXPORT_FORMATS: dict[str, type[ExportFormat]] = {"vllm": VllmFormat, "sglang": SglangFormat}

@@ -12,11 +12,12 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.export_formats import EXPORT_FORMATS, ExportFormat
 from eagle3pipe.pipeline.ranking import Contender, Ranking, lead_of
-from eagle3pipe.pipeline.report.verdict import describe_measurement, served_doubts
+from eagle3pipe.pipeline.report.verdict import describe_measurement, served_doubts, too_slow
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import read_header
+from eagle3pipe.units import counted
 
 _CARD = "README.md"
 
@@ -40,14 +41,18 @@ def hand_on(run_dir: Path, destination: Path, name: str | None, format_name: str
     command = export.command(settings, destination)  # first, since it may refuse
     write_copy(destination, {_CARD: _card(export, chosen, ranking, settings).encode()} | export.contents())
     said = [f"Exported {ranking.title(chosen)} to {destination}.", *served_doubts(chosen)]
+    if slow := too_slow(chosen, ranking):
+        said.append(f"Serving it is not recommended: it {slow}.")
     if not name and (unranked := len(ranking.contenders) - len(ranking.ranked)) and ranking.ranked:
-        said.append(f"Drafts that are not ranked: {unranked}. `eagle3pipe drafts` says why.")
+        said.append(
+            f"{counted(unranked, 'draft is', 'drafts are')} not ranked; `eagle3pipe drafts` says why."
+        )
     if target.local and target.path in (destination / CONFIG_FILE).read_text():
         said.append(f"Its {CONFIG_FILE} names the target by its local path, from which speculators loads it.")
     shape, served = export.draft.shape(target), served_length(settings, target)
     if warning := overreach(shape, chosen.origin.trained_length, served):
         said.append(" ".join(warning))
-    return [*said, f"Serve it: {command}"]
+    return [*said, f"{'To try it anyway' if slow else 'Serve it'}: {command}"]
 
 
 def _best(ranking: Ranking, run_dir: Path) -> Contender:
@@ -108,20 +113,21 @@ def _scores(chosen: Contender, ranking: Ranking) -> str:
     }
     rows |= {f"draft tokens: {label}": each for label, each in figures.get("by_draft_tokens", {}).items()}
     text = "\n## Acceptance length\n\n"
-    text += f"Tokens for each pass of the target, replayed on {describe_measurement(figures)}.\n"
+    text += (
+        "The mean number of tokens that one pass of the target yields with this draft; without a draft it "
+        f"is 1. It was measured by replaying the target's answers: {describe_measurement(figures)}.\n"
+    )
     text += "".join(f"{doubt}\n" for doubt in served_doubts(chosen))
     if chosen.is_flattered:
         text += "These weights were chosen on the same prompts, which flatters the figures a little.\n"
     for other in ranking.ranked if chosen.ranked else []:
         if other.name == ranking.baseline != chosen.name and other.score:
-            lead, name = (
-                lead_of(score, other.score),
-                f"`{other.origin.source}`" if other.origin.commit else "draft",
-            )
+            lead = lead_of(score, other.score)
+            low, high = lead["difference_interval"]
+            name = f"`{other.origin.source}`" if other.origin.commit else "draft"
             text += (
-                "The baseline {} has {:.3f}; the difference is {:+.3f} (95%: {:+.3f} to {:+.3f}).\n".format(
-                    name, other.score.length, lead["difference"], *lead["difference_interval"]
-                )
+                f"The baseline {name} has {other.score.length:.3f}; the difference is "
+                f"{lead['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f}).\n"
             )
     text += "\n| | acceptance length | 95% interval | prompts |\n| --- | --- | --- | --- |\n"
     for label, each in rows.items():

@@ -12,6 +12,7 @@ from eagle3pipe.files import size_of
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.progress import track
 from eagle3pipe.samples import Tokens
+from eagle3pipe.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +77,10 @@ def import_hidden_states(run: Run, states: Path) -> tuple[int, int]:
     for problem in problems[:_SHOWN]:
         log.warning("Left out %s.", problem)
     if len(problems) > _SHOWN:
-        log.warning("Left out %d more files.", len(problems) - _SHOWN)
+        log.warning("Left out %s.", counted(len(problems) - _SHOWN, "more file"))
     if (unused := sum(1 for _ in states.glob("hs_*.safetensors")) - len(split.samples)) > 0:
         log.warning(
-            "%d files belong to no sample: their rows were rejected, duplicates, or beyond data.max_samples.",
-            unused,
+            "%s to no sample. Such rows were rejected, duplicates, or beyond data.max_samples.",
+            counted(unused, "file belongs", "files belong"),
         )
     return len(split.ids) - len(new) + taken, len(new) - taken

@@ -75,7 +75,7 @@ class StoredStates:
 
     @cached_property
     def samples(self) -> int:
-        """That it has held, by a few of its records."""
+        """How many it has ever held, estimated from a few of its records."""
         if not (some := self.some_shards):
             return 0
         shards = len(ShardStore.open(self.folder).listing())
@@ -102,7 +102,7 @@ class Inventory:
         return [path for path in found if path.suffix in ("", ".sqlite", ".npz")]
 
     def was_trained_on(self, store: StoredStates) -> bool:
-        """To its newest shard: a store goes on growing after a pilot run has finished on its first ones."""
+        """Whether a finished training used its newest shard. A store may grow after a small trial run."""
         newest = [each for shard in store.some_shards[-1:] for each in shard.sample_ids]
         users = (each for each in self.trainings if each.cursor.finished and store.folder.name in each.stores)
         return any(not newest or each.has_used_any(newest) for each in users)

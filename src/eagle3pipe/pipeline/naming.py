@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def with_drafts(settings: Settings, named: Sequence[str] = ()) -> Settings:
-    """A draft can only learn from, and be measured on, the layers that it was made for.
+    """Fill in the starting draft, the baseline, and the layers that those drafts were made for.
 
     Refuses one that does not fit the target. With `named` drafts nothing is trained, and the first decides.
     """
@@ -114,7 +114,7 @@ def _pinned(source: str, run_dir: Path, setting: str) -> str:
 
 
 def _started_from(source: str, run_dir: Path) -> str | None:
-    """The draft that the first release last took the link for. It noted only the digest."""
+    """The draft that the link pointed to when the first release read it, found by the digest it noted."""
     digest = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {}).get(source, {}).get("digest")
     drafts = [
         path.parent for path in run_dir.glob("drafts/*/config.json") if digest and not path.parent.suffix

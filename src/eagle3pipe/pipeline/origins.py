@@ -1,5 +1,6 @@
 """`origins/<name>.json`: where each draft of a run folder came from. It outlives the training's folder."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from eagle3pipe.drafts.card import Facts, training_facts
 from eagle3pipe.drafts.given import RECORD_FILE, GivenDraft
 from eagle3pipe.drafts.layer_ids import read_layer_ids
+from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.inventory import StoredTraining
 from eagle3pipe.settings.data import DataSettings
@@ -21,7 +23,7 @@ from eagle3pipe.settings.inputs import (
     TOKENIZING,
     WARM_SHAPE,
 )
-from eagle3pipe.store.job import load_job
+from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.trained_length import trained_length
 from eagle3pipe.target.facts import Target
@@ -42,7 +44,9 @@ class DraftOrigin:
     # Of a draft that was trained here:
     settings: dict[str, Any] = field(default_factory=dict)  # that decided it, by dotted name
     started_from: str | None = None  # a draft of this folder by its name, or another as it was given
-    chosen_on: list[str] = field(default_factory=list)  # the prompts on which its weights were the best
+    chosen_on: list[str] = field(
+        default_factory=list
+    )  # the prompts on which its checkpoint was chosen as the best
     facts: Facts = field(default_factory=dict)
     trained_length: int | None = None  # of its samples, in tokens; not known of a warm start
     # Of one that was only measured:
@@ -64,7 +68,7 @@ def write_origin(run_dir: Path, name: str, origin: DraftOrigin) -> None:
 
 
 def own_name(source: str, run_dir: Path) -> str | None:
-    """Of a draft that was trained in this run folder."""
+    """The name of the draft at `source`, if it was trained in this run folder."""
     folder = Path(source).expanduser().resolve()
     return folder.name if folder.parent == (run_dir / "drafts").resolve() else None
 
@@ -88,15 +92,15 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Draft
     }
     settings["model.layer_ids"] = read_layer_ids(config, target)  # also where they are the default
     store = ShardStore(training.folder / job["shards"], target.layout(None), {})
-    narrow = any(shard.dtype == "fp8" for shard in store.some_shards())  # they may be older than the setting
-    settings["shards.dtype"] = "fp8" if narrow else "bfloat16"
+    fp8 = any(shard.dtype == "fp8" for shard in store.some_shards())  # they may be older than the setting
+    settings["shards.dtype"] = "fp8" if fp8 else "bfloat16"
     data = DataSettings(**sections["data"])
     if data.general:
         settings["data.general_path"] = data.general_path
     else:
         settings["data.general_share"] = 0.0
     if settings["train.lr"] is None:
-        settings["train.lr"] = float(f"{load_job(training.folder).train.peak_lr(target.hidden_size):.3g}")
+        settings["train.lr"] = _default_lr(settings, target)
     facts = training_facts(training.folder, target) | {"data": _describe_data(data, run_dir)}
     known = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
     if commit := known.get(start, {}).get("commit"):
@@ -109,8 +113,25 @@ def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> Draft
     return DraftOrigin(config, target.folder.name, settings, start, job["validation_ids"], facts, length)
 
 
+def chosen_settings(origin: DraftOrigin, run_dir: Path) -> dict[str, Any]:
+    """Its settings, with a learning rate that is the default as null, as the user left it."""
+    with suppress(OSError, Refusal):  # its target has been cleaned away
+        if origin.settings and origin.target:
+            target = stored_target(run_dir / "target" / origin.target)
+            if origin.settings["train.lr"] == _default_lr(origin.settings, target):
+                return origin.settings | {"train.lr": None}
+    return origin.settings
+
+
+def _default_lr(settings: dict[str, Any], target: Target) -> float:
+    train = TrainSettings(
+        optimizer=settings["train.optimizer"], finetune=bool(settings.get("train.finetune"))
+    )
+    return float(f"{train.peak_lr(target.hidden_size):.3g}")
+
+
 def _describe_data(data: DataSettings, run_dir: Path) -> str:
-    """Only a dataset on the hub is named."""
+    """For a card that may be published, so only a dataset on the hub is named."""
     on_hub = (read_if_whole(run_dir / "samples" / "sources.json") or {}).get("commits", {})
     paths = [source.path for source in (*data.sources, data.general) if source]
     names = dict.fromkeys(

@@ -12,13 +12,19 @@ from eagle3pipe.drafts.kinds import kind_reading
 from eagle3pipe.drafts.stored import CONFIG_FILE
 from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.figures import Figures, load_replayed, paired
+from eagle3pipe.evaluation.speed import StepCosts
 from eagle3pipe.files import read_if_whole
 from eagle3pipe.hub import cache_folder
+from eagle3pipe.pipeline.changes import FINETUNE, INIT_FROM, as_override, changed_by_user
 from eagle3pipe.pipeline.inventory import Inventory
-from eagle3pipe.pipeline.origins import DraftOrigin, origin_of_trained, read_origin
-from eagle3pipe.pipeline.slips import typed
+from eagle3pipe.pipeline.origins import DraftOrigin, chosen_settings, origin_of_trained, read_origin
+from eagle3pipe.settings.hardware import HardwareSettings
 from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
 from eagle3pipe.store.record import RunRecord
+from eagle3pipe.units import counted
+
+_NAMED_DIFFERENCES = 3  # in the title of a draft
+_LONGEST_OVERRIDE = 60  # characters; a longer one is named there without its value
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,11 @@ class Score:
     def time(self) -> float:
         return self.evaluation.replayed.stat().st_mtime
 
+    @property
+    def prompts(self) -> set[str]:
+        """By sample id. Empty for a score of the first release."""
+        return {each.sample_id for each in load_replayed(self.evaluation.depths) or []}
+
     def is_like(self, other: "Score") -> bool:
         """The same answers and draft tokens. The first release knew answers only by their states."""
         same = any(self.about[key] and self.about[key] == other.about[key] for key in ("answers", "states"))
@@ -42,7 +53,7 @@ class Score:
 
 
 def lead_of(ours: Score, theirs: Score) -> Figures:
-    """Prompt by prompt; or, for a figure of the first release, from the two intervals."""
+    """By how much ours is ahead, prompt by prompt. The first release kept only intervals to compare."""
     first, second = load_replayed(ours.evaluation.depths), load_replayed(theirs.evaluation.depths)
     if first and second:
         return paired(first, second, ours.figures["draft_tokens"])
@@ -71,8 +82,7 @@ class Contender:
     @property
     def is_flattered(self) -> bool:
         """Whether its weights were chosen on prompts that it is scored on."""
-        answers = load_replayed(self.score.evaluation.depths) if self.score else None
-        return not set(self.origin.chosen_on).isdisjoint(each.sample_id for each in answers or [])
+        return self.score is not None and not self.score.prompts.isdisjoint(self.origin.chosen_on)
 
 
 class Ranking:
@@ -199,24 +209,61 @@ class Ranking:
             if any(other.get(name, value) != value for other in trained)
         }
 
+    def _choices(self, contender: Contender) -> dict[str, Any]:
+        """What the user set differently for it than for another draft. Derived values are left out."""
+        own = chosen_settings(contender.origin, self._root)
+        changes = [
+            changed_by_user(chosen_settings(other, self._root), own, own) for other in self.origins.values()
+        ]
+        found = {name: value for each in changes for name, (_, value) in each.items()}
+        return {name: value for name, value in found.items() if value or name not in (FINETUNE, INIT_FROM)}
+
     def overrides(self, contender: Contender) -> str:
-        return " ".join(f"{name}={typed(value)}" for name, value in self.differing(contender).items())
+        return " ".join(as_override(*each) for each in self._choices(contender).items())
 
     def title(self, contender: Contender) -> str:
-        name = contender.origin.source or f"draft {contender.name}"
+        """Short enough for a sentence. `overrides` has the whole list."""
+        origin = contender.origin
+        name = origin.source or f"draft {contender.name}"
         if contender.name == self.baseline:
             return f"the baseline, {name}"
-        return f"{name} ({overrides})" if (overrides := self.overrides(contender)) else name
+        choices = [
+            text if len(text := as_override(setting, value)) <= _LONGEST_OVERRIDE else f"its own {setting}"
+            for setting, value in self._choices(contender).items()
+            if setting not in (FINETUNE, INIT_FROM)
+        ]
+        if origin.started_from:
+            how = "fine-tuned" if origin.settings.get(FINETUNE) else "started"
+            choices.insert(0, f"{how} from {origin.started_from}")
+        more = f" and {hidden} more" if (hidden := len(choices) - _NAMED_DIFFERENCES) > 0 else ""
+        return f"{name} ({', '.join(choices[:_NAMED_DIFFERENCES])}{more})" if choices else name
 
     def marks(self, contender: Contender) -> list[str]:
-        unranked = "on other prompts, so not ranked" if contender.score else "not measured"
         marks = {
             "best": contender in self.ranked[:1],
             "baseline": contender.name == self.baseline,
             "its folder is gone or has changed": contender.is_gone,
-            unranked: not (contender.ranked or contender.is_gone),
         }
-        return [mark for mark, holds in marks.items() if holds]
+        unranked = [] if contender.ranked or contender.is_gone else [self._why_unranked(contender.score)]
+        return [mark for mark, holds in marks.items() if holds] + unranked
+
+    def _why_unranked(self, score: Score | None) -> str:
+        if score is None or self.latest is None:
+            return "not measured"
+        if (count := score.figures["draft_tokens"]) != self.latest.figures["draft_tokens"]:
+            return f"not ranked: measured with {counted(count, 'draft token')}"
+        ours, theirs = score.prompts, self.latest.prompts
+        if not (ours and theirs):
+            return "not ranked: measured on other prompts or answers"
+        if ours != theirs:
+            return "not ranked: measured on other prompts"
+        return "not ranked: the same prompts, answered with other settings"
+
+    @cached_property
+    def step_costs(self) -> StepCosts | None:
+        """`hardware.step_costs` of the folder's last command."""
+        hardware = (read_if_whole(self._root / "settings.json") or {}).get("hardware", {})
+        return HardwareSettings(step_costs=hardware.get("step_costs")).step_costs
 
     def as_json(self) -> list[dict[str, Any]]:
         return [

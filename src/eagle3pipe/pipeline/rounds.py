@@ -14,7 +14,7 @@ from eagle3pipe.store.checkpoints import Position, read_position
 from eagle3pipe.store.ids import Places
 from eagle3pipe.store.rounds import Round, count_published, publish_round, read_round, round_path
 from eagle3pipe.store.split import Split
-from eagle3pipe.units import show_bytes
+from eagle3pipe.units import counted, show_bytes
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Rounds:
         )
 
     def advance(self, engines: Engines) -> bool:
-        """Up to the next round. Returns whether anything came of it, so that more may be possible."""
+        """Extract and retire until the next round is published. Returns whether another call may do more."""
         training, evaluation, set_aside = self.training, self.evaluation, len(self.training.set_aside())
         visited: list[Purpose] = []
         while True:
@@ -94,9 +94,9 @@ class Rounds:
             split.index.save()
         if self.rules.budget is not None:
             log.info(
-                "Round %d is ready: %d samples of epoch %d.",
+                "Round %d is ready: %s of epoch %d.",
                 round_.index + 1,
-                len(round_.samples),
+                counted(len(round_.samples), "sample"),
                 round_.epoch + 1,
             )
 
@@ -127,7 +127,7 @@ class Rounds:
 
 
 def _stock(split: Split, sized: int | None) -> Stock:
-    """With the sizes of so many of the unrecorded samples. Without a budget, none is needed."""
+    """`sized` is how many of the samples still to extract get their size worked out; None is all."""
     ledger, usable = split.index.ledger(), split.usable()
     if sized != 0:
         ledger = ledger.as_rebuilt_in(split.store.layout)

@@ -9,13 +9,14 @@ from functools import cached_property, partial
 from eagle3pipe.errors import CardsTaken, Explained, Lacking, Refusal, Stalled
 from eagle3pipe.extraction.answer_urls import have_answers_written
 from eagle3pipe.extraction.plain_engine import answer_first
-from eagle3pipe.files import write_json
+from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.hub import HubTrouble, patiently
-from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
+from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.cleaning import superseded
 from eagle3pipe.pipeline.explaining import explaining
 from eagle3pipe.pipeline.naming import with_drafts
 from eagle3pipe.pipeline.preflighting import case_of, mend_for_the_plan, require_passed
+from eagle3pipe.pipeline.reruns import SETTINGS, note_missing_settings, reasons_to_rerun, settings_to_note
 from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.slips import slips
 from eagle3pipe.pipeline.stage import Stage
@@ -53,19 +54,22 @@ class Run:
         self._patience = settings.retries.get("preflight", 0), settings.retry_delay
         self.settings = settings = patiently(partial(with_drafts, settings, named), *self._patience)
         if not named:
-            warn_of_general_prompts(settings)
-        self._unprepared: list[StageName] = []  # what preflight planned for before the samples were there
-        self._tidied: set[StageName] = set()  # just now, for preflight
-        self._put_off = False  # preflight's trials on the GPUs, which the user's server held
-        self._answered = False  # by that server, since the last look at the GPUs
+            _warn_of_general_prompts(settings)
+        self._unprepared: list[StageName] = []  # the stages that preflight planned from the first rows alone
+        self._tidied: set[StageName] = set()  # stages that need no further `tidy` before they begin
+        self._put_off = False  # preflight skipped its GPU trials, because the user's server held the GPUs
+        self._answered = False  # that server has written answers since the GPUs were last checked
         self.record = record
         self.on_stall: Callable[[Stalled], None] = lambda _: None
         self.artifacts = Artifacts(settings, named)
         self.stage_names = stages[: stages.index(settings.until) + 1]
         self._stages = {name: STAGE_TYPES[name](self.artifacts) for name in stages[1:]}
         self.entries = dict(record.stages)
-        if named and record.artifact("shards"):  # `status` and `clean` go on telling of the folder's training
+        if named and record.artifact(
+            "shards"
+        ):  # `status` and `clean` must keep showing the folder's training
             self.entries |= {name: StageRecord() for name in ("prepare", "fetch", "extract")}
+        note_missing_settings(record, read_if_whole(record.folder / "settings.json") or {})
         write_json(
             record.folder / "settings.json",
             hide_in(settings.model_dump(mode="json")) | {KEEPS_DEFAULTS: True},
@@ -168,7 +172,7 @@ class Run:
         return answered or not done
 
     def _have_answers_written(self) -> bool:
-        """By the user's servers, which may hold the very GPUs. Returns whether any were missing."""
+        """Ask the servers of engine.answer_urls for the missing answers. Returns whether there were any."""
         if not self.settings.engine.answer_urls:
             return False
         with self._watched("extract"):
@@ -181,7 +185,7 @@ class Run:
 
     def _check_cards(self) -> None:
         """Now that the answers are there: end the run if the GPUs are taken, or else do what was put off."""
-        remaining = [name for name in self.remaining_stages(self.foresee()) if name in self.stage_names]
+        remaining = self._still_to_run()
         require_free_cards(self._case(remaining))
         if self._put_off and remaining:
             log.info("preflight: the GPUs are free, so it now runs the checks that it put off")
@@ -217,12 +221,13 @@ class Run:
         if name not in self._tidied:
             stage.tidy()
         self._tidied.discard(name)
-        inputs = hide_in(stage.inputs())
+        inputs = hide_in(stage.inputs()) | {SETTINGS: settings_to_note(name, self.artifacts)}
         done = stage.done()
-        if inputs != entry.inputs:
-            if entry.inputs and not done:
-                log.info("%s runs again, since %s.", name, _changes(entry.inputs, inputs))
-            entry.inputs, entry.seconds = inputs, 0.0
+        if inputs != entry.inputs | {SETTINGS: inputs[SETTINGS]}:
+            entry.seconds = 0.0
+        if not done and (reasons := reasons_to_rerun(name, entry.inputs, inputs)):
+            log.info("%s runs again, since %s.", name, " and ".join(reasons))
+        entry.inputs = inputs
         self.note_artifacts(name)
         return done
 
@@ -255,15 +260,20 @@ class Run:
             stage.work()
 
     def _answer_first(self) -> None:
-        """On a plain server of our own, if the plan has chosen that way."""
+        """Generate the answers on a plain vLLM before the engine loads, if the plan finds that quicker."""
         at = self.artifacts
-        if self.settings.engine.backend == "vllm" and lack_answers(at.to_answer):
-            remaining = self.remaining_stages(self.foresee())
-            if answers_first(self._case([name for name in remaining if name in self.stage_names])):
-                answer_first(self.settings, at.target, at.to_answer, at.next_prompt)
+        if (
+            self.settings.engine.backend == "vllm"
+            and lack_answers(at.to_answer)
+            and answers_first(self._case(self._still_to_run()))
+        ):
+            answer_first(self.settings, at.target, at.to_answer, at.next_prompt)
+
+    def _still_to_run(self) -> list[StageName]:
+        return [name for name in self.remaining_stages(self.foresee()) if name in self.stage_names]
 
     def note_artifacts(self, name: StageName) -> None:
-        """Make them the stage's current ones, for `status` and `clean`."""
+        """Record the stage's outputs as its current ones, for `status` and `clean`."""
         outputs = self._stages[name].outputs().items()
         self.entries[name].artifacts = {
             role: str(path.relative_to(self.record.folder)) for role, path in outputs
@@ -278,7 +288,7 @@ class Run:
         return [name for name in done if not done[name] or (name == "extract" and later)]
 
     def foresee(self) -> dict[StageName, bool]:
-        """Whether each stage is done. What follows a stage that decides its inputs cannot be known to be."""
+        """Whether each stage is done. One whose inputs have yet to be made counts as not done."""
         done: dict[StageName, bool] = {}
         for name, stage in self._stages.items():
             unknown = self._is_new or not done.get("prepare", True)
@@ -300,21 +310,10 @@ class Run:
         return case_of(self.artifacts.afresh() if "prepare" in remaining else self.artifacts, remaining)
 
 
-def warn_of_general_prompts(settings: Settings) -> None:
-    """Where data.general_share does not do what the user may expect of it."""
+def _warn_of_general_prompts(settings: Settings) -> None:
     data = settings.data
     if data.general_share and data.holds_general and not data.mix:
         log.warning(
             "The data is the general prompts alone, so none are added, and the draft learns nothing of your "
             "own traffic. Give your prompts as data.path."
         )
-
-
-def _changes(before: Inputs, now: Inputs) -> str:
-    def change(name: str) -> str:
-        old, new = before.get(name), now.get(name)
-        if any(isinstance(value, (str, list, dict)) and len(str(value)) >= 16 for value in (old, new)):
-            return f"{name} changed"
-        return f"{name} changed from {old} to {new}"
-
-    return " and ".join(change(name) for name in before | now if before.get(name) != now.get(name))

@@ -1,27 +1,41 @@
 """Unfinished work that a command would leave behind. One mistyped setting is enough for that."""
 
-import json
 from collections.abc import Iterator
-from typing import Any
 
 from eagle3pipe.files import fingerprint
-from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, training_inputs
+from eagle3pipe.pipeline.artifacts import Artifacts, training_inputs
+from eagle3pipe.pipeline.changes import (
+    CAUSES,
+    FINETUNE,
+    INIT_FROM,
+    OF_SAMPLES,
+    OF_STATES,
+    OF_TARGET,
+    OF_WEIGHTS,
+    RECIPE,
+    Changes,
+    Values,
+    as_override,
+    changed_by_user,
+    changed_files,
+    describe_changes,
+    values_of,
+)
 from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTraining, count_answers
+from eagle3pipe.pipeline.reruns import SETTINGS
 from eagle3pipe.redaction import hide_in
-from eagle3pipe.settings.inputs import GENERAL, NEUTRAL, READING, SAMPLES, TOKENIZING
 from eagle3pipe.store.answers import are_generated
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.units import show_duration
+from eagle3pipe.units import counted, show_duration
 
-Changes = dict[str, tuple[Any, Any]]  # by setting, then and now
+_COMPARED = (*OF_TARGET, *OF_SAMPLES, *OF_STATES, *OF_WEIGHTS, *CAUSES)
 
-_DECIDE_SAMPLES = [f"data.{name}" for name in ("path", "mix", *READING, *SAMPLES, *GENERAL)]
-_DECIDE_SAMPLES += [f"model.{name}" for name in TOKENIZING]
+_Found = tuple[Changes, list[str]]  # settings, and the paths whose contents changed
 
 
 def slips(at: Artifacts, record: RunRecord) -> list[str]:
-    """A warning for each such piece, until other work has outgrown it."""
+    """A warning for each unfinished training or extraction, until newer work has taken longer than it."""
     stock = Inventory(record)
     if not stock.stores or not at.trains:
         return []
@@ -37,7 +51,7 @@ class _Comparison:
         self._stores = {
             each.folder.name: each for each in stock.stores if each.inputs.get("for") == "training"
         }
-        self._settings = hide_in(at.settings.model_dump(mode="json"))
+        self._now = values_of(hide_in(at.settings.model_dump(mode="json")), _COMPARED)
 
     def warnings(self) -> Iterator[str]:
         stock, stores = self._stock, self._stores
@@ -88,89 +102,80 @@ class _Comparison:
     def _warning(
         self, training: StoredTraining | None, store: StoredStates | None, seconds: float
     ) -> Iterator[str]:
-        changes = (self._of_store(store) if store else {}) | (self._of_training(training) if training else {})
-        if not changes:  # its samples are being prepared again, from the same files
+        then = self._settings_of(training, store)
+        changes, files = self._of_store(store, then) if store else ({}, [])
+        reused = changes.keys() == {"data.max_length"} and not files
+        if training:
+            more, more_files = self._of_training(training, then)
+            changes, files = changes | more, files + more_files
+        if not changes and not files:  # its samples are being prepared again, from the same files
             return
         work = [f"a training at step {training.cursor.step:,}"] if training else []
-        work += [f"{self._samples(store):,} extracted samples"] if store else []
+        work += [counted(self._samples(store), "extracted sample")] if store else []
         cost = f", about {show_duration(max(seconds, 1))} of work" if seconds else ""
-        settings = {name: values for name, values in changes.items() if not name.endswith("contents")}
-        files = [name.removesuffix(" contents") for name in changes if name not in settings]
-        found = [
-            f"{name} was {typed(then)} and is now {typed(now)}" for name, (then, now) in settings.items()
-        ]
-        found += [f"what {name} holds has changed" for name in files]
-        overrides = " ".join(f"{name}={typed(then)}" for name, (then, _) in settings.items())
-        back = "".join(f"put back what {name} held, " for name in files) + "and repeat the command"
-        back += f" with {overrides}" if overrides else ""
-        reused = store and self._of_store(store).keys() == {"data.max_length"}
         kept = ", and the answers that neither limit cuts need only a prefill" if reused else ""
         yield (
             f"WARNING: this command leaves unfinished work behind: {' and '.join(work)}{cost}. That is "
-            f"because {'; '.join(found)}. Nothing is deleted{kept}. "
-            f"To go back, stop this run, {back}."
+            f"because {'; '.join(describe_changes(changes, files))}. Nothing is deleted{kept}. "
+            f"To go back, stop this run, {_way_back(changes, files)}."
         )
 
-    def _of_store(self, store: StoredStates) -> Changes:
-        then, now = store.inputs, self._store_inputs
-        changes, target = Changes(), self._at.target
-        if then["model"] != now["model"] and store.about["target"] != target.path:
-            changes["model.path"] = store.about["target"], self._at.settings.model.path
-        elif then["model"] != now["model"]:
-            name = "model.path contents" if target.local else "model.revision"
-            changes[name] = store.about["revision"], target.revision
+    def _settings_of(self, training: StoredTraining | None, store: StoredStates | None) -> Values:
+        """Those that the work was begun with, as far as they are still known."""
+        if training and (settings := training.job.get("settings")):
+            return values_of(settings, _COMPARED)
+        record = self._stock.record
+        if store and record.artifact("shards") == store.folder:
+            return dict(record.stages["extract"].inputs.get(SETTINGS, {}))
+        return {}
+
+    def _of_store(self, store: StoredStates, settings: Values) -> _Found:
+        """Its inputs tell which settings matter. They hold resolved values, so `settings` go before them."""
+        then, now, target = store.inputs, self._store_inputs, self._at.target
+        old, files = Values(), []
+        if then["model"] != now["model"]:
+            if store.about["target"] != target.path:
+                old["model.path"] = store.about["target"]
+            elif target.local:
+                files.append(self._now["model.path"])
+            else:
+                old["model.revision"] = store.about["revision"]
         if are_generated(then) != are_generated(now):
             responses = "generate" if are_generated(then) else "keep"
-            first_release = {"data.responses": responses, "data.general_share": 0.0}
-            before, after = store.about.get("responses", first_release), self._at.responses
-            changes |= {name: (value, after[name]) for name, value in before.items() if value != after[name]}
-        unused = (
-            ("data.top_p", "data.seed")
-            if 0 in (then.get("data.temperature"), now.get("data.temperature"))
-            else ()
-        )
-        return changes | {
-            name: (then[name], now[name])
+            old |= store.about.get("responses", {"data.responses": responses, "data.general_share": 0.0})
+        greedy = 0 in (then.get("data.temperature"), now.get("data.temperature"))
+        unused = ("data.top_p", "data.seed") if greedy else ()
+        old |= {
+            name: then[name]
             for name in then
             if "." in name and name in now and name not in unused and then[name] != now[name]
         }
+        return changed_by_user(self._now | old | settings, self._now, old), files
 
-    def _of_training(self, training: StoredTraining) -> Changes:
-        settings, then = self._at.settings, training.job.get("settings") or self._settings
-        own = training_inputs(settings.train, settings.draft, self._at.root)
-        names = [
-            name
-            for name in own | training.inputs
-            if "." in name and own.get(name) != training.inputs.get(name)
-        ]
-        changes = self._changed(then, names)
-        if "train.init_from contents" in names:
-            changes |= self._changed(then, ["train.init_from"]) or {"train.init_from contents": (None, None)}
-        if (
-            self._training is None
-            or self._at.training.ids.fingerprint != training.inputs["the training samples"]
-        ):
-            changes |= self._changed(then, _DECIDE_SAMPLES) or self._changed_files()
-        return changes
+    def _of_training(self, training: StoredTraining, then: Values) -> _Found:
+        at = self._at
+        own = training_inputs(at.settings.train, at.settings.draft, at.root)
+        same_start = own.get(f"{INIT_FROM} contents") == training.inputs.get(f"{INIT_FROM} contents")
+        names = [name for name in OF_WEIGHTS if own.get(name) != training.inputs.get(name)]
+        changes = changed_by_user(then, self._now, names + ([] if same_start else [INIT_FROM]))
+        files = changed_files(training.inputs, own, self._now, changes)
+        if self._training is None or at.training.ids.fingerprint != training.inputs["the training samples"]:
+            of_samples = changed_by_user(then, self._now, OF_SAMPLES)
+            changes, files = changes | of_samples, files + ([] if of_samples else self._changed_data())
+        return changes, list(dict.fromkeys(files))
 
-    def _changed_files(self) -> Changes:
+    def _changed_data(self) -> list[str]:
+        """Once the new contents have been prepared, run.json no longer tells which file it was."""
         then, now = self._stock.record.stages["prepare"].inputs, self._at.sample_inputs
-        names = [name for name in now if name.endswith("contents") and then.get(name, now[name]) != now[name]]
-        return dict.fromkeys(names or ["data.path contents"] * bool(self._training), (None, None))
-
-    def _changed(self, then: Inputs, names: list[str]) -> Changes:
-        def value(settings: Inputs, name: str) -> Any:
-            section, _, key = name.partition(".")
-            return settings.get(section, {}).get(key, NEUTRAL.get(name))
-
-        pairs = {name: (value(then, name), value(self._settings, name)) for name in names}
-        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        data = {name: each for name, each in now.items() if name.startswith("data.")}
+        paths = [each.path or "the bundled prompts" for each in self._at.settings.data.sources]
+        return changed_files(then, data, self._now, {}) or ([" or ".join(paths)] if self._training else [])
 
 
-def typed(value: Any) -> str:
-    """As an override has it."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{typed(each)}" for name, each in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(typed, value)) + "]"
-    return value if isinstance(value, str) else json.dumps(value)
+def _way_back(changes: Changes, files: list[str]) -> str:
+    old = {name: then for name, (then, _) in changes.items()}
+    overrides = " ".join(as_override(name, then) for name, then in old.items() if name != FINETUNE or then)
+    how = [f" without {RECIPE}"] if old.get(FINETUNE) is False else []
+    how += [f" with {overrides}"] if overrides else []
+    restore = "".join(f"restore {path}, " for path in files)
+    return f"{restore}and repeat the command{' and'.join(how)}"

@@ -13,29 +13,29 @@ class Stage(ABC):
 
     @abstractmethod
     def inputs(self) -> Inputs:
-        """By name, so that the log can say which of them changed."""
+        """What decides its result, by name. reruns.py puts a change of these into the user's terms."""
 
     @abstractmethod
     def outputs(self) -> dict[str, Path]: ...
 
     def tidy(self) -> None:  # noqa: B027
-        """Put in order what a kill, a copy or the user has left, so that `done` can go by the records."""
+        """Repair what a kill, a copy or the user has left behind, so that `done` can trust the records."""
 
     @abstractmethod
     def done(self) -> bool:
-        """A question: it opens no shard or checkpoint, and makes and deletes no artifact."""
+        """Must open no shard or checkpoint, and make or delete no artifact."""
 
     @abstractmethod
     def work(self) -> None:
         """Goes on from wherever an earlier attempt ended."""
 
     def saved(self) -> tuple[int, ...]:
-        """How far it has come for good. It grows whenever an attempt leaves less to do for the next."""
+        """Counters of its saved work. When an attempt has raised them, the retries are counted anew."""
         return ()
 
     @abstractmethod
     def reset(self) -> None:
-        """For `redo`."""
+        """Discard its result, for `redo`."""
 
     def present(self) -> None:  # noqa: B027
         """Make the fixed names in the run folder show this result, whether it is new or reused."""

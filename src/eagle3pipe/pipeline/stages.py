@@ -22,7 +22,6 @@ from eagle3pipe.pipeline.origins import origin_of_trained, read_origin, write_or
 from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.stage import Stage
 from eagle3pipe.pipeline.training import job_of, train_in_rounds
-from eagle3pipe.settings.data import Source
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import save_job
@@ -74,7 +73,7 @@ class Prepare(Stage):
             raise
 
     def _stamps_now(self) -> dict[str, list[int]]:
-        prompts = [Source(path=path)] if (path := self.settings.evaluate.path) else []
+        prompts = [self.settings.evaluate.source] if self.settings.evaluate.path else []
         stamps, data = file_stamps(prompts, "evaluate.path"), self.settings.data
         if self.at.reads_data:
             stamps |= file_stamps(data.sources, "data.path")
@@ -82,7 +81,7 @@ class Prepare(Stage):
         return stamps
 
     def _confirm(self) -> None:
-        """That what was read is what was hashed."""
+        """Fail if a file changed between being hashed and being read."""
         before, now = self._stamps or {}, self._stamps_now()
         if changed := [name for name in before | now if before.get(name) != now.get(name)]:
             raise StageFailure(
@@ -157,7 +156,7 @@ class Extract(Stage):
 
     def tidy(self) -> None:
         self.at.mend()
-        if discards_refuted(self.settings):  # not in `reset`, which a redo that has not ended leaves out
+        if discards_refuted(self.settings):  # not in `reset`, since a resumed redo skips that
             forget_refuted(self.at.splits)
 
     def done(self) -> bool:
@@ -200,7 +199,7 @@ class Extract(Stage):
 
 
 def _extracted(at: Artifacts) -> tuple[int, int]:
-    """What was new to the engine; and the shards on disk, for those that are only prefilled again."""
+    """The count of answers and extracted sequences; and that of shards on disk, which a repair raises."""
     stores = [(split, split.index.ledger()) for split in at.splits]
     new = sum(split.answers.count() + len(ledger.sequences) for split, ledger in stores)
     return new, sum(int(ledger.where(READY).sum()) for _, ledger in stores)

@@ -35,7 +35,7 @@ def line_chart(title: str, series: dict[str, list[tuple[float, float]]], lowest:
         title,
         {name: [(across(x), down(y - lowest)) for x, y in each] for name, each in series.items()},
         [(across(x), f"{x:,.0f}") for x in xs if x == int(x)],
-        [(down(y), f"{y + lowest:.3g}") for y in ys],
+        [(down(y), f"{y + lowest:.9g}") for y in ys],
     )
 
 

@@ -1,17 +1,20 @@
 """What a finished evaluation comes to, for the summary and the report alike."""
 
 import shlex
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from eagle3pipe.drafts.kinds import kind_reading
-from eagle3pipe.drafts.layer_ids import read_layer_ids, vllm_layer_ids
+from eagle3pipe.drafts.layer_ids import read_layer_ids, sglang_layer_ids, vllm_layer_ids
 from eagle3pipe.drafts.window import overreach
+from eagle3pipe.engine.sglang import sglang_command
 from eagle3pipe.engine.vllm import serve_command, served_length
+from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.ranking import Ranking
-from eagle3pipe.pipeline.report.verdict import describe_rates, verdict
+from eagle3pipe.pipeline.report.verdict import describe_rates, too_slow
 from eagle3pipe.pipeline.run import Run
 
 UNKNOWN_SPEED = "Not known. evaluate.serve=true measures it, and hardware.step_costs gives an estimate."
@@ -32,20 +35,15 @@ class Findings:
 
     @property
     def served_rates(self) -> str | None:
-        """Of the measured draft, unless `speed` has them all."""
+        """The tokens per second in vLLM with this run's draft, unless `speed` shows them already."""
         served = self.measured.score and self.measured.score.figures.get("served")
         if not served or (self.measured is self.best and "agreement" in served):
             return None
         return describe_rates(served)
 
     @property
-    def verdict(self) -> str:
-        said = verdict(self.ranking)
-        rows = self.speed["by_streams"].values() if self.speed else []
-        if self.speed and not any(row["recommended_draft_tokens"] for row in rows):
-            how = "by the estimate" if self.speed["estimate"] else "as measured"
-            return f"Serve no draft: {how}, not even the best makes serving faster. Among the drafts: {said}"
-        return said
+    def serve_label(self) -> str:
+        return "To try it anyway" if too_slow(self.best, self.ranking) else "Serve it"
 
     @property
     def serve_command(self) -> str:
@@ -56,6 +54,17 @@ class Findings:
             return f"{export}  # and serve that: vLLM would misread the config in its own folder"
         speculation = kind.speculation(kind.read_shape(config, self._target), self.best.folder, self._target)
         return serve_command(self._settings, self._target, speculation)
+
+    @property
+    def sglang_command(self) -> str | None:
+        """If the best draft is an export for SGLang. Only its card tells, since vLLM reads its config too."""
+        config, folder = self.best.origin.config, self.best.folder
+        with suppress(OSError, Refusal):
+            for_sglang = b"sglang serve" in (folder / "README.md").read_bytes()
+            if for_sglang and sglang_layer_ids(config, self._target) == read_layer_ids(config, self._target):
+                shape = kind_reading(config).read_shape(config, self._target)
+                return sglang_command(self._settings, self._target, folder, shape.uses_mla, shape.window)
+        return None
 
     @property
     def length_warnings(self) -> list[str]:

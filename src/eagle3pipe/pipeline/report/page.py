@@ -12,7 +12,13 @@ from eagle3pipe.pipeline.ranking import Contender, lead_of
 from eagle3pipe.pipeline.report.charts import Chart, line_chart
 from eagle3pipe.pipeline.report.findings import UNKNOWN_SPEED, Findings
 from eagle3pipe.pipeline.report.summary import describe_extraction
-from eagle3pipe.pipeline.report.verdict import FROM_STEP_COSTS, caveats, describe_advice, describe_measurement
+from eagle3pipe.pipeline.report.verdict import (
+    FROM_STEP_COSTS,
+    caveats,
+    describe_advice,
+    describe_measurement,
+    verdict,
+)
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.pipeline.status import extracted
 from eagle3pipe.redaction import hide_in, printable
@@ -30,14 +36,10 @@ def write_report(run: Run) -> None:
     )
     at, settings, found = run.artifacts, run.settings, Findings(run)
     metrics = read_metrics(at.training_folder, sample_ids=False) if at.trains else []
-    figures, preflight, ranking = (
-        read_json(at.root / "evaluation.json"),
-        at.root / "preflight.json",
-        found.ranking,
-    )
+    figures, ranking = read_json(at.root / "evaluation.json"), found.ranking
     content = {
         "name": settings.model_name,
-        "verdict": found.verdict,
+        "verdict": verdict(ranking),
         "drafts": [_row(each, found) for each in ranking.contenders],
         "measurement": describe_measurement(figures),
         "speed": found.speed,
@@ -48,12 +50,14 @@ def write_report(run: Run) -> None:
         "evaluation": figures,
         "caveats": caveats(found.measured),
         "examples": read_json(measurements(at)[0].stored.replayed)["examples"],
+        "serve_label": found.serve_label,
         "serve": found.serve_command,
+        "sglang": found.sglang_command,
         "length_warnings": found.length_warnings,
         "stages": _stages(run, metrics),
         "data": _samples(run).summary,
         "extraction": describe_extraction(run),
-        "checks": (read_if_whole(preflight) or {}).get("checks", []),
+        "checks": (read_if_whole(at.root / "preflight.json") or {}).get("checks", []),
         "provenance": _provenance(run, found.measured),
     }
     page = templates.get_template("page.html").render(
@@ -135,7 +139,7 @@ def _provenance(run: Run, draft: Contender) -> dict[str, str]:
     }
     return {
         "Target": f"{at.target.path} at {at.target.revision}",
-        "Layers": f"{layers.draft_layers} feed the draft, and {layers.last_layer} teaches it "
+        "Layers": f"{layers.draft_layers} feed the draft, and {layers.last_layer} gives its training targets "
         "(id i is the input of layer i)",
         **(of_training if at.trains else {}),
         "Evaluation prompts": run.settings.evaluate.path or "the held-out split",

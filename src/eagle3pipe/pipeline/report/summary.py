@@ -7,20 +7,22 @@ from eagle3pipe.drafts.stored import speculation_of
 from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.report.findings import UNKNOWN_SPEED, Findings
-from eagle3pipe.pipeline.report.verdict import caveats, describe_measurement, describe_speed
+from eagle3pipe.pipeline.report.verdict import caveats, describe_measurement, describe_speed, verdict
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.pipeline.status import extracted_in
 from eagle3pipe.store.answers import CutOff
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.units import counted
 
 _SOURCES = 6  # that are shown
+# By reason: what ended early, and the rest of the clause.
 _ENDED_EARLY = {
-    CutOff.BY_LENGTH: "answers cut off by length (raise data.max_new_tokens or data.max_length)",
-    CutOff.AT_MAX_NEW_TOKENS: "answers cut off by length (raise data.max_new_tokens from {max_new_tokens})",
-    CutOff.AT_MAX_LENGTH: "answers cut off by length (raise data.max_length from {max_length})",
-    CutOff.NO_ROOM: "conversations ended for lack of room (raise data.max_length from {max_length})",
-    CutOff.BY_TEMPLATE: "conversations ended because the chat template turned down the target's answer",
+    CutOff.BY_LENGTH: ("answer", "stopped at data.max_new_tokens or data.max_length (still used)"),
+    CutOff.AT_MAX_NEW_TOKENS: ("answer", "stopped at data.max_new_tokens={max_new_tokens} (still used)"),
+    CutOff.AT_MAX_LENGTH: ("answer", "stopped at data.max_length={max_length} (still used)"),
+    CutOff.NO_ROOM: ("conversation", "ended early at data.max_length={max_length}"),
+    CutOff.BY_TEMPLATE: ("conversation", "ended early, since the chat template refused the target's answer"),
 }
 
 
@@ -58,7 +60,7 @@ def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
     if served := figures.get("served"):
         agreement = served.get("agreement", {})
         same = (
-            f"; {agreement['rate']:.1%} of {agreement['drafts']:,} drafts are the replay's"
+            f"; {agreement['rate']:.1%} of {agreement['drafts']:,} proposals were accepted as in the replay"
             if served["agrees"] and agreement
             else ""
         )
@@ -66,13 +68,15 @@ def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
         lines.append(("Served by vLLM", f"{served['acceptance_length']:.3f}{same}{rates}"))
         lines += [("WARNING", warning) for warning in served["warnings"]]
     speed = describe_speed(found.speed, figures["draft_tokens"]) if found.speed else [UNKNOWN_SPEED]
+    sglang = [("Or in SGLang", command)] if (command := found.sglang_command) else []
     return [
         *lines,
-        ("Verdict", found.verdict),
+        ("Verdict", verdict(found.ranking)),
         ("Its speed", "\n  ".join(speed)),
         ("Report", str(run.artifacts.root / "report.html")),
         *(("WARNING", warning) for warning in found.length_warnings),
-        ("Serve it", found.serve_command),
+        (found.serve_label, found.serve_command),
+        *sglang,
     ]
 
 
@@ -81,12 +85,14 @@ def describe_extraction(run: Run) -> str:
     splits = [at.training, at.evaluation] if at.trains else [at.evaluation]
     parts = [extracted_in(split.index) for split in splits]
     samples, tokens = sum(int(part.held.sum()) for part in parts), sum(part.tokens for part in parts)
-    found = [f"{samples:,} samples, {tokens:,} tokens"]
+    found = [f"{counted(samples, 'sample')}, {counted(tokens, 'token')}"]
     early, limits = Counter[CutOff](), vars(at.evaluation.sampling)
     for split, part in zip(splits, parts, strict=True):
         for reason, ids in split.answers.cut_off_ids().items():
             early[reason] += int((split.ids.among(ids) & part.held).sum())
-    found += [f"{early[why]:,} {said.format(**limits)}" for why, said in _ENDED_EARLY.items() if early[why]]
+    for why, (noun, said) in _ENDED_EARLY.items():
+        if early[why]:
+            found.append(f"{counted(early[why], noun)} {said.format(**limits)}")
     if set_aside := sum(int((~split.usable()).sum()) for split in splits):
-        found.append(f"{set_aside:,} set aside (see shards/*/set_aside.json)")
+        found.append(f"{counted(set_aside, 'sample')} left out (shards/*/set_aside.json says why)")
     return "; ".join([*found, f"model loads: {len(loads_of(run.record.folder))} in this folder"])

@@ -4,22 +4,37 @@ from collections.abc import Mapping
 from typing import Any
 
 from eagle3pipe.evaluation.figures import FEWEST_PROMPTS, Figures
+from eagle3pipe.evaluation.speed import may_pay, speed_of
 from eagle3pipe.pipeline.ranking import Contender, Ranking, Score, lead_of
+from eagle3pipe.units import counted
 
 FROM_STEP_COSTS = "from hardware.step_costs (the presets' are for Kimi on eight SM120 cards)"
+_DEFAULT = "The serve command and `export` use the first of the two."
 
 
 def verdict(ranking: Ranking) -> str:
     if not ranking.ranked:
         return "No draft has been measured here."
-    doubts = served_doubts(ranking.ranked[0])
-    return " ".join([*_fruitless(ranking), _comparison(ranking), *doubts, *_also_ran(ranking)])
+    best = ranking.ranked[0]
+    slow = too_slow(best, ranking)
+    said = [f"Serve no draft: even the best {slow}."] if slow else []
+    said += [*_fruitless(ranking), _comparison(ranking, serve=not slow), *served_doubts(best)]
+    return " ".join([*said, *_also_ran(ranking)])
+
+
+def too_slow(contender: Contender, ranking: Ranking) -> str | None:
+    """The rest of a sentence about a draft that would not make serving faster."""
+    if (score := contender.score) is None or may_pay(score.figures, ranking.step_costs):
+        return None
+    speed = speed_of(score.figures, ranking.step_costs)
+    how = "" if not speed else ", by the estimate" if speed["estimate"] else ", as measured in vLLM"
+    return f"has an acceptance length of {score.length:.3f}, too low to pay for its own drafting time{how}"
 
 
 def _also_ran(ranking: Ranking) -> list[str]:
-    """Said of the last command's draft, if the comparison leaves it out."""
+    """Where the last command's draft stands, if the comparison leaves it out."""
     return [
-        f"The last command's, {ranking.title(each)}, is in place {place} of {len(ranking.ranked)}."
+        f"The last command measured {ranking.title(each)}, which ranks {place} of {len(ranking.ranked)}."
         for place, each in enumerate(ranking.ranked[1:], 2)
         if ranking.latest and each.name == ranking.latest.about["draft"] and each is not _rival(ranking)
     ]
@@ -44,36 +59,34 @@ def served_doubts(contender: Contender) -> list[str]:
     if not served or served["agrees"]:
         return []
     return [
-        "But vLLM has not been shown to draft as the replay does: served, its acceptance length was "
+        "But the check in vLLM did not confirm this figure: served, its acceptance length was "
         f"{served['acceptance_length']:.3f}."
     ]
 
 
-def _comparison(ranking: Ranking) -> str:
+def _comparison(ranking: Ranking, serve: bool) -> str:
     """The best draft against the baseline, and against the next best."""
     best, *others = ranking.ranked
     ours, title = _score(best), ranking.title(best)
+    choice = f"Serve {title}" if serve else f"The best is {title}"
     if not others:
-        return (
-            f"Serve {title}, the only draft measured on these prompts. To learn whether it beats "
-            "another, set evaluate.baseline."
-        )
+        return f"{choice}, the only ranked draft. To compare it with another, set evaluate.baseline."
     rival = _rival(ranking)
     theirs, lead = _score(rival), lead_of(ours, _score(rival))
     found = f"acceptance length {ours.length:.3f} against {theirs.length:.3f}"
     if lead["samples"] < FEWEST_PROMPTS:
         return (
             f"There are too few prompts to compare {title} with {ranking.title(rival)}: {found}, on "
-            f"{lead['samples']}. Give more in evaluate.path. The serve command and `export` take the first."
+            f"{counted(lead['samples'], 'prompt')}. Give more in evaluate.path. {_DEFAULT}"
         )
     low, high = lead["difference_interval"]
     found += f", a difference of {lead['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f})"
     if low <= 0:
         return (
             f"These {lead['samples']:,} prompts cannot tell {title} from {ranking.title(rival)}: {found}. "
-            "Serve either, or measure on more prompts. The serve command and `export` take the first."
+            f"{'Serve either, or measure' if serve else 'Measure'} on more prompts. {_DEFAULT}"
         )
-    said = f"Serve {title}. It beats {ranking.title(rival)} on the same {lead['samples']:,} prompts: {found}."
+    said = f"{choice}. It beats {ranking.title(rival)} on the same {lead['samples']:,} prompts: {found}."
     if rival is not others[0] and lead_of(ours, _score(others[0]))["difference_interval"][0] <= 0:
         said += f" The prompts cannot tell it from {ranking.title(others[0])}."
     return said
@@ -89,7 +102,7 @@ def caveats(contender: Contender) -> list[str]:
     if contender.is_flattered:
         said.append(
             "The exported weights were chosen on these same prompts, which flatters the figure a little. "
-            "For one that is free of that, set evaluate.path to new prompts; nothing is trained again."
+            "For an unbiased one, set evaluate.path to new prompts; nothing is trained again."
         )
     looping = _score(contender).figures.get("looping", {})
     if looping.get("answers"):
@@ -103,15 +116,16 @@ def caveats(contender: Contender) -> list[str]:
 
 def describe_measurement(figures: Figures) -> str:
     sampling = f"temperature {figures['temperature']:g}" if figures["temperature"] else "greedy"
-    return f"{figures['samples']:,} prompts, {sampling}, {figures['draft_tokens']} draft tokens"
+    tokens = counted(figures["draft_tokens"], "draft token")
+    return f"{counted(figures['samples'], 'prompt')}, {sampling}, {tokens}"
 
 
 def describe_speed(speed: Mapping[str, Any], draft_tokens: int) -> list[str]:
     """A heading, and a line for each number of streams."""
     how = f"An estimate {FROM_STEP_COSTS}" if speed["estimate"] else "Measured in vLLM"
-    lines = [f"{how}, with {draft_tokens} draft tokens against no draft:"]
+    lines = [f"{how}, with {counted(draft_tokens, 'draft token')} against no draft:"]
     for streams, row in speed["by_streams"].items():
-        line = f"{streams} stream{'s' * (streams != '1')}: {row['speedup']:.2f} times as fast"
+        line = f"{counted(int(streams), 'request')} at once: {row['speedup']:.2f} times as fast"
         if "tokens_per_second" in row:
             rates = row["tokens_per_second"], row["tokens_per_second_without_draft"]
             line += " ({:,.1f} against {:,.1f} tokens/s)".format(*rates)
@@ -129,5 +143,5 @@ def describe_rates(served: Mapping[str, Any]) -> str:
 def describe_advice(row: Mapping[str, Any], draft_tokens: int) -> str:
     if (count := row["recommended_draft_tokens"]) is None:
         return "use no draft"
-    estimate = f", for an estimated {row['recommended_speedup']:.2f}" * (count != draft_tokens)
-    return f"use {count} draft token{'s' * (count > 1)}{estimate}"
+    estimate = f", for an estimated {row['recommended_speedup']:.2f} times" * (count != draft_tokens)
+    return f"use {counted(count, 'draft token')}{estimate}"
