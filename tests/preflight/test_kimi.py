@@ -51,8 +51,30 @@ def test_int4_fits_the_eight_cards(judge):
         "pass"
     }
     assert {checks[id].status for id in ("driver", "kernels", "all_reduce", "train_step")} == {"skip"}
+    assert "853.3 million parameters (624.0 million trained" in checks["draft"].message
     assert "1 model load of about 19 min" in checks["plan"].message
     assert "lightseekorg/kimi-k2.5-eagle3-mla. To start from that one" in checks["plan"].message
+
+
+@tiny.needs_shared
+@pytest.mark.parametrize("preset", FILES)
+def test_config_json_alone_gives_a_rough_plan(bench, preset):
+    folder = bench.folder / "config-only"
+    folder.mkdir()
+    shutil.copy(tiny.SHARED / "kimi" / FILES[preset]["config.json"], folder / "config.json")
+    places = [f"model.path={folder}", "data.path=./absent.jsonl", f"run.dir={bench.folder / 'run'}"]
+    elsewhere = ["hardware=sm120x8", "until=preflight", "engine.python=/no/python", "evaluate.baseline=null"]
+    settings = load_settings([f"+model={preset}", *places, *elsewhere])
+    checks = {check.id: check for check in checks_for(settings, ["prepare", "extract", "train"])}
+    assert {id for id, check in checks.items() if check.status == "fail"} == {"weights", "tokenizer", "data"}
+    for words in (
+        "it assumes data.max_samples=20000 prompts of 128 tokens",
+        "from config.json: 593.9 GB",  # the real files have 595 GB
+        "19,488 training samples: about 42,400,000 tokens and 2.4 TB of shards",
+        "7,900 tokens/s of prefill",  # as is reported of these cards
+    ):
+        assert words in checks["plan"].message
+    assert "2.5 TB for shards" in checks["disk"].message
 
 
 @tiny.needs_shared

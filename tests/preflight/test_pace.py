@@ -91,7 +91,7 @@ def test_answers_from_a_running_server_are_no_downtime(job):
     assert "Downtime, while the run has the GPUs: 11 min." in check_plan(case(job)).message
 
 
-@pytest.mark.parametrize("budget", [None, "10MB"])
+@pytest.mark.parametrize("budget", [None, "10MB", "70MB"])  # the last holds only the present samples
 def test_the_samples_that_a_day_buys_add_a_day(job, budget):
     tiny.save_conversations(job.data, 6000)
     job.set(preflight__decode_rate=10, engine__answer_first=False, shards__disk_budget=budget)
@@ -100,9 +100,9 @@ def test_the_samples_that_a_day_buys_add_a_day(job, budget):
     )
     before, plan = times(job), check_plan(case(job)).message
     more = int(re.search(r"buy about ([\d,]+) more samples", plan)[1].replace(",", ""))
-    assert times(job, data__max_samples=1000 + more).downtime - before.downtime == pytest.approx(
-        86_400, rel=0.05
-    )
+    assert ("more of shards" in plan) == (budget is None)
+    added = times(job, data__max_samples=1000 + more).downtime - before.downtime
+    assert 0.9 * 86_400 < added <= 1.001 * 86_400
 
 
 def test_measured_rates_replace_the_guesses_but_not_the_users(job):

@@ -3,14 +3,17 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
+from safetensors.numpy import load_file
 
 from eagle3pipe.data.chat import load_chat
 from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Prepare
+from eagle3pipe.preflight.model_size import likely_weight_bytes
 from eagle3pipe.preflight.steps import foresee_steps
 from eagle3pipe.preflight.volume import Part
 from eagle3pipe.samples import Tokens
@@ -41,7 +44,9 @@ def leave_free(bench, size):
 def test_tokens_bytes_and_rates_are_stated(job):
     checks = job.set(preflight__prefill_rate=20, preflight__decode_rate=20).run()
     plan, tokens = checks["plan"].message, 90 * 128
-    assert f"90 training samples: up to {tokens:,} tokens, {show_bytes(tokens * BYTES_A_TOKEN)}" in plan
+    size = f"{show_bytes(tokens * BYTES_A_TOKEN)} of shards, if every answer runs to its limit."
+    assert plan.startswith(f"90 training samples: about 11,500 tokens and {size}")
+    assert "downtime" not in plan.lower()  # there are no GPUs to give up
     assert "1 model load of about 30 s" in plan
     assert "extraction 11 min" in plan  # 12,800 tokens at 20 a second
     assert "assuming 20 tokens/s of prefill and 20 of generation" in plan
@@ -51,14 +56,61 @@ def test_tokens_bytes_and_rates_are_stated(job):
 
 @pytest.mark.parametrize(
     ("placement", "words"),
-    [("alternate", "take turns: up to 6 rounds.\n5 model loads"), ("together", "12 rounds.\n1 model load ")],
+    [
+        ("alternate", r"take turns: about 6 rounds.*\n5 model loads.*only 1 load\."),
+        ("together", r"12 rounds.*\n1 model load "),
+    ],
 )
 def test_the_loads_that_a_budget_costs_are_stated(job, placement, words):
     """The second epoch begins with the round that is on the disk, and so without a load."""
     job.set(shards__disk_budget=(10 + 31) * 128 * BYTES_A_TOKEN, shards__placement=placement)
     plan = job.run()["plan"].message
-    assert words in plan and "Each later epoch prefills" in plan
+    assert re.search(words, plan) and "Each later epoch prefills" in plan
     assert "Each later epoch" not in job.set(train__epochs=1).run()["plan"].message
+    enough = re.search(r"shards.disk_budget=(\S+) would hold all shards", plan)[1]
+    plan = job.set(train__epochs=2, shards__disk_budget=enough).run()["plan"].message
+    assert "round" not in plan and "1 model load " in plan
+    assert (
+        "2 rounds"
+        in job.set(
+            train__epochs=1, shards__disk_budget=int(0.9 * Settings(**job.settings).shards.disk_budget)
+        )
+        .run()["plan"]
+        .message
+    )
+
+
+@pytest.mark.parametrize(("responses", "tokens"), [("generate", 105 + 5 + 128), ("keep", 105 + 55)])
+def test_without_a_tokenizer_the_plan_goes_by_the_rows_text(job, responses, tokens):
+    job.data.write_text(
+        "".join(json.dumps({"prompt": f"{n:400}", "answer": "好" * 66}) + "\n" for n in range(100))
+    )
+    (job.model / "tokenizer_config.json").unlink()
+    leave_free(job, 2 * 10**6)
+    checks = job.set(data__responses=responses, data__max_length=512).run()
+    assert [id for id, check in checks.items() if check.status == "fail"] == ["tokenizer"]
+    assert "Without the tokenizer, it counts a token for every 4 bytes" in checks["plan"].message
+    assert f"{show_bytes(90 * tokens * BYTES_A_TOKEN)} of shards" in checks["plan"].message
+    assert (checks["disk"].status, "rough" in checks["disk"].message) == ("warn", True)
+
+
+def test_without_the_data_the_plan_goes_by_the_limits(job):
+    job.data.unlink()
+    (job.folder / "run/samples").mkdir(parents=True)  # of other data, so that the run folder is asked too
+    plan = job.set(evaluate__path="./absent.jsonl", evaluate__max_samples=7).run()["plan"]
+    assert (plan.status, "set data.max_samples" in plan.message) == ("skip", True)
+    checks = job.set(data__max_samples=50, data__responses="keep").run()
+    assert [id for id, check in checks.items() if check.status == "fail"] == ["data"]
+    assert "assumes data.max_samples=50 samples of data.max_length=128 tokens" in checks["plan"].message
+    assert "45 training samples: about 5,760 tokens" in checks["plan"].message
+    assert "\n7 evaluation prompts" in checks["plan"].message
+
+
+def test_the_weights_size_is_worked_out_from_the_config(job):
+    target = Artifacts(Settings(**job.settings)).target
+    tensors = load_file(job.model / "model.safetensors")
+    in_16_bits = 2 * sum(each.size for each in tensors.values())
+    assert likely_weight_bytes(replace(target, weight_files={})) == pytest.approx(in_16_bits, rel=0.01)
 
 
 def test_the_suggested_budget_passes_and_costs_what_was_said(job):
@@ -136,7 +188,7 @@ def test_stored_answers_are_not_counted_as_generation(job):
         split.answers.flush()
 
     def time(**changes):
-        return re.search(r"extraction [^,]+", job.set(**changes).run()["plan"].message)[0]
+        return re.search(r"extraction [^,(]+", job.set(**changes).run()["plan"].message)[0]
 
     assert time(data__max_length=512) == time(preflight__decode_rate=20)
     assert time(data__temperature=1) != time(preflight__decode_rate=1)
@@ -201,7 +253,8 @@ def test_later_turns_are_counted_as_extraction_would_make_them(bench, save_token
         tokens += max(lengths) if save_tokenizer is tiny.save_tokenizer else sum(lengths)
     with job.opened() as run:
         plan = next(check.message for check in run.checks if check.id == "plan")
-    assert tokens <= int(re.search(r"up to ([\d,]+) tokens", plan)[1].replace(",", "")) <= 1.01 * tokens
+    planned = int(re.search(r"about ([\d,]+) tokens", plan)[1].replace(",", ""))
+    assert planned == pytest.approx(tokens, rel=0.01)
 
 
 def test_the_cache_is_counted_from_what_a_rank_really_holds(bench):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,17 +14,20 @@ from eagle3pipe.store.ledger import READY, RETIRED, SEQUENCE, SHARD, Ledger
 from eagle3pipe.store.rounds import Round
 
 _UNITS_A_ROUND = 256  # samples are grouped into units, each with a shard of its own
-_MOST_ROUNDS, _MOST_EPOCHS = 40, 4  # of an epoch, and of the training; a longer one is like these, repeated
+# At most so many rounds an epoch, and so many epochs, are played. A longer training is scaled up from them.
+_MOST_ROUNDS, _MOST_EPOCHS = 40, 4
 
 
 def forecast(rules: Rules, demand: Demand) -> Forecast | None:
-    """None if the budget holds no sample."""
+    """The rounds that the scheduler would make. None if the budget holds no sample."""
     assert rules.budget is not None
     a_round = max((rules.budget - demand.kept_bytes) / (2 if rules.together else 1) / demand.sample_bytes, 1)
     group = max(math.floor(a_round / _UNITS_A_ROUND), 1)
     units = min(math.ceil(demand.samples / group), math.floor(a_round / group) * _MOST_ROUNDS)
     played = replace(rules, epochs=min(rules.epochs, _MOST_EPOCHS))
-    rounds = _play(played, units, math.ceil(group * demand.sample_bytes), demand)
+    rounds = _play(
+        played, units, math.ceil(group * demand.sample_bytes), demand.kept_bytes, demand.engine_stays
+    )
     if rounds is None:
         return None
     scale = 1.0 if len(rounds) == 1 else demand.samples * rules.epochs / (units * group * played.epochs)
@@ -35,7 +39,8 @@ def forecast(rules: Rules, demand: Demand) -> Forecast | None:
     return Forecast(needed, len(to_come), sum(visits for _, visits in to_come))
 
 
-def _play(rules: Rules, units: int, size: int, demand: Demand) -> list[tuple[float, bool]] | None:
+@lru_cache(maxsize=8)  # the plan tries many numbers of samples, and all large ones are played alike
+def _play(rules: Rules, units: int, size: int, kept: float, stays: bool) -> list[tuple[float, bool]] | None:
     """For each round, the share of the training before it, and whether the engine worked for it."""
     shards, sequences = np.zeros(units, SHARD), np.zeros(units, SEQUENCE)
     shards["size"], sequences["shard"], sequences["sample"] = size, range(units), range(units)
@@ -46,10 +51,8 @@ def _play(rules: Rules, units: int, size: int, demand: Demand) -> list[tuple[flo
     visited: list[Purpose] = []
     played, trained = [], 0
     while not (rounds and rounds[-1].last):
-        used = math.ceil(demand.kept_bytes) + ledger.bytes_of(ledger.where(READY))
-        state = State(
-            rules, training, evaluation, Position(0, trained, False), rounds, used, demand.engine_stays
-        )
+        used = math.ceil(kept) + ledger.bytes_of(ledger.where(READY))
+        state = State(rules, training, evaluation, Position(0, trained, False), rounds, used, stays)
         match Schedule(state).decide(visited):
             case Retire(useless):
                 shards["state"][useless] = RETIRED

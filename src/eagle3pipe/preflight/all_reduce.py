@@ -17,12 +17,12 @@ def check_all_reduce(case: Case) -> Finding:
             findings.append(_try(case, group, replies.get(group.whose)))
         except CannotRun as reason:
             findings.append(Finding("skip", str(reason)))
-    problems = [finding for finding in findings if finding.status != "pass"]
-    found = worst(problems, " ".join(finding.message for finding in findings))
+    found = worst(findings)
     return Finding(found.status, f"{found.message} {describe_choice(case)}".strip(), found.fix)
 
 
 def _try(case: Case, group: Collective, known: Reply | None) -> Finding:
+    """`known` is the group's reply in the peer-to-peer trial, which need not be repeated."""
     if group.torch is None:
         raise CannotRun(f"The interpreter of {group.whose} has no torch.")
 

@@ -45,17 +45,17 @@ def check_answer_servers(case: Case) -> Finding:
             f"Answers are missing, and no server in engine.answer_urls answers ({', '.join(urls)}).",
             "Start one, correct the address, or remove the setting so that the engine writes them.",
         )
-    problems = [finding for finding in findings if finding.status != "pass"]
-    return worst(problems, " ".join([*(finding.message for finding in findings), _LATER]))
+    return worst([*findings, Finding("pass", _LATER)])
 
 
 def _has_written(case: Case, urls: list[str]) -> bool:
+    """Whether one of these servers has written answers for this run before."""
     writers = [name for split in case.splits for name in split.answers.unverified_servers()]
     return any(name.split()[0] in urls for name in writers)
 
 
 async def _ask(case: Case, url: str, probe: TokenizerProbe) -> Finding | None:
-    """None if nothing is there."""
+    """None if no server listens there."""
     try:
         async with Client(url, os.environ.get("VLLM_API_KEY"), _PATIENCE) as client:
             model = await examine(client, case.settings.model.path, probe)
@@ -100,7 +100,7 @@ def _judge_model(url: str, model: ServedModel, target: Target) -> Finding:
 
 
 def _config_of(url: str, model: ServedModel) -> dict[str, object]:
-    """Of a server on this machine whose folder can be read from here; else empty."""
+    """The served model's config, if the server is on this machine and its folder can be read; else empty."""
     if urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1") and Path(model.source).is_absolute():
         with suppress(OSError, ValueError, TypeError, AttributeError):
             config = json.loads(Path(model.source, "config.json").read_bytes())
@@ -109,7 +109,7 @@ def _config_of(url: str, model: ServedModel) -> dict[str, object]:
 
 
 def refuted(case: Case) -> list[str]:
-    """What was found against stored answers. redo=extract deletes those."""
+    """The evidence that stored answers are another model's. redo=extract deletes them, so it has none."""
     files = [] if case.settings.redo == "extract" else answer_files(case.splits)
     return [fault for _, answers in files for fault in answers.refuted().values()]
 

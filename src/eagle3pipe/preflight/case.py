@@ -51,21 +51,21 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Demand:
-    """What a training asks of a disk budget."""
+    """What a training would store. The scheduler makes a `Forecast` of this and a disk budget."""
 
     samples: int
     sample_bytes: float
-    kept_bytes: float  # of the evaluation prompts
-    share: float  # of the epochs that train.max_steps leaves
+    kept_bytes: float  # the evaluation prompts' shards, which are never retired
+    share: float  # the part of all epochs that is trained before train.max_steps ends it
     rounds_done: int
-    engine_stays: bool  # up, from one round to the next
+    engine_stays: bool  # it is not stopped between rounds
 
 
 @dataclass(frozen=True)
 class Forecast:
     rounds: int
-    left: int  # of those
-    with_engine: int  # of those that are left
+    left: int  # rounds still to come
+    with_engine: int  # rounds still to come that need the engine
 
 
 @dataclass(eq=False)
@@ -77,9 +77,8 @@ class Case:
     trains: bool  # else the command only measures drafts
     find_given: Callable[[], list[GivenDraft]]  # the drafts to measure, besides a trained one
     find_unread: Callable[[], list[GivenDraft]]  # those of them whose weights are still needed
-    find_stand_in: Callable[
-        [str], Split | None
-    ]  # for `training` or `evaluation`, from another data.max_length
+    # The `training` or `evaluation` samples of another data.max_length, whose answers may serve again.
+    find_stand_in: Callable[[str], Split | None]
     interrupted: threading.Event = field(default_factory=threading.Event)
 
     def will(self, *stages: StageName) -> bool:
@@ -89,7 +88,7 @@ class Case:
         return time.monotonic() + self.settings.preflight.probe_timeout
 
     def pause(self, deadline: float) -> None:
-        """Between two looks at a probe. Raises if it is not to be waited for any longer."""
+        """Wait a moment for a probe. Raises once the deadline has passed, or preflight is interrupted."""
         if self.interrupted.wait(0.02):
             raise CannotRun("Preflight was interrupted.")
         if time.monotonic() > deadline:
@@ -101,7 +100,7 @@ class Case:
 
     @property
     def extracts_here(self) -> bool:
-        """From an engine of our own, rather than from `engine.urls`."""
+        """Whether extraction uses an engine of our own, rather than `engine.urls`."""
         return self.will("extract") and not self.settings.engine.urls
 
     @property
@@ -130,9 +129,20 @@ class Case:
         return self.resolution
 
     @cached_property
+    def preparation(self) -> Prepared | Refusal | HubTrouble | None:
+        """An error is kept, so that a silent hub is waited for only once."""
+        try:
+            return self.find_prepared()
+        except (Refusal, HubTrouble) as error:
+            return error
+
+    @property
     def prepared(self) -> Prepared | None:
-        """Raises Refusal if the data cannot be found."""
-        return self.find_prepared()
+        if not isinstance(self.preparation, Refusal | HubTrouble):
+            return self.preparation
+        if self.will("prepare"):
+            return None  # `data` reports the error
+        raise self.preparation
 
     @cached_property
     def splits(self) -> list[Split]:
@@ -166,7 +176,7 @@ class Case:
 
     @property
     def prompts(self) -> Source | None:
-        """None if they are the held-out samples."""
+        """Where the evaluation prompts come from. None if they are the held-out samples."""
         return (
             prompt_source(self.settings.evaluate, self.settings.data) if self.settings.evaluate.path else None
         )
@@ -184,11 +194,10 @@ class Case:
 
     @property
     def layer_choices(self) -> int:
-        """The evaluation prompts are stored once for each."""
-        own = self.target.layout(self.settings.model.layer_ids).draft_layers
-        return len(
-            {tuple(layers) for layers in [own, *(each.layer_ids(self.target) for each in self.find_given())]}
-        )
+        """How many sets of layers the drafts read. The evaluation prompts are stored once for each."""
+        choices = [self.target.layout(self.settings.model.layer_ids).draft_layers]
+        choices += [each.layer_ids(self.target) for each in self.find_given()]
+        return len(set(map(tuple, choices)))
 
     @cached_property
     def found_vllm(self) -> InstalledVllm | None:
@@ -208,7 +217,7 @@ class Case:
 
     @property
     def vllm_on_cpu(self) -> bool:
-        """Whether the engine is a build of vLLM for the CPU. One that is here says nothing of elsewhere."""
+        """Whether the engine is a build of vLLM for the CPU. A described machine is taken to have none."""
         torch = self.engine_torch if self.needs_vllm and not self.elsewhere else None
         return torch is not None and torch.cuda is None
 
@@ -233,7 +242,7 @@ class Case:
             return None
 
     def public(self, text: str) -> str:
-        """Messages quote commands and children's output, and so may hold a secret from the settings."""
+        """The text without secrets from the settings, which quoted commands and output may hold."""
         given = self.settings.hardware.env | self.settings.engine.env
         secrets = [given[name] for name, shown in hide_in(given).items() if shown == HIDDEN]
         for secret in filter(None, [*secrets, self.option("--hf-token")]):

@@ -34,6 +34,9 @@ class Entry:
     run: Callable[[Case], Finding]
     needed: Callable[[Case], object]
     after: tuple[str, ...] = ()  # earlier checks, whose failure makes this one pointless
+    despite: tuple[
+        str, ...
+    ] = ()  # earlier checks, after whose failure it still tries, and skips if it cannot
     slow: bool = False  # it mostly waits for child processes, so later checks go on meanwhile
     on_cards: bool = False  # it runs on the GPUs, so not while the user's server answers on them
 
@@ -77,6 +80,8 @@ def _on_gpus(case: Case) -> bool:
 def _fills_disk(case: Case) -> bool:
     return case.will("extract", "train")
 
+
+_ESTIMATED = ("tokenizer", "data", "draft", "weights")  # the plan makes a rough estimate without them
 
 CATALOGUE = [
     Entry("model", model.check_model, _always),
@@ -136,13 +141,25 @@ CATALOGUE = [
         lambda case: case.will("extract") and answers.refuted(case),
     ),
     Entry("window", window.check_window, _trains, ("model", "data", "draft")),
-    Entry("plan", plan.check_plan, _fills_disk, ("model", "layers", "tokenizer", "data", "draft")),
-    Entry("disk", disk.check_disk, _fills_disk, ("model", "layers", "tokenizer", "data", "draft")),
+    Entry("plan", plan.check_plan, _fills_disk, ("model", "layers"), despite=_ESTIMATED),
+    Entry("disk", disk.check_disk, _fills_disk, ("model", "layers"), despite=_ESTIMATED),
     Entry(
         "train_step",
         rehearsal.check_train_step,
         _trains,
-        ("layers", "length", "draft", "gpus", "driver", "kernels", "compiler", "all_reduce", "disk"),
+        (
+            "layers",
+            "length",
+            "draft",
+            "gpus",
+            "driver",
+            "kernels",
+            "compiler",
+            "all_reduce",
+            "tokenizer",
+            "data",
+            "disk",
+        ),
         on_cards=True,
     ),
     Entry(

@@ -98,7 +98,7 @@ def remembered(name: str, inputs: object, probe: Callable[[], Finding], slow: bo
 
 
 def source_digest(folder: str) -> str:
-    """Of a part of this package, whose version does not change in a checkout."""
+    """A digest of a folder of this package. Its version would not do: that stays the same in a checkout."""
     return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted((PACKAGE / folder).rglob("*.py")))))
 
 

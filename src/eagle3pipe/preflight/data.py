@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
@@ -11,10 +13,11 @@ from eagle3pipe.data.locations import locate
 from eagle3pipe.data.preview import Preview
 from eagle3pipe.data.sources import read_source
 from eagle3pipe.data.tally import Tally, length_advice, list_reasons, rejection_fix
-from eagle3pipe.errors import Refusal
+from eagle3pipe.errors import Explained, Refusal
 from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
 from eagle3pipe.preflight.check import CannotRun, Finding, Status, refusals, some, worst
 from eagle3pipe.settings.data import Source
+from eagle3pipe.units import counted
 
 _FILES_FIX = "Use the tokenizer files and the template that came with these weights."
 
@@ -52,31 +55,41 @@ def _unknown_markers(chat: Chat, text: str) -> list[str]:
 
 
 def check_data(case: Case) -> Finding:
-    settings, problems = case.settings, []
-    try:
-        load_chat(settings.model, case.target)
-        readable = True
-    except (CannotRun, Refusal):
-        readable = False
-    done = case.prepared if readable else None
-    sources = (
-        [] if done or not case.reads_data else [(source, "data.path") for source in settings.data.sources]
-    )
-    if sources and settings.data.general:
-        sources.append((settings.data.general, GENERAL_PATH))
-    prompts = case.prompts
-    if prompts and not (done and done.evaluations):
-        sources.append((prompts, "evaluate.path"))
-    for source, setting in sources:
-        read = not readable or setting != "data.path"  # else the preview does
-        problems += refusals(_reach, source, setting, read)
-    if problems or done:
-        return worst(problems, "The samples are already prepared.")
-    if not readable:
+    if has_tokenizer(case) and isinstance(case.preparation, Explained):
+        raise case.preparation
+    if faults := source_faults(case):
+        return worst([fault for each in faults.values() for fault in each])
+    if not has_tokenizer(case):
         raise CannotRun(
             "The data can be read. Rendering it needs the tokenizer; see `model` and `tokenizer`."
         )
+    if case.prepared:
+        return Finding("pass", "The samples are already prepared.")
     return _judge_rows(case) if case.reads_data else _judge_prompts(case)
+
+
+@lru_cache(maxsize=1)
+def has_tokenizer(case: Case) -> bool:
+    with suppress(CannotRun, Refusal):  # for `model` and `tokenizer` to report
+        return bool(load_chat(case.settings.model, case.target))
+    return False
+
+
+@lru_cache(maxsize=1)  # the plan asks too, and must not wait for a silent hub again
+def source_faults(case: Case) -> dict[str, list[Finding]]:
+    """Why sources that are still to be prepared cannot be read, by the setting that names them."""
+    data, done = case.settings.data, case.prepared if has_tokenizer(case) else None
+    sources = [] if done or not case.reads_data else [(source, "data.path") for source in data.sources]
+    if sources and data.general:
+        sources.append((data.general, GENERAL_PATH))
+    if case.prompts and not (done and done.evaluations):
+        sources.append((case.prompts, "evaluate.path"))
+    faults: dict[str, list[Finding]] = {}
+    for source, setting in sources:
+        previewed = has_tokenizer(case) and setting == "data.path"
+        for fault in refusals(_reach, source, setting, not previewed):
+            faults.setdefault(setting, []).append(fault)
+    return faults
 
 
 def _reach(source: Source, setting: str, read: bool) -> None:
@@ -90,13 +103,13 @@ def _reach(source: Source, setting: str, read: bool) -> None:
 def _judge_prompts(case: Case) -> Finding:
     seen = case.preview
     if not seen.samples:
-        message = f"The first {seen.rows} rows of evaluate.path are all rejected:{_reasons(seen.tally)}"
+        message = f"evaluate.path gives no prompt in {_first(seen)}; all are rejected:{_reasons(seen.tally)}"
         return Finding("fail", message, _fix(seen))
-    return Finding("pass", f"The first {seen.rows} rows of evaluate.path give {len(seen.samples)} prompts.")
+    return Finding("pass", f"evaluate.path gives {counted(len(seen.samples), 'prompt')} in {_first(seen)}.")
 
 
 def _judge_rows(case: Case) -> Finding:
-    """Preparation follows at once and lists every rejected row, so if it will run, it has the last word."""
+    """Rejections mostly only warn: prepare follows at once, judges all rows and lists the rejected ones."""
     seen, data, until = case.preview, case.settings.data, case.settings.until
     if not seen.rows:
         return Finding("fail", "The data holds no rows.", "Check that data.path is the file you meant.")
@@ -104,23 +117,36 @@ def _judge_rows(case: Case) -> Finding:
     if not seen.samples or rejected / seen.rows > data.max_rejected:
         certain = not seen.samples or (until == "preflight" and seen.rows < PREVIEW_ROWS)
         limit = f"data.max_rejected={data.max_rejected}"
-        message = f"{rejected} of the first {seen.rows} rows are rejected ({limit}):{_reasons(tally)}"
+        message = f"{rejected} of {_first(seen)} {_are(rejected)} rejected ({limit}):{_reasons(tally)}"
         status: Status = "fail" if certain and until != "prepare" else "warn"
         return Finding(status, message, f"{_fix(seen)} until=prepare lists them all in rejected.jsonl.")
-    prompts = sum(sample.generate for sample in seen.samples)
+    prompts, samples = sum(sample.generate for sample in seen.samples), counted(len(seen.samples), "sample")
     if prompts == len(seen.samples):
-        content = f"prompts of {seen.mean_prompt_tokens:.0f} tokens on average, which the target will answer"
+        content = (
+            f"{counted(prompts, 'prompt')} of {seen.mean_prompt_tokens:.0f} tokens on average, "
+            "which the target will answer"
+        )
     elif prompts:
-        content = f"samples, {prompts} of them prompts that the target will answer"
+        content = f"{samples}, with {counted(prompts, 'prompt')} that the target will answer"
     else:
-        content = f"samples with {seen.mean_supervised_tokens:.0f} supervised tokens on average"
-    message = f"The first {seen.rows} rows give {len(seen.samples)} {content}."
-    message += f" {tally.merged} are earlier requests of a session." * bool(tally.merged)
-    message += f" {rejected} are rejected." * bool(rejected)
+        content = f"{samples} with {seen.mean_supervised_tokens:.0f} supervised tokens on average"
+    message = f"The first {counted(seen.rows, 'row gives', 'rows give')} {content}."
+    if tally.merged:
+        message += f" {counted(tally.merged, 'is an earlier request', 'are earlier requests')} of a session."
+    if rejected:
+        message += f" {rejected} {_are(rejected)} rejected."
     if tally.fitting.total() > data.max_rejected * (seen.rows - tally.merged):
         advice = length_advice(sorted(tally.fitting.items()))
         return Finding("warn", f"{message} Many are cut at data.max_length={data.max_length}.", advice)
     return Finding("pass", message)
+
+
+def _first(seen: Preview) -> str:
+    return f"the first {counted(seen.rows, 'row')}"
+
+
+def _are(count: int) -> str:
+    return "is" if count == 1 else "are"
 
 
 def _reasons(tally: Tally) -> str:

@@ -7,7 +7,7 @@ from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import Finding, refused, worst
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.target.facts import Target
-from eagle3pipe.units import show_bytes
+from eagle3pipe.units import counted, show_bytes
 
 _BFLOAT16 = (8, 0)
 
@@ -47,7 +47,7 @@ def _too_few(case: Case) -> list[Finding]:
     if case.needs_vllm and not case.vllm_on_cpu:
         have, need = len(case.engine_cards), case.engine_width
         if have < need:
-            message = f"vLLM needs {need} GPU{'s' * (need > 1)}, and finds {have or 'none'}."
+            message = f"vLLM needs {counted(need, 'GPU')}, and finds {have or 'none'}."
             fix = (
                 "Check engine.tensor_parallel_size, engine.devices and CUDA_VISIBLE_DEVICES."
                 if case.cards
@@ -71,6 +71,7 @@ def _too_few(case: Case) -> list[Finding]:
 
 
 def _conflicts(case: Case) -> list[Finding]:
+    """Engines of ours that are in the way: one with other settings, or this run's own during training."""
     settings, problems = case.settings, []
     for other in case.holders(case.engine_cards + case.train_cards):
         ours = other in (case.attached, case.answering)

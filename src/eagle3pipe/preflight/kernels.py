@@ -54,7 +54,8 @@ def _vllm_libraries(case: Case, capability: Version) -> list[Path]:
     source, target = case.vllm.source, case.resolution
     known = target if isinstance(target, Target) else None
     files = [*source.glob("_C[._]*so"), *source.glob("_moe_C[._]*so")]
-    # vLLM takes FlashAttention 3 on Hopper if it has that, and 4 on capability 10. MLA prefills with one.
+    # vLLM takes FlashAttention 3 on Hopper if it has that, 4 on capability 10, and else 2.
+    # An MLA model prefills with FlashAttention whichever backend is chosen.
     newer = capability[0] == 10 or (capability[0] == 9 and any(source.glob("*/_vllm_fa3_C*so")))
     backend = (case.option("--attention-backend") or "FLASH_ATTN").upper()
     if not newer and (backend == "FLASH_ATTN" or known is None or known.uses_mla):
@@ -106,7 +107,7 @@ def check_driver(case: Case) -> Finding:
         where = some([f"{count} in {name}" for name, count in Counter(name for name, _ in refused).items()])
         bridged = case.engine_env.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").lower() in ("1", "true")
         return Finding(
-            "warn" if bridged else "fail",  # whether NVIDIA's compatibility libraries do, the rehearsal shows
+            "warn" if bridged else "fail",  # the rehearsal shows if the compatibility libraries suffice
             f"{supported}, and this run needs CUDA {needed}. Some of its kernels have no machine code for "
             f"these cards, only PTX that an older driver refuses after the load ({where}).",
             f"Upgrade the driver to one for CUDA {needed} or newer, or build vLLM from source with "
@@ -114,7 +115,7 @@ def check_driver(case: Case) -> Finding:
         )
 
     finding = remembered("driver", [supported, quantized, _stamps(libraries)], judge_ptx, slow=False)
-    return worst([finding] * (finding.status != "pass") + problems, finding.message)
+    return worst([finding, *problems])
 
 
 def _needs_marlin(case: Case) -> bool:
@@ -129,6 +130,7 @@ def _needs_marlin(case: Case) -> bool:
 
 
 def _is_used(code: Code, library: Path, quantized: bool) -> bool:
+    """Whether the run may launch these kernels. Those for quantized weights count only if it has any."""
     text = code.text(library)
     return text is None or (bool(text) and (quantized or not _FOR_QUANTIZED_WEIGHTS.search(text)))
 

@@ -44,7 +44,7 @@ def check_environment(case: Case) -> Finding:
                     Finding("warn", f"{name}={env[name]} {harm}, which is slow.", f"Unset {name}.")
                 )
         if inherited := ", ".join(name for name in _OF_A_LAUNCHER if name in env):
-            message = f"{inherited} of some launcher would reach processes that get their own."
+            message = f"A launcher has set {inherited}, but the run's processes need their own values."
             problems.append(
                 Finding("warn", message, f"Start the pipeline once, without torchrun; unset {inherited}.")
             )
@@ -107,7 +107,7 @@ def check_ports(case: Case) -> Finding:
 
 
 def _held_by_this_run(port: int, run_dir: Path) -> bool:
-    """Training ends what a killed run of the same folder has left."""
+    """Whether a rank that a killed run of this folder left holds the port. Training ends such ranks."""
     with suppress(psutil.Error):
         for connection in psutil.net_connections("tcp"):
             if connection.status == "LISTEN" and connection.laddr[1:] == (port,) and connection.pid:
@@ -151,10 +151,9 @@ def check_servers(case: Case) -> Finding:
         return await asyncio.gather(*(_ask_server(url, length) for url in case.settings.engine.urls))
 
     findings = run_async(ask_all())
-    problems = [finding for finding in findings if finding.status != "pass"]
     if all(finding.status == "warn" for finding in findings):
-        problems.append(Finding("fail", "No server in engine.urls is left to extract from."))
-    return worst(problems, " ".join(finding.message for finding in findings))
+        findings.append(Finding("fail", "No server in engine.urls is left to extract from."))
+    return worst(findings)
 
 
 async def _ask_server(url: str, length: int) -> Finding:

@@ -1,24 +1,21 @@
 """Whether the target fits the memory of its devices, and how much room that leaves for the cache."""
 
-from contextlib import suppress
-
 import psutil
 
 from eagle3pipe.engine.vllm_args import read_number
-from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
-from eagle3pipe.preflight.model import weight_bytes
+from eagle3pipe.preflight.model_size import likely_weight_bytes, weight_bytes
 from eagle3pipe.preflight.taken_cards import vllm_share, waits_for_cards, with_less_free
 from eagle3pipe.states import Layout
 from eagle3pipe.target.facts import Target
-from eagle3pipe.units import show_bytes
+from eagle3pipe.units import counted, show_bytes
 
 # For activations, CUDA graphs and communication buffers. The share fits reports of Kimi-K2.5 on SM120.
 _LEAST_WORKING_MEMORY, _WORKING_SHARE = 3e9, 0.05
 
 
-def rank_bytes(target: Target, weights: int, width: int) -> float:
+def _rank_bytes(target: Target, weights: int, width: int) -> float:
     """The weights on one of `width` GPUs. Each has all of the routers and of MLA's first projections."""
     config = target.text_config
     latent = ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim") if target.uses_mla else ()
@@ -28,7 +25,7 @@ def rank_bytes(target: Target, weights: int, width: int) -> float:
     return whole + (weights - whole) / width
 
 
-def cache_bytes_per_token(target: Target, width: int, captured: Layout | None) -> int:
+def _cache_bytes_per_token(target: Target, width: int, captured: Layout | None) -> int:
     """On each GPU: the attention cache in bfloat16, and the captured states, which every rank keeps too."""
     config = target.text_config
     if target.uses_mla:
@@ -40,25 +37,23 @@ def cache_bytes_per_token(target: Target, width: int, captured: Layout | None) -
 
 
 def cache_tokens(case: Case, states: bool) -> float | None:
-    """That the cache of our vLLM holds, with the captured states or without. None if that is unknown."""
-    memories, weights = [card.memory or 0 for card in case.engine_cards], None
-    with suppress(Refusal):
-        weights = weight_bytes(case.target)
-    if not (case.needs_vllm and weights and memories and all(memories)):
+    """The tokens that our vLLM's cache holds, with their captured states or without. None if unknown."""
+    memories = [card.memory or 0 for card in case.engine_cards]
+    if not (case.needs_vllm and memories and all(memories)):
         return None
     width, memory = case.settings.engine.tensor_parallel_size, min(memories)
     room = vllm_share(case) * memory
-    left = max(room - _held(case, weights) - _working(memory), 0)
+    left = max(room - _held(case, likely_weight_bytes(case.target)) - _working(memory), 0)
     cache = read_number(case.option("--kv-cache-memory-bytes"), 0) or left
-    return cache / cache_bytes_per_token(case.target, width, case.captured if states else None)
+    return cache / _cache_bytes_per_token(case.target, width, case.captured if states else None)
 
 
 def _held(case: Case, weights: int) -> float:
-    """By each GPU."""
+    """The bytes of the weights that each GPU holds."""
     stages = read_number(case.option("--pipeline-parallel-size"), 1)
     offloaded = read_number(case.option("--cpu-offload-gb"), 0) * 2**30
     return max(
-        rank_bytes(case.target, weights, case.settings.engine.tensor_parallel_size) / stages - offloaded, 0
+        _rank_bytes(case.target, weights, case.settings.engine.tensor_parallel_size) / stages - offloaded, 0
     )
 
 
@@ -68,23 +63,20 @@ def _working(memory: float) -> float:
 
 def check_memory(case: Case) -> Finding:
     problems = []
-    for card in [] if waits_for_cards(case) else with_less_free(case, case.train_cards, 0.5):
+    for card in [] if waits_for_cards(case) else with_less_free(case, case.train_cards):
         message = f"Other processes leave {show_bytes(card.free or 0)} of GPU {card.index} to training."
         problems.append(Finding("warn", message, "End them, or choose other cards with train.devices."))
     if case.attached:
         return worst(problems, "The resident engine already holds the model.")
     if not case.needs_engine:
         return worst(problems, "No other process crowds the GPUs that training uses.")
-    weights = None
-    with suppress(Refusal):
-        weights = weight_bytes(case.target)
-    if weights is None:
+    if (weights := weight_bytes(case.target)) is None:
         raise CannotRun("The size of the weights is unknown; see `weights`.")
     if case.needs_vllm and not case.vllm_on_cpu:
         finding = _vllm_memory(case, weights)
     else:
         finding = _one_device_memory(case, weights)
-    return worst(problems + [finding] * (finding.status != "pass"), finding.message)
+    return worst([*problems, finding])
 
 
 def _one_device_memory(case: Case, weights: int) -> Finding:
@@ -112,7 +104,7 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
     longest = case.settings.data.max_length
     length = int(read_number(case.option("--max-model-len"), longest))
     held = _held(case, weights)
-    per_token = cache_bytes_per_token(case.target, width, case.captured)
+    per_token = _cache_bytes_per_token(case.target, width, case.captured)
     memory = min(card.memory or 0 for card in cards)
     room, working = share * memory, _working(memory)
     cache = read_number(case.option("--kv-cache-memory-bytes"), 0)
@@ -139,7 +131,9 @@ def _vllm_memory(case: Case, weights: int) -> Finding:
         )
     fitting = cache_tokens(case, states=True) or 0
     sequences, flying = int(fitting // longest), case.settings.engine.concurrency
-    message += f" The cache holds about {fitting:,.0f} tokens, or {sequences:,} sequences of {longest:,}."
+    message += (
+        f" The cache holds about {fitting:,.0f} tokens, or {counted(sequences, 'sequence')} of {longest:,}."
+    )
     if flying and sequences < flying:
         message += f" Of engine.concurrency={flying} requests of that length, the others would wait."
     return worst(problems, message)

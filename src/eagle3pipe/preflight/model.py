@@ -7,9 +7,9 @@ from eagle3pipe.errors import Refusal
 from eagle3pipe.hub import remove_broken_downloads
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.check import CannotRun, Finding, refusals, some, worst
-from eagle3pipe.target.facts import Target, read_model_json
+from eagle3pipe.preflight.model_size import weight_bytes
+from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import (
-    INDEX_FILE,
     check_tensor,
     needed_tensors,
     read_header,
@@ -17,7 +17,7 @@ from eagle3pipe.target.weights import (
     weights_folder,
     weights_to_download,
 )
-from eagle3pipe.units import show_bytes
+from eagle3pipe.units import counted, show_bytes
 
 _DIMENSIONS = (
     "hidden_size",
@@ -34,7 +34,7 @@ def check_model(case: Case) -> Finding:
     target = case.target
     problems = [problem for key in _DIMENSIONS for problem in refusals(target.dimension, key)]
     if problems:
-        return worst(problems, "")
+        return worst(problems)
     return Finding(
         "pass",
         f"{target.architecture or 'A model'} with {target.num_layers} layers of width {target.hidden_size} "
@@ -42,26 +42,11 @@ def check_model(case: Case) -> Finding:
     )
 
 
-def weight_bytes(target: Target) -> int | None:
-    """Of the files that are loaded. The index's total may be stale, so it is only the fallback."""
-    path = target.folder / INDEX_FILE
-    index = read_model_json(path, target.path) if path.exists() else {}
-    names = set(weight_map(target).values()) if index else target.weight_files
-    sizes = [target.weight_files.get(name, 0) for name in names]  # a mirror may list sizes as 0
-    if sizes and all(sizes):
-        return sum(sizes)
-    total = (index.get("metadata") or {}).get("total_size")
-    return total if isinstance(total, int) and total > 0 else None
-
-
 def download_bytes(case: Case) -> int | None:
     """What is still to be downloaded. With `engine.urls`, only the files of the three tensors are."""
     target = case.target
-    fetches, whole = (
-        case.will("fetch") or case.needs_engine,
-        case.needs_engine or not case.settings.engine.urls,
-    )
-    missing = weights_to_download(target, whole) if fetches else {}
+    whole = case.needs_engine or not case.settings.engine.urls
+    missing = weights_to_download(target, whole) if case.will("fetch") or case.needs_engine else {}
     if all(missing.values()):
         return sum(missing.values())
     total = weight_bytes(target)
@@ -90,7 +75,9 @@ def check_weights(case: Case) -> Finding:
     ]
     problems = []
     if absent:
-        message = f"{target.path} lacks {len(absent)} of its {len(names)} weight files: {some(absent)}."
+        message = (
+            f"{target.path} lacks {len(absent)} of its {counted(len(names), 'weight file')}: {some(absent)}."
+        )
         problems.append(Finding("fail", message, "Download them again."))
     if damaged:
         problems.append(

@@ -1,14 +1,18 @@
 """How long the rest of the run takes, and who is to write the answers."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 
 from eagle3pipe.preflight.case import Case, Forecast
 from eagle3pipe.preflight.speeds import ServerSpeeds, Way, load_seconds, server_speeds, training_speed
 from eagle3pipe.preflight.training import has_begun
-from eagle3pipe.preflight.volume import Part, Volume, foresee_rounds, measure_volume, pending
+from eagle3pipe.preflight.volume import Part, Volume, foresee_rounds, measure_volume
 from eagle3pipe.store.checkpoints import newest_checkpoint
 from eagle3pipe.store.rounds import count_published
+
+# 1 to 99, then 100, 110, ... up to 990 million: all counts of two significant digits.
+_ROUND_COUNTS = sorted({digits * 10**power for digits in range(1, 100) for power in range(8)})
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Times:
 
     @property
     def downtime(self) -> float:
-        """For which the run has the GPUs."""
+        """How long the run has the GPUs."""
         return self.total - self.generation * (self.way == "answer_urls")
 
 
@@ -38,20 +42,22 @@ def answers_first(case: Case) -> bool:
 
 
 class Outlook:
-    def __init__(self, case: Case) -> None:
-        self.case, self.volume = case, measure_volume(case)
+    """The rounds, model loads and times that the remaining work comes to."""
+
+    def __init__(self, case: Case, volume: Volume | None = None) -> None:
+        self.case, self.volume = case, volume or measure_volume(case)
         settings, volume = case.settings, self.volume
         budget = settings.shards.disk_budget
         self.trains = case.will("train") and not volume.trained
         ahead = foresee_rounds(case, volume, budget) if budget is not None and self.trains else None
         self.ahead = ahead or Forecast(1, 1, 1)
-        self._parts = [volume.evaluation] + [volume.training] * (not volume.trained)
-        self.extracts = case.will("extract") and (self.ahead.rounds > 1 or any(map(pending, self._parts)))
-        self.generates = self.extracts and any(map(_to_write, self._parts))
+        pending = any(part.pending for part in volume.parts)
+        self.extracts = case.will("extract") and (self.ahead.rounds > 1 or pending)
+        self.generates = self.extracts and any(map(_to_write, volume.parts))
 
     @property
     def has_a_choice(self) -> bool:
-        """Only before the first round: the later ones are extracted while the train stage runs."""
+        """Whether a plain server could answer first. Not after the first round: the train stage runs then."""
         settings, prepared = self.case.settings, self.case.prepared
         folder = prepared.training_folder if prepared and self.trains and settings.redo != "train" else None
         if self.ahead.rounds > 1 and folder and count_published(folder):
@@ -74,54 +80,55 @@ class Outlook:
         ).way
 
     def speeds(self, way: Way) -> ServerSpeeds:
-        return server_speeds(self.case, max(self._parts, key=_to_write), way)
+        return server_speeds(self.case, max(self.volume.parts, key=_to_write), way)
 
     def loads(self, way: Way, ahead: Forecast | None = None) -> int:
-        """For extraction and its answers, in the rounds `ahead`."""
+        """Of the model, in the rounds `ahead`. Measuring in vLLM takes two: with the draft and without."""
         case, ahead = self.case, ahead or self.ahead
-        if not case.extracts_here:
-            return 0
+        serving = 2 * case.serves
+        if not (self.extracts and case.extracts_here):
+            return serving
         extraction = 1 if case.settings.engine_stays else max(ahead.with_engine, 1)
         if way == "plain":
-            return extraction + (not case.answering)
-        return extraction - bool(case.attached)
+            return serving + extraction + (not case.answering)
+        return serving + extraction - bool(case.attached)
 
     def times(self, way: Way, speeds: ServerSpeeds) -> Times:
         case, ahead, training = self.case, self.ahead, self.volume.training
-        loads = self.loads(way) * self.extracts + 2 * case.serves
         read = written = 0.0
-        for part in self._parts * self.extracts:
+        for part in self.volume.parts * self.extracts:
             share = _share_needed(case, self.volume) if part is training else 1
             writes = _to_write(part) * (share if way == "one_pass" else 1)
             written += writes
-            read += part.tokens(pending(part)) * share - writes * (way == "one_pass")
+            read += part.tokens(part.pending) * share - writes * (way == "one_pass")
         if self.extracts and ahead.rounds > 1:
             later_epochs = (case.settings.train.epochs - 1) * ahead.with_engine / ahead.rounds
             read += min(later_epochs * training.tokens(training.samples), self.tokens_to_train)
         generation, prefill = written / speeds.decode[way].rate, read / speeds.prefill.rate
         steps = self.tokens_to_train / training_speed(case).rate if self.trains else 0
         beside = min(prefill + generation * (way == "one_pass"), steps) * case.settings.runs_together
-        loading = loads * (load_seconds(case) or 0) if loads else 0
+        loading = self.loads(way) * load_seconds(case)
         return Times(way, loading, generation, prefill, steps, beside * (1 - 1 / ahead.left))
 
-    def one_more_sample(self, way: Way, speeds: ServerSpeeds) -> Times:
-        """What each further training sample adds."""
-        case, settings, part = self.case, self.case.settings, self.volume.training
-        budget, epochs, tokens = settings.shards.disk_budget, settings.train.epochs, part.tokens(1)
-        in_rounds = budget is not None and self.ahead.rounds > 1
-        read = tokens * (epochs if in_rounds else 1) - part.written * (way == "one_pass")
-        generation, prefill = part.written / speeds.decode[way].rate, read / speeds.prefill.rate
-        steps = tokens * epochs / training_speed(case).rate
-        reloads = in_rounds and case.extracts_here and not settings.engine_stays
-        loading = epochs * part.size(1) / budget * (load_seconds(case) or 0) if budget and reloads else 0
-        beside = min(prefill + generation * (way == "one_pass"), steps) * (
-            in_rounds and settings.runs_together
+    def with_more(self, samples: int) -> "Outlook":
+        """If the data had so many more training samples like these."""
+        part = self.volume.training
+        reused = part.reused * part.new / (part.new + samples)
+        more = replace(part, samples=part.samples + samples, new=part.new + samples, reused=reused)
+        return Outlook(self.case, replace(self.volume, training=more))
+
+    def samples_for(self, seconds: float, way: Way, speeds: ServerSpeeds) -> int:
+        """How many more training samples add that much downtime, rounded down to two digits."""
+        fitting = bisect_right(
+            _ROUND_COUNTS,
+            self.times(way, speeds).downtime + seconds,
+            key=lambda samples: self.with_more(samples).times(way, speeds).downtime,
         )
-        return Times(way, loading, generation, prefill, steps, beside)
+        return _ROUND_COUNTS[fitting - 1] if fitting else 0
 
     @property
     def tokens_to_train(self) -> float:
-        """Those that no checkpoint covers yet."""
+        """The tokens, over all epochs, that no checkpoint covers yet."""
         folder = self.case.prepared.training_folder if self.case.prepared and has_begun(self.case) else None
         checkpoint = newest_checkpoint(folder) if folder else None
         return max(
@@ -132,6 +139,7 @@ class Outlook:
 
 
 def _to_write(part: Part) -> float:
+    """The tokens that the target still has to generate."""
     return part.new * part.written * (1 - part.reused)
 
 
@@ -143,7 +151,7 @@ def _trained_tokens(case: Case, training: Part) -> float:
 
 
 def _share_needed(case: Case, volume: Volume) -> float:
-    """Of the training samples: under a budget, train.max_steps can end the run before their last round."""
+    """The share of the samples that is extracted: under a budget, train.max_steps may end the run early."""
     budget, training = case.settings.shards.disk_budget, volume.training
     if budget is None or not training.samples:
         return 1

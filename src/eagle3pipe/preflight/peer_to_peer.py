@@ -12,17 +12,21 @@ from eagle3pipe.files import fingerprint
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.children import Reply, gpu_setup, keep_output
 from eagle3pipe.preflight.collectives import ENGINE, Collective, all_reduce, fault_of, groups
+from eagle3pipe.preflight.taken_cards import with_less_free
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.store.peer_to_peer import OFF, ON, PeerChoice, deciding, is_open
 from eagle3pipe.units import show_bytes
 
 log = logging.getLogger(__name__)
 
-_SLOWER = 1.25  # than host memory, at which peer-to-peer is not worth having
+_SLOWER = 1.25  # peer-to-peer is turned off if it takes this many times as long as host memory
 
 
 def take_given_choice(case: Case) -> None:
-    """Where no trial has a say. It comes before all checks, since it decides which engine is ours."""
+    """Stores the choice that the shell or a resident engine has already made, in place of a trial.
+
+    It comes before all checks, since the choice is part of the fingerprint by which we know our engine.
+    """
     with suppress(Explained):  # a check will say why
         if not (users := _users(case)):
             return
@@ -35,11 +39,10 @@ def take_given_choice(case: Case) -> None:
 
 
 def choose(case: Case) -> dict[str, Reply]:
-    """By a trial, if one is due and can run. Returns each group's reply in the environment that it gets."""
+    """Tries both ways, if that is due and possible. Returns each group's reply for the chosen way."""
     users, folder = _users(case), case.settings.run_dir
     cards = [card for group in users for card in group.cards]
-    crowded = any(card.memory and card.free is not None and card.free < card.memory / 2 for card in cards)
-    if not users or crowded or case.holders(cards) or deciding(os.environ):
+    if not users or with_less_free(case, cards) or case.holders(cards) or deciding(os.environ):
         return {}
     setup = fingerprint(
         [gpu_setup(case, {})]
@@ -101,7 +104,7 @@ def _users(case: Case) -> list[Collective]:
 
 
 def _trial(case: Case, users: list[Collective], env: dict[str, str]) -> dict[str, Reply]:
-    """Up to the first group that fails."""
+    """An all-reduce in each group with these variables, up to the first group that fails."""
     replies = {}
     for group in users:
         rest = {name: value for name, value in group.env.items() if name not in deciding(group.env)}

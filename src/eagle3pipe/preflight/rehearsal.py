@@ -9,6 +9,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,11 @@ from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.training import rehearsal as trainer
 from eagle3pipe.training.launch import TrainerProcess, abandon_training
-from eagle3pipe.units import show_bytes, show_duration
+from eagle3pipe.units import counted, show_bytes, show_duration
 
 SCRATCH = f"rehearsal{PARTIAL}"  # in the run folder
-_LAYERS = (
-    DRAFT_LAYERS + 1
-)  # enough for the captured layers, and to get past the dense ones that precede the experts
+# Enough for the captured layers, and to get past the dense ones that precede the experts.
+_LAYERS = DRAFT_LAYERS + 1
 
 
 def clear_rehearsal(run_dir: Path) -> None:
@@ -82,7 +82,7 @@ def check_train_step(case: Case) -> Finding:
             raise CannotRun("Our resident engine fills the GPUs.")
         with _scratch(case) as scratch:
             try:
-                last = trainer.rehearse(settings, case.target, scratch, lambda ranks: _wait(case, ranks))
+                last = trainer.rehearse(settings, case.target, scratch, partial(_wait, case))
             except Explained as failure:
                 log = trainer.training_folder(scratch) / "train.log"
                 output = Reply(1, log.read_text(errors="replace") if log.exists() else "")
@@ -90,11 +90,10 @@ def check_train_step(case: Case) -> Finding:
                 return failed(case, "train_step", output, f"Training on random states fails. {failure}", fix)
         if on_gpus and last["device"] == "cpu":
             return Finding("fail", "torch cannot use the GPUs, and would train on the CPU.", "See `driver`.")
-        count = settings.train.nproc
+        ranks = counted(settings.train.nproc, "rank") + " of this node" * (settings.train.nnodes > 1)
         return Finding(
             "pass",
-            f"A step of {last['longest_step']:,} tokens runs on {last['device']}, with {count} "
-            f"rank{'s' * (count > 1)}{' of this node' * (settings.train.nnodes > 1)} of up to "
+            f"A step of {last['longest_step']:,} tokens runs on {last['device']}, with {ranks} of up to "
             f"{show_bytes(last['memory_bytes'])}. A checkpoint is saved and resumed.",
         )
 

@@ -29,9 +29,10 @@ class _Result:
 
 
 def run_preflight(case: Case, earlier: Sequence[Check] = ()) -> list[Check]:
-    """Reports what it finds. With nothing remaining, the last report stays. So do `earlier` rows.
+    """Runs the checks and stores their report, which also keeps those `earlier` rows that are not run again.
 
-    It raises only HubTrouble, if nothing else has failed.
+    With no stage remaining, the stored report is left alone. A failed check is a row and not an exception,
+    unless only the hub has failed: that raises HubTrouble, so that the caller tries again.
     """
     if not case.remaining:
         return []
@@ -42,7 +43,7 @@ def run_preflight(case: Case, earlier: Sequence[Check] = ()) -> list[Check]:
         findings["waive"] = mistake
     checks = _report(case, findings, earlier)
     failures = [finding for finding in findings.values() if finding.status == "fail"]
-    if failures and all(finding.passing for finding in failures):
+    if failures and all(finding.temporary for finding in failures):
         raise HubTrouble(case.public(failures[0].message), case.public(failures[0].fix))
     return checks
 
@@ -63,12 +64,12 @@ def _report(case: Case, findings: dict[str, Finding], earlier: Sequence[Check]) 
 
 
 def _run_all(case: Case) -> dict[str, Finding]:
-    """Only checks that wait for children get threads: the others import libraries that are unsafe in one."""
+    """Only slow checks get a thread. The others import libraries, which is not safe from several threads."""
     results: dict[str, Future[_Result | None]] = {}
     with ThreadPoolExecutor(len(CATALOGUE)) as pool:
         try:
             for entry in CATALOGUE:
-                earlier = {name: results[name] for name in entry.after}
+                earlier = {name: results[name] for name in (*entry.after, *entry.despite)}
                 if entry.slow:
                     results[entry.id] = pool.submit(copy_context().run, _run, entry, case, earlier)
                 else:
@@ -83,24 +84,26 @@ def _run(entry: Entry, case: Case, earlier: Mapping[str, Future[_Result | None]]
     try:
         if not entry.needed(case):
             return None
-        if skipped := _blocked(earlier):
+        if skipped := _blocked({name: earlier[name] for name in earlier if name in entry.after}):
             return skipped
         if entry.on_cards and waits_for_cards(case):
             raise CannotRun(PUT_OFF)
         finding = entry.run(case)
     except CannotRun as reason:
         finding = Finding("skip", str(reason))
-    except Explained as refusal:
-        if skipped := _blocked(earlier):  # asking whether it is needed met the earlier check's fault again
-            return skipped
-        finding = refused(refusal)
     except Exception as error:
-        log.debug("The check %s crashed.", entry.id, exc_info=True)
-        fix = f"If that shows nothing wrong with the job, go past it with 'preflight.waive=[{entry.id}]'."
-        finding = Finding("fail", f"The check itself failed: {type(error).__name__}: {error}", fix)
+        if skipped := _blocked(earlier):  # it has met that check's fault again
+            return skipped
+        finding = refused(error) if isinstance(error, Explained) else _crashed(entry, error)
     if finding.status == "fail" and entry.id in case.settings.preflight.waive:
         finding = Finding("warn", f"Failed, and waived by preflight.waive. {finding.message}", finding.fix)
     return _Result(finding, entry.id if finding.status == "fail" else None)
+
+
+def _crashed(entry: Entry, error: Exception) -> Finding:
+    log.debug("The check %s crashed.", entry.id, exc_info=error)
+    fix = f"If that shows nothing wrong with the job, go past it with 'preflight.waive=[{entry.id}]'."
+    return Finding("fail", f"The check itself failed: {type(error).__name__}: {error}", fix)
 
 
 def _blocked(earlier: Mapping[str, Future[_Result | None]]) -> _Result | None:
@@ -117,4 +120,4 @@ def _unknown_waivers(waived: list[str]) -> Finding | None:
             close = difflib.get_close_matches(name, ids, n=1)
             fix = f"Did you mean {close[0]}?" if close else f"The ids are {', '.join(ids)}."
             problems.append(Finding("fail", f"preflight.waive has {name!r}, which is not a check's id.", fix))
-    return worst(problems, "") if problems else None
+    return worst(problems) if problems else None

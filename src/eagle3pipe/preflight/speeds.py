@@ -2,34 +2,47 @@
 
 import math
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from eagle3pipe.engine.vllm_args import read_number
-from eagle3pipe.errors import Refusal
 from eagle3pipe.files import read_if_whole
 from eagle3pipe.preflight.case import Case
 from eagle3pipe.preflight.memory import cache_tokens
-from eagle3pipe.preflight.model import weight_bytes
+from eagle3pipe.preflight.model_size import active_parameters, likely_weight_bytes
 from eagle3pipe.preflight.volume import Part
 from eagle3pipe.store.metrics import latest_rate
 from eagle3pipe.store.rates import Activity, Timing, measured_timings
 
-Way = Literal["one_pass", "plain", "answer_urls"]  # who generates: see `rates.Activity`
+# Who writes the answers: the engine as it captures, a plain vLLM of ours before it, or the user's servers.
+Way = Literal["one_pass", "plain", "answer_urls"]
 
 # Rough figures for a first estimate. Those of the engine come from reports of Kimi-K2.5 on eight SM120 cards.
 _LOAD_BYTES_A_SECOND = 550e6
-_PREFILL_FLOPS_OF_A_GPU = 72e12
-_STEP_TOKENS, _STREAM_TOKENS = 217, 1.8  # a decoding step, and each stream in it, cost a prefill of so many
-_EXTRACTION_STEP = 1.45  # times a plain server's with as many streams, by scripts/benchmark_extraction.py
+_PREFILL_FLOPS_OF_A_GPU = 60e12
+_STEP_TOKENS, _STREAM_TOKENS = (
+    217,
+    1.8,
+)  # a decoding step of n streams takes as long as prefilling 217 + 1.8 n
+_EXTRACTION_STEP = (
+    1.45  # the engine's decoding step against a plain server's; scripts/benchmark_extraction.py
+)
 _TRAINING_FLOPS_OF_A_GPU = 150e12
 _START_SECONDS = 30
-_FLOPS_OF_A_CORE = 18e9
+# These two are fitted to the quick start's training and extraction in docs/benchmarks.md.
+_FLOPS_OF_A_CORE = 25e9
+_CPU_DECODING = 0.75  # of the prefill's rate; a batch keeps a few cores busy either way
 _FASTEST_PREFILL = 50_000  # tokens a second; small models are bound by other things than arithmetic
 _VLLM_STREAMS = 256  # without --max-num-seqs
 _FEWEST_SAMPLES = 16  # fewer leave a server so idle that their time says nothing
-_NO_MATTER_TO_SPEED = ("epochs", "max_steps", "lr", "warmup", "seed", "weight_decay")  # of `train`
+_SAME_SPEED = (
+    "epochs",
+    "max_steps",
+    "lr",
+    "warmup",
+    "seed",
+    "weight_decay",
+)  # whatever these `train` settings are
 
 
 @dataclass(frozen=True)
@@ -45,9 +58,9 @@ class ServerSpeeds:
 
 
 def server_speeds(case: Case, answered: Part, way: Way) -> ServerSpeeds:
-    """For samples like `answered`. `preflight.decode_rate` is taken to be that of `way`.
+    """The rates for samples like `answered`. `preflight.decode_rate` is taken to be that of `way`.
 
-    What has not been measured keeps its guessed proportion to what has.
+    A rate that has not been measured keeps its guessed ratio to one that has.
     """
     given, shares = case.settings.preflight, _decode_shares(case, answered)
     measured = measured_timings(case.settings)
@@ -61,7 +74,7 @@ def server_speeds(case: Case, answered: Part, way: Way) -> ServerSpeeds:
     unit = next(
         (own[each].rate / shares[each] for each in ("plain", "one_pass") if each in own), prefill.rate
     )
-    decode = {each: own.get(each) or Speed(_rounded(unit * share)) for each, share in shares.items()}
+    decode = {each: own.get(each) or Speed(rounded(unit * share)) for each, share in shares.items()}
     if given.decode_rate:
         factor = given.decode_rate / decode[way].rate
         decode = {each: Speed(speed.rate * factor) for each, speed in decode.items()}
@@ -69,7 +82,7 @@ def server_speeds(case: Case, answered: Part, way: Way) -> ServerSpeeds:
 
 
 def _measured_prefill(timings: dict[Activity, Timing], shares: dict[Way, float]) -> Speed | None:
-    """Of passes that only prefilled; else the rate that explains the time of those that also generated."""
+    """From passes that only prefilled. Else from those that also generated, split by the guessed ratio."""
     if timing := timings.get("prefill") or timings.get("one_pass"):
         return Speed((timing.read + timing.written / shares["one_pass"]) / timing.seconds, True)
     return None
@@ -82,13 +95,10 @@ def _measured_decoding(timing: Timing, prefill: float, share: float) -> Speed | 
     return Speed(timing.written / generating, True) if tells else None
 
 
-def load_seconds(case: Case) -> float | None:
+def load_seconds(case: Case) -> float:
     if timing := measured_timings(case.settings).get("load"):
         return timing.seconds
-    with suppress(Refusal):  # for `weights` to report
-        size = weight_bytes(case.target)
-        return size and _START_SECONDS + size / _LOAD_BYTES_A_SECOND
-    return None
+    return _START_SECONDS + likely_weight_bytes(case.target) / _LOAD_BYTES_A_SECOND
 
 
 def training_speed(case: Case) -> Speed:
@@ -101,26 +111,27 @@ def training_speed(case: Case) -> Speed:
         if theirs and theirs.items() <= ours.items() and (rate := latest_rate(path.parent)):
             return Speed(rate, True)
     flops = _flops(len(case.train_cards), _TRAINING_FLOPS_OF_A_GPU) * train.nnodes
-    return Speed(flops / (6 * case.shape.parameters(case.target.hidden_size) * train.ttt_steps))
+    return Speed(rounded(flops / (6 * case.shape.parameters(case.target.hidden_size) * train.ttt_steps)))
 
 
 def _deciding_speed(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide how fast a training step is, by their dotted names."""
     found = {
         f"{section}.{name}": value
         for section in ("train", "draft")
         for name, value in settings.get(section, {}).items()
     }
     found |= {"model.path": settings["model"]["path"]} if "model" in settings else {}
-    return {
-        name: value for name, value in found.items() if name.removeprefix("train.") not in _NO_MATTER_TO_SPEED
-    }
+    return {name: value for name, value in found.items() if name.removeprefix("train.") not in _SAME_SPEED}
 
 
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")
+def rounded(value: float, digits: int = 2) -> float:
+    """To so many significant digits, so that an estimate does not look exact."""
+    return float(f"{value:.{digits}g}")
 
 
 def _flops(gpus: int, each: float) -> float:
+    """Of so many GPUs, or without any of this machine's cores."""
     return gpus * each or len(os.sched_getaffinity(0)) * _FLOPS_OF_A_CORE
 
 
@@ -130,22 +141,15 @@ def _engine_gpus(case: Case) -> int:
 
 
 def _guess_prefill(case: Case) -> float:
-    """From the parameters that one token passes through."""
-    target, config = case.target, case.target.text_config
-    inner = config.get("intermediate_size") or 4 * target.hidden_size
-    if experts := config.get("num_experts_per_tok"):
-        inner = (config.get("moe_intermediate_size") or inner) * (
-            experts + (config.get("n_shared_experts") or 0)
-        )
-    active = target.num_layers * target.hidden_size * (4 * target.hidden_size + 3 * inner)
-    return _rounded(min(_flops(_engine_gpus(case), _PREFILL_FLOPS_OF_A_GPU) / (2 * active), _FASTEST_PREFILL))
+    flops = _flops(_engine_gpus(case), _PREFILL_FLOPS_OF_A_GPU)
+    return rounded(min(flops / (2 * active_parameters(case.target)), _FASTEST_PREFILL))
 
 
 def _decode_shares(case: Case, answered: Part) -> dict[Way, float]:
     """Each way's rate of generation, as a share of the engine's rate of prefill."""
     engine = case.settings.engine
     if not _engine_gpus(case):
-        return {"one_pass": 1 / 3, "plain": 1 / 3, "answer_urls": 1 / 3}
+        return {"one_pass": _CPU_DECODING, "plain": _CPU_DECODING, "answer_urls": _CPU_DECODING}
     in_flight = max(answered.given + answered.written / 2, 1)
     most = min(read_number(case.option("--max-num-seqs"), _VLLM_STREAMS), engine.concurrency or math.inf)
 

@@ -10,10 +10,11 @@ from eagle3pipe.preflight.check import Finding
 from eagle3pipe.preflight.volume import Part
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.training.packing import BATCH_TOLERANCE, StepSizes
+from eagle3pipe.units import counted
 
-_LEAST_LOAD = 0.85
+_LEAST_LOAD = 0.85  # the share of a step's time in which the ranks should be busy
 _FEW_STEPS = 200
-_SMALL_BATCH = 8192  # one of this size is not to blame for few steps
+_SMALL_BATCH = 8192  # tokens; with no more than this, few steps are due to little data
 _MOST_PACKED = 5000  # sequences
 
 
@@ -37,7 +38,7 @@ class _Steps:
 
 
 def foresee_steps(training: Part, train: TrainSettings) -> Finding:
-    """By the trainer's own packing, on lengths like the samples'."""
+    """Uses the trainer's own packing. Unknown answers count as half their limit, to warn early."""
     ranks, tokens = train.nproc * train.nnodes, training.tokens(training.samples, answered=0.5)
     sequences = min(max(round(tokens / fmean(training.lengths)), 1), _MOST_PACKED)
     drawn = random.Random(0).sample(training.lengths, len(training.lengths))
@@ -49,8 +50,10 @@ def foresee_steps(training: Part, train: TrainSettings) -> Finding:
 
     own = steps_of(train.batch_tokens)
     count = min(own.count, train.max_steps or own.count)
-    said = f"Training takes about {count:,} step{'s' * (count > 1)} of {own.sizes.tokens:,.0f} tokens"
-    said += f", which load the {ranks} ranks to {own.sizes.load:.0%}." if ranks > 1 else "."
+    said = f"Training takes about {counted(count, 'step')} of {own.sizes.tokens:,.0f} tokens"
+    if training.at_the_limit and count == own.count:
+        said += ", if answers are half as long as they may be"
+    said += f". They keep the {ranks} ranks {own.sizes.load:.0%} busy." if ranks > 1 else "."
     few = own.few and count == own.count
     faults = {
         f"Steps exceed train.batch_tokens={train.batch_tokens}, since sequences of up to {max(lengths):,} "
@@ -71,12 +74,12 @@ def foresee_steps(training: Part, train: TrainSettings) -> Finding:
 
 
 def _fix(own: _Steps, others: list[_Steps]) -> str:
-    """Enough steps decide how good the draft gets, and idle ranks only how long that takes."""
+    """Prefers enough steps to busy ranks: few steps cost quality, and idle ranks only time."""
     enough = [each for each in others if not each.few and not each.swollen]
     enough.sort(key=lambda each: abs(math.log(each.batch_tokens / own.batch_tokens)))
     best = next((each for each in enough if not each.idle), None)
     best = best or max(enough, key=lambda each: each.sizes.load, default=own)
     if best.batch_tokens == own.batch_tokens:
         return "Add samples or raise train.epochs; with these, no other batch does better."
-    idle = f", with ranks loaded to {best.sizes.load:.0%}" * best.idle
-    return f"Set train.batch_tokens={best.batch_tokens}, for about {best.count:,} steps{idle}."
+    idle = f", which keep the ranks {best.sizes.load:.0%} busy" * best.idle
+    return f"Set train.batch_tokens={best.batch_tokens}, for about {counted(best.count, 'step')}{idle}."

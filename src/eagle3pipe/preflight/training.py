@@ -52,6 +52,7 @@ def has_begun(case: Case) -> bool:
 
 
 def draft_inputs(case: Case) -> list[object]:
+    """What a remembered probe of the draft depends on."""
     target = case.target
     sizes = [target.hidden_size, target.vocab_size, target.max_positions]
     software = [sys.executable, versions(*_LIBRARIES), source_digest("training"), source_digest("drafts")]
@@ -65,11 +66,11 @@ def draft_inputs(case: Case) -> list[object]:
 
 
 def check_draft(case: Case) -> Finding:
-    shape, target = case.shape, case.target
+    shape, target, train_head = case.shape, case.target, case.settings.train.train_head
     source = None if has_begun(case) else case.settings.train.init_from
 
     def build() -> Finding:
-        if source is not None:  # all that training will do with it, the download included
+        if source is not None:  # download and read it, as training will
             find_warm_start(source, case.settings.run_dir).weights(target)
         try:
             _build_on_meta(shape, target)
@@ -79,19 +80,22 @@ def check_draft(case: Case) -> Finding:
             fix = f"Correct the draft setting that the message names, if it names one. {_REINSTALL}"
             cause = one_line(f"{type(error).__name__}: {error}", 600)
             return Finding("fail", f"The draft does not build: {cause}.", fix)
+        total, head = shape.parameters(target.hidden_size), shape.vocab_size * target.hidden_size
+        size = f"{total / 1e6:,.1f} million parameters"
+        if not train_head:
+            size += f" ({(total - head) / 1e6:,.1f} million trained, the rest a frozen head)"
         return Finding(
             "pass",
-            f"The draft builds: {shape.parameters(target.hidden_size) / 1e6:,.1f} million parameters, "
-            f"{shape.describe()}, {shape.vocab_size:,} tokens."
+            f"The draft builds: {size}, {shape.describe()}, {shape.vocab_size:,} tokens."
             + (f" The weights of {source} are whole and fit it." if source else ""),
         )
 
-    inputs = [draft_inputs(case), source and Path(source).expanduser().exists()]
+    inputs = [draft_inputs(case), train_head, source and Path(source).expanduser().exists()]
     return remembered("draft", inputs, build, slow=source is not None)
 
 
 def check_given_drafts(case: Case) -> Finding:
-    """All that evaluation will do with their files, the download included."""
+    """Downloads and reads the drafts to measure, as evaluation will."""
     drafts, problems = case.find_unread(), []
     optional = case.find_given()[-1] if case.settings.evaluate.baseline_is_optional else None
     for draft in drafts:
@@ -112,7 +116,7 @@ def check_given_drafts(case: Case) -> Finding:
 
 
 def _build_on_meta(shape: Shape, target: Target) -> None:
-    """In this process, which needs the same imports for the export: a child would pay for them again."""
+    """Not in a child: this process needs the same slow imports for the export anyway."""
     import torch
 
     from eagle3pipe.drafts.step.matrix import Matrix

@@ -52,7 +52,7 @@ def _lists_its_tensors(target: Target) -> bool:
 
 
 def _stored_norm_is_wrong(target: Target, rule: HeadRule) -> bool:
-    """A run folder keeps its tensors for good, also from a release that did not know this model's rule."""
+    """An earlier release may have stored the norm without fitting it to the model, and it is never redone."""
     import torch
     from safetensors import safe_open
 

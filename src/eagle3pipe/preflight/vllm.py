@@ -18,6 +18,7 @@ from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.children import PROBES, failed, gpu_setup, locate, remembered, run_probe, stamp
 from eagle3pipe.preflight.taken_cards import waits_for_cards
 from eagle3pipe.target.weights import weights_folder
+from eagle3pipe.units import counted
 
 _CONNECTORS = "distributed/kv_transfer/kv_connector/factory.py"
 # Options whose values name Python code that vLLM will import.
@@ -62,7 +63,7 @@ def check_vllm_args(case: Case) -> Finding:
     if case.attached and not case.serves:
         return Finding("pass", "The resident engine runs with these arguments.")
     findings = [_try_arguments(case, launch) for launch in launches]
-    return worst([finding for finding in findings if finding.status != "pass"], findings[0].message)
+    return worst(findings, findings[0].message)
 
 
 def _try_arguments(case: Case, launch: Launch) -> Finding:
@@ -145,7 +146,10 @@ def check_vllm_files(case: Case) -> Finding:
     changed = [name for name in recorded if _differs(vllm.source / name, present.get(name), *recorded[name])]
     changed += [name for name in present if recorded and name not in recorded]
     if changed:
-        message = f"{len(changed)} of vLLM's files differ from what was installed: {some(sorted(changed))}."
+        message = (
+            f"In vLLM, {counted(len(changed), 'file differs', 'files differ')} from what was installed: "
+            f"{some(sorted(changed))}."
+        )
         problems.append(Finding("warn", message, "Unless these patches are meant, reinstall vLLM."))
     if earlier := _earlier_install(
         case, {"version": vllm.version, "files": fingerprint([recorded, present])}
@@ -182,7 +186,7 @@ def _differs(path: Path, found: str | None, digest: str, size: str) -> bool:
 
 
 def _earlier_install(case: Case, install: dict[str, str]) -> str | None:
-    """The version that the run began with, if that was another install. Until a load, the latest counts."""
+    """The version that the run began with, if vLLM has changed since. A run begins at its first load."""
     path = case.settings.run_dir / "vllm.json"
     first = (stored := read_if_whole(path)) or install
     if not stored or (first != install and not any(case.settings.run_dir.glob("loads/*"))):

@@ -1,25 +1,22 @@
 """How many tokens a run comes to, and how many of them are still to be extracted."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
-from statistics import fmean
 
 import numpy as np
 
-from eagle3pipe.data.chat import load_chat
 from eagle3pipe.data.sources import estimate_rows
 from eagle3pipe.preflight.case import PREVIEW_ROWS, Case, Demand, Forecast
-from eagle3pipe.preflight.check import CannotRun
-from eagle3pipe.samples import Sample
+from eagle3pipe.preflight.data import source_faults
+from eagle3pipe.preflight.first_rows import Foreseen, Outline, foresee_samples, like, outline_of
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.ids import Mask
 from eagle3pipe.store.ledger import UNRECORDED
 from eagle3pipe.store.split import Split
 
-_ENOUGH_TO_MEASURE = 50  # extracted samples, from which on their mean length replaces the upper bound
+_ENOUGH_TO_MEASURE = 50  # extracted samples, from which on their mean length replaces the limit
 _MOST_DRAWN = 5000  # samples whose lengths are read; the others are taken to be like them
 
 
@@ -28,15 +25,15 @@ class Part:
     """The training samples, or the evaluation prompts. Lengths are means for one sample."""
 
     samples: int
-    new: int  # that no shard has held yet
+    new: int  # samples that no shard has held yet
     given: float  # tokens that come from the data
     written: float  # tokens that the target writes: the most that it may, unless `measured`
     measured: bool = False
     lost: int = 0  # samples of retired or damaged shards, which only need a prefill
     guessed: bool = False  # `given` comes from other rows than these samples' own
-    copies: int = 1  # that are stored, each with other layers
-    answered: int = 0  # of the new samples, those whose generated answers are stored
-    reused: float = 0.0  # their share of the new samples that the target answers
+    copies: int = 1  # how often each sample is stored, each time with other layers
+    answered: int = 0  # new samples whose generated answers are already stored
+    reused: float = 0.0  # the share of the new samples' answers that is already stored
     token_bytes: int = 0  # in the shards that are yet to be written
     lengths: tuple[int, ...] = ()  # of some samples' sequences; unknown answers use half their room
 
@@ -47,9 +44,15 @@ class Part:
     def size(self, samples: int, answered: float = 1.0) -> float:
         return self.tokens(samples, answered) * self.token_bytes
 
+    @property
+    def pending(self) -> int:
+        """Samples that the engine still has to extract."""
+        return self.new + self.lost
 
-def pending(part: Part) -> int:
-    return part.new + part.lost
+    @property
+    def at_the_limit(self) -> bool:
+        """Whether its figures take every answer to be as long as it may be."""
+        return bool(self.written) and not self.measured
 
 
 _NOTHING = Part(0, 0, 0, 0)
@@ -61,6 +64,12 @@ class Volume:
     evaluation: Part
     trained: bool  # the training for these settings has finished
     rounds_done: int
+    assumed: str = ""  # a sentence, if the tokenizer or the data is missing
+
+    @property
+    def parts(self) -> list[Part]:
+        """Those that the remaining stages still read."""
+        return [self.evaluation] if self.trained else [self.evaluation, self.training]
 
 
 @lru_cache(maxsize=1)  # the plan and the disk check both ask
@@ -75,14 +84,19 @@ def _volume(case: Case) -> Volume:
     prepared = case.prepared
     split = prepared.training if prepared else None
     if prepared is None or (split and len(split.samples) < 2):
-        training, evaluation = _foreseen(case, None)
-        return Volume(training if case.trains else _NOTHING, evaluation, not case.trains, 0)
+        first = foresee_samples(case)
+        training, held = _training_like(case, first)
+        evaluation = _evaluation_like(case, first, held, training.guessed)
+        return Volume(training if case.trains else _NOTHING, evaluation, not case.trains, 0, first.assumed)
     if prepared.evaluations:
         training = _counted(case, split, False) if split else _NOTHING
-        first, *others = (_counted(case, each, True) for each in prepared.evaluations)
-        evaluation = _with_copies(first, len(others), sum(each.new + each.lost for each in others))
+        own, *others = (_counted(case, each, True) for each in prepared.evaluations)
+        evaluation = _with_copies(own, len(others), sum(each.pending for each in others))
     else:
-        training, evaluation = _foreseen(case, split)
+        assert split  # without a training, `prepared` always has the prompts
+        training = _counted(case, split, False)
+        first = like(case, list(islice(split.samples, PREVIEW_ROWS)), len(split.samples))
+        evaluation = _evaluation_like(case, first, split.samples.summary["held_out"], guessed=False)
     if prepared.training_folder is None:
         return Volume(training, evaluation, True, 0)
     position = read_position(prepared.training_folder)
@@ -94,30 +108,32 @@ def _with_copies(evaluation: Part, copies: int, lacking: int) -> Part:
     return replace(evaluation, lost=evaluation.lost + lacking, copies=1 + copies)
 
 
-def _foreseen(case: Case, split: Split | None) -> tuple[Part, Part]:
-    """From the first rows. The evaluation prompts are taken to be as long as theirs."""
-    data, most = case.settings.data, case.settings.evaluate.max_samples
-    if split:
-        first, held = list(islice(split.samples, PREVIEW_ROWS)), split.samples.summary["held_out"]
-        training = _counted(case, split, False)
+def _training_like(case: Case, first: Foreseen) -> tuple[Part, int]:
+    """The training samples before they are prepared, and how many others will be held out."""
+    data, total = case.settings.data, first.samples
+    held = min(max(round(total * data.held_out), 1), data.max_held_out, total - 1)
+    general = data.general_samples(total - held)
+    count = total - held + general
+    guessed = len(first.outlines) < count + held or bool(first.assumed)
+    training = _with_lengths(Part(count, count, 0, 0, guessed=guessed), first.outlines)
+    if data.keeps:  # the general prompts are answered, however few of the rows are
+        more = (min(data.max_new_tokens, data.max_length) - training.written) * general / max(count, 1)
+        training = replace(training, written=training.written + more)
+    return _with_stored_answers(training, case.find_stand_in("training") if case.trains else None), held
+
+
+def _evaluation_like(case: Case, first: Foreseen, held: int, guessed: bool) -> Part:
+    """The evaluation prompts before they are prepared. They are taken to be as long as the first rows'."""
+    data, most, source = case.settings.data, case.settings.evaluate.max_samples, case.prompts
+    if source is None:
+        count = min(most, held)
     else:
-        first, total = case.preview.samples, _expected_samples(case)
-        held = min(max(round(total * data.held_out), 1), data.max_held_out, total - 1)
-        general = data.general_samples(total - held)
-        count = total - held + general
-        training = _like(case, first, Part(count, count, 0, 0, guessed=len(first) < count + held))
-        if data.keeps:  # the general prompts are answered, however few of the rows are
-            more = (min(data.max_new_tokens, data.max_length) - training.written) * general / max(count, 1)
-            training = replace(training, written=training.written + more)
-        if case.trains:
-            training = _with_stored_answers(training, case.find_stand_in("training"))
-    source = case.prompts
-    count = min(most, (estimate_rows(source) or most) if source else held)
-    length = fmean([*sample.loss_mask, 1].index(1) for sample in first)
-    written = min(data.max_new_tokens, data.max_length - length)
-    evaluation = Part(count, count, length, written, guessed=source is not None or training.guessed)
+        count = most if "evaluate.path" in source_faults(case) else min(most, estimate_rows(source) or most)
+    written = min(data.max_new_tokens, data.max_length - first.prompt_tokens)
+    evaluation = Part(count, count, first.prompt_tokens, written, guessed=guessed or source is not None)
     evaluation = _with_stored_answers(evaluation, case.find_stand_in("evaluation"))
-    return training, _with_copies(evaluation, case.layer_choices - 1, (case.layer_choices - 1) * count)
+    copies = case.layer_choices - 1
+    return _with_copies(evaluation, copies, copies * count)
 
 
 def _counted(case: Case, split: Split, held_out: bool) -> Part:
@@ -126,21 +142,20 @@ def _counted(case: Case, split: Split, held_out: bool) -> Part:
     new, lost = ledger.unrecorded(usable), ledger.held_by(ledger.lost(usable)) & usable
     part, recorded = Part(count, int(new.sum()), 0, 0, lost=int(lost.sum())), ~ledger.where(UNRECORDED)
     part = _with_stored_answers(part, split, new)
-    average, extracted = (
-        split.samples.summary["tokens"] / max(len(split.samples), 1),
-        int(ledger.held_by(recorded).sum()),
-    )
+    average = split.samples.summary["tokens"] / max(len(split.samples), 1)
+    extracted = int(ledger.held_by(recorded).sum())
     generates = held_out or case.settings.data.generates
     if generates and extracted >= min(_ENOUGH_TO_MEASURE, count) > 0:
         mean = ledger.tokens_in(recorded) / extracted
         lengths = ledger.sequences["length"][:: len(ledger.sequences) // _MOST_DRAWN + 1]
         part = replace(part, measured=True, lengths=tuple(lengths.tolist()))
         return replace(part, given=min(average, mean), written=max(mean - average, 0))
-    return _like(case, map(split.samples.get, split.ids[:_MOST_DRAWN]), part)  # ids are hashes
+    drawn = map(split.samples.get, split.ids[:_MOST_DRAWN])  # ids are hashes, so the first are a random draw
+    return _with_lengths(part, [outline_of(case, sample) for sample in drawn])
 
 
 def _with_stored_answers(part: Part, split: Split | None, new: Mask | slice = slice(None)) -> Part:
-    """By a draw from the split's `new` samples. A killed run leaves such answers, as does another limit."""
+    """Counts, in a draw from the `new` samples, answers left by a killed run or under other length limits."""
     if split is None or not (split.answers.path.exists() or split.other_limits):
         return part
     ids = split.ids[new]
@@ -154,36 +169,10 @@ def _with_stored_answers(part: Part, split: Split | None, new: Mask | slice = sl
     )
 
 
-def _like(case: Case, samples: Iterable[Sample], part: Part) -> Part:
-    outlines = [_outline(case, sample) for sample in samples]
+def _with_lengths(part: Part, outlines: list[Outline]) -> Part:
     given, written = np.mean([np.sum(each, axis=0) for each in outlines] or [(0, 0)], axis=0)
     lengths = tuple(known + most // 2 for each in outlines for known, most in each)
     return replace(part, given=given, written=written, lengths=lengths)
-
-
-def _outline(case: Case, sample: Sample) -> list[tuple[int, int]]:
-    """For each of its sequences, the tokens that are given and the most that are written."""
-    data = case.settings.data
-    sequences = [(len(sample.input_ids), int(sample.generate))]  # each one's tokens and answers
-    if sample.conversation is not None:
-        sequences = load_chat(case.settings.model, case.target).outline(sample, data.max_length)
-    return [
-        (given, min(answers * data.max_new_tokens, data.max_length - given)) for given, answers in sequences
-    ]
-
-
-def _expected_samples(case: Case) -> int:
-    seen, limit = case.preview, case.settings.data.max_samples
-    if not seen.samples:
-        raise CannotRun("It needs samples; see `data`.")
-    if seen.rows < PREVIEW_ROWS or not case.reads_data:
-        return len(seen.samples)
-    counts = [limit, seen.estimated_rows and round(seen.estimated_rows * len(seen.samples) / seen.rows)]
-    if not any(counts):
-        raise CannotRun(
-            "The data's size is unknown until it is read. Set data.max_samples, or run until=prepare first."
-        )
-    return min(filter(None, counts))
 
 
 def foresee_rounds(case: Case, volume: Volume, budget: float, answered: float = 1.0) -> Forecast | None:
