@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from timeit import timeit
 
 import psutil
 
@@ -42,14 +43,14 @@ def decode_on_demand(model: str, requests: int, seconds: float) -> None:
         asked = [Generation([number] * PROMPT_TOKENS, ANSWER_TOKENS) for number in range(requests)]
         for each in asked:
             batcher.inbox.put(each)
-        settled = time.monotonic() + SETTLING_SECONDS
+        settled, step = time.monotonic() + SETTLING_SECONDS, 0.0
         while time.monotonic() < settled and len(asked[-1].answer) < ANSWER_TOKENS / 2:
-            batcher.step()
+            step = timeit(batcher.step, number=1)
         start, before = time.monotonic(), sum(len(each.answer) for each in asked)
         while not asked[-1].done.is_set():
             for each in asked:
-                each.abandoned = time.monotonic() - start > seconds
-            batcher.step()
+                each.abandoned = time.monotonic() - start + step > seconds  # this step is then the last
+            step = timeit(batcher.step, number=1)
         print((sum(len(each.answer) for each in asked) - before) / (time.monotonic() - start), flush=True)
 
 
