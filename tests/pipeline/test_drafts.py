@@ -175,10 +175,9 @@ def test_an_export_for_sglang_is_the_same_draft_with_its_command(copy, command, 
         find_draft(str(each), tmp_path).load(target) for each in (copy.folder / "draft", folder)
     )
     assert_same(exported.model.state_dict(), ours.model.state_dict())
-    measured = copy.but("evaluate.max_samples=5").evaluating(folder)
+    measured = copy.evaluating(folder)
     measured.run()
     assert f"--speculative-draft-model-path {folder}" in measured.summary()["Or in SGLang"]
-    copy.run()
     assert "Or in SGLang" not in copy.summary()
     (folder / "config.json").unlink()
     assert command("export", copy.folder, folder, "--format", "sglang")[0] == 0

@@ -179,8 +179,8 @@ def _gap(served: Runs, replayed: list[Replayed], draft_tokens: int) -> list[str]
         return []
     return [
         f"The served acceptance length differs from the replay's by {found['difference']:+.3f} (95%: "
-        f"{low:+.3f} to {high:+.3f}), although single greedy proposals agree. With the draft, vLLM writes other "
-        f"answers than the target did in extraction: check {_TO_CHECK}"
+        f"{low:+.3f} to {high:+.3f}), although single greedy proposals agree. With the draft, vLLM writes "
+        f"other answers than the target did in extraction: check {_TO_CHECK}"
     ]
 
 

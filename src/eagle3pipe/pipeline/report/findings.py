@@ -58,7 +58,10 @@ class Findings:
     @property
     def sglang_command(self) -> str | None:
         """If the best draft is an export for SGLang. Only its card tells, since vLLM reads its config too."""
-        config, folder = self.best.origin.config, self.best.folder
+        ours, best = self.measured.score, self.best.score
+        # An export ranks just behind the draft that it is a copy of.
+        draft = self.measured if ours and best and ours.length == best.length else self.best
+        config, folder = draft.origin.config, draft.folder
         with suppress(OSError, Refusal):
             for_sglang = b"sglang serve" in (folder / "README.md").read_bytes()
             if for_sglang and sglang_layer_ids(config, self._target) == read_layer_ids(config, self._target):
