@@ -20,11 +20,12 @@ class Check:
     fix: str = ""
 
 
-_SIZES = ("plan", "memory", "disk")  # worth reading even when they pass
+# Worth reading whatever their status: for a described machine, `disk` is skipped and still gives the sizes.
+_SIZES = ("plan", "memory", "disk")
 
 
 def stands_out(check: Check) -> bool:
-    return check.status in ("fail", "warn") or (check.status == "pass" and check.id in _SIZES)
+    return check.status in ("fail", "warn") or check.id in _SIZES
 
 
 def by_importance(checks: list[Check]) -> list[Check]:
