@@ -148,7 +148,7 @@ def test_checks_on_taken_cards_wait_for_the_answers(job, tmp_path, freed, monkey
         said = (
             "Stop your server, and repeat"
             if freed == "never"
-            else "embedded: .*it is wrong.*answers are kept"
+            else "(?s)answers are kept.*embedded: .*it is wrong"
         )
         with pytest.raises(Refusal, match=said) as ended:
             run.run_stage("extract")
