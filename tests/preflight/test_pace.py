@@ -101,8 +101,14 @@ def test_the_samples_that_a_day_buys_add_a_day(job, budget):
     before, plan = times(job), check_plan(case(job)).message
     more = int(re.search(r"buy about ([\d,]+) more samples", plan)[1].replace(",", ""))
     assert ("more of shards" in plan) == (budget is None)
-    added = times(job, data__max_samples=1000 + more).downtime - before.downtime
-    assert 0.9 * 86_400 < added <= 1.001 * 86_400
+    within, beyond = (times(job, data__max_samples=1000 + count) for count in (more, more * 11 // 10))
+    assert within.downtime <= before.downtime + 86_400 < beyond.downtime
+
+
+def test_a_later_epoch_prefills_only_the_shards_that_are_gone(job):
+    whole = times(job, engine__answer_first=True).prefill
+    job.set(shards__disk_budget=(10 + 71) * 128 * 512)  # an epoch's rounds have 70 and 20 samples
+    assert times(job).prefill - whole == pytest.approx(70 * 128 / 20, rel=0.03)
 
 
 def test_measured_rates_replace_the_guesses_but_not_the_users(job):

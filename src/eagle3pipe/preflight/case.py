@@ -66,6 +66,7 @@ class Forecast:
     rounds: int
     left: int  # rounds still to come
     with_engine: int  # rounds still to come that need the engine
+    rebuilt: float = field(default=0, compare=False)  # the share of the shards that each later epoch prefills
 
 
 @dataclass(eq=False)

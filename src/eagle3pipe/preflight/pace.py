@@ -102,7 +102,7 @@ class Outlook:
             written += writes
             read += part.tokens(part.pending) * share - writes * (way == "one_pass")
         if self.extracts and ahead.rounds > 1:
-            later_epochs = (case.settings.train.epochs - 1) * ahead.with_engine / ahead.rounds
+            later_epochs = (case.settings.train.epochs - 1) * ahead.rebuilt * ahead.left / ahead.rounds
             read += min(later_epochs * training.tokens(training.samples), self.tokens_to_train)
         generation, prefill = written / speeds.decode[way].rate, read / speeds.prefill.rate
         steps = self.tokens_to_train / training_speed(case).rate if self.trains else 0
