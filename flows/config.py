@@ -167,7 +167,11 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
         settings = settings.with_yielding_length()
     baseline = settings.evaluate.baseline
     optional = baseline == settings.model.public_draft and "evaluate.baseline" not in dict(pairs)
-    return settings.model_copy(update={"evaluate": settings.evaluate.with_baseline(baseline, optional)})
+    draft = settings.draft.with_typed(
+        key.removeprefix("draft.") for key, _ in pairs if key.startswith("draft.")
+    )
+    evaluate = settings.evaluate.with_baseline(baseline, optional)
+    return settings.model_copy(update={"draft": draft, "evaluate": evaluate})
 
 
 def _split(override: str) -> tuple[str, str]:

@@ -22,7 +22,7 @@ hardware:
 data:
   path: mlabonne/open-perfectblend  # chat, maths, code and instructions; only its prompts are used
   general_path: mlabonne/open-perfectblend  # what a fine-tune mixes into your own
-  max_samples: 20000  # a token's states take 57 kB, so about 2.5 TB
+  max_samples: 20000  # a token's states take 57 kB, so about 2.4 TB
   shuffle: true  # the first rows of a blend may all come from one of its parts
   max_length: 4096
   max_new_tokens: 2048  # answers begin with reasoning

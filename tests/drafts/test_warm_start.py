@@ -18,6 +18,7 @@ from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.pipeline.naming import with_drafts
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from flows.config import load_settings
 from tests import tiny
 from tests.pipeline.runs import Job
 from tests.preflight.bench import checks_for
@@ -91,15 +92,16 @@ def test_a_warm_start_keeps_weights_shape_and_vocabulary(request, ours, target, 
 @pytest.mark.parametrize(
     ("asked", "said"),
     [
-        ({}, []),
-        ({"mlp_size": 96, "window": 64}, []),
-        ({"mlp_size": 32}, [("INFO", "Ignoring draft.mlp_size=32")]),
-        ({"kind": "mla", "heads": 4}, [("WARNING", "Ignoring draft.kind=mla draft.heads=4")]),
+        ([], []),  # the preset's own sizes
+        (["draft.mlp_size=96", "draft.window=64", "draft.kind=llama"], []),
+        (["draft.mlp_size=32"], [("WARNING", "Ignoring draft.mlp_size=32")]),
+        (["draft.kind=mla", "draft.heads=4"], [("WARNING", "Ignoring draft.kind=mla draft.heads=4")]),
     ],
 )
 def test_settings_that_a_warm_start_ignores_are_named(public, target, tmp_path, caplog, asked, said):
     caplog.set_level(logging.INFO, "eagle3pipe.drafts.given")
-    shape = planned_shape(DraftSettings(**asked), TrainSettings(init_from=str(public)), target, tmp_path)
+    settings = load_settings(["+model=kimi_k25", f"train.init_from={public}", *asked])
+    shape = planned_shape(settings.draft, settings.train, target, tmp_path)
     assert (shape.kind, shape.heads, shape.mlp_size) == ("llama", 2, 96)
     assert [(each.levelname, each.getMessage().partition(":")[0]) for each in caplog.records] == said
 

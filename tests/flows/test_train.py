@@ -1,12 +1,12 @@
 """`python -m flows.train` under real Prefect, with real signals."""
 
+import html
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
-import time
 
 import httpx
 import psutil
@@ -75,6 +75,8 @@ def test_the_flow_runs_end_to_end_and_repeating_it_does_nothing(job, prefect, tm
     )
     assert flow_run["tags"] == [job.settings().model_name] and flow_run["state_name"] == "Completed"
     assert {"preflight", "load", "extract", "train", "summary"} <= {artifact["key"] for artifact in artifacts}
+    bars = {artifact["key"]: html.unescape(artifact["description"]) for artifact in artifacts}
+    assert bars["prepare"].startswith("30 of 30 samples")
     assert "engine: the model is loaded" in str(logs) and "held-out loss" in str(logs)
 
     files = [path.read_bytes() for path in job.folder.rglob("*") if path.is_file()]
@@ -236,7 +238,7 @@ def test_a_run_can_be_started_from_the_deployment_with_overrides(job, prefect):
             body = {"parameters": {"overrides": [*job.overrides, "until=prepare", "data.max_samples=7"]}}
             address = f"{prefect}/deployments/{wait_for(deployment, serving)}/create_flow_run"
             started = ask("POST", address, body)["id"]
-            wait_for(lambda: time.sleep(0.5) or flow_run_of(prefect, started)["end_time"], serving)
+            wait_for(lambda: flow_run_of(prefect, started)["end_time"], serving)
         finally:
             serving.send_signal(signal.SIGINT)
     flow_run = flow_run_of(prefect, started)

@@ -144,13 +144,13 @@ def test_a_run_that_was_cut_off_with_its_messenger_is_told_by_the_next(job, rece
     address, received = receiver
     monkeypatch.setenv("NOTIFY", address)
     job.folder.mkdir()
-    settings = job.but("notify.urls=[${oc.env:NOTIFY}]").settings()
+    settings = job.but("notify.urls=[${oc.env:NOTIFY}]", "until=extract").settings()
     before = Owner(settings)
     before._messenger.mark.end(0)
     with telling_the_owner(settings):
         pass
     wait_for(lambda: len(received) == 2)
-    assert titles(received) == [("warning", "resumes"), ("success", "has finished")]
+    assert titles(received) == [("warning", "resumes"), ("success", "has stopped after extract, as asked")]
 
 
 @pytest.mark.parametrize(

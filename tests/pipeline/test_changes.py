@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from eagle3pipe.pipeline.changes import SET_BY_RECIPE
+from eagle3pipe.pipeline.changes import SET_BY_RECIPE, changed_by_user
 from eagle3pipe.pipeline.reruns import SETTINGS, reasons_to_rerun, settings_to_note
 from eagle3pipe.pipeline.stages import STAGE_TYPES
 from flows.presets import CONF
@@ -47,6 +47,17 @@ def test_the_recipe_stands_for_all_that_it_sets_and_a_start_for_its_shape(copy):
     assert reasons(job, "train", chosen) == [f"{RECIPE} was added", said]
     assert reasons(job, "train", f"model.public_draft={start}") == [f"{RECIPE} was added"]
     assert reasons(job, "extract", chosen) == [f"{RECIPE} was added"]
+
+
+def test_a_start_that_the_recipe_filled_in_is_not_the_users_change():
+    def tuning(start):
+        names = "model.public_draft", "train.init_from", "evaluate.baseline"
+        return {"train.finetune": True} | dict.fromkeys(names, start)
+
+    measuring = {"train.finetune": True, "model.public_draft": "a/b", "evaluate.baseline": None}
+    assert changed_by_user(measuring, tuning("a/b"), ["evaluate.baseline"]) == {}
+    assert changed_by_user(tuning("a/b"), measuring, ["evaluate.baseline"]) == {}
+    assert changed_by_user(tuning("a/b"), tuning("c/d"), tuning("")) == {"model.public_draft": ("a/b", "c/d")}
 
 
 def test_the_list_of_what_the_recipe_sets_is_complete():

@@ -12,5 +12,6 @@ def test_the_refusal_alone_tells_each_failed_check_and_its_fix():
     with pytest.raises(Refusal) as refusal:
         require_passed(passed + failed)
     heading, *paragraphs = str(refusal.value).split("\n\n")
-    assert heading.startswith("Preflight failed: disk, gpus. ") and "preflight.waive" in heading
-    assert paragraphs == ["disk: Full.\nFix: Free some.", "gpus: None.\nFix: Add one."]
+    assert heading == "Preflight failed: disk, gpus. Nothing was loaded."
+    assert paragraphs[0] == "disk: Full.\nFix: Free some."
+    assert paragraphs[1].startswith("gpus: None.\nFix: Add one. ") and "preflight.waive" in paragraphs[1]

@@ -36,7 +36,6 @@ log = logging.getLogger(__name__)
 RECORD_FILE = "init_from.json"  # in the run folder, for every draft that was named there
 INIT_FROM, BASELINE = "train.init_from", "evaluate.baseline"
 # A model's preset may set these, so one that goes unused need not be the user's mistake.
-_SIZES = {"vocab_size", "heads", "kv_heads", "head_dim", "mlp_size"}
 _OF_A_TRAINING = ("optimizer", "scheduler", "training")  # files that a checkpoint has beside the weights
 _IDLE_NORM = "input_norm.weight"  # vLLM drops it unless the config asks for that norm
 
@@ -263,12 +262,11 @@ def planned_shape(
 
 
 def _report_ignored(draft: DraftSettings, own: Shape, source: str) -> None:
-    """Name the settings that ask for another shape than a warm start's `own`."""
+    """Name the user's overrides that ask for another shape than a warm start's `own`."""
     has = asdict(own) | {"kind": own.kind, "rope_theta": own.rope["rope_theta"]}
-    asked = draft.model_dump(exclude_defaults=True, exclude=set(WARM_SHAPE))
+    asked = draft.model_dump(include=set(draft.typed), exclude=set(WARM_SHAPE), exclude_none=True)
     if ignored := {name: value for name, value in asked.items() if value != has.get(name)}:
-        log.log(
-            logging.INFO if ignored.keys() <= _SIZES else logging.WARNING,
+        log.warning(
             "Ignoring %s: a warm start keeps its own shape, and %s has %s. To choose the shape, leave out "
             "train.init_from and +recipe=finetune.",
             " ".join(f"draft.{name}={json.dumps(value)}" for name, value in ignored.items()).replace('"', ""),

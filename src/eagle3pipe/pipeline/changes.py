@@ -9,12 +9,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from eagle3pipe.settings import Settings
-from eagle3pipe.settings.inputs import ANSWERS, GENERAL, NEUTRAL, READING, SAMPLES, SHAPE, STEPS, TOKENIZING
+from eagle3pipe.settings.inputs import (
+    ANSWERS,
+    GENERAL,
+    NEUTRAL,
+    PROMPTS,
+    READING,
+    SAMPLES,
+    SHAPE,
+    STEPS,
+    TOKENIZING,
+)
 
 Values = dict[str, Any]  # settings by dotted name
 Changes = dict[str, tuple[Any, Any]]  # by dotted name, the old value and the new
 
 FINETUNE, INIT_FROM, RECIPE = "train.finetune", "train.init_from", "+recipe=finetune"
+PUBLIC = "model.public_draft"
 SET_BY_RECIPE = {  # in conf/recipe/, for any model
     FINETUNE,
     "model.layer_ids",
@@ -38,9 +49,10 @@ OF_SAMPLES = (
     *_dotted("data", "path", "mix", *SAMPLES, *GENERAL, "general_path"),
     *_dotted("data", *(name for name in READING if name != "weight")),  # only a mix has weights
 )
+OF_PROMPTS = _dotted("evaluate", "path", *PROMPTS)
 OF_STATES = (*_dotted("data", *ANSWERS, "responses"), "model.layer_ids")
 OF_WEIGHTS = (*_dotted("train", *STEPS, "init_from"), *_dotted("draft", *SHAPE))
-CAUSES = (FINETUNE, INIT_FROM, "model.public_draft", "data.general_share")  # that `changed_by_user` reads
+CAUSES = (FINETUNE, INIT_FROM, PUBLIC, "data.general_share")  # that `changed_by_user` reads
 
 
 def values_of(settings: Mapping[str, Any], names: Iterable[str]) -> Values:
@@ -70,7 +82,7 @@ def _cause(name: str, then: Values, now: Values) -> str | None:
         return None
     if differs(FINETUNE):
         plain, tuned = (then, now) if now.get(FINETUNE) else (now, then)
-        public = not plain.get(INIT_FROM) and tuned.get(INIT_FROM) == tuned.get("model.public_draft")
+        public = not plain.get(INIT_FROM) and tuned.get(INIT_FROM) == tuned.get(PUBLIC)
         if name in SET_BY_RECIPE or (name == INIT_FROM and public):
             return FINETUNE
     if name == "data.general_path" and not (then.get("data.general_share") and now.get("data.general_share")):
@@ -78,7 +90,12 @@ def _cause(name: str, then: Values, now: Values) -> str | None:
     follows_start = name == "model.layer_ids" or all(
         each[name] == each.get(INIT_FROM) for each in (then, now)
     )
-    return INIT_FROM if follows_start and differs(INIT_FROM) else name
+    if not (follows_start and differs(INIT_FROM)):
+        return name
+    if INIT_FROM not in then or INIT_FROM not in now:
+        return None  # `evaluate` has no start, so nobody changed it
+    is_public = all(each[INIT_FROM] == each.get(PUBLIC) for each in (then, now))
+    return PUBLIC if is_public else INIT_FROM
 
 
 def _differences(name: str, old: Any, new: Any) -> Changes:

@@ -59,6 +59,8 @@ def require_passed(checks: Sequence[Check], state: str = "Nothing was loaded.") 
             f"{check.id}: {check.message}" + f"\nFix: {check.fix}" * bool(check.fix) for check in failed
         ]
         raise Refusal(
-            f"Preflight failed: {', '.join(check.id for check in failed)}. {state}",
-            "\n\n".join([advice, *paragraphs]),
+            "\n\n".join(
+                [f"Preflight failed: {', '.join(check.id for check in failed)}. {state}", *paragraphs]
+            ),
+            advice,
         )

@@ -7,6 +7,7 @@ from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
 from eagle3pipe.pipeline.changes import (
     CAUSES,
     INIT_FROM,
+    OF_PROMPTS,
     OF_SAMPLES,
     OF_STATES,
     OF_TARGET,
@@ -23,7 +24,7 @@ from eagle3pipe.store.record import RunRecord
 SETTINGS = "settings"  # their key among a stage's inputs in run.json; no id includes it
 
 _DECIDING = {
-    "prepare": (*OF_TARGET, *OF_SAMPLES, "evaluate.path", "evaluate.max_samples"),
+    "prepare": (*OF_TARGET, *OF_SAMPLES, *OF_PROMPTS),
     "fetch": OF_TARGET,
     "extract": (*OF_TARGET, *OF_STATES, "evaluate.temperature", "evaluate.top_p"),
     "train": OF_WEIGHTS,

@@ -21,6 +21,7 @@ from eagle3pipe.pipeline.report.verdict import (
 )
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.pipeline.status import extracted
+from eagle3pipe.preflight.check import Check, by_importance
 from eagle3pipe.redaction import hide_in, printable
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.samples import SampleSet
@@ -57,7 +58,9 @@ def write_report(run: Run) -> None:
         "stages": _stages(run, metrics),
         "data": _samples(run).summary,
         "extraction": describe_extraction(run),
-        "checks": (read_if_whole(at.root / "preflight.json") or {}).get("checks", []),
+        "checks": by_importance(
+            [Check(**each) for each in (read_if_whole(at.root / "preflight.json") or {}).get("checks", [])]
+        ),
         "provenance": _provenance(run, found.measured),
     }
     page = templates.get_template("page.html").render(
