@@ -18,6 +18,7 @@ from timeit import timeit
 import psutil
 
 from eagle3pipe.children import Child, Mark
+from eagle3pipe.cores import spin_on_free_cores
 
 CORES = len(os.sched_getaffinity(0))
 ALL_THREADS = {
@@ -27,7 +28,7 @@ WAYS = {
     "torch's defaults": ALL_THREADS | {"GOMP_SPINCOUNT": "300000"},
     "one thread": {"OMP_NUM_THREADS": "1"},
     "short spin, as in training": ALL_THREADS,
-    "short spin on free cores, as in the engine": {},
+    "free cores only, as in the engine": spin_on_free_cores({}),
 }
 PROMPT_TOKENS, ANSWER_TOKENS = 2, 62
 SETTLING_SECONDS = 1  # for the prefill, and for the engine to see that the turn before it is over

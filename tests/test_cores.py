@@ -11,15 +11,21 @@ from eagle3pipe.children import Child, Mark
 
 @pytest.mark.parametrize(
     ("given", "spins"),
-    [({}, "1000"), ({"GOMP_SPINCOUNT": "77"}, "77"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")],
+    [({}, "3000"), ({"GOMP_SPINCOUNT": "77"}, "77"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")],
 )
 def test_openmp_spins_briefly_in_a_child_unless_the_user_has_chosen(given, spins):
     import torch
 
     load = f"import ctypes, eagle3pipe; ctypes.CDLL({torch.__path__[0] + '/lib/libgomp.so.1'!r})"
-    env = os.environ | {"GOMP_SPINCOUNT": "1k", "OMP_DISPLAY_ENV": "VERBOSE"} | given  # as a parent of ours
+    env = os.environ | {"GOMP_SPINCOUNT": "3k", "OMP_DISPLAY_ENV": "VERBOSE"} | given  # as a parent of ours
     child = Child([sys.executable, "-c", load], Mark("test"), env, None, "dies", stderr=subprocess.PIPE)
     assert f"GOMP_SPINCOUNT = '{spins}'" in child.communicate()[1].decode()
+
+
+def test_only_a_child_whose_threads_are_left_to_us_spins_longer():
+    assert cores.spin_on_free_cores({"GOMP_SPINCOUNT": "3k"}) == {"GOMP_SPINCOUNT": "30k"}
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "OMP_NUM_THREADS"):
+        assert cores.spin_on_free_cores({name: "2"}) == {}
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-# A thousand spins before a thread sleeps, where OpenMP's default is 300,000. That still spans the usual wait.
-_SHORT_SPIN = "GOMP_SPINCOUNT", "1k"
+# Spins before a waiting thread sleeps; OpenMP's default is 300k. Fewer cost more wake-ups on an idle machine.
+_SHORT_SPIN, _LONGER_SPIN = ("GOMP_SPINCOUNT", "3k"), ("GOMP_SPINCOUNT", "30k")
 _LOOK_SECONDS = 0.5
 _NEARLY_FREE = 0.3  # a core that others use for up to this share of the time is still worth a thread
 
@@ -27,6 +27,16 @@ def spin_briefly() -> None:
 def without_our_spin(env: Mapping[str, str]) -> dict[str, str]:
     """For a child. One of ours decides anew, with what the settings give it; vLLM keeps its own defaults."""
     return {name: value for name, value in env.items() if (name, value) != _SHORT_SPIN}
+
+
+def threads_are_given(env: Mapping[str, str]) -> bool:
+    return "OMP_NUM_THREADS" in env or "MKL_NUM_THREADS" in env
+
+
+def spin_on_free_cores(env: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `env` for a child that keeps to `FreeCores`. Its threads seldom lose their core."""
+    chosen = without_our_spin(env).keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
+    return {} if chosen or threads_are_given(env) else dict([_LONGER_SPIN])
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

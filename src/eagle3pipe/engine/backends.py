@@ -1,10 +1,12 @@
 """How to start the extraction server of either backend."""
 
+import os
 import shlex
 import sys
 import tempfile
 from pathlib import Path
 
+from eagle3pipe.cores import spin_on_free_cores
 from eagle3pipe.engine.launch import Launch, given_environment
 from eagle3pipe.engine.vllm import extraction_launch
 from eagle3pipe.errors import Refusal
@@ -52,4 +54,5 @@ def _embedded_launch(settings: Settings, target: Target, handover: Path) -> Laun
     command += ["--handover", str(handover)]
     if settings.model.trust_remote_code:
         command.append("--trust-remote-code")
-    return Launch(command, given_environment(settings), handover)
+    env = given_environment(settings)
+    return Launch(command, env, handover, tuning=spin_on_free_cores(os.environ | env))

@@ -23,6 +23,7 @@ class Launch:
     env: dict[str, str] = field(default_factory=dict)  # on top of ours
     handover: Path | None = None  # where the server writes states, if it does
     untuned: list[str] | None = None  # the command without the options that only make it faster
+    tuning: dict[str, str] = field(default_factory=dict)  # variables that only make it faster
 
     @property
     def identity(self) -> list[list[str] | dict[str, str]]:

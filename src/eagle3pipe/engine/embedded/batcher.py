@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from eagle3pipe.cores import FreeCores
+from eagle3pipe.cores import FreeCores, threads_are_given
 from eagle3pipe.engine.embedded.attention import PackedAttention
 from eagle3pipe.target.miniature import decoder_of
 
@@ -71,8 +71,7 @@ class Batcher:
             [*decoder.layers, decoder.norm][layer_id].register_forward_pre_hook(self._capture)
         on_gpu = self.device.type == "cuda"
         self._cache_bytes = torch.cuda.mem_get_info()[0] // 2 if on_gpu else _CPU_CACHE_BYTES
-        threads_are_given = os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
-        adapts = shares_cores and not on_gpu and not threads_are_given
+        adapts = shares_cores and not on_gpu and not threads_are_given(os.environ)
         self._free_cores = FreeCores(torch.get_num_threads()) if adapts else None
         self.inbox: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         self._waiting: deque[Generation] = deque()
