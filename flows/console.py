@@ -83,7 +83,7 @@ class _Bars:
                 self._tasks[id(work)] = self._display.add_task(work.label, total=work.total, state="")
                 self._display.start()
             task = self._tasks[id(work)]
-            self._display.update(task, completed=work.done, total=work.total, state=plain(describe(work)))
+            self._display.update(task, completed=work.position, total=work.total, state=plain(describe(work)))
             if work.ended:
                 self._display.remove_task(self._tasks.pop(id(work)))
                 if not self._tasks:

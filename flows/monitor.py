@@ -137,7 +137,7 @@ class Monitor(logging.Handler):
     def _update_bars(self, client: Any) -> None:
         for label in list(self._moved):
             work, task = self._moved.pop(label)
-            percent = min(100 * work.done / work.total, 100.0) if work.total else 100.0 * bool(work.ended)
+            percent = min(100 * work.position / work.total, 100.0) if work.total else 100.0 * bool(work.ended)
             text = _text(describe(work))
             if label in self._bars:
                 client.update_artifact(self._bars[label], ArtifactUpdate(data=percent, description=text))

@@ -12,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, TypeVar
 
+from eagle3pipe.cores import usable_cores
 from eagle3pipe.data.convert import Converter, Task
 from eagle3pipe.errors import Explained, StageFailure
 
@@ -26,7 +27,7 @@ Result = TypeVar("Result")
 class Workers:
     def __init__(self, converter: Converter) -> None:
         self._converter = converter
-        self._count = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+        self._count = min(usable_cores(), _MAX_WORKERS)
         self._done_here = 0
         self._pool: ProcessPoolExecutor | None = None
 

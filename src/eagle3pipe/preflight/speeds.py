@@ -1,10 +1,10 @@
 """How fast the run's parts work: as the user says, else as measured in its folder, else as guessed."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from eagle3pipe.cores import usable_cores
 from eagle3pipe.engine.vllm_args import read_number
 from eagle3pipe.files import read_if_whole
 from eagle3pipe.preflight.case import Case
@@ -132,7 +132,7 @@ def rounded(value: float, digits: int = 2) -> float:
 
 def _flops(gpus: int, each: float) -> float:
     """Of so many GPUs, or without any of this machine's cores."""
-    return gpus * each or len(os.sched_getaffinity(0)) * _FLOPS_OF_A_CORE
+    return gpus * each or usable_cores() * _FLOPS_OF_A_CORE
 
 
 def _engine_gpus(case: Case) -> int:

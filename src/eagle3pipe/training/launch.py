@@ -22,6 +22,7 @@ from typing import Any
 import psutil
 
 from eagle3pipe.children import LOOPBACK, Child, Mark, on_devices
+from eagle3pipe.cores import usable_cores
 from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.files import write_json
 from eagle3pipe.processes import Process, end
@@ -199,7 +200,7 @@ def training_environment(
     if train.nnodes == 1 or (train.rendezvous or "").startswith(("127.0.0.1:", "localhost:")):
         defaults |= LOOPBACK
     if train.nproc > 1:  # torchrun would give each rank one thread
-        defaults["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // train.nproc, 1))
+        defaults["OMP_NUM_THREADS"] = str(max(usable_cores() // train.nproc, 1))
     return {**defaults, **inherited, **given, **on_devices(train.devices)}
 
 
