@@ -145,20 +145,19 @@ def logging_to_file(path: Path) -> Iterator[None]:
 
 def show_checks(checks: "list[Check]") -> None:
     """Warnings and the plan in full, and the others by name. The refusal that follows explains a failure."""
-    from eagle3pipe.preflight.check import by_importance, stands_out
+    from eagle3pipe.preflight.check import worth_reading
 
-    named: dict[str, list[str]] = {}
-    for check in by_importance(checks):
+    for check in checks:
         log.debug("preflight: %s: %s. %s %s", check.id, check.status, check.message, check.fix)
-        if check.status == "fail" or not stands_out(check):
-            named.setdefault(check.status, []).append(check.id)
-            continue
-        say(f"\nWarning ({check.id}):" if check.status == "warn" else f"\n{check.id.capitalize()}:", "bold")
-        text = check.message + (f"\nFix: {check.fix}" if check.status == "warn" and check.fix else "")
-        say(textwrap.indent(text, "  "), "yellow" if check.status == "warn" else None)
+    for check in (shown := worth_reading(checks)):
+        warns = check.status == "warn"
+        say(f"\nWarning ({check.id}):" if warns else f"\n{check.id.capitalize()}:", "bold")
+        text = check.message + (f"\nFix: {check.fix}" if warns and check.fix else "")
+        say(textwrap.indent(text, "  "), "yellow" if warns else None)
     say("")
-    for status, ids in named.items():
-        say(f"{_VERDICTS[status]}: {', '.join(ids)}.", "bold red" if status == "fail" else "dim")
+    for status, heading in _VERDICTS.items():
+        if ids := [check.id for check in checks if check.status == status and check not in shown]:
+            say(f"{heading}: {', '.join(ids)}.", "bold red" if status == "fail" else "dim")
     say("preflight.json in the run folder says what each check found.\n", "dim")
 
 

@@ -133,6 +133,13 @@ def test_a_transfer_that_breaks_is_tried_again_unless_the_file_is_gone(hub, stat
         download(NAME, WEIGHTS, COMMIT)
 
 
+def test_a_model_is_found_in_a_process_that_has_not_used_the_hub_client_yet(hub, tmp_path):
+    """The client loads its parts lazily, so what is there depends on what was imported before."""
+    command = [sys.executable, "-m", "flows.cli", "engine", "command", "+model=custom", f"model.path={NAME}"]
+    places = [f"run.dir={tmp_path / 'run'}", f"engine.handover_dir={tmp_path}"]
+    assert "--layer-ids" in subprocess.check_output([*command, *places], text=True)
+
+
 def test_a_full_disk_is_not_blamed_on_the_hub():
     with pytest.raises(OSError, match="No space"), hub_errors("", ""), open("/dev/full", "wb", 0) as full:  # noqa: PTH123
         full.write(b"weights")

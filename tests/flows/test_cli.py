@@ -83,3 +83,8 @@ def test_preflight_leads_with_warnings_and_the_plan_and_only_names_the_rest(caps
     assert lines[:6] == ["Warning (window):", "Wide.", "Fix: Set it.", "Plan:", "Two loads.", "Five hours."]
     assert lines[6] == "Checks that failed: disk." and lines[7].endswith("check28, check29.")
     assert lines[8] == "Checks that were skipped: gpus." and len(lines) == 10
+
+
+def test_without_a_plan_the_sizes_are_only_named(capsys):
+    show_checks([Check(name, "skip", "It needs `model`.") for name in ("plan", "disk")])
+    assert capsys.readouterr().out.strip().startswith("Checks that were skipped: plan, disk.")

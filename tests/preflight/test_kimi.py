@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from eagle3pipe.preflight.check import stands_out
+from eagle3pipe.preflight.check import worth_reading
 from flows.config import load_settings
 from tests import tiny
 from tests.preflight.bench import checks_for
@@ -75,7 +75,8 @@ def test_config_json_alone_gives_a_rough_plan(bench, preset):
         "7,900 tokens/s of prefill",  # as is reported of these cards
     ):
         assert words in checks["plan"].message
-    assert "2.5 TB for shards" in checks["disk"].message and stands_out(checks["disk"])
+    assert "2.5 TB for shards" in checks["disk"].message
+    assert checks["disk"] in worth_reading(list(checks.values()))
 
 
 @tiny.needs_shared

@@ -204,7 +204,7 @@ def _from_hub(source: str, title: str) -> GivenDraft:
     ):
         config = Path(hub.hf_hub_download(source, CONFIG_FILE))
         commit = config.parent.name
-        if hub.constants.HF_HUB_OFFLINE:
+        if hub.is_offline_mode():
             names = [path.name for path in config.parent.iterdir()]
         else:
             names = [file.rfilename for file in hub.model_info(source, revision=commit).siblings or []]

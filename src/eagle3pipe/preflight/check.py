@@ -24,8 +24,11 @@ class Check:
 _SIZES = ("plan", "memory", "disk")
 
 
-def stands_out(check: Check) -> bool:
-    return check.status in ("fail", "warn") or check.id in _SIZES
+def worth_reading(checks: list[Check]) -> list[Check]:
+    """The warnings; and the sizes, unless there is no plan and they only say why."""
+    planned = not any(check.id == "plan" and check.status == "skip" for check in checks)
+    sizes = [check for check in checks if check.id in _SIZES and check.status != "fail" and planned]
+    return [check for check in by_importance(checks) if check.status == "warn" or check in sizes]
 
 
 def by_importance(checks: list[Check]) -> list[Check]:

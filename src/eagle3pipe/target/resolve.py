@@ -126,7 +126,7 @@ def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
         "Check the name and the network, run `hf auth login` if the model is gated, or set model.path to a "
         "folder that holds it.",
     ):
-        if hub.constants.HF_HUB_OFFLINE:
+        if hub.is_offline_mode():
             cached = Path(hub.snapshot_download(model.path, revision=model.revision, allow_patterns="*.json"))
             commit, sizes = cached.name, {path.name: path.stat().st_size for path in cached.iterdir()}
         else:
