@@ -62,6 +62,11 @@ def describe(work: Progress) -> str:
     return ", ".join([*parts, *filter(None, [work.note])])
 
 
+def _deserves_a_last_line(work: Progress) -> bool:
+    """Not if nothing was left to do, or if it was a quick step on the way, such as reading a small file."""
+    return work.done > work.done_at_start and (work.total is not None or work.seconds >= _LINE_SECONDS)
+
+
 class _Bars:
     def __init__(self) -> None:
         import rich.progress  # `status` is quicker without it
@@ -88,7 +93,7 @@ class _Bars:
                 self._display.remove_task(self._tasks.pop(id(work)))
                 if not self._tasks:
                     self._display.stop()
-                if work.done > work.done_at_start:
+                if _deserves_a_last_line(work):
                     say(f"{time.strftime('%H:%M:%S')} {work.label}: {describe(work)}")
 
 
@@ -99,7 +104,7 @@ class _Lines:
     def __call__(self, work: Progress) -> None:
         now = time.monotonic()
         due = now - self._shown.setdefault(id(work), now) >= _LINE_SECONDS
-        if due or (work.ended and work.done > work.done_at_start):
+        if due or (work.ended and _deserves_a_last_line(work)):
             self._shown[id(work)] = now
             say(f"{time.strftime('%H:%M:%S')} {work.label}: {describe(work)}")
         if work.ended:

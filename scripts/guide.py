@@ -69,7 +69,7 @@ class Shell:
         print(f"{ended.stdout}[{time.monotonic() - started:.0f} s]\n", flush=True)
         ended.check_returncode()
         self._lasting += [command] if command.startswith("source ") else []  # for all later ones
-        return _CLOCK.sub("", ended.stdout).replace(str(self.clone), "~/eagle3pipe")
+        return _CLOCK.sub("", ended.stdout).replace(str(self.clone), "/home/you/eagle3pipe")
 
 
 def follow(page: Path, shell: Shell, renew: bool) -> list[str]:

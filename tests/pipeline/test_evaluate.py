@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -179,7 +180,9 @@ def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(l
     assert theirs["difference"] == pytest.approx(ours["acceptance_length"] - theirs["acceptance_length"])
     assert 0 < theirs["difference_interval"][0] < theirs["difference"] < theirs["difference_interval"][1]
     own = job.artifacts().draft_folder
-    assert job.summary()["Verdict"].startswith(f"Serve draft {own.name}. It beats the baseline")
+    assert re.match(
+        rf"Serve draft {own.name}. On the same \d+ prompts, it beats the baseline", job.summary()["Verdict"]
+    )
     assert f'"{own}"' in job.summary()["Serve it"]
     shutil.rmtree(useless)
     assert job.run() == []

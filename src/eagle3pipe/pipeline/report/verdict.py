@@ -86,7 +86,7 @@ def _comparison(ranking: Ranking, serve: bool) -> str:
             f"These {lead['samples']:,} prompts cannot tell {title} from {ranking.title(rival)}: {found}. "
             f"{'Serve either, or measure' if serve else 'Measure'} on more prompts. {_DEFAULT}"
         )
-    said = f"{choice}. It beats {ranking.title(rival)} on the same {lead['samples']:,} prompts: {found}."
+    said = f"{choice}. On the same {lead['samples']:,} prompts, it beats {ranking.title(rival)}: {found}."
     if rival is not others[0] and lead_of(ours, _score(others[0]))["difference_interval"][0] <= 0:
         said += f" The prompts cannot tell it from {ranking.title(others[0])}."
     return said
