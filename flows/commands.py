@@ -9,7 +9,7 @@ from pathlib import Path
 
 from eagle3pipe.errors import Refusal
 from eagle3pipe.redaction import hide
-from eagle3pipe.units import show_bytes, show_duration
+from eagle3pipe.units import counted, show_bytes, show_duration
 from flows.console import console, say, show_drafts, showing
 
 
@@ -251,7 +251,7 @@ def check_api(options: Namespace) -> int:
     mismatches = api.check_api(options.client, options.library)
     for mismatch in mismatches:
         say(str(mismatch))
-    say(f"{len(mismatches) or 'No'} mismatch{'' if len(mismatches) == 1 else 'es'} found.")
+    say(f"{counted(len(mismatches), 'mismatch', 'mismatches') if mismatches else 'No mismatches'} found.")
     return 2 if mismatches else 0
 
 

@@ -26,6 +26,8 @@ from eagle3pipe.stage_names import STAGES
 from flows.defaults import Defaults
 from flows.presets import GROUPS, WHOLE_RUN, describe_presets, presets
 
+# Hydra prefers our presets to the user's. But a dataset that we ship must not replace one of the same name.
+_YIELDING = ("data/", "evaluate/")
 _CONFIG_DIR_FIX = "Give one that holds presets, such as model/NAME.yaml or data/NAME.yaml."
 _NOTIFY_FIX = """Write 'notify.urls=["ADDRESS","ADDRESS"]', with both kinds of quotes."""
 
@@ -126,7 +128,8 @@ def _names_a_preset(pair: tuple[str, str]) -> bool:
 def _through_hydra(
     chosen: dict[str, str], pairs: list[tuple[str, str]], config_dir: Path | None, defaults: Defaults
 ) -> Any:
-    arguments = [f"{'' if group == 'hardware' else '+'}{group}={name}" for group, name in chosen.items()]
+    arguments = [f"+{group}={name}" for group, name in chosen.items() if group != "hardware"]
+    arguments.append(f"hardware={chosen.get('hardware', 'auto')}")
     arguments += [_as_hydra(*pair) for pair in pairs if not _names_a_preset(pair)]
     if config_dir is not None:
         arguments.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]")
@@ -135,6 +138,8 @@ def _through_hydra(
     try:
         with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as conf:
             for name, text in defaults.conf.items():
+                if config_dir and name.startswith(_YIELDING) and (config_dir / name).exists():
+                    continue
                 Path(conf, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(conf, name).write_text(text)
             with initialize_config_dir(conf, version_base="1.3"):

@@ -7,7 +7,7 @@ CONF = next(
     path for path in (Path(__file__).parent / "conf", Path(__file__).parents[1] / "conf") if path.is_dir()
 )
 
-# How each is chosen, and what it is for. Where two set the same thing, the later one wins.
+# How each is chosen, and what it is for. Of the first four, the later wins; `hardware` yields to them.
 GROUPS = {
     "model": "+model=NAME, the target",
     "recipe": "+recipe=NAME, a way to train",

@@ -32,12 +32,23 @@ def test_an_estimate_rests_on_enough_work_and_is_never_zero(work, left):
 def test_tokens_move_the_bar_and_the_watch_before_any_sample_is_finished():
     moves, work = [], after(10, 0, 8)
     meter = TokenMeter(100, lambda: moves.append(True))
+    meter.show(work, generating=4)
     meter.count_generated(200)
     meter.show(work, generating=4)
     assert (work.done, work.position, work.note) == (0, 2, "200 tokens, 20 tokens/s") and moves
     meter.count_finished(50)
     meter.show(work, generating=4, finished=1)
     assert work.done == 1 and 2 < work.position < 3 and work.note.startswith("200 tokens")
+
+
+@pytest.mark.parametrize(("generating", "moves"), [(0, 0), (1, 2), (3, 6)])
+def test_the_tokens_of_another_run_cannot_keep_the_watch_from_firing(generating, moves):
+    seen = []
+    meter = TokenMeter(100, lambda: seen.append(True))
+    meter.show(after(10, 0, 8), generating)
+    for _ in range(20):
+        meter.count_generated(50)
+    assert len(seen) == moves
 
 
 def test_the_tokens_of_another_run_finish_none_of_our_samples():

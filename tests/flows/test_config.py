@@ -101,5 +101,7 @@ def test_ones_own_data_preset_is_found_and_a_shipped_one_replaces_a_mix(tmp_path
         (tmp_path / group).mkdir()
         (tmp_path / group / "mine.yaml").write_text(text)
     assert load_settings([QUICK, "data=mine"], tmp_path).data.path == "support.jsonl"
+    (tmp_path / "data/gsm8k.yaml").write_text("path: own.jsonl\nmix: []")
+    assert load_settings([QUICK, "data=gsm8k"], tmp_path).data.path == "own.jsonl"
     for name in presets("data"):
         assert load_settings(["+model=mine", f"data={name}"], tmp_path).data.mix == []

@@ -80,7 +80,7 @@ def test_a_slip_is_named_with_its_cost_and_the_way_back(job, slip, back, extract
 def test_a_recipe_is_one_slip_and_not_a_list_of_its_settings(job, finished):
     [warning] = slips(job, "+recipe=finetune", f"model.public_draft={finished.folder / 'draft'}")
     assert "because +recipe=finetune was added. " in warning
-    assert warning.endswith("repeat the command without +recipe=finetune.")
+    assert warning.endswith("repeat the earlier command without +recipe=finetune.")
 
 
 def test_a_changed_file_is_a_slip_and_what_decides_nothing_is_none(job, tmp_path):

@@ -11,17 +11,19 @@ from eagle3pipe.units import counted
 
 
 class TokenMeter:
-    """`on_tokens` is called whenever the servers have generated more, which shows that they are not stuck."""
+    """`on_tokens` is called for new tokens that can be ours, which show that our requests are not stuck."""
 
     def __init__(self, max_new_tokens: int, on_tokens: Callable[[], None] = lambda: None) -> None:
         self._max_new_tokens, self._on_tokens = max_new_tokens, on_tokens
         self._reported = 0  # by the servers; it includes the tokens of any other run that shares them
         self._samples = self._tokens = 0  # of the answers that are finished
+        self._generating = 0  # requests in flight
         self._furthest = 0.0  # that the bar has been
 
     def count_generated(self, tokens: int) -> None:
         self._reported += tokens
-        self._on_tokens()
+        if self._reported - self._tokens <= self._generating * self._max_new_tokens:
+            self._on_tokens()
 
     def count_finished(self, tokens: int) -> None:
         """A sample's answers are complete, and have this many tokens."""
@@ -30,7 +32,7 @@ class TokenMeter:
 
     def show(self, progress: Progress, generating: int, finished: int = 0) -> None:
         """Adds `finished` samples to the progress. `generating` more are in flight."""
-        done = progress.done + finished
+        done, self._generating = progress.done + finished, generating
         unfinished = max(self._reported - self._tokens, 0) if generating else 0
         # Short answers end first, so those in flight are expected to be as long as they may be.
         expected = (self._tokens + generating * self._max_new_tokens) / max(self._samples + generating, 1)

@@ -178,4 +178,7 @@ def _way_back(changes: Changes, files: list[str]) -> str:
     how = [f" without {RECIPE}"] if old.get(FINETUNE) is False else []
     how += [f" with {overrides}"] if overrides else []
     restore = "".join(f"restore {path}, " for path in files)
-    return f"{restore}and repeat the command{' and'.join(how)}"
+    earlier = "earlier " * (
+        FINETUNE in old
+    )  # this one may also override what the recipe sets, which is not listed
+    return f"{restore}and repeat the {earlier}command{' and'.join(how)}"
