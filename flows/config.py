@@ -110,7 +110,9 @@ def _choose(pairs: list[tuple[str, str]], config_dir: Path | None) -> dict[str, 
         if name not in known:
             fix = f"There are: {', '.join(known)}."
             if f"{group}.path" in _names():
-                fix += f" For one of your own, or from the hub, write {group}.path={name}"
+                fix += f" For a file, a folder or a hub id, write {group}.path={name}."
+            if config_dir is None:
+                fix += " For a preset of your own, add --config-dir DIR."
             if "," in name:
                 raise Refusal(f"{group}={name} is several presets.", "To run with each, add --multirun.")
             raise Refusal(f"There is no {group} preset {name!r}.{_suggest(name, known)}", fix)
@@ -234,7 +236,7 @@ def _explain(error: ErrorDetails) -> str:
         leaf, names = name.rpartition(".")[2], list(_names())
         elsewhere = [each for each in names if each.rpartition(".")[2] == leaf]
         hint = _suggest(name, elsewhere or names) or (f" Did you mean {elsewhere[0]}?" if elsewhere else "")
-        return f"There is no setting {name}.{hint or ' docs/settings.md lists them all.'}"
+        return f"There is no setting {name}.{hint or ' --help lists the common ones, and --cfg job all.'}"
     if error["type"] == "missing":
         return f"{name} is not set. Add {name}=… to the command."
     problem = error["msg"].removeprefix("Value error, ")

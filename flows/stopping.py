@@ -17,7 +17,10 @@ class Stopped(KeyboardInterrupt):
 def stop_on_signals() -> None:
     def stop(number: int, _frame: FrameType | None) -> None:
         with suppress(OSError):  # a plain write, since the signal may have interrupted one
-            os.write(2, b"\nStopping. A training first saves a checkpoint, which a second signal gives up.\n")
+            os.write(
+                2,
+                b"\nStopping. If it is training, it saves a checkpoint first; a second signal skips that.\n",
+            )
         raise_from_handler(Stopped(number))
 
     signal.signal(signal.SIGINT, stop)

@@ -9,9 +9,9 @@ _TARGET = {
     "data.path=FILE": "your prompts or request logs: a file, folder, glob or hub dataset",
     "data.max_samples=20000": "most samples to use",
     "data.max_length=4096": "most tokens in a sample",
+    "data.responses=keep": "train on the data's own answers, if the target wrote them",
 }
 _TRAINING = {
-    "data.responses=keep": "train on the data's own answers, if the target wrote them",
     "train.init_from=DRAFT": "a draft to start from: a folder or hub id",
     "train.lr=1e-4": "peak learning rate",
     "train.epochs=2": "passes over the samples",
@@ -60,11 +60,10 @@ def _presets(group: str) -> str:
 
 
 def settings_help(command: str) -> str:
-    groups = [group for group in GROUPS if command == "train" or group != "recipe"]
     common = [f"  {example:<31}{meaning}" for example, meaning in COMMON[command].items()]
     return "\n\n".join(
         [
-            *map(_presets, groups),
+            *map(_presets, GROUPS),
             "\n".join(["common settings:", *common]),
             _examples(_EXAMPLES[command]),
             "After any failure, repeat the command. It keeps finished work.\n"

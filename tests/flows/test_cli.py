@@ -65,7 +65,7 @@ def test_cfg_shows_no_secret(printed):
 @pytest.mark.parametrize("command", ["train", "evaluate"])
 def test_the_help_lists_presets_and_settings_and_examples_that_work(printed, command):
     text = printed(command, "--help")
-    assert all(f"\n  {name} " in text for group in GROUPS.keys() - {"recipe"} for name in presets(group))
+    assert all(f"\n  {name} " in text for group in GROUPS for name in presets(group))
     assert all(setting in text for setting in usage.COMMON[command])
     assert load_settings(["+model=custom", *usage.COMMON[command]]).data.max_samples == 20000
     examples = re.findall(r"^  eagle3pipe (.*)", text, re.MULTILINE)

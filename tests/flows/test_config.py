@@ -20,6 +20,7 @@ def test_a_preset_is_complete_with_or_without_the_plus(name):
     [
         ([], r"(?s)\+model=NAME.*kimi_k25.*smollm2_135m"),
         (["+model=kimi_k2"], r"Did you mean kimi_k25\?"),
+        (["+model=shop"], r"add --config-dir DIR"),
         (["+model=custom"], r"model.path is not set"),
         ([QUICK, "train.lrr=1"], r"no setting train.lrr. Did you mean train.lr\?"),
         ([QUICK, "trian.lr=1"], r"Did you mean train.lr\?"),

@@ -219,6 +219,7 @@ def test_a_draft_that_gains_nothing_is_recommended_nowhere(copy, useless, comman
         assert "Serve no draft" in said and said.count("Serve") == 1
     exported = command("export", job.folder, tmp_path / "out")[1]
     assert "not recommended" in exported and "Serve it" not in exported
+    assert "not recommended" in (tmp_path / "out/README.md").read_text()
 
 
 def test_a_verdict_on_two_others_says_where_the_last_draft_stands(learnt, useless, prompts, tmp_path):

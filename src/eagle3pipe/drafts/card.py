@@ -68,6 +68,6 @@ def model_card(
     caution = f"**Warning.** {warning[0]}\n\n" if warning else ""
     return (
         f"---\n{keys}tags: [eagle3, speculative-decoding]\n---\n\n"
-        f"# EAGLE-3 draft for {public_name(target)}\n\nServe it with {server}:\n\n"
+        f"# EAGLE-3 draft for {public_name(target)}\n\nThe command for {server}:\n\n"
         f"```sh\n{serve_command}\n```\n\n{caution}| | |\n| --- | --- |\n{table}{scores}"
     )

@@ -136,7 +136,7 @@ def describe_errors(errors: np.ndarray) -> str:
         return "it gives no log-probabilities"
     return (
         f"its log-probabilities are within {errors[:, 0].max():.2g} of ours, at most "
-        f"{(errors[:, 0] / errors[:, 1]).max():.0%} of what rounding can explain"
+        f"{(errors[:, 0] / errors[:, 1]).max():.0%} of the allowed difference"
     )
 
 

@@ -118,6 +118,8 @@ def _scores(chosen: Contender, ranking: Ranking) -> str:
         f"is 1. It was measured by replaying the target's answers: {describe_measurement(figures)}.\n"
     )
     text += "".join(f"{doubt}\n" for doubt in served_doubts(chosen))
+    if slow := too_slow(chosen, ranking):
+        text += f"**Serving it is not recommended:** it {slow}.\n"
     if chosen.is_flattered:
         text += "These weights were chosen on the same prompts, which flatters the figures a little.\n"
     for other in ranking.ranked if chosen.ranked else []:

@@ -145,10 +145,10 @@ class Run:
         """Preflight saw only the first rows. Now all are known, and nothing is downloaded or loaded yet."""
         with suppress(Refusal):  # the extract stage will say why
             mend_for_the_plan(self.artifacts.afresh())
-        self.checks = check_prepared(self._case(self._unprepared), self.checks)
+        before, self.checks = self.checks, check_prepared(self._case(self._unprepared), self.checks)
         repeated = [check for check in self.checks if check.id in FROM_SAMPLES]
         for check in repeated:
-            if check.status != "fail":
+            if check.status != "fail" and not any(map(check.is_about, before)):
                 said = f"{check.id}, by the prepared samples: {check.message} {check.fix}".strip()
                 log.log(logging.WARNING if check.status == "warn" else logging.INFO, "%s", said)
         require_passed(repeated, "That showed once all samples were prepared. Nothing was loaded.")

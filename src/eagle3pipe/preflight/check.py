@@ -1,5 +1,7 @@
 """What a check finds."""
 
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +20,14 @@ class Check:
     status: Status
     message: str
     fix: str = ""
+
+    def is_about(self, other: "Check") -> bool:
+        """Whether it says the same, with figures that are within a fifth of the other's."""
+        ours, theirs = (re.split(r"(\d+(?:\.\d+)?)", each.message.replace(",", "")) for each in (self, other))
+        return (self.id, self.status, ours[::2]) == (other.id, other.status, theirs[::2]) and all(
+            math.isclose(float(one), float(two), rel_tol=0.2)
+            for one, two in zip(ours[1::2], theirs[1::2], strict=True)
+        )
 
 
 # Worth reading whatever their status: for a described machine, `disk` is skipped and still gives the sizes.

@@ -89,7 +89,11 @@ def remembered(name: str, inputs: object, probe: Callable[[], Finding], slow: bo
     path = home() / "preflight" / f"{name}-{fingerprint([inputs, source_digest('preflight')])}.json"
     with suppress(OSError, Refusal, KeyError):
         return Finding("pass", f"{read_json(path)['message']} Remembered from an earlier run.")
-    log.log(logging.INFO if slow else logging.DEBUG, "Preflight tries `%s`; a pass is remembered.", name)
+    log.log(
+        logging.INFO if slow else logging.DEBUG,
+        "preflight: running the slow check `%s`; once it passes, later runs skip it",
+        name,
+    )
     finding = probe()
     if finding.status == "pass":
         with suppress(OSError):  # the memory only saves time

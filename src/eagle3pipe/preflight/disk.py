@@ -77,7 +77,7 @@ def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
     if case.will("fetch"):
         places = (weights_folder(target), settings.run_dir)
         same_disk = len({existing_parent(place).stat().st_dev for place in places}) == 1
-        sizes["the target"] = 2 * table + ((download_bytes(case) or 0) if same_disk else 0)
+        sizes["the target's files"] = 2 * table + ((download_bytes(case) or 0) if same_disk else 0)
     return sizes
 
 

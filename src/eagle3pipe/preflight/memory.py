@@ -71,7 +71,7 @@ def check_memory(case: Case) -> Finding:
     if not case.needs_engine:
         return worst(problems, "No other process crowds the GPUs that training uses.")
     if (weights := weight_bytes(case.target)) is None:
-        raise CannotRun("The size of the weights is unknown; see `weights`.")
+        raise CannotRun("It needs the weight files' exact size; see `weights`.")
     if case.needs_vllm and not case.vllm_on_cpu:
         finding = _vllm_memory(case, weights)
     else:

@@ -56,7 +56,7 @@ class DataSettings(Source):
     held_out: float = Field(0.1, gt=0, lt=1)
     """Share of the prompts that is kept out of training."""
     max_held_out: PositiveInt = 512
-    """Number of held-out samples from which on every new prompt is used for training."""
+    """Most samples to hold out. Once there are that many, every new prompt is used for training."""
     max_rejected: float = Field(0.2, ge=0, le=1)
     """Share of rejected rows above which the run stops."""
     max_new_tokens: PositiveInt = 512

@@ -59,7 +59,7 @@ def weight_map(target: Target) -> dict[str, str]:
     if "model.safetensors" not in target.weight_files:
         raise Refusal(
             f"{target.path} has neither model.safetensors nor {INDEX_FILE}.",
-            "Only safetensors weights are read; convert the model, or choose another.",
+            "Download its weights there. If they are in another format than safetensors, convert them.",
         )
     if target.local or not missing_weights(target):
         names = list(read_header(weights_folder(target) / "model.safetensors"))
