@@ -147,7 +147,7 @@ def test_a_conversation_keeps_why_it_ended_and_is_reused_unless_it_lacked_room(
         assert other.known_tokens(sample) == (answer.sequences if expected else None)
     with copy.opened() as run:
         said = describe_extraction(run)
-    assert ("1 conversations ended" in said) == bool(reason and not released)
+    assert ("1 conversation ended" in said) == bool(reason and not released)
 
 
 def test_a_short_conversation_is_not_given_the_room_of_a_longest_sample(job, tmp_path):

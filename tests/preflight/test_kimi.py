@@ -115,7 +115,7 @@ def test_without_gpus_and_model_the_command_refuses_with_a_report(bench, prefect
     assert ended.returncode == 2, ended.stderr
     assert "Traceback" not in ended.stdout + ended.stderr
     assert "The run goes on without its baseline." in ended.stdout + ended.stderr
-    assert "vLLM needs 8 GPUs, and finds none." in ended.stdout
+    assert "vLLM needs 8 GPUs, and finds none.\nFix: Run it where the GPUs are" in ended.stderr
     checks = json.loads((run / "preflight.json").read_text())["checks"]
     assert {"model", "gpus", "data"} <= {check["id"] for check in checks if check["status"] == "fail"}
     assert not (run / "loads").exists()
