@@ -1,5 +1,5 @@
 # The official vLLM image, with the pipeline in an environment of its own. See docs/docker.md.
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${VLLM_IMAGE}
 
 WORKDIR /opt/eagle3pipe

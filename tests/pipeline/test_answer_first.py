@@ -41,7 +41,7 @@ def interrupt_at(monkeypatch, label, done):
 def test_each_server_is_loaded_once_whatever_fails(job, llama, tmp_path, monkeypatch):
     bench = Bench(tmp_path, llama, monkeypatch).gpus(1)  # so that two engines cannot be up at once
     write(bench.site, {"vllm/__init__.py": "", "vllm/entrypoints/cli/main.py": VLLM})
-    write(bench.site, {"vllm-0.dist-info/METADATA": "Name: vllm\nVersion: 0.35.0"})
+    write(bench.site, {"vllm-0.dist-info/METADATA": "Name: vllm\nVersion: 0.36.0"})
     path = ":".join([str(bench.site), *filter(None, sys.path)])
     job = job.but("engine.backend=vllm", f"engine.python={sys.executable}", f"engine.env.PYTHONPATH='{path}'")
     job = job.but("until=extract", "engine.keep=false", "engine.concurrency=2", "data.max_samples=16")

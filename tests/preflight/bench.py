@@ -150,7 +150,7 @@ class Bench:
         (self.folder / "bin/nvidia-smi").chmod(0o755)
         return self
 
-    def vllm(self, version="0.35.0", **gpus):
+    def vllm(self, version="0.36.0", **gpus):
         """Make it a job that still has to extract, with vLLM on one GPU."""
         write(self.site / "vllm", VLLM | {"_version.py": f"__version__ = version = {version!r}"})
         (self.site / "vllm/_C.abi3.so").write_bytes(fat_binary([80, 90, 120]))

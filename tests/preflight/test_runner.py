@@ -118,10 +118,10 @@ def test_our_own_engine_is_not_a_gpu_in_use(bench):
 def test_a_reinstall_after_the_first_load_is_warned_of_from_then_on(bench):
     bench.vllm().run()
     write(bench.folder, {"run/loads/first": ""})
-    bench.vllm(version="0.36.0")
+    bench.vllm(version="0.37.0")
     for _ in range(2):
         check = bench.run()["vllm_files"]
-        assert (check.status, "it was 0.35.0, and is 0.36.0" in check.message) == ("warn", True)
+        assert (check.status, "it was 0.36.0, and is 0.37.0" in check.message) == ("warn", True)
 
 
 def test_a_speculators_that_has_drifted_is_caught(bench):

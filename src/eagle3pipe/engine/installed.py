@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from eagle3pipe.settings.engine import EngineSettings
 
-TESTED = "0.35.0"  # what scripts/install-engine and the Docker image install
+TESTED = "0.36.0"  # what scripts/install-engine and the Docker image install
 OLDEST = "0.32.0"
 INSTALL_FIX = (
     f"Run scripts/install-engine: it puts vLLM {TESTED} into an environment of its own, leaves any other "
