@@ -52,6 +52,21 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="such as runs/smollm2_135m")
         return sub
 
+    record = command("record", "stand between your clients and your server, and record its traffic")
+    record.add_argument("url", metavar="URL", help="your vLLM or SGLang, such as http://127.0.0.1:8000")
+    record.add_argument(
+        "folder", type=Path, metavar="DIR", help="where to record; give it to data.path later"
+    )
+    record.add_argument(
+        "--port", type=int, default=8001, metavar="N", help="for clients; default: %(default)s"
+    )
+    record.add_argument("--host", default="127.0.0.1", metavar="H", help="to listen on; default: %(default)s")
+    record.add_argument(
+        "--max-size",
+        default="20GB",
+        metavar="SIZE",
+        help="beyond it the oldest files go; default: %(default)s",
+    )
     train = takes_settings(command("train", "run or resume the pipeline"))
     train.add_argument("-m", "--multirun", action="store_true", help="one run for each of NAME=A,B,C")
     evaluate = command("evaluate", "measure drafts on evaluate.path or held-out prompts, without training")

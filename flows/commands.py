@@ -13,6 +13,14 @@ from eagle3pipe.units import counted, show_bytes, show_duration
 from flows.console import console, say, show_drafts, showing
 
 
+def record(options: Namespace) -> int:
+    from eagle3pipe.recorder.serve import record_traffic
+
+    with showing():
+        record_traffic(options.url, options.folder, options.host, options.port, options.max_size)
+    return 0
+
+
 def train(options: Namespace) -> int:
     from flows.config import sweep
 

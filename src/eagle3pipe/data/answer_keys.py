@@ -31,8 +31,13 @@ def session_keys(conversation: Conversation, record: Record) -> list[int]:
     if not (record.logged or record.session or record.identified):
         return []
     before = conversation.messages[: min(conversation.answers, default=None)]
-    opening = digest(*(message["content"].strip() for message in before if message["role"] == "user"))
-    return [digest(None, record.session), opening] if record.session else [opening]
+    opening = [message["content"].strip() for message in before if message["role"] == "user"]
+    return session_digests(record.session, opening)
+
+
+def session_digests(session: str | None, opening: list[str]) -> list[int]:
+    digests = [digest(None, session)] if session else []
+    return [*digests, digest(*opening)] if opening else digests
 
 
 def answer_keys(conversation: Conversation, record: Record, kept: bool, reasons: bool) -> list[AnswerKey]:

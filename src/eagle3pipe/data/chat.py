@@ -1,10 +1,12 @@
 """Conversations as token ids: each prompt as the server renders it, each answer as the target writes it."""
 
 import json
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import takewhile
 from typing import Any
 
 from eagle3pipe.data.adaptation import split_reasoning
@@ -23,6 +25,7 @@ REASONING_LEFT_OUT = "reasoning, for which the chat template has no place"
 NEEDS_ANSWERS = "data.responses=keep needs answers; with data.responses=generate the target writes them"
 TOOLS_LEFT_OUT = "tool definitions, which the chat template does not show"
 
+_MEDIA_TOKEN = re.compile(r"(image|video|audio|media_placeholder)_token_(id|index)")  # keys of config.json
 _loaded: dict[tuple[str, bool, bool | None], "Chat"] = {}
 
 
@@ -61,6 +64,7 @@ class Chat:
         self.template: Template = self._templates(thinking)
         self.context_length: int = target.text_config.get("max_position_embeddings") or sys.maxsize
         self.vocab_size = target.vocab_size
+        self.media_token_ids = [id for key, id in target.config.items() if _MEDIA_TOKEN.fullmatch(key) and id]
         stops = [*self.encode(self.template.end_of_turn)[-1:], *_eos_token_ids(target)]
         self.stop_token_ids = list(dict.fromkeys(stops))
         if not self.template.end_of_turn:
@@ -72,6 +76,20 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         """No special tokens are added: a template writes its own."""
         return list(self._tokenizer.encode(text, **self._encoding))
+
+    def encode_raw_prompt(self, text: str) -> list[int]:
+        """As a server encodes a prompt that comes as text: with the tokenizer's special tokens."""
+        return list(self._tokenizer.encode(_valid(text)))
+
+    @cached_property
+    def around_user_text(self) -> tuple[list[int], list[int]]:
+        """The ids that open a user's message, and those that lead from it to any answer."""
+        before, to_old_answer = self.template.around_user_text()
+        pairs = zip(
+            self.encode(to_old_answer.rstrip()), self.encode(self.template.cue.rstrip()), strict=False
+        )
+        after = [id for id, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        return self.encode(before), after
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids))

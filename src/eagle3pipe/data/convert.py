@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from eagle3pipe.data.adaptation import adapt
-from eagle3pipe.data.answer_keys import AnswerKey, answer_keys, session_keys
+from eagle3pipe.data.answer_keys import AnswerKey, answer_keys, session_digests, session_keys
 from eagle3pipe.data.chat import (
     NEEDS_ANSWERS,
     REASONING_LEFT_OUT,
@@ -20,7 +20,9 @@ from eagle3pipe.data.chat import (
 )
 from eagle3pipe.data.messages import CONTEXT
 from eagle3pipe.data.rows import BadRow, Row
-from eagle3pipe.data.shapes import Conversation, Reading, read_row
+from eagle3pipe.data.served import ServedRequest, checked_prompt, first_user_text
+from eagle3pipe.data.shapes import Conversation, Reading, Record, read_row
+from eagle3pipe.replies import ServedAnswer
 from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.store.samples import Packed, pack, prompt_digest
@@ -67,16 +69,21 @@ class Converter:
     max_length: int
     max_new_tokens: int
 
-    def trace(self, task: Task) -> Trace | BadRow:
+    def trace(self, task: Task) -> Trace | list[ServedRequest] | BadRow:
         reading = self.readings[task.source]
         try:
             record = read_row(task.row, reading)
             if isinstance(record.content, Tokens):
                 return Trace([], False, [], [])
+            if isinstance(record.content, list):
+                requests = [self._served_request(answer, record) for answer in record.content]
+                return requests if reading.answers else Trace([], False, requests[0].session, [])
             conversation = self._adapted(record.content, reading)
         except BadRow as error:
             return BadRow(*error.args)  # a new one, which holds no frames alive
         messages, reasons = conversation.messages, bool(self.chat.template_of(conversation).reasoning_form)
+        if reading.answers and reasons and record.hides_reasoning:
+            return BadRow("reasoning withheld", "with include_reasoning=false the answer lacks its reasoning")
         answers = answer_keys(conversation, record, reading.answers, reasons)
         if not any(answer.supervised for answer in answers):
             return BadRow(
@@ -104,6 +111,25 @@ class Converter:
             return whole
         return replace(self._attempt(task, ends[count - 1]), fault=whole.fault, sound=ends[count - 1])
 
+    def convert_served(self, ids: list[int], requests: list[ServedRequest]) -> Converted:
+        """Return the sample of a sequence that holds these requests, which are ordered by length."""
+        mask = [0] * len(ids)
+        for request in requests:
+            mask[request.start : request.stop] = [1] * len(mask[request.start : request.stop])
+        end = max((request.stop for request in requests if request.start < len(ids)), default=0)
+        longest = requests[-1]
+        answered = KeptAnswers([Tokens(ids[:end], mask[:end])], turns_left_out=longest.stop > len(ids))
+        fits = self._fitting(longest.stop)
+        (sample,) = self._answered(answered, fits, None)
+        return Converted([replace(sample, label=longest.label, served=True)], fits=fits)
+
+    def _served_request(self, served: ServedAnswer, record: Record) -> ServedRequest:
+        prompt = checked_prompt(served, self.chat)
+        tokens = (prompt + served.answer)[: self.max_length]
+        opening = first_user_text(tokens, self.chat)
+        session = session_digests(record.session, [opening] if opening else [])
+        return ServedRequest(tokens, len(prompt), len(prompt) + len(served.answer), session, record.label)
+
     def _adapted(self, conversation: Conversation, reading: Reading) -> Conversation:
         template = self.chat.template_of(conversation)
         conversation = adapt(conversation, template)
@@ -116,6 +142,9 @@ class Converter:
             record = read_row(task.row, reading, checked=False)
             if isinstance(record.content, Tokens):
                 found = self._from_tokens(record.content, reading.answers)
+            elif isinstance(record.content, list):  # kept answers take another way: see convert_served
+                prompt = checked_prompt(record.content[0], self.chat)
+                found = Converted([self._prompt(prompt.tolist(), None)])
             else:
                 conversation = self._adapted(record.content, reading)
                 if answers is not None:

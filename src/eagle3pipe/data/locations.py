@@ -1,19 +1,29 @@
 """What a data path names: files, a folder that `datasets` wrote or can load, or a hub dataset."""
 
+import bz2
 import glob
+import gzip
 import json
+import lzma
 import re
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import IO, Any, Literal
 
+import zstandard
+
+from eagle3pipe.data.sglang_logs import SGLANG_LINE
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import Source
+from eagle3pipe.store.recordings import RECORDING_SUFFIX
 
 BUNDLED = Path(__file__).with_name("prompts.jsonl")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_DATA_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".arrow")
+_DATA_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".arrow", RECORDING_SUFFIX)
+UNREADABLE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -32,6 +42,18 @@ class Origin:
 def suffix_of(path: Path) -> str:
     """The one that names the format: `.jsonl` for `chat.JSONL.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
+def decompressed(raw: IO[bytes], path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix not in (".zst", ".zstd"):
+        openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+        return openers[suffix](raw) if suffix in openers else raw
+    if suffix_of(path) == RECORDING_SUFFIX:  # it has no end while it grows, or after a kill
+        return zstandard.ZstdDecompressor().stream_reader(raw)
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(raw, "zstd")  # unlike zstandard, it notices a cut-off file
 
 
 def choose_split(names: list[str], source: Source, setting: str) -> str:
@@ -101,7 +123,16 @@ def _in_folder(folder: Path, source: Source, setting: str) -> Origin:
 
 
 def _is_data(file: Path) -> bool:
-    return suffix_of(file) in _DATA_SUFFIXES and file.name not in _NOT_DATA
+    if suffix_of(file) in _DATA_SUFFIXES:
+        return file.name not in _NOT_DATA
+    return ".log" in file.suffixes and file.is_file() and _is_sglang_log(file)
+
+
+def _is_sglang_log(file: Path) -> bool:
+    """Other programs' logs have such names too, so its first line decides."""
+    with suppress(*UNREADABLE), file.open("rb") as raw:
+        return bool(SGLANG_LINE.match(decompressed(raw, file).read(256).decode(errors="ignore")))
+    return False
 
 
 def _data_files(folder: Path) -> list[Path]:

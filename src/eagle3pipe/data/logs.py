@@ -30,7 +30,7 @@ _PROMPTS = (*USUAL_NAMES["messages"], *USUAL_NAMES["prompt"], *USUAL_NAMES["cont
 _ABOUT_RESPONSE = re.compile(r"^(raw_|llm_|api_|model_)?(resp|res$|result|output|completion|reply|answer)")
 _ENDINGS = ("finish_reason", "stop_reason", "done_reason", "status")
 _UNFINISHED = {
-    *("length", "max_tokens", "model_context_window_exceeded", "incomplete"),
+    *("length", "max_tokens", "model_context_window_exceeded", "incomplete", "stop_sequence"),
     *("abort", "error", "content_filter", "safety", "recitation"),
 }
 _OPTIONS = ("extra_body", "model_parameters", "optional_params", "config", "generation_config")

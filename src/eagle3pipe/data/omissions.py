@@ -19,7 +19,8 @@ from eagle3pipe.redaction import printable
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|ids|type|signature|reason|effort|time|timestamp|at|date|version|tier|fingerprint|model)"
     r"|role|from|speaker|object|status|created|ts|method|url|endpoint|headers|user|source|category|uuid"
-    r"|(usage_)?metadata|usage|logprobs|stop(_sequences?)?|tool_choice|cache_control|error|incomplete_details"
+    r"|(usage_)?metadata|usage|logprobs|(matched_)?stop(_sequences?)?|tool_choice|cache_control|error"
+    r"|incomplete_details"
     r"|(generation|function_calling)_config|safety_(settings|ratings)|response_format|include|truncation|prompt_cache_key"
 )
 _MOST_FIELDS = 20  # unread ones reported for a row; each takes a search through all its text

@@ -2,9 +2,10 @@
 
 Rows are first entered in a scratch database, under the digests of their answers. A row whose last answer
 another row holds too has joined that one. The others are then converted in input order, and each answer is
-supervised by the first that holds it as it was written.
+supervised by the first that holds it as it was written. Rows with token ids are merged in token_sessions.py.
 """
 
+import heapq
 import pickle
 import sqlite3
 import tempfile
@@ -12,13 +13,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.answer_keys import AnswerKey
 from eagle3pipe.data.convert import Converted, Converter, Task, Trace
 from eagle3pipe.data.rows import BadRow, Row
+from eagle3pipe.data.served import ServedRequest
 from eagle3pipe.data.tally import Fate, Patience
+from eagle3pipe.data.token_sessions import TokenSessions
 from eagle3pipe.data.workers import Workers
 from eagle3pipe.progress import track
 
@@ -49,7 +53,7 @@ def fates_of(
     change a sample that is made, so it only leaves out the answers that are supervised already.
     Without a `scratch` folder, rows wait in memory. `label` names the progress bar.
     """
-    with closing(_Sessions(scratch)) as sessions, closing(Workers(converter)) as workers:
+    with closing(_Sessions(scratch, converter)) as sessions, closing(Workers(converter)) as workers:
         traced = workers.map(Converter.trace, (Task(source, row) for source, row in rows))
         patience, more = Patience(max_rejected), True
         while more:
@@ -79,7 +83,7 @@ class _Plan:
 
 
 class _Sessions:
-    def __init__(self, scratch: Path | None) -> None:
+    def __init__(self, scratch: Path | None, converter: Converter) -> None:
         if scratch is None:
             self._database = sqlite3.connect(":memory:")
         else:
@@ -87,13 +91,19 @@ class _Sessions:
                 self._database = sqlite3.connect(file.name)
         self._database.executescript(_SCHEMA)
         self._run = self._database.execute
+        self._by_tokens = TokenSessions(self._database, converter, self._side)
         self._batch = self._entered = 0
         self.open = 0  # rows that wait to be converted
 
     def close(self) -> None:
         self._database.close()
 
-    def enter(self, task: Task, trace: Trace | BadRow) -> None:
+    def enter(self, task: Task, trace: Trace | list[ServedRequest] | BadRow) -> None:
+        if isinstance(trace, list):
+            for request in trace:
+                self._entered += 1
+                self.open += self._by_tokens.enter(self._entered, task.row, request)
+            return
         self._entered += 1
         number, file, line = self._entered, task.row.file, task.row.number
         if isinstance(trace, BadRow):
@@ -135,23 +145,24 @@ class _Sessions:
         return False
 
     def drain(self, workers: Workers) -> Iterator[Fate]:
-        plans: deque[_Plan] = deque()
-        last = 0
-        for task, converted in workers.map(Converter.convert, self._tasks(plans)):
-            plan = plans.popleft()
-            yield from self._rejected(last, plan.number)
-            yield from self._fates(task, plan, converted)
-            last = plan.number
-        yield from self._rejected(last, self._entered)
+        numbered = [self._converted(workers), self._by_tokens.drain(), self._rejected()]
+        for _, fate in heapq.merge(*numbered, key=itemgetter(0)):
+            yield fate
         self._database.executescript("DELETE FROM waiting; DELETE FROM joined; DELETE FROM rejected;")
         self._batch, self.open = self._batch + 1, 0
 
-    def _rejected(self, first: int, last: int) -> Iterator[Fate]:
-        """The rejected rows in this range. They were held back only to keep the input order."""
-        query = "SELECT rejection FROM rejected WHERE number BETWEEN ? AND ? ORDER BY number"
-        for (rejection,) in self._run(query, (first, last)):
+    def _converted(self, workers: Workers) -> Iterator[tuple[int, Fate]]:
+        plans: deque[_Plan] = deque()
+        for task, converted in workers.map(Converter.convert, self._tasks(plans)):
+            plan = plans.popleft()
+            for fate in self._fates(task, plan, converted):
+                yield plan.number, fate
+
+    def _rejected(self) -> Iterator[tuple[int, Fate]]:
+        """They were held back only to keep the input order."""
+        for number, rejection in self._run("SELECT number, rejection FROM rejected ORDER BY number"):
             file, line, arguments = pickle.loads(rejection)
-            yield Fate(Row(file, line, {}), rejection=BadRow(*arguments))
+            yield number, Fate(Row(file, line, {}), rejection=BadRow(*arguments))
 
     def _tasks(self, plans: deque[_Plan]) -> Iterator[Task]:
         for number, entry in self._run("SELECT number, entry FROM waiting ORDER BY number"):

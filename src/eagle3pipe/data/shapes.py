@@ -22,6 +22,7 @@ from eagle3pipe.data.messages import (
 from eagle3pipe.data.omissions import unread_fields
 from eagle3pipe.data.rows import BadRow, Row, parse_json, quoted
 from eagle3pipe.redaction import printable
+from eagle3pipe.replies import ServedAnswer, served_answers
 from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import RowPart, Source
 
@@ -30,6 +31,7 @@ _RESPONSE_AS_TEXT = re.compile(r'\s*(\{|data:|event:).*?"(choices|candidates|obj
 # In some datasets a column named `reasoning` or `thinking` holds only the mode that wrote the answer.
 _MODES = ["true", "false", "on", "off", "none", "low", "medium", "high"]
 _LONGEST_LABEL = 100
+_LISTS_OF_REPLY = ("choices", "prompt_token_ids", "token_ids")
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,17 @@ class Reading:
     borrowed: bool = False  # the column names were given for another dataset, so rows may lack them
 
 
+Content = Conversation | Tokens | list[ServedAnswer]
+
+
 class Record(NamedTuple):
-    content: Conversation | Tokens
+    content: Content
     label: str | None  # the row's own name for where it comes from
     session: str | None  # and for its session
     logged: bool  # it is a request that was really served
     identified: bool  # its tool calls have ids of their own, as served ones do
     unread: Sequence[str]  # fields with text that is not in the content
+    hides_reasoning: bool  # the client had the server leave it out of the response
 
 
 def read_row(row: Row, reading: Reading, checked: bool = True) -> Record:
@@ -80,14 +86,20 @@ def read_row(row: Row, reading: Reading, checked: bool = True) -> Record:
             read += [columns.fields[name] for name in columns.names("answer") + columns.names("reasoning")]
             read.append(exchange.response and exchange.response.whole)
         unread = unread_fields(value, read)
-    return Record(content, label, session_of(columns.fields), exchange.logged, identified, unread)
+    hides_reasoning = columns.fields.get("include_reasoning") is False
+    session = session_of(columns.fields)
+    logged = exchange.logged or isinstance(content, list)
+    return Record(content, label, session, logged, identified, unread, hides_reasoning)
 
 
-def _content(exchange: Exchange, columns: Columns, reading: Reading) -> Conversation | Tokens:
-    if not is_blank(columns.fields.get("input_ids")) and not columns.named:
-        has_text = any(columns.names(part) for part in ("messages", "prompt", "context"))
-        if "loss_mask" in columns.fields or not has_text:
-            return _tokens(columns.fields)
+def _content(exchange: Exchange, columns: Columns, reading: Reading) -> Content:
+    has_text = any(columns.names(part) for part in ("messages", "prompt", "context"))
+    # Where the target answers anew, text is better than ids: it may come from any model's log.
+    if (reading.answers or not has_text) and (answers := _served(exchange)):
+        return answers
+    has_input_ids = not is_blank(columns.fields.get("input_ids")) and not columns.named
+    if has_input_ids and ("loss_mask" in columns.fields or not has_text):
+        return _tokens(columns.fields)
     for medium in MEDIA:
         if not all(is_blank(columns.fields.get(name)) for name in (medium, medium + "s")):
             raise BadRow(f"{medium} content", f"only text can be used, and the row has a column of {medium}s")
@@ -104,6 +116,15 @@ def _content(exchange: Exchange, columns: Columns, reading: Reading) -> Conversa
         first = {"role": "system", "content": read_text(system, "the system prompt", reading.joint)}
         messages = [first] * (first != messages[0]) + messages
     return Conversation(messages, read_tools(columns.get("tools")), thinking_of(columns.fields))
+
+
+def _served(exchange: Exchange) -> list[ServedAnswer]:
+    reply = exchange.response.whole if exchange.response else exchange.fields
+    in_cells = {name: opened(reply[name]) for name in _LISTS_OF_REPLY if name in reply}  # as in a table
+    try:
+        return served_answers(reply | in_cells)
+    except ValueError as error:
+        raise BadRow("bad tokens", f"{error}; log whole replies, as `eagle3pipe record` does") from None
 
 
 def _fields(row: Row) -> dict[str, Any]:

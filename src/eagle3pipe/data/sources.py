@@ -1,26 +1,24 @@
 """The rows of a source, one at a time and in bounded memory, whatever its format."""
 
-import bz2
-import gzip
 import io
 import json
 import logging
-import lzma
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from eagle3pipe.data import hub
 from eagle3pipe.data.csv_files import read_csv
 from eagle3pipe.data.json_files import read_json_rows
-from eagle3pipe.data.locations import BUNDLED, JSON_SUFFIXES, locate, suffix_of
+from eagle3pipe.data.locations import BUNDLED, JSON_SUFFIXES, UNREADABLE, decompressed, locate, suffix_of
 from eagle3pipe.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, table_row, too_large
+from eagle3pipe.data.sglang_logs import SGLANG_LINE, finished_requests
 from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import Source
+from eagle3pipe.store.recordings import RECORDING_SUFFIX, read_recording
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +106,10 @@ def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
     if suffix_of(path) in (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz"):
         raise Refusal(f"{name} is a workbook or an archive.", "Save it as CSV, or unpack it, and give that.")
     try:
-        with path.open("rb") as raw, io.BufferedReader(_decompressed(raw, path), 2**16) as data:
+        with path.open("rb") as raw, io.BufferedReader(decompressed(raw, path), 2**16) as data:
+            if suffix_of(path) == RECORDING_SUFFIX:
+                yield from ((row, raw.tell()) for row in _recorded_rows(data, path))
+                return
             head = data.peek(4096)[:4096]
             encoding = json.detect_encoding(head)
             start = head.decode(encoding, "ignore").lstrip()
@@ -116,7 +117,9 @@ def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
                 raise Refusal(f"{name} is a Git LFS pointer, not the data.", "Run `git lfs pull`.")
             # Undecodable bytes travel with their row, which is then rejected by its line.
             text = io.TextIOWrapper(data, encoding, errors="surrogateescape")
-            if suffix_of(path) in JSON_SUFFIXES or start.startswith(("{", "[{", "[\n", "[\r")):
+            if SGLANG_LINE.search(start):
+                rows = finished_requests(read_json_rows(text, name))
+            elif suffix_of(path) in JSON_SUFFIXES or start.startswith(("{", "[{", "[\n", "[\r")):
                 rows = read_json_rows(text, name)
             else:
                 rows = read_csv(
@@ -124,22 +127,23 @@ def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
                 )
             for row in rows:
                 yield row, raw.tell()
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+    except UNREADABLE as error:
         raise _unreadable(name, error) from error
+
+
+def _recorded_rows(lines: Iterator[bytes], path: Path) -> Iterator[Row]:
+    try:
+        for number, fields in read_recording(lines, path):
+            if "request" in fields:
+                yield table_row(str(path), number, fields)
+            else:
+                yield Row(str(path), number, fields, len(fields["prompt_token_ids"]))
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        raise _unreadable(str(path), error) from error
 
 
 def _unreadable(name: str, error: Exception) -> Refusal:
     return Refusal(f"Cannot read {name} ({error}).", "Check that it is whole and what its name says.")
-
-
-def _decompressed(raw: IO[bytes], path: Path) -> Any:
-    suffix = path.suffix.lower()
-    if suffix in (".zst", ".zstd"):
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(raw, "zstd")  # unlike zstandard, it notices a cut-off file
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-    return openers[suffix](raw) if suffix in openers else raw
 
 
 def _batches(path: Path, counting: bool = False) -> Iterator[Any]:

@@ -141,6 +141,14 @@ class Template:
         match = re.search(r"Probe one(\s*)Probe two", text)
         return match[1] if match else "\n"
 
+    def around_user_text(self) -> tuple[str, str]:
+        """Return the text that opens a user's message in a history, and that between it and its answer."""
+        history = self.render([_QUESTION, _ANSWER, _QUESTION], prompt=True)
+        first_turn, _, second_turn = history.rpartition(_ANSWER["content"])
+        between = second_turn.partition(_QUESTION["content"])[0]
+        opening = between.removeprefix(self._ending).strip() or between
+        return opening, first_turn.rpartition(_QUESTION["content"])[2]
+
     def _shows_call(self, name: str, identifier: str) -> bool:
         parameters = {"type": "object", "properties": {}}
         tool = {"type": "function", "function": {"name": name, "description": "", "parameters": parameters}}

@@ -14,10 +14,9 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from eagle3pipe.engine.client import Client, RequestFailed
 from eagle3pipe.engine.launch import GENERATED_TOKENS
+from eagle3pipe.engine.metrics import metric_samples
 from eagle3pipe.settings.engine import USUAL_CONCURRENCY
 
 POLL_SECONDS = 0.5
@@ -29,11 +28,10 @@ _CACHE = "vllm:cache_config_info"
 
 def _totals(metrics: str, *names: str) -> Counter[str]:
     """These figures from /metrics, summed over data-parallel engines. That of the cache is its tokens."""
-    wanted, totals = [line for line in metrics.splitlines() if line.startswith(names)], Counter[str]()
+    totals = Counter[str]()
     with suppress(KeyError, ValueError):
-        for family in text_string_to_metric_families("\n".join(wanted)):
-            for name, labels, value, *_ in family.samples:
-                totals[name] += int(labels["kv_cache_size_tokens"] if name == _CACHE else value)
+        for name, labels, value, *_ in metric_samples(metrics, *names):
+            totals[name] += int(labels["kv_cache_size_tokens"] if name == _CACHE else value)
     return totals
 
 

@@ -4,6 +4,7 @@ Without a tokenizer it goes by the length of their text, and without the data by
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -12,7 +13,7 @@ from statistics import fmean
 from eagle3pipe.data.chat import load_chat, script_of
 from eagle3pipe.data.convert import first_prompt
 from eagle3pipe.data.rows import BadRow
-from eagle3pipe.data.shapes import Conversation, Reading, read_row
+from eagle3pipe.data.shapes import Content, Reading, read_row
 from eagle3pipe.data.sources import estimate_rows, interleave, read_source
 from eagle3pipe.errors import Refusal
 from eagle3pipe.hub import HubTrouble
@@ -92,8 +93,12 @@ def _by_text(case: Case) -> Foreseen:
     return Foreseen(total, outlines, fmean(min(each[0], data.max_length) for each in measured), assumed)
 
 
-def _measure(content: Conversation | Tokens, keeps_answers: bool) -> tuple[int, int, int]:
+def _measure(content: Content, keeps_answers: bool) -> tuple[int, int, int]:
     """A row's tokens up to its first answer, all the tokens that it gives, and the answers to be written."""
+    if isinstance(content, list):
+        served = content[0]
+        prompt = _tokens_in([served.prompt]) if isinstance(served.prompt, str) else len(served.prompt)
+        return (prompt, prompt + len(served.answer), 0) if keeps_answers else (prompt, prompt, 1)
     if isinstance(content, Tokens):
         prompt = len(first_prompt(content)) if 1 in content.loss_mask else len(content.input_ids)
         return (prompt, len(content.input_ids), 0) if keeps_answers else (prompt, prompt, 1)
@@ -105,7 +110,7 @@ def _measure(content: Conversation | Tokens, keeps_answers: bool) -> tuple[int, 
     return tools + sum(lengths[: min(answers, default=None)]), tools + sum(lengths), to_write
 
 
-def _tokens_in(parts: list[object] | list[dict[str, object]]) -> int:
+def _tokens_in(parts: Sequence[object]) -> int:
     return math.ceil(sum(len(str(part).encode(errors="replace")) for part in parts) / _BYTES_A_TOKEN)
 
 

@@ -1,0 +1,86 @@
+"""What is kept of a request and its reply. Fields are kept by name, so a key in a body stays out."""
+
+import re
+from collections.abc import Mapping
+
+from eagle3pipe.recorder.options import COMPLETIONS, Json
+from eagle3pipe.replies import served_answers
+
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "stop_sequences"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
+)
+# The history comes before the system text, which some clients change in every request.
+_PROMPT = (
+    *("tools", "messages", "input", "system", "instructions", "previous_response_id", "tool_choice"),
+    *("chat_template_kwargs", "thinking", "reasoning", "reasoning_effort", "include_reasoning"),
+)
+_TOOL = ("type", "name", "description", "function", "parameters", "input_schema", "strict", "tools", "format")
+_REPLY = ("type", "role", "content", "output", "stop_reason", "status", "usage")
+_CHOICE = ("message", "finish_reason", "stop_reason", "matched_stop")
+_SESSION_FIELDS = ("session_id", "conversation_id", "thread_id")
+_SESSION_HEADERS = ("x-session-id", "x-claude-code-session-id", "session_id")
+_SESSION_IN_USER_ID = re.compile(r'session(?:_id": ?"|_)([\w-]+)')  # Claude Code's two spellings
+
+
+def is_complete(reply: Json) -> bool:
+    if reply.get("error"):
+        return False
+    if reply.get("choices"):
+        return all(choice.get("finish_reason") for choice in reply["choices"])
+    return bool(reply.get("stop_reason")) or reply.get("status") in ("completed", "incomplete")
+
+
+def rows_of(route: str, request: Json, headers: Mapping[str, str], reply: Json) -> list[Json]:
+    """Return a row for each answer: with its token ids, or else as text."""
+    common = {
+        "endpoint": route,
+        "model": reply.get("model") or request.get("model"),
+        "sampling": _only(_SAMPLING, request),
+        "session_id": _session_id(request, headers),
+    }
+    rows = [
+        {
+            "finish_reason": each.finish_reason,
+            "text": each.excerpt,
+            "prompt_token_ids": each.prompt,
+            "token_ids": each.answer,
+        }
+        for each in served_answers(reply)
+    ]
+    if not rows and route != COMPLETIONS:  # a run would take its raw prompt for a user's message
+        rows = _text_rows(request, reply)
+    return [common | row for row in rows]
+
+
+def _text_rows(request: Json, reply: Json) -> list[Json]:
+    prompt = _only(_PROMPT, request)
+    if "tools" in prompt:  # a remote tool has its credentials beside these
+        prompt["tools"] = [{name: tool[name] for name in tool if name in _TOOL} for tool in prompt["tools"]]
+    response = _only(_REPLY, reply)
+    if "choices" not in reply:
+        reason = reply.get("stop_reason") or reply["status"]
+        return [{"finish_reason": reason, "request": prompt, "response": response}]
+    if len(reply["choices"]) > 1:
+        response.pop("usage", None)  # it counts all answers together
+    return [
+        {
+            "finish_reason": choice["finish_reason"],
+            "request": prompt,
+            "response": response | {"choices": [_only(_CHOICE, choice)]},
+        }
+        for choice in reply["choices"]
+    ]
+
+
+def _session_id(request: Json, headers: Mapping[str, str]) -> str | None:
+    metadata = request.get("metadata") or {}
+    candidates = [fields.get(name) for fields in (request, metadata) for name in _SESSION_FIELDS]
+    candidates += [headers.get(name) for name in _SESSION_HEADERS]
+    candidates += _SESSION_IN_USER_ID.findall(str(metadata.get("user_id")))
+    return next((str(each) for each in candidates if each), None)
+
+
+def _only(names: tuple[str, ...], fields: Json) -> Json:
+    return {name: fields[name] for name in names if fields.get(name) is not None}
