@@ -62,10 +62,10 @@ class Preparer:
 def preparer(tmp_path_factory):
     """Makes a Preparer from a function that saves a tokenizer."""
 
-    def make(save, *arguments, eos=2, **settings):
+    def make(save, *arguments, eos=2, config=(), **settings):
         root = tmp_path_factory.mktemp("data")
         save(root / "model", *arguments)
-        config = {"vocab_size": 272, "eos_token_id": eos, "max_position_embeddings": 65_536}
+        config = {"vocab_size": 272, "eos_token_id": eos, "max_position_embeddings": 65_536} | dict(config)
         (root / "model" / "config.json").write_text(json.dumps(config))
         return Preparer(root / "run", ModelSettings(path=str(root / "model"), **settings))
 

@@ -131,7 +131,8 @@ def _is_data(file: Path) -> bool:
 def _is_sglang_log(file: Path) -> bool:
     """Other programs' logs have such names too, so its first line decides."""
     with suppress(*UNREADABLE), file.open("rb") as raw:
-        return bool(SGLANG_LINE.match(decompressed(raw, file).read(256).decode(errors="ignore")))
+        head = decompressed(raw, file).read(512)
+        return bool(SGLANG_LINE.match(head.decode(json.detect_encoding(head), "ignore").lstrip()))
     return False
 
 

@@ -117,7 +117,7 @@ def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
                 raise Refusal(f"{name} is a Git LFS pointer, not the data.", "Run `git lfs pull`.")
             # Undecodable bytes travel with their row, which is then rejected by its line.
             text = io.TextIOWrapper(data, encoding, errors="surrogateescape")
-            if SGLANG_LINE.search(start):
+            if SGLANG_LINE.match(start):
                 rows = finished_requests(read_json_rows(text, name))
             elif suffix_of(path) in JSON_SUFFIXES or start.startswith(("{", "[{", "[\n", "[\r")):
                 rows = read_json_rows(text, name)
@@ -138,7 +138,7 @@ def _recorded_rows(lines: Iterator[bytes], path: Path) -> Iterator[Row]:
                 yield table_row(str(path), number, fields)
             else:
                 yield Row(str(path), number, fields, len(fields["prompt_token_ids"]))
-    except (ValueError, LookupError, TypeError, OverflowError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise _unreadable(str(path), error) from error
 
 

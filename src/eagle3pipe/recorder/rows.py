@@ -75,7 +75,7 @@ def _text_rows(request: Json, reply: Json) -> list[Json]:
 
 
 def _session_id(request: Json, headers: Mapping[str, str]) -> str | None:
-    metadata = request.get("metadata") or {}
+    metadata = request["metadata"] if isinstance(request.get("metadata"), dict) else {}
     candidates = [fields.get(name) for fields in (request, metadata) for name in _SESSION_FIELDS]
     candidates += [headers.get(name) for name in _SESSION_HEADERS]
     candidates += _SESSION_IN_USER_ID.findall(str(metadata.get("user_id")))

@@ -25,12 +25,12 @@ class Traffic:
     """Counts since the recorder started."""
 
     def __init__(self) -> None:
-        self.requests = self._rows = self._text_rows = self._prompt_tokens = self._answer_tokens = 0
+        self.requests = self.rows = self._text_rows = self._prompt_tokens = self._answer_tokens = 0
         self._dropped: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def count_row(self, row: Json) -> None:
-        self._rows += 1
+        self.rows += 1
         if "token_ids" in row:
             self._prompt_tokens += len(row["prompt_token_ids"])
             self._answer_tokens += len(row["token_ids"])
@@ -50,7 +50,7 @@ class Traffic:
         as_text = f" ({self._text_rows:,} as text)" if self._text_rows else ""
         reasons = "; ".join(f"{count:,} x {reason}" for reason, count in dropped.most_common())
         return (
-            f"{counted(self.requests, 'request')}, {counted(self._rows, 'row')}{as_text}, "
+            f"{counted(self.requests, 'request')}, {counted(self.rows, 'row')}{as_text}, "
             f"{self._prompt_tokens:,} prompt and {self._answer_tokens:,} answer tokens, "
             f"{dropped.total():,} dropped{f' ({reasons})' if reasons else ''}"
         )

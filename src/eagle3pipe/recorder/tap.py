@@ -30,7 +30,7 @@ class Tap:
         self._missing: set[str] = set()
         self.refused: set[str] = set()  # options that the server does not take
         try:
-            self._request = dict(json.loads(body))
+            self._request = {**json.loads(body)}
             self._missing = missing_options(route, self._request, headers)
         except Exception:
             self._unreadable = True
