@@ -43,7 +43,12 @@ _EXAMPLES = {
         "evaluate my-draft other-draft +model=smollm2_135m evaluate=mt_bench",
     ],
 }
-_OVERVIEW = [_EXAMPLES["train"][0], "status runs/smollm2_135m", "export runs/smollm2_135m my-draft"]
+_OVERVIEW = [
+    "record http://127.0.0.1:8000 logs/",
+    _EXAMPLES["train"][0],
+    "status runs/smollm2_135m",
+    "export runs/smollm2_135m my-draft",
+]
 
 
 def _examples(commands: list[str]) -> str:

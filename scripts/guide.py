@@ -22,7 +22,7 @@ GUIDE, README = ROOT / "docs/guide.md", ROOT / "README.md"
 _BLOCK = re.compile(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 _VARYING = re.compile(r"\b(?=[a-f-]*\d)[\da-f-]{8,}\b|\d[\d,.]*( (s|min|h)\b)?")  # ids, figures and times
 _CLOCK = re.compile(r"^\d\d:\d\d:\d\d ", re.MULTILINE)
-_ELSEWHERE = re.compile(r"scripts/test|kimi")
+_ENDED = "the-command-ended-with"
 
 
 @dataclass(frozen=True)
@@ -50,33 +50,42 @@ def as_printed(shown: list[str], output: str) -> list[str]:
 
 
 class Shell:
+    """One bash for all commands, so that an activated environment and background jobs last."""
+
     def __init__(self, work: Path) -> None:
-        self.clone, self._lasting = work / "eagle3pipe", []
-        self._env = os.environ | {"EAGLE3PIPE_HOME": str(work / "home")}
+        self.clone = work / "eagle3pipe"
         subprocess.run(["git", "clone", "--quiet", ROOT, self.clone], check=True)
+        self._bash = subprocess.Popen(
+            ["bash"],
+            cwd=self.clone,
+            env=os.environ | {"EAGLE3PIPE_HOME": str(work / "home")},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
 
     def run(self, command: str) -> str:
         """Returns its output, without clock times and with the clone in the reader's home."""
         print(f"$ {command}", flush=True)
-        script, started = "\n".join(["set -e", *self._lasting, command, ""]), time.monotonic()
-        ended = subprocess.run(
-            ["bash", "-c", f"exec 2>&1\n{script}"],
-            cwd=self.clone,
-            env=self._env,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        print(f"{ended.stdout}[{time.monotonic() - started:.0f} s]\n", flush=True)
-        ended.check_returncode()
-        self._lasting += [command] if command.startswith("source ") else []  # for all later ones
-        return _CLOCK.sub("", ended.stdout).replace(str(self.clone), "/home/you/eagle3pipe")
+        started, output = time.monotonic(), ""
+        print(f"{{ {command}\n}} </dev/null; echo {_ENDED} $?", file=self._bash.stdin, flush=True)
+        while _ENDED not in output:
+            output += next(self._bash.stdout)
+        output, _, status = output.partition(_ENDED)
+        print(f"{output}[{time.monotonic() - started:.0f} s]\n", flush=True)
+        if int(status):
+            raise subprocess.CalledProcessError(int(status), command)
+        return _CLOCK.sub("", output).replace(str(self.clone), "/home/you/eagle3pipe")
 
 
 def follow(page: Path, shell: Shell, renew: bool) -> list[str]:
     """Returns what the page shows wrongly."""
     faults = []
     for step in steps_of(page):
-        output = "".join(shell.run(each) for each in step.commands if not _ELSEWHERE.search(each))
+        if any("kimi" in each for each in step.commands):
+            continue
+        output = "".join(shell.run(each) for each in step.commands if each != "scripts/test")
         try:
             printed = as_printed(step.shown, output)
         except LookupError as fault:
@@ -98,6 +107,7 @@ def main() -> None:
     try:
         faults = [fault for page in (GUIDE, README) for fault in follow(page, shell, options.renew)]
     finally:
+        shell.run("jobs -p | xargs --no-run-if-empty kill; wait")
         shell.run(".venv/bin/eagle3pipe engine stop && .venv/bin/eagle3pipe ui --stop")
     sys.exit("\n".join(faults) or None)
 

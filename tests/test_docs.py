@@ -41,7 +41,9 @@ def test_a_page_names_only_settings_files_and_headings_that_exist(page):
 
 def settings_of(command):
     """None for a command that takes none."""
-    words = shlex.split(command.replace("scripts/run", "eagle3pipe train").partition(" | ")[0])
+    words = shlex.split(
+        command.replace("scripts/run", "eagle3pipe train").partition(" | ")[0].removesuffix("&")
+    )
     options, more = build_parser().parse_known_args(words[1:])
     if hasattr(options, "overrides"):
         return load_settings(options.overrides + more, options.config_dir)
@@ -58,7 +60,7 @@ def test_the_commands_for_newcomers_are_accepted(page, tmp_path, monkeypatch):
         if command.startswith(("eagle3pipe", "scripts/run")) and "--help" not in command:
             composed.append(settings_of(command))
         elif command.startswith("scripts/"):
-            assert (ROOT / command).exists()
+            assert (ROOT / command.split()[0]).exists()
     assert len(list(filter(None, composed))) >= 4
 
 

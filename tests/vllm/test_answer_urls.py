@@ -1,17 +1,13 @@
 """A plain vLLM, started as a user would, writes a run's answers; each test looks at one side of that."""
 
 import json
-import os
 import threading
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
-from eagle3pipe.children import LOOPBACK, Child, Mark
 from eagle3pipe.engine.client import healthy
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.processes import free_port
 from tests import tiny
 from tests.conftest import at_home
 from tests.flows.commands import Command, flow_run_of, seen
@@ -19,7 +15,7 @@ from tests.flows.receiver import receiving
 from tests.pipeline.proxy import relaying
 from tests.pipeline.runs import Job, wait_for
 from tests.preflight.bench import leave_free
-from tests.vllm.environment import ENVIRONMENT, INSIDE, needs_vllm
+from tests.vllm.environment import needs_vllm, serving
 
 pytestmark = [pytest.mark.vllm, needs_vllm, pytest.mark.timeout(900)]
 
@@ -39,33 +35,12 @@ def save_model(folder):
     return folder
 
 
-@contextmanager
 def production(model, log):
     """With prefix caching, the model's generation_config.json, two names, and a low limit on answers."""
-    port = free_port()
-    command = [
-        *(str(ENVIRONMENT / "bin/python"), "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)),
-        *f"--host 127.0.0.1 --port {port} --served-model-name chat alias --max-model-len 512".split(),
-        *"--dtype float32 --enforce-eager --kv-cache-memory-bytes 100M --enable-prefix-caching".split(),  # noqa: SIM905
-        *("--override-generation-config", '{"max_new_tokens": 6}'),
-    ]
-    env = {
-        "PYTHONPATH": str(INSIDE),
-        "PYTHONDONTWRITEBYTECODE": "",
-        "TORCH_COMPILE_DISABLE": "1",
-        "VLLM_API_KEY": KEY,
-        "VLLM_CACHE_ROOT": str(ENVIRONMENT / "cache"),
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-    }
-    with log.open("w") as output:
-        server = Child(command, Mark("test"), os.environ | LOOPBACK | env, output, "dies")
-    try:
-        wait_for(lambda: healthy(f"http://127.0.0.1:{port}"), server)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.end()
+    options = ["--served-model-name", "chat", "alias", "--enable-prefix-caching"]
+    return serving(
+        model, log, *options, "--override-generation-config", '{"max_new_tokens": 6}', VLLM_API_KEY=KEY
+    )
 
 
 @pytest.fixture(scope="module")
