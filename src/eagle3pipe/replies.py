@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+SGLANG_PROMPT = "sglang_prompt"  # where the reader of its log puts a prompt that came as text
 _EXCERPT_CHARACTERS = 80
 
 
@@ -12,7 +13,7 @@ _EXCERPT_CHARACTERS = 80
 class ServedAnswer:
     """One answer, as the server saw and wrote it."""
 
-    prompt: "array[int] | str"  # text only in SGLang's log, where a prompt can come without its ids
+    prompt: "array[int] | str"
     answer: "array[int]"
     finish_reason: str | None
     excerpt: str  # the end of the answer's text, which shows whose tokenizer the ids belong to
@@ -24,9 +25,9 @@ def served_answers(reply: Mapping[str, Any]) -> list[ServedAnswer]:
     for choice in _choices(reply):
         prompt_ids = choice.get("prompt_token_ids") or reply.get("prompt_token_ids")
         answer = choice.get("token_ids") or choice.get("response_token_ids")
-        if not answer or not (prompt_ids or reply.get("prompt_text")):
+        prompt = _ids(prompt_ids) if isinstance(prompt_ids, list | array) else reply.get(SGLANG_PROMPT)
+        if not prompt or not isinstance(answer, list | array):
             return []
-        prompt = _ids(prompt_ids) if prompt_ids else str(reply["prompt_text"])
         excerpt = _text_of(choice)[-_EXCERPT_CHARACTERS:]
         answers.append(ServedAnswer(prompt, _ids(answer), choice.get("finish_reason"), excerpt))
     found = sum(len(each.answer) for each in answers)
@@ -49,7 +50,7 @@ def _choices(reply: Mapping[str, Any]) -> list[Mapping[str, Any]]:
             in_order = sorted(choices, key=lambda choice: choice.get("index") or 0)
             return [
                 choice | {"prompt_token_ids": prompt, "token_ids": ids}
-                for choice, ids in zip(in_order, answers, strict=True)
+                for choice, ids in zip(in_order, answers, strict=False)
             ]
         case {"choices": [*choices]}:
             return choices
@@ -70,4 +71,4 @@ def _ids(values: Any) -> "array[int]":
     try:
         return array("I", values)
     except (TypeError, OverflowError):
-        raise ValueError("its token ids are not a list of whole numbers") from None
+        raise ValueError("its token ids are not all whole numbers") from None

@@ -146,6 +146,8 @@ def test_a_session_whose_history_changes_stays_on_one_side_as_ids_or_text(thinke
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": f"Question {number}"},
         ]
+        if number % 2:
+            messages.insert(1, {"role": "user", "content": "Notes that every session begins with."})
         for turn in range(2):
             prompt = thinker.chat.encode(template.render(messages, prompt=True))
             rows.append(recorded(prompt, written(thinker, f"Hm.</think>Answer {turn}")))
@@ -203,7 +205,7 @@ def test_ids_of_another_tokenizer_are_refused_with_the_cause_and_the_fix(chatml)
     for row in (
         recorded([*prompt, 163_000], answer, text="An old oak."),
         recorded(prompt, other, text="An old oak."),
-        recorded([id + 7 for id in prompt], other),
+        recorded([id + 7 for id in prompt], [*other, 2]),
     ):
         with pytest.raises(
             Refusal, match=r"ids of another tokenizer.*set model\.path to the model that served"
@@ -220,10 +222,40 @@ def test_a_parsers_changes_to_the_text_do_not_count_as_another_tokenizer(thinker
     assert len(thinker(record(thinker, rows))) == 3
 
 
-@pytest.mark.parametrize("ids", [[5, "...", 6], [5, -1], [5.5], "five"])
+@pytest.mark.parametrize("ids", [[5, "...", 6], [5, -1], [5.5]])
 def test_ids_that_are_no_numbers_are_rejected(chatml, ids):
     with pytest.raises(Refusal, match="bad tokens"):
         chatml([{"prompt_token_ids": ids, "token_ids": [2]}])
+
+
+def test_a_flat_rows_ids_are_checked_against_its_answer_column(chatml):
+    row = {"prompt": "Tree?", "response": "An old oak.", "prompt_token_ids": asked(chatml, "Tree?")}
+    with pytest.raises(Refusal, match="ids of another tokenizer"):
+        chatml([row | {"token_ids": [80, 90, 2]}])
+
+
+def test_an_echo_of_the_prompt_and_an_answer_without_words_are_the_targets_own(chatml):
+    texts = {" oak": "Of all the trees, my favourite is the oak", "?!": "?!"}
+    rows = [recorded([5, 6], written(chatml, answer, end=""), text=text) for answer, text in texts.items()]
+    assert len(chatml(record(chatml, rows))) == 2
+
+
+def test_ids_give_way_to_named_columns_and_to_a_loss_mask_and_junk_is_no_ids(chatml):
+    prompt, wanted = asked(chatml, "Tree?"), written(chatml, "Ash.")
+    ids = {"prompt_token_ids": prompt, "token_ids": written(chatml, "Oak.")}
+    masked = {"input_ids": prompt + wanted, "loss_mask": [0] * len(prompt) + [1] * len(wanted)}
+    for samples in (
+        chatml([ids | {"q": "Tree?", "corrected": "Ash."}], columns={"prompt": "q", "answer": "corrected"}),
+        chatml([ids | masked]),
+        chatml([{"prompt": "Tree?", "answer": "Ash.", "prompt_token_ids": "n/a", "token_ids": "n/a"}]),
+        chatml([{"prompt": "Tree?", "answer": "Ash.", "prompt_text": "Tree?", "token_ids": [5, 6]}]),
+    ):
+        assert turns_in(samples) == [(prompt, wanted)]
+
+
+def test_ids_hold_the_history_that_a_request_only_names(chatml):
+    turn = asked(chatml, "Tree?"), written(chatml, "Oak.")
+    assert turns_in(chatml([logged(chatml, *turn, previous_response_id="r1")])) == [turn]
 
 
 def test_a_prompt_with_an_image_is_rejected(preparer):

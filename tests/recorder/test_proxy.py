@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -12,7 +13,6 @@ import httpx
 import pytest
 from aiohttp import web
 
-from tests.pipeline.runs import wait_for
 from tests.recorder.servers import ANSWER, CHAT, PROMPT, asking, chat_events, compact, like_vllm, streaming
 
 
@@ -57,19 +57,19 @@ def test_other_routes_pass_with_their_headers_and_bytes(server, recorder, client
 
 def test_a_websocket_passes(server, recorder):
     async def handler(request):
-        socket = web.WebSocketResponse()
-        await socket.prepare(request)
-        await socket.send_bytes((await socket.receive_str()).encode())
-        await socket.close(code=4001)
-        return socket
+        end = web.WebSocketResponse()
+        await end.prepare(request)
+        await end.send_bytes((await end.receive_str()).encode())
+        await end.close(code=4001)
+        return end
 
     async def talk():
         async with (
             aiohttp.ClientSession() as client,
-            client.ws_connect(f"{recorder.url}/v1/realtime") as socket,
+            client.ws_connect(f"{recorder.url}/v1/realtime") as end,
         ):
-            await socket.send_str("hello")
-            return await socket.receive_bytes(), (await socket.receive()).data
+            await end.send_str("hello")
+            return await end.receive_bytes(), (await end.receive()).data
 
     server.handler = handler
     assert asyncio.run(talk()) == (b"hello", 4001)
@@ -128,29 +128,26 @@ def test_each_chunk_is_passed_on_before_the_next_is_written_and_hanging_up_cance
     assert "0 rows, 0 prompt and 0 answer tokens, 2 dropped (2 x the client hung up)" in recorder.stop()
 
 
-def test_stopping_lets_the_requests_in_flight_end(server, recorder, client):
-    goes_on = threading.Event()
+def test_stopping_lets_the_requests_in_flight_end_even_if_they_are_still_being_sent(recorder, client):
+    body = json.dumps(asking(stream=True)).encode()
 
-    async def handler(request):
-        first, *rest = chat_events(await request.json())
-        response = await streaming(request, [first])
-        await asyncio.to_thread(goes_on.wait)
-        await response.write(b"".join(rest))
-        return response
-
-    def is_refusing():
-        try:
-            return not httpx.get(recorder.url + "/metrics")
-        except httpx.TransportError:
-            return True
-
-    server.handler = handler
-    with client.stream("POST", CHAT, json=asking(stream=True)) as reply:
+    def slowly():
+        yield body[:10]
+        httpx.get(recorder.url + "/metrics")  # by now it has seen the beginning
         recorder.process.terminate()
-        wait_for(is_refusing)
-        goes_on.set()
-        assert reply.read() == b"".join(chat_events({}))
+        assert any("Stopping once" in line for line in recorder.process.stdout)
+        yield body[10:]
+
+    assert client.post(CHAT, content=slowly()).content == b"".join(chat_events({}))
     assert recorder.process.wait(60) == 0 and len(recorder.rows()) == 1
+
+
+def test_a_malformed_request_does_not_bring_its_key_into_the_output(recorder):
+    with socket.create_connection(("127.0.0.1", httpx.URL(recorder.url).port)) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nAuthorization: Bearer sk-secret\r\r\n\r\n")
+        assert b" 400 " in connection.recv(100)
+    recorder.process.terminate()
+    assert "sk-secret" not in recorder.process.stdout.read()
 
 
 @pytest.mark.parametrize(

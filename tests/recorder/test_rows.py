@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.recorder.options import CHAT, COMPLETIONS, MESSAGES, RESPONSES
-from eagle3pipe.recorder.tap import Dropped, Tap
+from eagle3pipe.recorder.tap import Tap
 from tests.recorder.servers import ANSWER, PROMPT, asking, chat_events, chat_reply, event
 
 
@@ -16,10 +16,10 @@ def tapped(route, request, reply, headers=None):
     """Returns the rows, and what the client got. A list is a stream."""
     tap = Tap(route, json.dumps(request).encode(), headers or {})
     if isinstance(reply, list):
-        shown = b"".join(tap.pass_events(each) for each in [*map(event, reply), b""])
+        shown = b"".join(tap.pass_events(each) for each in map(event, reply))
     else:
         shown = tap.pass_body(json.dumps(reply).encode())
-    return tap.rows("incomplete"), shown
+    return tap.rows(), shown
 
 
 def test_a_row_has_the_ids_and_the_facts_of_its_request():
@@ -60,8 +60,8 @@ def test_a_stream_may_arrive_in_any_pieces(cuts, newline):
     )
     tap, places = Tap(CHAT, json.dumps(asking(stream=True)).encode(), {}), sorted({0, *cuts, len(sent)})
     pieces = [sent[start:stop] for start, stop in zip(places, places[1:], strict=False)]  # noqa: RUF007
-    assert b"".join(tap.pass_events(piece) for piece in [*pieces, b""]) == expected
-    assert [list(row["token_ids"]) for row in tap.rows("")] == [ANSWER, [id + 1 for id in ANSWER]]
+    assert b"".join(tap.pass_events(piece) for piece in pieces) == expected
+    assert [list(row["token_ids"]) for row in tap.rows()] == [ANSWER, [id + 1 for id in ANSWER]]
 
 
 def test_ids_that_fall_short_of_the_servers_count_are_not_recorded():
@@ -75,8 +75,7 @@ def test_a_completion_that_echoes_its_prompt_is_left_as_it_is():
     tap = Tap(COMPLETIONS, body, {})
     assert tap.request_body() == body
     tap.pass_body(b'{"choices": [{"text": "AB", "finish_reason": "length"}]}')
-    with pytest.raises(Dropped, match="without token ids"):
-        tap.rows("")
+    assert tap.rows() == []
 
 
 def test_a_text_row_has_no_key_from_the_request_or_its_echo():
@@ -88,6 +87,7 @@ def test_a_text_row_has_no_key_from_the_request_or_its_echo():
             "headers": {"a": "sk-3"},
         }
     ]
+    tools.append({"type": "namespace", "tools": list(tools)})
     request = {"input": "Hi", "tools": tools, "api_key": "sk-4", "metadata": {"token": "sk-5"}}
     rows, _ = tapped(RESPONSES, request, request | {"status": "completed", "output": []})
     assert rows[0]["request"]["input"] == "Hi" and "sk-" not in json.dumps(rows)
@@ -155,5 +155,20 @@ STREAMS_WITHOUT_IDS = {
 @pytest.mark.parametrize("route", STREAMS_WITHOUT_IDS)
 def test_a_stream_without_its_end_gives_no_row(route):
     request, events = STREAMS_WITHOUT_IDS[route]
-    with pytest.raises(Dropped, match="incomplete"):
-        tapped(route, request, events[:-2])
+    assert tapped(route, request, events[:-2])[0] == []
+
+
+def test_an_aborted_answer_gives_no_row():
+    reply = chat_reply({"return_token_ids": True})
+    reply["choices"][0]["finish_reason"] = "abort"
+    assert tapped(CHAT, asking(), reply)[0] == []
+
+
+def test_a_tool_call_that_the_limit_cut_off_is_left_out_of_its_row():
+    *begun, _, block_stop, ending, _ = anthropic_events()
+    (row,), _ = tapped(
+        MESSAGES, asking(), [*begun, block_stop, ending | {"delta": {"stop_reason": "max_tokens"}}]
+    )
+    assert [block["type"] for block in row["response"]["content"]] == ["thinking", "text"]
+    with pytest.raises(ValueError, match="not what the API describes"):
+        tapped(MESSAGES, asking(), [*begun, block_stop, ending])

@@ -77,16 +77,26 @@ def test_the_first_format_stays_readable_also_when_unpacked(tmp_path):
     assert recorded_rows(tmp_path) == rows
 
 
-@pytest.mark.parametrize(
-    ("lines", "words"),
-    [
-        ([{"format": 2}], "Upgrade eagle3pipe"),
-        ([{"format": 1}, {"prefix": [2, 1], "new_ids": [1], "prompt_length": 1}], "Cannot read"),
-        ([{"format": 1}, {"prefix": [None, 0]}], "Cannot read"),
-        ([{"format": 1}, "text"], "Cannot read"),
-    ],
-)
-def test_a_newer_or_damaged_file_is_refused(tmp_path, lines, words):
-    (tmp_path / "a.recording").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    with pytest.raises(Refusal, match=words):
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "a.recording").write_text('{"format": 2}\n')
+    with pytest.raises(Refusal, match="Upgrade eagle3pipe"):
         recorded_rows(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "line", [{"prefix": [2, 1], "new_ids": [1], "prompt_length": 1}, {"prefix": 0}, "text"]
+)
+def test_a_damaged_line_is_a_rejected_row(tmp_path, line):
+    (tmp_path / "a.recording").write_text(f'{{"format": 1}}\n{json.dumps(line)}\n')
+    assert [row.reason for row in recorded_rows(tmp_path)] == ["damaged recording"]
+
+
+def test_a_damaged_end_costs_only_the_last_rows_and_a_wrong_checksum_stops_the_run(tmp_path):
+    path, rows = tmp_path / "a.recording.zst", tree_of_rows(0, 60)
+    sizes, whole = write(path, rows), path.read_bytes()
+    path.write_bytes(whole[: sizes[-2] + 20] + bytes(len(whole)))
+    *read, last = recorded_rows(path)
+    assert last.reason == "damaged recording" and len(read) > 45 and read == rows[: len(read)]
+    path.write_bytes(whole[:-4] + bytes(4))
+    with pytest.raises(Refusal, match="checksum"):
+        recorded_rows(path)

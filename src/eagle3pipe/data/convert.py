@@ -20,7 +20,7 @@ from eagle3pipe.data.chat import (
 )
 from eagle3pipe.data.messages import CONTEXT
 from eagle3pipe.data.rows import BadRow, Row
-from eagle3pipe.data.served import ServedRequest, checked_prompt, first_user_text
+from eagle3pipe.data.served import ServedRequest, checked_prompt, opening_messages
 from eagle3pipe.data.shapes import Conversation, Reading, Record, read_row
 from eagle3pipe.replies import ServedAnswer
 from eagle3pipe.samples import Tokens
@@ -113,10 +113,11 @@ class Converter:
 
     def convert_served(self, ids: list[int], requests: list[ServedRequest]) -> Converted:
         """Return the sample of a sequence that holds these requests, which are ordered by length."""
-        mask = [0] * len(ids)
+        mask, end = [0] * len(ids), 0
         for request in requests:
-            mask[request.start : request.stop] = [1] * len(mask[request.start : request.stop])
-        end = max((request.stop for request in requests if request.start < len(ids)), default=0)
+            if request.start < len(ids):
+                end = min(request.stop, len(ids))
+                mask[request.start : end] = [1] * (end - request.start)
         longest = requests[-1]
         answered = KeptAnswers([Tokens(ids[:end], mask[:end])], turns_left_out=longest.stop > len(ids))
         fits = self._fitting(longest.stop)
@@ -126,8 +127,7 @@ class Converter:
     def _served_request(self, served: ServedAnswer, record: Record) -> ServedRequest:
         prompt = checked_prompt(served, self.chat)
         tokens = (prompt + served.answer)[: self.max_length]
-        opening = first_user_text(tokens, self.chat)
-        session = session_digests(record.session, [opening] if opening else [])
+        session = session_digests(record.session, opening_messages(tokens, self.chat))
         return ServedRequest(tokens, len(prompt), len(prompt) + len(served.answer), session, record.label)
 
     def _adapted(self, conversation: Conversation, reading: Reading) -> Conversation:

@@ -20,7 +20,6 @@ from eagle3pipe.data.columns import (
     opened,
     plain_name,
 )
-from eagle3pipe.data.rows import BadRow
 from eagle3pipe.settings.data import RowPart
 
 Fields = dict[str, Any]
@@ -153,11 +152,6 @@ def session_of(fields: Fields) -> str | None:
 
 
 def _in_usual_columns(fields: Fields, logged: bool) -> Fields:
-    if not is_blank(fields.get("previous_response_id")):
-        raise BadRow(
-            "history not in the row",
-            "with previous_response_id the server holds the earlier turns; log each request's whole input",
-        )
     for options in filter(None, (_as_object(fields.get(name)) for name in _OPTIONS)):
         fields |= {
             name: options[name] for name in _AMONG_OPTIONS & options.keys() if is_blank(fields.get(name))

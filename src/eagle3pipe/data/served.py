@@ -10,7 +10,7 @@ from eagle3pipe.data.chat import Chat
 from eagle3pipe.data.rows import BadRow, quoted
 from eagle3pipe.replies import ServedAnswer
 
-_WORD = re.compile(r"\w+")
+_WORD = re.compile(r"\w+|[^\s\ufffd]")  # the last is what a token with half a character decodes to
 
 
 @dataclass(frozen=True)
@@ -34,28 +34,30 @@ def checked_prompt(served: ServedAnswer, chat: Chat) -> "array[int]":
         raise BadRow(
             "image content", "only text can be used, and the prompt has the token of an image or video"
         )
-    words = _WORD.findall(served.excerpt)
-    if words:
-        # A server's parsers drop markers and move spaces, so the texts are compared word by word.
-        decoded = chat.decode(served.answer.tolist())
-        found = [word for word in words if word in decoded]
-        if 2 * len("".join(found)) < len("".join(words)):
-            raise _another_tokenizer(
-                f"the logged answer {quoted(served.excerpt)} decodes to {quoted(decoded)}"
-            )
-    elif served.answer[-1] not in chat.stop_token_ids and _find(prompt, chat.around_user_text[1]) is None:
-        raise _another_tokenizer("the row has no text to compare, and none of the target's chat markers")
+    if served.excerpt:
+        _compare_with_text(chat.decode(served.answer.tolist()), served.excerpt)
+    elif _find(prompt, chat.around_user_text[1]) is None:
+        raise _another_tokenizer("the prompt lacks the target's chat markers, and the row has no answer text")
     return prompt
 
 
-def first_user_text(prompt: "array[int]", chat: Chat) -> str | None:
-    """Return what the user said before the first answer, or None if the prompt is not a chat."""
+def _compare_with_text(decoded: str, logged: str) -> None:
+    """A server's parsers drop markers and move spaces, so the texts are compared word by word."""
+    words = _WORD.findall(logged[-len(decoded) :])  # what comes before that is an echo of the prompt
+    found = [word for word in words if word in decoded]
+    if 2 * len("".join(found)) < len("".join(words)):
+        raise _another_tokenizer(f"the logged answer {quoted(logged)} decodes to {quoted(decoded)}")
+
+
+def opening_messages(prompt: "array[int]", chat: Chat) -> list[str]:
+    """Return the user's messages before the first answer. A prompt that is not a chat has none."""
     before, after = chat.around_user_text
-    opening = _find(prompt, before)
-    if opening is None:
-        return None
-    rest = prompt[opening + len(before) :]
-    return chat.decode(rest[: _find(rest, after)].tolist()).strip()
+    start = _find(prompt, before)
+    if start is None:
+        return []
+    rest = prompt[start + len(before) :]
+    messages = chat.decode(rest[: _find(rest, after)].tolist()).split(chat.decode(before))
+    return [message.strip().removesuffix(chat.template.end_of_turn).strip() for message in messages]
 
 
 def _find(ids: "array[int]", part: list[int]) -> int | None:

@@ -102,7 +102,9 @@ class _Sessions:
         if isinstance(trace, list):
             for request in trace:
                 self._entered += 1
-                self.open += self._by_tokens.enter(self._entered, task.row, request)
+                is_new = self._by_tokens.enter(self._entered, task.row, request)
+                if is_new:
+                    self.open += 1
             return
         self._entered += 1
         number, file, line = self._entered, task.row.file, task.row.number

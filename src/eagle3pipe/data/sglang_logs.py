@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from eagle3pipe.data.rows import BadRow, Row, parse_json
+from eagle3pipe.replies import SGLANG_PROMPT
 
 SGLANG_LINE = re.compile(r'\[\d{4}-\d\d-\d\d [\d:]{8}\] (?=\{"timestamp": "[^"]*", "event": "([\w.]+)")')
 
-_CUT_MARK, _CUT_AT = (
-    "...",
-    1024,
-)  # at log level 2, that stands between a long value's first and last 1,024 items
+# At log level 2, this mark stands between the first and the last 1,024 items of a long value.
+_CUT_MARK, _CUT_AT = "...", 1024
 _FIX = (
     "start SGLang with --log-requests-level 3 and without --incremental-streaming-output, "
     "or put `eagle3pipe record` in front of it"
@@ -54,10 +53,9 @@ def _as_reply(event: dict[str, Any]) -> dict[str, Any] | None:
     if _is_cut(prompt) or _is_cut(answer) or len(answer) < (facts.get("completion_tokens") or 0):
         raise BadRow("cut by SGLang", f"SGLang's log has only a part of the prompt or the answer; {_FIX}")
     return {
-        "prompt_text" if isinstance(prompt, str) else "prompt_token_ids": prompt,
+        SGLANG_PROMPT if isinstance(prompt, str) else "prompt_token_ids": prompt,
         "token_ids": answer,
         "text": result.get("text"),
-        "finish_reason": reason,
         "session_id": request.get("session_id"),
     }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from eagle3pipe.data.calls import read_tools
-from eagle3pipe.data.columns import Columns, as_list, as_text, is_blank, opened
+from eagle3pipe.data.columns import USUAL_NAMES, Columns, as_list, as_text, first_of, is_blank, opened
 from eagle3pipe.data.logs import Exchange, read_exchange, session_of, thinking_of
 from eagle3pipe.data.messages import (
     CUT,
@@ -94,12 +94,19 @@ def read_row(row: Row, reading: Reading, checked: bool = True) -> Record:
 
 def _content(exchange: Exchange, columns: Columns, reading: Reading) -> Content:
     has_text = any(columns.names(part) for part in ("messages", "prompt", "context"))
-    # Where the target answers anew, text is better than ids: it may come from any model's log.
-    if (reading.answers or not has_text) and (answers := _served(exchange)):
-        return answers
     has_input_ids = not is_blank(columns.fields.get("input_ids")) and not columns.named
-    if has_input_ids and ("loss_mask" in columns.fields or not has_text):
+    if has_input_ids and "loss_mask" in columns.fields:
         return _tokens(columns.fields)
+    # Where the target answers anew, text is better than ids: it may come from any model's log.
+    if (reading.answers or not has_text) and (answers := _served(exchange, columns)):
+        return answers
+    if has_input_ids and not has_text:
+        return _tokens(columns.fields)
+    if not is_blank(columns.fields.get("previous_response_id")):
+        raise BadRow(
+            "history not in the row",
+            "with previous_response_id the server holds the earlier turns; log each request's whole input",
+        )
     for medium in MEDIA:
         if not all(is_blank(columns.fields.get(name)) for name in (medium, medium + "s")):
             raise BadRow(f"{medium} content", f"only text can be used, and the row has a column of {medium}s")
@@ -118,8 +125,13 @@ def _content(exchange: Exchange, columns: Columns, reading: Reading) -> Content:
     return Conversation(messages, read_tools(columns.get("tools")), thinking_of(columns.fields))
 
 
-def _served(exchange: Exchange) -> list[ServedAnswer]:
-    reply = exchange.response.whole if exchange.response else exchange.fields
+def _served(exchange: Exchange, columns: Columns) -> list[ServedAnswer]:
+    if exchange.response:
+        reply = exchange.response.whole
+    elif columns.named:  # the user has chosen the text
+        return []
+    else:
+        reply = {"text": first_of(columns.fields, USUAL_NAMES["answer"])} | columns.fields
     in_cells = {name: opened(reply[name]) for name in _LISTS_OF_REPLY if name in reply}  # as in a table
     try:
         return served_answers(reply | in_cells)

@@ -10,6 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import zstandard
+
 from eagle3pipe.data import hub
 from eagle3pipe.data.csv_files import read_csv
 from eagle3pipe.data.json_files import read_json_rows
@@ -132,14 +134,18 @@ def _read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
 
 
 def _recorded_rows(lines: Iterator[bytes], path: Path) -> Iterator[Row]:
+    """A power cut can damage the end of a recording, which must not cost the rows before it."""
+    name, number = str(path), 1
     try:
         for number, fields in read_recording(lines, path):
             if "request" in fields:
-                yield table_row(str(path), number, fields)
+                yield table_row(name, number, fields)
             else:
-                yield Row(str(path), number, fields, len(fields["prompt_token_ids"]))
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise _unreadable(str(path), error) from error
+                yield Row(name, number, fields, len(fields["prompt_token_ids"]))
+    except (zstandard.ZstdError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        if "checksum" in str(error):  # any of the rows may be wrong
+            raise
+        yield Row(name, number + 1, BadRow("damaged recording", f"the rest of the file is lost ({error})"))
 
 
 def _unreadable(name: str, error: Exception) -> Refusal:

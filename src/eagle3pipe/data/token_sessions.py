@@ -48,13 +48,13 @@ class TokenSessions:
 
     def _join(self, tokens: bytes) -> int | None:
         """Return the sequence that holds these tokens, after lengthening it if they continue it."""
-        for sequence, following in self._run(_NEXT, (tokens,)).fetchall():
-            if following.startswith(tokens):
-                return int(sequence)
-        for sequence, previous in self._run(_PREVIOUS, (tokens,)).fetchall():
-            if tokens.startswith(previous):
-                self._run("UPDATE sequences SET tokens = ? WHERE number = ?", (tokens, sequence))
-                return int(sequence)
+        sequence, following = self._run(_NEXT, (tokens,)).fetchone() or (None, b"")
+        if sequence and following.startswith(tokens):
+            return sequence
+        sequence, previous = self._run(_PREVIOUS, (tokens,)).fetchone() or (None, b"")
+        if sequence and tokens.startswith(previous):
+            self._run("UPDATE sequences SET tokens = ? WHERE number = ?", (tokens, sequence))
+            return sequence
         return None
 
     def drain(self) -> Iterator[tuple[int, Fate]]:

@@ -9,7 +9,7 @@ from yarl import URL
 
 from eagle3pipe.recorder.options import ID_OPTIONS
 from eagle3pipe.recorder.status import Traffic
-from eagle3pipe.recorder.tap import UNREADABLE, Dropped, Tap
+from eagle3pipe.recorder.tap import Tap
 from eagle3pipe.recorder.writer import RowWriter
 
 # These describe one connection, so each side writes its own.
@@ -27,7 +27,7 @@ class Proxy:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         tap = None
-        if_incomplete = "the client hung up"  # then aiohttp cancels this task, which closes the server's side
+        if_no_row = "the client hung up"  # then aiohttp cancels this task, which closes the server's side
         try:
             if request.headers.get("Upgrade", "").lower() == "websocket":
                 return await self._tunnel(request)
@@ -35,26 +35,27 @@ class Proxy:
             if request.method == "POST" and request.path in ID_OPTIONS:
                 tap = Tap(request.path, body, request.headers)
                 self._traffic.requests += 1
-            upstream = await (self._ask_for_ids(request, tap) if tap else self._send(request, body))
+            upstream = await (self._ask_for_ids(request, tap) if tap else self._send(request, body, {}))
             async with upstream:
                 response = await self._relay(request, upstream, tap if upstream.status == 200 else None)
-            if_incomplete = (
-                "the reply was incomplete" if upstream.status == 200 else "the server gave an error"
-            )
+            if_no_row = "the reply lacked its end or its ids"
+            if upstream.status != 200:
+                if_no_row = "the server gave an error"
             return response
         except aiohttp.ClientError as error:
-            if_incomplete = "the server did not answer"
+            if_no_row = "the server did not answer"
             message = f"eagle3pipe record got no reply from the server ({type(error).__name__})."
             return web.json_response({"error": {"message": message, "type": "bad_gateway"}}, status=502)
         finally:
             if tap:
-                self._record(tap, if_incomplete)
+                self._record(tap, if_no_row)
 
     def _address(self, request: web.Request) -> URL:
         return URL(self._url + request.rel_url.raw_path_qs, encoded=True)
 
-    async def _send(self, request: web.Request, body: bytes, *left_out: str) -> aiohttp.ClientResponse:
-        headers = _forwarded(request.headers, "content-length", *left_out)
+    async def _send(self, request: web.Request, body: bytes, own: dict[str, str]) -> aiohttp.ClientResponse:
+        """Send the client's request with this body, and with our `own` headers in place of its ones."""
+        headers = [*_forwarded(request.headers, "content-length", *own), *own.items()]
         address = self._address(request)
         return await self._client.request(
             request.method, address, headers=headers, data=body or None, allow_redirects=False
@@ -67,7 +68,7 @@ class Proxy:
         """
         tap.refused = set(self._refused.get(tap.kind, ()))
         while True:
-            upstream = await self._send(request, tap.request_body(), "accept-encoding")
+            upstream = await self._send(request, tap.request_body(), {"accept-encoding": "identity"})
             if upstream.status not in _BAD_REQUEST or not tap.added:
                 return upstream
             async with upstream:
@@ -89,17 +90,20 @@ class Proxy:
             async for data in upstream.content.iter_any():
                 await response.write(tap.pass_events(data) if tap else data)
             if tap:
-                await response.write(tap.pass_events(b""))
+                await response.write(tap.unfinished_line)
         except (aiohttp.ClientError, ConnectionError):
             if request.transport:
                 request.transport.close()  # without the closing chunk, so the client sees the break too
         return response
 
-    def _record(self, tap: Tap, if_incomplete: str) -> None:
+    def _record(self, tap: Tap, if_no_row: str) -> None:
         try:
-            rows = tap.rows(if_incomplete)
-        except Exception as error:
-            self._traffic.drop(str(error) if isinstance(error, Dropped) else UNREADABLE)
+            rows = tap.rows()
+        except Exception:
+            self._traffic.drop("the request or its reply could not be read")
+            return
+        if not rows:
+            self._traffic.drop(if_no_row)
             return
         self._writer.submit(rows)
         # Without ids, another server may have taken this one's place, so all options are tried again.

@@ -28,7 +28,7 @@ def is_complete(reply: Json) -> bool:
     if reply.get("error"):
         return False
     if reply.get("choices"):
-        return all(choice.get("finish_reason") for choice in reply["choices"])
+        return all(choice.get("finish_reason") not in (None, "abort", "error") for choice in reply["choices"])
     return bool(reply.get("stop_reason")) or reply.get("status") in ("completed", "incomplete")
 
 
@@ -55,9 +55,7 @@ def rows_of(route: str, request: Json, headers: Mapping[str, str], reply: Json) 
 
 
 def _text_rows(request: Json, reply: Json) -> list[Json]:
-    prompt = _only(_PROMPT, request)
-    if "tools" in prompt:  # a remote tool has its credentials beside these
-        prompt["tools"] = [{name: tool[name] for name in tool if name in _TOOL} for tool in prompt["tools"]]
+    prompt = _without_credentials(_only(_PROMPT, request))
     response = _only(_REPLY, reply)
     if "choices" not in reply:
         reason = reply.get("stop_reason") or reply["status"]
@@ -72,6 +70,14 @@ def _text_rows(request: Json, reply: Json) -> list[Json]:
         }
         for choice in reply["choices"]
     ]
+
+
+def _without_credentials(holder: Json) -> Json:
+    """A remote tool has them beside its definition, and a tool may be a group of tools."""
+    if "tools" not in holder:
+        return holder
+    tools = [{name: tool[name] for name in tool if name in _TOOL} for tool in holder["tools"]]
+    return holder | {"tools": [_without_credentials(tool) for tool in tools]}
 
 
 def _session_id(request: Json, headers: Mapping[str, str]) -> str | None:

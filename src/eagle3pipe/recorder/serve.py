@@ -9,6 +9,8 @@ from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 from pydantic import ByteSize, TypeAdapter
 from yarl import URL
 
@@ -76,17 +78,36 @@ def _client() -> aiohttp.ClientSession:
     )
 
 
+def _is_not_about_a_malformed_request(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
 async def _serve(url: str, folder: Path, host: str, port: int, writer: RowWriter, traffic: Traffic) -> None:
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stopping.set)
+    in_flight = 0
+
+    @web.middleware
+    async def count_in_flight(request: web.Request, handler: Handler) -> web.StreamResponse:
+        nonlocal in_flight
+        in_flight += 1
+        try:
+            response = await handler(request)
+        finally:
+            in_flight -= 1
+        if stopping.is_set():
+            response.force_close()  # or its connection would bring more
+        return response
+
+    # aiohttp's report of a malformed request quotes its headers, keys included.
+    logging.getLogger("aiohttp.server").addFilter(_is_not_about_a_malformed_request)
     async with _client() as client:
-        app = web.Application()
+        app = web.Application(middlewares=[count_in_flight])
         app.router.add_route("*", r"/{path:[\s\S]*}", Proxy(url, client, writer, traffic).handle)
         runner = web.AppRunner(
             app,
             handler_cancellation=True,
-            shutdown_timeout=0,  # no limit
             access_log=None,
             auto_decompress=False,
             max_line_size=_HEADER_BYTES,
@@ -105,4 +126,9 @@ async def _serve(url: str, folder: Path, host: str, port: int, writer: RowWriter
             await stopping.wait()
             for number in _STOP_SIGNALS:  # a second one ends it at once
                 loop.remove_signal_handler(number)
+            await site.stop()
+            if in_flight:
+                loop.run_in_executor(None, log.info, "Stopping once the requests in flight have ended.")
+            while in_flight:  # aiohttp's own wait would no longer read their bodies
+                await asyncio.sleep(0.05)
             await runner.cleanup()

@@ -32,13 +32,18 @@ class Traffic:
     def count_row(self, row: Json) -> None:
         self.rows += 1
         if "token_ids" in row:
-            self._prompt_tokens += len(row["prompt_token_ids"])
-            self._answer_tokens += len(row["token_ids"])
+            self._count_tokens(len(row["prompt_token_ids"]), len(row["token_ids"]))
             return
         self._text_rows += 1
-        usage = row["response"].get("usage", {})
-        self._prompt_tokens += usage.get("input_tokens") or usage.get("prompt_tokens") or 0
-        self._answer_tokens += usage.get("output_tokens") or usage.get("completion_tokens") or 0
+        match row["response"].get("usage"):  # a streamed chat has none, unless the client asked
+            case {"input_tokens": int(prompt), "output_tokens": int(answer)}:
+                self._count_tokens(prompt, answer)
+            case {"prompt_tokens": int(prompt), "completion_tokens": int(answer)}:
+                self._count_tokens(prompt, answer)
+
+    def _count_tokens(self, prompt: int, answer: int) -> None:
+        self._prompt_tokens += prompt
+        self._answer_tokens += answer
 
     def drop(self, reason: str, rows: int = 1) -> None:
         with self._lock:
@@ -49,10 +54,11 @@ class Traffic:
             dropped = self._dropped.copy()
         as_text = f" ({self._text_rows:,} as text)" if self._text_rows else ""
         reasons = "; ".join(f"{count:,} x {reason}" for reason, count in dropped.most_common())
+        why = f" ({reasons})" if reasons else ""
         return (
             f"{counted(self.requests, 'request')}, {counted(self.rows, 'row')}{as_text}, "
             f"{self._prompt_tokens:,} prompt and {self._answer_tokens:,} answer tokens, "
-            f"{dropped.total():,} dropped{f' ({reasons})' if reasons else ''}"
+            f"{dropped.total():,} dropped{why}"
         )
 
 

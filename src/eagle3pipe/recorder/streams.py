@@ -30,15 +30,21 @@ def add_chunk(reply: Json, chunk: Json) -> None:
         case "content_block_delta":
             block = _entry(reply["content"], chunk)
             _merge(block, chunk["delta"] | {"type": block["type"]})
-        case "content_block_stop":
-            block = _entry(reply["content"], chunk)
-            arguments = block.pop("partial_json", "")
-            if arguments:
-                block["input"] = json.loads(arguments)
         case "message_delta":
             _merge(reply, chunk["delta"] | {"usage": chunk.get("usage")})
+            _parse_tool_inputs(reply)
         case "error":
             reply["error"] = chunk
+
+
+def _parse_tool_inputs(message: Json) -> None:
+    for block in [block for block in message["content"] if block.get("partial_json")]:
+        try:
+            block["input"] = json.loads(block.pop("partial_json"))
+        except ValueError:
+            if message["stop_reason"] != "max_tokens":
+                raise
+            message["content"].remove(block)  # the answer was cut off within this call
 
 
 def _merge(whole: Json, piece: Json) -> None:

@@ -9,12 +9,6 @@ from eagle3pipe.recorder.options import Json, missing_options, unwanted_fields, 
 from eagle3pipe.recorder.rows import is_complete, rows_of
 from eagle3pipe.recorder.streams import add_chunk
 
-UNREADABLE = "the request or its reply could not be read"
-
-
-class Dropped(Exception):
-    """Says why a request gives no row. The reason is counted, so it holds nothing of the request."""
-
 
 class Tap:
     """Whatever it cannot understand passes unchanged, and costs only the row."""
@@ -25,7 +19,7 @@ class Tap:
         self._request: Json = {}
         self._reply: Json = {}
         self._unreadable = False
-        self._unfinished_line = b""
+        self.unfinished_line = b""
         self._after_removed_chunk = False
         self._missing: set[str] = set()
         self.refused: set[str] = set()  # options that the server does not take
@@ -55,10 +49,8 @@ class Tap:
         return self._pass_json(body, self._reply.update) or body
 
     def pass_events(self, data: bytes) -> bytes:
-        """Take note of the next bytes of a stream, and return those for the client. Empty `data` ends it."""
-        if not data:
-            return self._unfinished_line
-        *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
+        """Take note of the next bytes of a stream, and return those for the client."""
+        *lines, self.unfinished_line = (self.unfinished_line + data).split(b"\n")
         return b"".join(map(self._pass_line, lines))
 
     def _pass_line(self, line: bytes) -> bytes:
@@ -88,16 +80,14 @@ class Tap:
             self._unreadable = True
         return passed
 
-    def rows(self, if_incomplete: str) -> list[Json]:
-        """Return the rows to record. Raises Dropped if there are none."""
+    def rows(self) -> list[Json]:
+        """Return the rows to record: none if the reply is incomplete. Raises if it cannot be read."""
         if self._unreadable:
-            raise Dropped(UNREADABLE)
+            raise ValueError("the request or its reply is not what the API describes")
         if not is_complete(self._reply):
-            raise Dropped(if_incomplete)
-        rows = rows_of(self._route, self._request, self._headers, self._reply)
-        if not rows:
-            raise Dropped("a completion came without token ids")
-        return [{"began": round(self._began, 3), "ended": round(time.time(), 3)} | row for row in rows]
+            return []
+        times = {"began": round(self._began, 3), "ended": round(time.time(), 3)}
+        return [times | row for row in rows_of(self._route, self._request, self._headers, self._reply)]
 
 
 def _as_json(value: Json) -> bytes:

@@ -25,7 +25,7 @@ class RowWriter:
         self._folder, self._max_bytes, self._traffic = folder, max_bytes, traffic
         self._file_bytes = min(max_bytes // _FILES_IN_CAP, _MOST_FILE_BYTES)
         self._file: RecordingFile | None = None
-        self._waiting: queue.SimpleQueue[list[Json]] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[list[Json] | None] = queue.SimpleQueue()
         try:
             self._make_private_folder()
         except OSError as error:
@@ -42,19 +42,20 @@ class RowWriter:
             self._traffic.drop("the disk is too slow", len(rows))
 
     def close(self) -> None:
-        self._waiting.put([])
+        self._waiting.put(None)
         self._thread.join(_CLOSING_SECONDS)
 
     def _work(self) -> None:
-        while rows := self._waiting.get():
+        while (rows := self._waiting.get()) is not None:
             for row in rows:
                 try:
                     self._current_file().append(row)
-                    self._traffic.count_row(row)
                 except Exception as error:
                     cause = error.strerror if isinstance(error, OSError) else type(error).__name__
                     self._traffic.drop(f"writing failed: {cause}")
                     self._close_file(finish=False)
+                else:
+                    self._traffic.count_row(row)
         self._close_file()
 
     def _current_file(self) -> RecordingFile:

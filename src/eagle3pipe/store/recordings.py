@@ -8,12 +8,12 @@ import json
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 import zstandard
 
-from eagle3pipe.files import check_format
+from eagle3pipe.errors import Refusal
 
 RECORDING_SUFFIX = ".recording"
 _FORMAT = 1
@@ -83,39 +83,43 @@ class RecordingFile:
         self.json_bytes += len(line)
 
 
+class _Piece(NamedTuple):
+    """A line's content: `shared` bytes of that of the `earlier` line, and then the `rest`."""
+
+    earlier: int | None
+    shared: int
+    rest: bytes
+
+
 def read_recording(lines: Iterable[bytes], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each row as it was appended, with its line number. `lines` are those of the unpacked file."""
-    pieces: dict[
-        int, tuple[int | None, int, bytes]
-    ] = {}  # by line: its prefix's line and bytes, and the rest
+    pieces: dict[int, _Piece] = {}
     for number, line in enumerate(lines, 1):
         if not line.endswith(b"\n"):  # the recorder is writing it, or was killed while it did
             return
         row = json.loads(line)
         if number == 1:
-            check_format(row["format"], path, _FORMAT)
+            if row["format"] > _FORMAT:
+                raise Refusal(f"{path} was recorded by a later release.", "Upgrade eagle3pipe.")
             continue
         earlier, shared = row.pop("prefix")
+        if earlier is not None and earlier not in pieces:
+            raise ValueError(f"line {number} takes its prefix from line {earlier}")
         if "new_text" in row:
-            pieces[number] = (earlier, shared, row.pop("new_text").encode())
+            pieces[number] = _Piece(earlier, shared, row.pop("new_text").encode())
             row["request"] = json.loads(_content(pieces, number))
         else:
-            pieces[number] = (earlier, shared * _TOKEN_BYTES, array("I", row.pop("new_ids")).tobytes())
+            pieces[number] = _Piece(earlier, shared * _TOKEN_BYTES, array("I", row.pop("new_ids")).tobytes())
             tokens = array("I", _content(pieces, number))
             start = row.pop("prompt_length")
             row |= {"prompt_token_ids": tokens[:start], "token_ids": tokens[start:]}
         yield number, row
 
 
-def _content(pieces: dict[int, tuple[int | None, int, bytes]], number: int) -> bytes:
-    """Return a line's whole content, by following its prefixes back."""
-    line, wanted, rest = pieces[number]
-    parts = [rest]
-    while line is not None:
-        if line >= number:
-            raise ValueError(f"line {number} takes its prefix from line {line}")
-        number = line
-        line, shared, rest = pieces[number]
-        parts.append(rest[: wanted - shared])
-        wanted = shared
+def _content(pieces: dict[int, _Piece], number: int) -> bytes:
+    piece = pieces[number]
+    parts = [piece.rest]
+    while piece.earlier is not None:
+        wanted, piece = piece.shared, pieces[piece.earlier]
+        parts.append(piece.rest[: wanted - piece.shared])
     return b"".join(reversed(parts))
