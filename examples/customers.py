@@ -29,6 +29,8 @@ def ask(line: str) -> None:
 
 
 wait_for_server()
+lines = sys.stdin.readlines()
 with ThreadPoolExecutor(16) as pool:
-    answered = list(pool.map(ask, sys.stdin))
-print(f"{len(answered)} customers got their answers.")
+    for batch in (lines[:1], lines[1:]):  # the first one alone, so that the recording begins with it
+        list(pool.map(ask, batch))
+print(f"{len(lines)} customers got their answers.")

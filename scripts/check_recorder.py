@@ -42,6 +42,7 @@ TOOL = {
     "function": {"name": "stock", "strict": True, "parameters": SCHEMA},
 }
 ANSWER_TOKENS = 24
+_TEXTS = {"content", "text", "delta", "arguments", "partial_json", "reasoning", "thinking"}
 _PER_REQUEST = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "signature"}
 
 Json = dict[str, Any]
@@ -66,7 +67,7 @@ def joined(chunks: list[Json]) -> Any:
         elif isinstance(value, dict):
             for name, each in value.items():
                 visit(each, (*path, value.get("index"), name))
-        elif isinstance(value, str) and path[-1] in ("content", "text", "delta", "arguments", "partial_json"):
+        elif isinstance(value, str) and path[-1] in _TEXTS:
             texts[path] = texts.get(path, "") + value
         elif path[-1] != "sequence_number":
             others.add((path, value))

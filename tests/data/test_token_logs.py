@@ -235,9 +235,9 @@ def test_a_flat_rows_ids_are_checked_against_its_answer_column(chatml):
 
 
 def test_an_echo_of_the_prompt_and_an_answer_without_words_are_the_targets_own(chatml):
-    texts = {" oak": "Of all the trees, my favourite is the oak", "?!": "?!"}
+    texts = {" oak": "Of all the trees, my favourite is the oak", "?!": "?!", "\n<|im_end|>": ""}
     rows = [recorded([5, 6], written(chatml, answer, end=""), text=text) for answer, text in texts.items()]
-    assert len(chatml(record(chatml, rows))) == 2
+    assert len(chatml(record(chatml, rows))) == 3
 
 
 def test_ids_give_way_to_named_columns_and_to_a_loss_mask_and_junk_is_no_ids(chatml):

@@ -34,9 +34,10 @@ def checked_prompt(served: ServedAnswer, chat: Chat) -> "array[int]":
         raise BadRow(
             "image content", "only text can be used, and the prompt has the token of an image or video"
         )
+    decoded = chat.decode([id for id in served.answer if id not in chat.stop_token_ids])
     if served.excerpt:
-        _compare_with_text(chat.decode(served.answer.tolist()), served.excerpt)
-    elif _find(prompt, chat.around_user_text[1]) is None:
+        _compare_with_text(decoded, served.excerpt)
+    elif _WORD.search(decoded) and _find(prompt, chat.around_user_text[1]) is None:
         raise _another_tokenizer("the prompt lacks the target's chat markers, and the row has no answer text")
     return prompt
 

@@ -84,7 +84,7 @@ def _status_line(traffic: Traffic, client: httpx.Client) -> str:
 
 @contextmanager
 def showing_status(traffic: Traffic, url: str) -> Iterator[None]:
-    """Log a line whenever it has changed. A thread does that, since a terminal can block."""
+    """Log a line whenever it has changed, and at the end. A thread does that, since a terminal can block."""
     stopped = threading.Event()
 
     def show() -> None:
@@ -93,7 +93,7 @@ def showing_status(traffic: Traffic, url: str) -> Iterator[None]:
             while not is_last:
                 is_last = stopped.wait(_LINE_SECONDS)
                 line = _status_line(traffic, client)
-                if line != shown:
+                if line != shown or is_last:
                     log.info("%s", line)
                 shown = line
 
