@@ -1,6 +1,7 @@
 """Processes that we started, told apart from strangers that inherited their pid."""
 
 import os
+import resource
 import signal
 import socket
 import threading
@@ -82,6 +83,12 @@ def end(processes: list[Process], grace: float) -> None:
         deadline = time.monotonic() + patience
         while any(process.alive for process in processes) and time.monotonic() < deadline:
             time.sleep(0.05)
+
+
+def raise_open_file_limit() -> None:
+    """Each request in flight takes a socket, and a server runs more of them than the usual 1,024 files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def free_port() -> int:

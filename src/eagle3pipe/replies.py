@@ -1,10 +1,11 @@
-"""The exact token ids in a reply of vLLM or SGLang, wherever its API puts them."""
+"""The exact token ids in a reply of vLLM or SGLang, wherever its API puts them, and its session."""
 
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+SESSION_FIELDS = ("session_id", "conversation_id", "thread_id")  # of a request, or of its metadata
 SGLANG_PROMPT = "sglang_prompt"  # where the reader of its log puts a prompt that came as text
 _EXCERPT_CHARACTERS = 80
 

@@ -20,6 +20,7 @@ from eagle3pipe.data.columns import (
     opened,
     plain_name,
 )
+from eagle3pipe.replies import SESSION_FIELDS
 from eagle3pipe.settings.data import RowPart
 
 Fields = dict[str, Any]
@@ -33,7 +34,6 @@ _UNFINISHED = {
     *("abort", "error", "content_filter", "safety", "recitation"),
 }
 _OPTIONS = ("extra_body", "model_parameters", "optional_params", "config", "generation_config")
-_SESSIONS = ("session_id", "conversation_id", "thread_id")
 _SWITCHES = {  # of thinking: where each API has it, and the values that turn it off
     "chat_template_kwargs.thinking": (False,),
     "chat_template_kwargs.enable_thinking": (False,),
@@ -146,7 +146,7 @@ def thinking_of(fields: Fields) -> bool | None:
 
 def session_of(fields: Fields) -> str | None:
     for holder in filter(None, [fields, _as_object(fields.get("metadata"))]):
-        if isinstance(name := first_of(holder, _SESSIONS), str | int) and not is_blank(name):
+        if isinstance(name := first_of(holder, SESSION_FIELDS), str | int) and not is_blank(name):
             return str(name)
     return None
 

@@ -8,7 +8,6 @@ The same reports count the generated tokens, which is how progress shows before 
 """
 
 import asyncio
-import resource
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -17,6 +16,7 @@ from dataclasses import dataclass
 from eagle3pipe.engine.client import Client, RequestFailed
 from eagle3pipe.engine.launch import GENERATED_TOKENS
 from eagle3pipe.engine.metrics import metric_samples
+from eagle3pipe.processes import raise_open_file_limit
 from eagle3pipe.settings.engine import USUAL_CONCURRENCY
 
 POLL_SECONDS = 0.5
@@ -71,8 +71,7 @@ async def following(
 
     `in_flight` is a live view, and `fixed` is engine.concurrency. `on_tokens` gets each count of new tokens.
     """
-    # Each request takes a socket, and vLLM runs more of them than the usual limit of 1,024 open files.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()
     appetites = dict.fromkeys(in_flight, fixed or USUAL_CONCURRENCY)
     generated: dict[Client, int] = {}  # at the last look
 

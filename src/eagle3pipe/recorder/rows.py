@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from eagle3pipe.recorder.options import COMPLETIONS, Json
-from eagle3pipe.replies import served_answers
+from eagle3pipe.replies import SESSION_FIELDS, served_answers
 
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "stop_sequences"),
@@ -19,7 +19,6 @@ _PROMPT = (
 _TOOL = ("type", "name", "description", "function", "parameters", "input_schema", "strict", "tools", "format")
 _REPLY = ("type", "role", "content", "output", "stop_reason", "status", "usage")
 _CHOICE = ("message", "finish_reason", "stop_reason", "matched_stop")
-_SESSION_FIELDS = ("session_id", "conversation_id", "thread_id")
 _SESSION_HEADERS = ("x-session-id", "x-claude-code-session-id", "session_id")
 _SESSION_IN_USER_ID = re.compile(r'session(?:_id": ?"|_)([\w-]+)')  # Claude Code's two spellings
 
@@ -82,7 +81,7 @@ def _without_credentials(holder: Json) -> Json:
 
 def _session_id(request: Json, headers: Mapping[str, str]) -> str | None:
     metadata = request["metadata"] if isinstance(request.get("metadata"), dict) else {}
-    candidates = [fields.get(name) for fields in (request, metadata) for name in _SESSION_FIELDS]
+    candidates = [fields.get(name) for fields in (request, metadata) for name in SESSION_FIELDS]
     candidates += [headers.get(name) for name in _SESSION_HEADERS]
     candidates += _SESSION_IN_USER_ID.findall(str(metadata.get("user_id")))
     return next((str(each) for each in candidates if each), None)

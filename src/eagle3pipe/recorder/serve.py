@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import resource
 import signal
 from contextlib import closing, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from pydantic import ByteSize, TypeAdapter
 from yarl import URL
 
 from eagle3pipe.errors import Refusal
+from eagle3pipe.processes import raise_open_file_limit
 from eagle3pipe.recorder.proxy import Proxy
 from eagle3pipe.recorder.status import Traffic, showing_status
 from eagle3pipe.recorder.writer import RowWriter
@@ -31,9 +31,7 @@ _LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
 def record_traffic(address: str, folder: Path, host: str, port: int, max_size: str) -> None:
     """Run until SIGINT or SIGTERM."""
     url = _server_url(address, host, port)
-    # Each request takes two sockets, and the usual limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_open_file_limit()
     traffic = Traffic()
     writer = RowWriter(folder, _size_cap(max_size), traffic)
     asyncio.run(_serve(url, folder, host, port, writer, traffic))
