@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from eagle3pipe.errors import Explained, Refusal
+from eagle3pipe.system.errors import Explained, Refusal
 from flows.usage import overview, settings_help
 
 

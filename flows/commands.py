@@ -7,9 +7,9 @@ from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.redaction import hide
-from eagle3pipe.units import counted, show_bytes, show_duration
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.redaction import hide
+from eagle3pipe.system.units import counted, show_bytes, show_duration
 from flows.console import console, say, show_drafts, showing
 
 
@@ -80,9 +80,9 @@ def drafts(options: Namespace) -> int:
 
 
 def export(options: Namespace) -> int:
-    from eagle3pipe.pipeline.handing_on import hand_on
+    from eagle3pipe.pipeline.handing_on import export_to_folder
 
-    for line in hand_on(options.run_dir, options.destination, options.draft, options.format):
+    for line in export_to_folder(options.run_dir, options.destination, options.draft, options.format):
         say(line)
     return 0
 
@@ -141,12 +141,12 @@ def verify(options: Namespace) -> int:
 
 
 def clean(options: Namespace) -> int:
-    from eagle3pipe.files import size_of
-    from eagle3pipe.pipeline.cleaning import Holding, holdings, named, note_removal
+    from eagle3pipe.pipeline.cleaning import Artifact, holdings, named, note_removal
     from eagle3pipe.pipeline.evaluating import write_down_first_release
     from eagle3pipe.store.record import RunRecord, hold
+    from eagle3pipe.system.files import size_of
 
-    def show(title: str, listed: list[Holding]) -> int:
+    def show(title: str, listed: list[Artifact]) -> int:
         sizes = [size_of(each.path) for each in listed]
         say(title, "bold")
         for each, size in zip(listed, sizes, strict=True):

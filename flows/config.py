@@ -19,10 +19,10 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.redaction import hide_in
 from flows.defaults import Defaults
 from flows.presets import GROUPS, WHOLE_RUN, describe_presets, presets
 

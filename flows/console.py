@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from eagle3pipe import progress
-from eagle3pipe.progress import Progress
-from eagle3pipe.redaction import hide, printable
-from eagle3pipe.units import show_duration
+from eagle3pipe.system import progress
+from eagle3pipe.system.progress import Progress
+from eagle3pipe.system.redaction import hide, printable
+from eagle3pipe.system.units import show_duration
 
 if TYPE_CHECKING:
     from eagle3pipe.pipeline.ranking import Ranking

@@ -13,11 +13,11 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from eagle3pipe.files import read_if_whole, read_json, write_json
-from eagle3pipe.redaction import hide
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.inputs import NEUTRAL
 from eagle3pipe.store.record import KEEPS_DEFAULTS
+from eagle3pipe.system.files import read_if_whole, read_json, write_json
+from eagle3pipe.system.redaction import hide
 from flows.presets import CONF
 
 # For folders from before they kept their own. Never write it anew.

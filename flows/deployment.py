@@ -6,7 +6,7 @@ from prefect import flow, get_client
 from prefect.runtime import flow_run
 from prefect.states import Failed, State
 
-from eagle3pipe.errors import Explained
+from eagle3pipe.system.errors import Explained
 from flows.config import load_settings
 from flows.console import plain
 from flows.invocation import conclude, open_run

@@ -9,21 +9,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from eagle3pipe.children import Child, Mark
 from eagle3pipe.engine.registry import in_use, list_engines
-from eagle3pipe.errors import CardsTaken, Refusal, StageFailure
 from eagle3pipe.pipeline.explaining import explaining
 from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run
-from eagle3pipe.redaction import HIDDEN, hide
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.record import RunRecord, hold
-from eagle3pipe.units import show_duration
+from eagle3pipe.system.children import Child, Mark
+from eagle3pipe.system.errors import GpusTaken, Refusal, StageFailure
+from eagle3pipe.system.redaction import HIDDEN, hide
+from eagle3pipe.system.units import show_duration
 from flows.console import errors, logging_to_file, say, show_checks, show_drafts, showing
 from flows.defaults import keep_defaults
-from flows.notify import Owner, telling_the_owner
+from flows.notify import Notifier, notifying
 from flows.server import Server, find_or_start
 from flows.stopping import Stopped, stop_on_signals
 
@@ -37,13 +37,13 @@ def log_path(settings: Settings) -> Path:
 
 
 @contextmanager
-def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Run, Owner]]:
+def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Run, Notifier]]:
     with (
         explaining(settings),
         hold(settings.run_dir) as record,
         logging_to_file(log_path(settings)),
         showing(),
-        telling_the_owner(settings) as owner,
+        notifying(settings) as owner,
         explaining(settings),  # again, while the log can take a traceback
     ):
         log.info("Run folder: %s", settings.run_dir)
@@ -59,7 +59,7 @@ def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Ru
             raise
 
 
-def conclude(run: Run, owner: Owner, stage: StageName, error: BaseException | None) -> None:
+def conclude(run: Run, owner: Notifier, stage: StageName, error: BaseException | None) -> None:
     """After the flow. Raises its error."""
     owner.stage = stage
     if error is not None:
@@ -143,7 +143,7 @@ def _run_one(
         say(f"Log: {log_path(settings)}" + (f" and {failure.log}" if failure.log else ""), to=errors)
         _say_how_to_resume(settings)
         return 1, stage
-    except CardsTaken as taken:
+    except GpusTaken as taken:
         say(str(taken), "bold yellow", errors)
         _say_how_to_resume(settings)
         return 2, stage

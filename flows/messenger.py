@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.store.record import RunRecord
+from eagle3pipe.system.errors import Refusal
 
 _LAST_SECONDS = 120
 

@@ -20,9 +20,9 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import task_run
 from prefect.states import Crashed, State
 
-from eagle3pipe import progress
 from eagle3pipe.preflight.check import Check, by_importance
-from eagle3pipe.progress import Progress
+from eagle3pipe.system import progress
+from eagle3pipe.system.progress import Progress
 from flows.console import describe, logging_to, plain
 
 log = logging.getLogger(__name__)

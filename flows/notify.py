@@ -15,10 +15,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from eagle3pipe.children import Child, Mark
-from eagle3pipe.errors import CardsTaken, Stalled
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
+from eagle3pipe.system.children import Child, Mark
+from eagle3pipe.system.errors import GpusTaken, Stalled
 from flows.console import plain
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _CLOSING_SECONDS = 3  # after which the messenger goes on alone
 
 
-class Owner:
+class Notifier:
     """Without notify.urls, it is told nothing."""
 
     def __init__(self, settings: Settings) -> None:
@@ -78,7 +78,7 @@ class Owner:
             self._untold.unlink()
         if error is None:
             self._tell("success", self._done, self.result, last=True)
-        elif isinstance(error, CardsTaken):
+        elif isinstance(error, GpusTaken):
             self._tell("info", "needs the GPUs", str(error), last=True)
         elif isinstance(error, KeyboardInterrupt):
             self._tell(
@@ -105,9 +105,9 @@ class Owner:
 
 
 @contextmanager
-def telling_the_owner(settings: Settings) -> Iterator[Owner]:
+def notifying(settings: Settings) -> Iterator[Notifier]:
     """However the block ends."""
-    owner = Owner(settings)
+    owner = Notifier(settings)
     try:
         yield owner
     except BaseException as error:

@@ -12,16 +12,16 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
-from eagle3pipe.errors import CardsTaken, Explained, StageFailure
-from eagle3pipe.interrupts import left_when
 from eagle3pipe.pipeline.explaining import explained
 from eagle3pipe.pipeline.report.findings import Findings
 from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run
-from eagle3pipe.redaction import hide
 from eagle3pipe.stage_names import StageName
-from eagle3pipe.units import show_duration
+from eagle3pipe.system.errors import Explained, GpusTaken, StageFailure
+from eagle3pipe.system.interrupts import left_when
+from eagle3pipe.system.redaction import hide
+from eagle3pipe.system.units import show_duration
 from flows.console import plain
 from flows.monitor import Monitor
 from flows.retries import Retries
@@ -106,7 +106,7 @@ def run_stages(run: Run, outcome: Outcome, varied: str = "") -> State:
             for name in run.stage_names:
                 outcome.stage = name
                 state = _stage_task(name, run, monitor, outcome)(wait_for=previous, return_state=True)
-                if isinstance(outcome.error, CardsTaken):
+                if isinstance(outcome.error, GpusTaken):
                     return _needs_gpus(outcome.error)
                 if not state.is_completed():
                     outcome.error = outcome.error or StageFailure(str(state.message))
@@ -128,7 +128,7 @@ def run_stages(run: Run, outcome: Outcome, varied: str = "") -> State:
     return Completed()
 
 
-def _needs_gpus(taken: CardsTaken) -> State:
+def _needs_gpus(taken: GpusTaken) -> State:
     return Cancelled(name="Needs GPUs", message=plain(str(taken)))
 
 
@@ -162,7 +162,7 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
                 worked = run.run_stage(name)
                 if name == "evaluate":
                     write_report(run)
-            except CardsTaken as taken:
+            except GpusTaken as taken:
                 outcome.error = taken
                 return _needs_gpus(taken)
             except Exception as error:

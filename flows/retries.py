@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from eagle3pipe.errors import is_lasting
-from eagle3pipe.hub import retry_delay
+from eagle3pipe.system.errors import is_lasting
+from eagle3pipe.system.hub import retry_delay
 
 
 @dataclass

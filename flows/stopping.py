@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 from types import FrameType
 
-from eagle3pipe.interrupts import raise_from_handler
+from eagle3pipe.system.interrupts import raise_from_handler
 
 
 class Stopped(KeyboardInterrupt):

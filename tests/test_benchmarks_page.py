@@ -30,8 +30,8 @@ def files_of(command):
 
 def with_its_imports(script):
     source = script.read_text()
-    names = re.findall(r"^from scripts(?:\.| import )(\w+)", source, re.MULTILINE)
-    return source + "".join(with_its_imports(ROOT / f"scripts/{name}.py") for name in names)
+    imported = re.findall(r"^from scripts\.(\w+)(?:\.| import )(\w+)", source, re.MULTILINE)
+    return source + "".join(with_its_imports(ROOT / f"scripts/{part}/{name}.py") for part, name in imported)
 
 
 @pytest.mark.parametrize("heading", WITH_A_TABLE)
@@ -55,4 +55,5 @@ def test_the_script_has_each_flag_that_the_page_gives_it(heading):
 
 def test_every_benchmark_is_on_the_page():
     named = {path for command in commands_in(PAGE) for path in files_of(command)}
-    assert set(ROOT.glob("scripts/benchmark_*.py")) <= named
+    programs = {path for path in ROOT.glob("scripts/benchmarks/*.py") if '"__main__"' in path.read_text()}
+    assert programs and programs <= named

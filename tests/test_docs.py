@@ -7,7 +7,7 @@ import pytest
 from eagle3pipe.settings import Settings
 from flows.cli import build_parser
 from flows.config import load_settings, section_of
-from scripts import guide, settings_page
+from scripts.tools import guide, settings_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,7 +21,9 @@ KIMI_STEPS = [command for command in commands_of(guide.README) if "kimi" in comm
 
 
 def test_the_settings_page_is_true_to_the_schema():
-    assert settings_page.PAGE.read_text() == settings_page.page(), "run: python -m scripts.settings_page"
+    assert settings_page.PAGE.read_text() == settings_page.page(), (
+        "run: python -m scripts.tools.settings_page"
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -52,7 +54,7 @@ def settings_of(command):
 
 @pytest.mark.parametrize("page", [guide.README, guide.GUIDE], ids=lambda page: page.name)
 def test_the_commands_for_newcomers_are_accepted(page, tmp_path, monkeypatch):
-    """scripts/guide.py runs them, which needs the model hub."""
+    """scripts/tools/guide.py runs them, which needs the model hub."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     composed = []

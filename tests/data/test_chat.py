@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.data.shapes import Conversation
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from tests import tiny
 from tests.data.examples import alarm, assistant, tokens, turns, user
 from tests.data.tiktoken_tokenizer import IDS, save_tiktoken_tokenizer

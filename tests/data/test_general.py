@@ -2,7 +2,7 @@
 
 import pytest
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 
 OWN = [{"prompt": f"own {number}"} for number in range(50)]
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.samples import CannotGoOn
+from eagle3pipe.system.errors import Refusal
 from tests.data.examples import CHATS, assistant, tokens, turns, user
 
 STOP = "<|stop|>"

@@ -86,7 +86,7 @@ import sys
 from pathlib import Path
 import datasets
 from eagle3pipe.data import inputs, sources
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.settings.data import Source
 
 datasets.config.USE_PARQUET_EXPORT = False  # another host serves that

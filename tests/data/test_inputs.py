@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from eagle3pipe.data.inputs import evaluation_inputs, sample_inputs
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
+from eagle3pipe.system.errors import Refusal
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from eagle3pipe.data import json_files, rows, tally
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from tests.data.examples import numbered, turns
 
 GOOD = "".join(json.dumps(row) + "\n" for row in numbered(20))

@@ -11,13 +11,13 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from eagle3pipe import progress
 from eagle3pipe.data import workers
 from eagle3pipe.data.prepare import check_rejections, prepare_evaluation
 from eagle3pipe.data.preview import preview
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
+from eagle3pipe.system import progress
+from eagle3pipe.system.errors import Refusal
 from tests.data.examples import numbered, turns
 
 PROMPT_TOKENS = 20  # of the prompt "Q" in ChatML, a token for each marker and byte

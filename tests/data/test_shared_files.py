@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from tests import tiny
 from tests.data.examples import tokens
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from eagle3pipe.data.csv_files import read_csv
 from eagle3pipe.data.json_files import read_json_rows
 from eagle3pipe.data.sources import estimate_rows
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import DataSettings, Source
+from eagle3pipe.system.errors import Refusal
 from tests.data.examples import PAIRS, ROWS, alarm, numbered, tokens, turns
 
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.data.prepare import prepare_evaluation
-from eagle3pipe.errors import Refusal
 from eagle3pipe.recorder.options import CHAT
 from eagle3pipe.samples import Tokens, turns_of
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.store.recordings import RecordingFile
+from eagle3pipe.system.errors import Refusal
 from tests import tiny
 from tests.recorder.servers import asking, chat_reply
 from tests.recorder.test_rows import STREAMS_WITHOUT_IDS, tapped

@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from speculators import SpeculatorModel
 
-from eagle3pipe.drafts.blueprint import Blueprint, first_weights
+from eagle3pipe.drafts.blueprint import DraftSpec, first_weights
 from eagle3pipe.drafts.export import check_export
 from eagle3pipe.drafts.kinds import shape_of
 from eagle3pipe.drafts.stored import Draft
-from eagle3pipe.errors import StageFailure
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
+from eagle3pipe.system.errors import StageFailure
 from eagle3pipe.target.weights import TargetTensors
 from tests.training.runs import Run, assert_same, edit_json, flip_bit, target_model
 
@@ -68,7 +68,7 @@ def test_the_check_finds_each_silent_fault(exported, tmp_path, spoil, message):
     edit_json(folder / "config.json", lambda config: spoil(config, tensors))
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(StageFailure, match=message):
-        check_export(folder, exported.target, Blueprint.load(newest_checkpoint(exported.folder).path))
+        check_export(folder, exported.target, DraftSpec.load(newest_checkpoint(exported.folder).path))
 
 
 def test_a_damaged_last_checkpoint_sends_the_run_back_to_training(target, tmp_path):
@@ -85,7 +85,7 @@ def test_a_scaled_rope_that_transformers_completes_is_exported(target, tmp_path)
         shape_of(DraftSettings(vocab_size=None), target),
         rope={"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4},
     )
-    blueprint, frozen = Blueprint(shape, [2, 4, 5], list(range(272))), TargetTensors.load(target)
+    blueprint, frozen = DraftSpec(shape, [2, 4, 5], list(range(272))), TargetTensors.load(target)
     blueprint.kind.write_config(shape, target, blueprint.layer_ids, "float32", tmp_path / "config.json")
     save_file(blueprint.tensors(first_weights(shape, frozen, 0), frozen), tmp_path / "model.safetensors")
     check_export(tmp_path, target, blueprint)

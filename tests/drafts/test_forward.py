@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.drafts.step import plain
 from eagle3pipe.drafts.step.batch import find_rows
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.training.learner import Learner
 from tests.drafts.models import conversations, distance, make_batch, make_model, sliding, speculators_step
 

@@ -12,7 +12,7 @@ from eagle3pipe.drafts.layer_ids import (
     vllm_layer_ids,
     with_layer_ids,
 )
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 
 
 @pytest.fixture

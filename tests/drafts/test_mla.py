@@ -7,16 +7,16 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file
 
-from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.blueprint import DraftSpec
 from eagle3pipe.drafts.copies import for_vllm
 from eagle3pipe.drafts.export import check_export
 from eagle3pipe.drafts.given import find_draft
 from eagle3pipe.drafts.kinds import shape_of
 from eagle3pipe.drafts.stored import Draft
-from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.store.checkpoints import newest_checkpoint
+from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.training.launch import running_trainer
 from tests.drafts.models import YARN
 from tests.drafts.public import PLAIN, publish_mla
@@ -95,7 +95,7 @@ def test_the_exports_check_finds_another_rope(trained, target, tmp_path):
     folder = shutil.copytree(trained.dir / "draft", tmp_path / "draft")
     in_config(rope_scaling=YARN)(folder)
     with pytest.raises(StageFailure, match="RoPE"):
-        check_export(folder, target, Blueprint.load(newest_checkpoint(trained.folder).path))
+        check_export(folder, target, DraftSpec.load(newest_checkpoint(trained.folder).path))
 
 
 @pytest.fixture

@@ -12,12 +12,12 @@ from eagle3pipe.drafts.given import find_draft, find_warm_start, planned_shape
 from eagle3pipe.drafts.sglang import for_sglang
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.drafts.tensor_names import EMBEDDING
-from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.pipeline.naming import with_drafts
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.system.errors import Refusal
 from flows.config import load_settings
 from tests import tiny
 from tests.pipeline.runs import Job

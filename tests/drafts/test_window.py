@@ -12,11 +12,11 @@ from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.drafts.step.batch import find_rows
 from eagle3pipe.drafts.window import overreach, window_for
 from eagle3pipe.engine.vllm import serve_command
-from eagle3pipe.errors import Refusal
 from eagle3pipe.pipeline.artifacts import Artifacts, training_inputs
 from eagle3pipe.preflight.window import check_window
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.system.errors import Refusal
 from tests.drafts.models import WIDTH, make_batch, make_model, sliding
 from tests.preflight.bench import case_of
 from tests.sglang.stored import as_published, save_draft

@@ -9,8 +9,8 @@ import pytest
 from eagle3pipe.engine import answer_pool
 from eagle3pipe.engine.answer_pool import AnswerPool
 from eagle3pipe.engine.client import Client, Request, RequestFailed
-from eagle3pipe.errors import Refusal
-from eagle3pipe.processes import free_port
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.processes import free_port
 from tests.engine.scripted import PROBE, Script, serving
 
 ASKED, WHOLE = Request([5], 20, 0.7, 0.9, 3, (12,)), [6, 7, 8, 9, 10, 11, 12]

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from eagle3pipe.cores import FreeCores
 from eagle3pipe.engine.embedded.batcher import Batcher, Generation, load_model
+from eagle3pipe.system.cores import FreeCores
 from tests import tiny
 
 LAYER_IDS = [0, 3, 7, 8]

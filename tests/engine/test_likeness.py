@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from eagle3pipe.engine.likeness import Comparison, Likeness
+from eagle3pipe.engine.likeness import Comparison, StateTolerance
 
 LAYERS = [2, 30, 58, 61]
-KIMI, DENSE = (Likeness.of(SimpleNamespace(dense_layers=n, num_layers=61), LAYERS, 0.99) for n in (1, 61))
+KIMI, DENSE = (
+    StateTolerance.of(SimpleNamespace(dense_layers=n, num_layers=61), LAYERS, 0.99) for n in (1, 61)
+)
 ROUTED, QUIET = [1, 0.985, 0.84, 0.83], [1, 1, 1, 1]
 
 

@@ -11,16 +11,16 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from eagle3pipe import progress
-from eagle3pipe.children import Mark
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.registry import list_engines, registered
 from eagle3pipe.engine.resident import release, use_engine
 from eagle3pipe.engine.stalls import give_up, why_it_was_lost
-from eagle3pipe.errors import Refusal, Stalled
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.record import loads_of
-from eagle3pipe.watchdog import watching_stage
+from eagle3pipe.system import progress
+from eagle3pipe.system.children import Mark
+from eagle3pipe.system.errors import Refusal, Stalled
+from eagle3pipe.system.watchdog import watching_stage
 from tests.pipeline.runs import wait_for
 
 SERVER = """

@@ -8,12 +8,12 @@ from transformers import DynamicCache
 
 from eagle3pipe.drafts import reference
 from eagle3pipe.drafts.stored import Draft
-from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.figures import summarise
 from eagle3pipe.evaluation.replay import replay_draft, replay_in_child, replay_sequence
-from eagle3pipe.progress import track
 from eagle3pipe.states import Layout
 from eagle3pipe.store.shard_file import HEADER_BYTES, DamagedShard
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.progress import track
 from tests.training.runs import TRAIN_IDS, Run, flip_bit, sequences, states_of, target_model
 
 

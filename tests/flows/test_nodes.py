@@ -2,7 +2,7 @@ import re
 import shlex
 import subprocess
 
-from eagle3pipe.processes import free_port
+from eagle3pipe.system.processes import free_port
 from tests import tiny
 from tests.flows.commands import Command
 from tests.pipeline.runs import Job

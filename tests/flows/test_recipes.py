@@ -1,6 +1,6 @@
 import pytest
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from flows.cli import build_parser
 from flows.config import load_settings
 from tests.pipeline.runs import unpack

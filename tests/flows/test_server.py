@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from eagle3pipe.processes import Process, claimed_port, free_port
+from eagle3pipe.system.processes import Process, claimed_port, free_port
 from flows.server import Server, find_or_start, stop_local
 from tests import tiny
 from tests.conftest import at_home

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.system.errors import Refusal
 from flows.config import sweep
 from tests import tiny
 from tests.flows.commands import Command, flow_run_of

@@ -8,16 +8,16 @@ import signal
 import psutil
 import pytest
 
-from eagle3pipe.children import Mark
-from eagle3pipe.errors import Damaged, Refusal, StageFailure
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.processes import Process
 from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.system.children import Mark
+from eagle3pipe.system.errors import Damaged, Refusal, StageFailure
+from eagle3pipe.system.processes import Process
 from eagle3pipe.training.launch import training_mark
 from flows.config import load_settings
 from flows.console import plain
 from flows.defaults import keep_defaults
-from flows.notify import Owner, telling_the_owner
+from flows.notify import Notifier, notifying
 from flows.presets import CONF
 from flows.retries import Retries
 from tests import tiny
@@ -132,7 +132,7 @@ def test_a_failure_is_told_with_its_cause_whatever_the_other_addresses_do(job, r
     others = f"{address.replace(TOKEN, 'refused')},nonsense://{TOKEN}"
     job.folder.mkdir()
     settings = job.but(f"notify.urls=[{others},{address}]").settings()
-    with pytest.raises(StageFailure), telling_the_owner(settings) as owner:
+    with pytest.raises(StageFailure), notifying(settings) as owner:
         owner.stage = "train"
         raise StageFailure("The disk is full.", "Free some space.")
     assert "during train: The disk is full. Free some space." in wait_for(lambda: received)[0]["message"]
@@ -145,9 +145,9 @@ def test_a_run_that_was_cut_off_with_its_messenger_is_told_by_the_next(job, rece
     monkeypatch.setenv("NOTIFY", address)
     job.folder.mkdir()
     settings = job.but("notify.urls=[${oc.env:NOTIFY}]", "until=extract").settings()
-    before = Owner(settings)
+    before = Notifier(settings)
     before._messenger.mark.end(0)
-    with telling_the_owner(settings):
+    with notifying(settings):
         pass
     wait_for(lambda: len(received) == 2)
     assert titles(received) == [("warning", "resumes"), ("success", "has stopped after extract, as asked")]
@@ -172,7 +172,7 @@ def test_a_mistyped_address_is_not_shown(typed):
 def test_addresses_with_options_need_no_quotes(job, receiver):
     address, received = receiver
     job.folder.mkdir()
-    with telling_the_owner(job.but(f"notify.urls=[{address}?rto=9&cto=9, {address}/2]").settings()):
+    with notifying(job.but(f"notify.urls=[{address}?rto=9&cto=9, {address}/2]").settings()):
         pass
     wait_for(lambda: len(received) == 2, seconds=60)
 

@@ -10,7 +10,7 @@ import pytest
 
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.registry import list_engines, registered
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from tests import tiny
 from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm, preemptions
 from tests.pipeline.proxy import change_states, proxied

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.system.files import read_json
 from flows.config import load_settings
 from tests.conftest import at_home
 from tests.gpu.cards import needs_gpu_and_vllm, preemptions

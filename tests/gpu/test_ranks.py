@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from eagle3pipe.children import LOOPBACK
-from eagle3pipe.errors import Stalled
 from eagle3pipe.preflight.children import PROBES, Reply
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.system.children import LOOPBACK
+from eagle3pipe.system.errors import Stalled
+from eagle3pipe.system.watchdog import watching_stage
 from eagle3pipe.training.launch import running_trainer, training_mark
 from eagle3pipe.training.rehearsal import rehearse
-from eagle3pipe.watchdog import watching_stage
 from tests.gpu.cards import needs_gpu
 from tests.pipeline.runs import wait_for
 from tests.training.runs import TRAIN_IDS, Run

@@ -11,9 +11,9 @@ import pytest
 from eagle3pipe.drafts.stored import speculation_of
 from eagle3pipe.evaluation.figures import load_replayed
 from eagle3pipe.evaluation.served import measure_served
-from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.evaluating import measurements
+from eagle3pipe.system.files import read_json
 from flows.config import load_settings
 from tests.conftest import at_home
 from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm

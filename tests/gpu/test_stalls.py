@@ -7,8 +7,8 @@ import pytest
 
 from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.errors import Stalled
 from eagle3pipe.store.record import loads_of
+from eagle3pipe.system.errors import Stalled
 from tests import tiny
 from tests.gpu.cards import ONE_CARD, needs_gpu_and_vllm
 from tests.pipeline.runs import Job, once_extracted

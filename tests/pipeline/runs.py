@@ -6,13 +6,13 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from eagle3pipe import progress
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.naming import with_drafts
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.record import hold
+from eagle3pipe.system import progress
 from flows.config import load_settings
 from flows.defaults import keep_defaults
 

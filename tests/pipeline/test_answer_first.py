@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from eagle3pipe import progress
 from eagle3pipe.engine.registry import list_engines
 from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.preflight.gpus import _conflicts
 from eagle3pipe.preflight.pace import answers_first
 from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.system import progress
 from tests.conftest import at_home
 from tests.pipeline.test_extraction import assert_states_are_transformers
 from tests.preflight.bench import Bench, write

@@ -2,16 +2,16 @@
 
 import pytest
 
-from eagle3pipe.errors import CardsTaken, Refusal, Stalled
 from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.preflight import runner
 from eagle3pipe.preflight.catalogue import CATALOGUE
 from eagle3pipe.preflight.taken_cards import PUT_OFF
-from eagle3pipe.processes import free_port
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.answers import Answer, CutOff
 from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.system.errors import GpusTaken, Refusal, Stalled
+from eagle3pipe.system.processes import free_port
 from tests import tiny
 from tests.pipeline.proxy import proxied
 from tests.pipeline.test_answers import answers_of
@@ -152,7 +152,7 @@ def test_checks_on_taken_cards_wait_for_the_answers(job, tmp_path, freed, monkey
         )
         with pytest.raises(Refusal, match=said) as ended:
             run.run_stage("extract")
-    assert isinstance(ended.value, CardsTaken) == (freed == "never")
+    assert isinstance(ended.value, GpusTaken) == (freed == "never")
     assert not lack_answers(job.artifacts().splits) and not job.shard_files()
 
 

@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
-from eagle3pipe import progress
 from eagle3pipe.engine.client import Client
 from eagle3pipe.engine.pool import EngineStuck, Pool
-from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.answering import Answering
 from eagle3pipe.store.turns import TurnJournal, WrittenTurn
 from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.system import progress
+from eagle3pipe.system.errors import StageFailure
 from tests.pipeline.proxy import proxied
 from tests.pipeline.test_answers import answers_of, generated_by
 

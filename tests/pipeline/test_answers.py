@@ -12,7 +12,6 @@ import pytest
 
 from eagle3pipe.data.chat import load_chat
 from eagle3pipe.engine.client import Completion
-from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.capture import generate
 from eagle3pipe.extraction.work import disk_bytes, room_for
 from eagle3pipe.pipeline.preflighting import case_of
@@ -22,6 +21,7 @@ from eagle3pipe.samples import CannotGoOn
 from eagle3pipe.store.answers import CutOff
 from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.rates import measured_timings
+from eagle3pipe.system.errors import Refusal
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import once_extracted
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.pipeline.upkeep import verify_shards
+from eagle3pipe.system.errors import Refusal
 from tests import tiny
 from tests.pipeline.proxy import change_states, proxied
 from tests.pipeline.test_extraction import LAYER_IDS, assert_states_are_transformers

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from eagle3pipe.files import read_json, write_json
 from eagle3pipe.settings import Settings, inputs
+from eagle3pipe.system.files import read_json, write_json
 from flows import defaults
 from flows.config import load_settings, newer_defaults
 from flows.defaults import keep_defaults

@@ -11,12 +11,12 @@ from huggingface_hub import constants
 from eagle3pipe.drafts.given import find_draft, find_warm_start
 from eagle3pipe.drafts.layer_ids import KEY
 from eagle3pipe.drafts.stored import Draft
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_json, write_json
 from eagle3pipe.pipeline import evaluating
 from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.preflight.window import check_window
 from eagle3pipe.store.peer_to_peer import DISABLE, ON, PeerChoice
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json, write_json
 from tests import tiny
 from tests.pipeline.runs import Job
 from tests.preflight.bench import case_of

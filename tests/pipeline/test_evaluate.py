@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle3pipe.engine.client import Client, Request
-from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.timing import Trial, run_trial
-from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.evaluating import sources_of
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.store.record import loads_of
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json
 from tests import tiny
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import Job, once_extracted

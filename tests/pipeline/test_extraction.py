@@ -13,18 +13,18 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from eagle3pipe import progress
 from eagle3pipe.engine.backends import launch_for, replica_command
 from eagle3pipe.engine.client import Client, healthy
 from eagle3pipe.engine.resident import find_engine, use_engine
-from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.pipeline.cleaning import superseded
 from eagle3pipe.pipeline.importing import import_hidden_states
 from eagle3pipe.pipeline.report.summary import describe_extraction
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.processes import free_port
-from eagle3pipe.watchdog import Watch
+from eagle3pipe.system import progress
+from eagle3pipe.system.errors import StageFailure
+from eagle3pipe.system.processes import free_port
+from eagle3pipe.system.watchdog import Watch
 from tests import tiny
 from tests.engine.test_appetite import metrics
 from tests.pipeline.proxy import change_states, proxied

@@ -8,17 +8,17 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from eagle3pipe.engine.backends import launch_for
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_json
-from eagle3pipe.hub import HubTrouble
 from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.report.verdict import verdict
 from eagle3pipe.store.record import RunRecord
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json
+from eagle3pipe.system.hub import HubTrouble
 from flows import defaults
 from flows.presets import CONF
 from tests.pipeline.runs import Job
-from tests.test_hub import NAME, Hub, point_at
+from tests.system.test_hub import NAME, Hub, point_at
 from tests.training.runs import edit_json
 
 RECIPE = "+recipe=finetune"

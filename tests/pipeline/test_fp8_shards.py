@@ -10,8 +10,8 @@ import torch
 from eagle3pipe.drafts.step.batch import Upload
 from eagle3pipe.extraction.packer import Packer
 from eagle3pipe.extraction.work import Work
-from eagle3pipe.files import size_of
 from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.system.files import size_of
 from eagle3pipe.training.loader import Loader
 from tests.pipeline.proxy import proxied
 from tests.pipeline.test_rounds import never_over_budget

@@ -35,7 +35,7 @@ def test_the_ledger_follows_what_other_processes_do_to_the_records(copy):
     rng, watching = random.Random(0), copy.artifacts().training
     store = copy.artifacts().training.store
     for shard in store.shards():
-        rng.choice([store.retire, lambda each: store.condemn(each, "by the test"), store.check])(shard)
+        rng.choice([store.retire, lambda each: store.invalidate(each, "by the test"), store.check])(shard)
         if rng.random() < 0.3:
             (store.folder / f"{shard.name}.json").unlink()
         assert (

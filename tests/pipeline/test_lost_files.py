@@ -8,15 +8,15 @@ import threading
 import pytest
 import torch
 
-from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.files import size_of
 from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.pipeline.training import job_of
-from eagle3pipe.progress import watchers
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.rounds import read_round, round_path
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.files import size_of
+from eagle3pipe.system.progress import watchers
 from eagle3pipe.training.group import Group
 from eagle3pipe.training.loop import train
 from tests import tiny

@@ -1,8 +1,8 @@
 import pytest
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.pipeline.preflighting import require_passed
 from eagle3pipe.preflight.check import Check
+from eagle3pipe.system.errors import Refusal
 
 
 def test_a_plan_is_worth_repeating_only_if_it_has_changed_much():

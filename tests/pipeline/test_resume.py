@@ -8,12 +8,12 @@ import sys
 
 import pytest
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import FP8_FORMAT
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.processes import free_port
 from eagle3pipe.store.checkpoints import newest_checkpoint
 from eagle3pipe.store.record import hold, loads_of
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import FP8_FORMAT
+from eagle3pipe.system.processes import free_port
 from tests import tiny
 from tests.pipeline.proxy import proxied
 

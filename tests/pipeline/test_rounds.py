@@ -11,14 +11,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.feed import Feed
-from eagle3pipe.files import read_json, size_of
 from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.preflight.volume import foresee_rounds, measure_volume
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.rounds import count_published
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json, size_of
 from tests import tiny
 from tests.flows.commands import Command
 from tests.pipeline.proxy import proxied

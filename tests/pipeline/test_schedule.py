@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.pipeline.forecast import forecast
-from eagle3pipe.pipeline.schedule import Retire, Rules, Schedule, State, Stock, Visit
 from eagle3pipe.preflight.case import Demand, Forecast
+from eagle3pipe.scheduler import Retire, Rules, Schedule, State, Stock, Visit
 from eagle3pipe.store.checkpoints import Position
 from eagle3pipe.store.ledger import PENDING, READY, RETIRED, SEQUENCE, SHARD, UNRECORDED, Ledger
 from eagle3pipe.store.rounds import Round

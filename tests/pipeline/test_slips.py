@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import size_of
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.pipeline.training import job_of
 from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
 from eagle3pipe.store.job import save_job
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import size_of
 from tests import tiny
 from tests.pipeline.runs import Job
 

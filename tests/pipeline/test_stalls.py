@@ -6,10 +6,10 @@ import threading
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.errors import StageFailure, Stalled
-from eagle3pipe.files import size_of
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.rounds import count_published
+from eagle3pipe.system.errors import StageFailure, Stalled
+from eagle3pipe.system.files import size_of
 from eagle3pipe.training.launch import training_mark
 from tests.conftest import at_home
 from tests.pipeline.proxy import proxied

@@ -13,12 +13,12 @@ import struct
 import sys
 import textwrap
 
-from eagle3pipe.files import atomic
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.preflight.runner import run_preflight
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
+from eagle3pipe.system.files import atomic
 from tests import tiny
 
 VLLM = {

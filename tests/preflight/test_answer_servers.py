@@ -8,7 +8,7 @@ import pytest
 from eagle3pipe.data.chat import load_chat
 from eagle3pipe.engine.answer_server import ServedModel
 from eagle3pipe.preflight.answers import _judge_model
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.taken_cards import PUT_OFF
 from eagle3pipe.settings.model import ModelSettings
 from tests.engine.scripted import Script, serving
@@ -63,7 +63,7 @@ def test_nothing_is_tried_on_the_cards_of_the_server_and_it_is_not_needed_once_i
     bench.set(engine__tensor_parallel_size=2, preflight__rehearse=True)
     with serving(script) as url:
         before = bench.set(engine__answer_urls=[url]).run()
-    monkeypatch.setattr(Case, "answers_due", False)
+    monkeypatch.setattr(PreflightContext, "answers_due", False)
     after = bench.run()
     for checks in (before, after):
         assert [id for id, check in checks.items() if check.status == "fail"] == []

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight import ty_server
 from eagle3pipe.preflight.api import check_api, find_mismatches
 from eagle3pipe.preflight.check import CannotRun
+from eagle3pipe.system.errors import Refusal
 from tests.preflight.bench import write
 
 LIBRARY = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from eagle3pipe.preflight.catalogue import CATALOGUE
-from eagle3pipe.processes import free_port
+from eagle3pipe.system.processes import free_port
 from tests import tiny
 from tests.preflight.bench import fat_binary, write
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import zstandard
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from flows.config import load_settings
 from tests.preflight.bench import checks_for, write
 from tests.vllm.environment import ENVIRONMENT, needs_vllm

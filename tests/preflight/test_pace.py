@@ -4,16 +4,16 @@ import re
 
 import pytest
 
-from eagle3pipe import progress
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.engine.vllm import answering_launch
-from eagle3pipe.files import write_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.preflighting import case_of
 from eagle3pipe.preflight.pace import Outlook, answers_first
 from eagle3pipe.preflight.plan import check_plan
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.rates import seconds_per_sample, timing_servers
+from eagle3pipe.system import progress
+from eagle3pipe.system.files import write_json
 from tests import tiny
 from tests.preflight.test_runner import resident
 

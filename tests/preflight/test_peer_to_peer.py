@@ -10,11 +10,11 @@ import pytest
 from eagle3pipe.engine.backends import launch_for, replica_command
 from eagle3pipe.engine.launch import given_environment
 from eagle3pipe.engine.vllm import serve_command
-from eagle3pipe.files import write_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.preflight import runner
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.peer_to_peer import OFF, ON, PeerChoice, deciding
+from eagle3pipe.system.files import write_json
 from eagle3pipe.training.launch import given_to_ranks
 from flows.config import load_settings
 from tests.preflight.test_runner import resident

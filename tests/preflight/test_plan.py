@@ -9,8 +9,6 @@ import pytest
 from safetensors.numpy import load_file
 
 from eagle3pipe.data.chat import load_chat
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Prepare
 from eagle3pipe.preflight.model_size import likely_weight_bytes
@@ -20,8 +18,10 @@ from eagle3pipe.samples import Tokens
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.answers import Answer, CutOff
-from eagle3pipe.units import show_bytes
-from scripts.benchmark_packing import draw_lengths
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json
+from eagle3pipe.system.units import show_bytes
+from scripts.benchmarks.packing import draw_lengths
 from tests import tiny
 from tests.data.tiktoken_tokenizer import save_tiktoken_tokenizer
 from tests.pipeline.runs import Job

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from eagle3pipe.children import Mark
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import loads_of
+from eagle3pipe.system.children import Mark
 from eagle3pipe.training.rehearsal import training_folder
 from flows.config import load_settings
 from tests.pipeline.runs import wait_for

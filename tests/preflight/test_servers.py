@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from eagle3pipe.processes import free_port
+from eagle3pipe.system.processes import free_port
 
 
 class Models(BaseHTTPRequestHandler):

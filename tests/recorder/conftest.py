@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from scripts.recorder_process import recording
+from scripts.tools.recorder_process import recording
 from tests.recorder.servers import standing_in
 
 

@@ -14,7 +14,7 @@ from aiohttp import web
 from eagle3pipe.recorder.status import Traffic
 from eagle3pipe.recorder.writer import RowWriter
 from eagle3pipe.store.recordings import RecordingFile
-from scripts.recorder_process import recorded_rows, recording
+from scripts.tools.recorder_process import recorded_rows, recording
 from tests.pipeline.runs import wait_for
 from tests.recorder.servers import CHAT, asking, chat_events, chat_reply, compact, like_vllm, streaming
 

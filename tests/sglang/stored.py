@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file, save_file
 
-from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.blueprint import DraftSpec
 from eagle3pipe.drafts.given import find_draft
 from eagle3pipe.drafts.kinds import KINDS, shape_of
 from eagle3pipe.drafts.layer_ids import KEY
@@ -25,7 +25,7 @@ def save_draft(folder, target, layer_ids=(2, 4, 5), rope=None, window=None, **se
         for name, size in shape.tensors(target.hidden_size).items()
     }
     token_ids = sorted(torch.randperm(target.vocab_size, generator=generator)[: shape.vocab_size].tolist())
-    blueprint = Blueprint(shape, list(layer_ids), token_ids)
+    blueprint = DraftSpec(shape, list(layer_ids), token_ids)
     folder.mkdir(parents=True)
     save_file(blueprint.as_served(weights, TargetTensors.load(target)), folder / "model.safetensors")
     blueprint.kind.write_config(shape, target, blueprint.layer_ids, "float32", folder / "config.json")

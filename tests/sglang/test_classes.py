@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from eagle3pipe.children import LOOPBACK
 from eagle3pipe.drafts.copies import write_copy
 from eagle3pipe.pipeline.export_formats import SglangFormat
+from eagle3pipe.system.children import LOOPBACK
 from eagle3pipe.target.weights import TargetTensors
 from flows.config import load_settings
 from tests.sglang.stored import as_published, save_draft

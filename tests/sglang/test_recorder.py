@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from scripts.recorder_process import recorded_rows, recording
+from scripts.tools.recorder_process import recorded_rows, recording
 from tests.recorder.servers import ANSWER, CHAT, PROMPT, asking
 from tests.sglang.test_classes import INSTALLED, pytestmark  # noqa: F401
 

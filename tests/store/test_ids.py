@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import fingerprint, read_json, write_json
 from eagle3pipe.store import ids as module
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.rounds import Round, publish_round, read_round, round_path
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import fingerprint, read_json, write_json
 
 # Few different bytes, so that ids share their beginnings and end in zeros.
 ids = st.lists(st.lists(st.sampled_from(["00", "ff"]), min_size=16, max_size=16).map("".join), unique=True)

@@ -8,9 +8,9 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.store.recordings import RecordingFile
-from scripts.recorder_process import recorded_rows
+from eagle3pipe.system.errors import Refusal
+from scripts.tools.recorder_process import recorded_rows
 
 
 def write(path, rows):

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_json
-from eagle3pipe.fp8_states import narrow, widen
 from eagle3pipe.samples import Tokens
 from eagle3pipe.states import Layout, to_float
 from eagle3pipe.store.answers import Answer, Answers, CutOff
+from eagle3pipe.store.fp8_states import narrow, widen
 from eagle3pipe.store.shard_file import DamagedShard, Sequence, shard_bytes
 from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json
 
 WIDTH = 8
 LAYOUT = Layout([2, 4, 5, 8], WIDTH)

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.store.record import loads_of
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.target.weights import copy_tensors
 from tests import tiny

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.target.weights import INDEX_FILE, needed_tensors
 from tests import tiny

@@ -11,13 +11,13 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from eagle3pipe import progress
-from eagle3pipe.children import Mark
-from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.processes import free_port
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import save_job
 from eagle3pipe.store.rounds import Round, publish_round
+from eagle3pipe.system import progress
+from eagle3pipe.system.children import Mark
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.processes import free_port
 from eagle3pipe.training import rank
 from eagle3pipe.training.launch import running_trainer
 from tests.pipeline.runs import wait_for

@@ -9,14 +9,14 @@ import pytest
 import torch
 from speculators.models.eagle3.data import shift_batch
 
-from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.blueprint import DraftSpec
 from eagle3pipe.drafts.kinds import shape_of
-from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.files import fingerprint, read_json, size_of, write_json
 from eagle3pipe.store.checkpoints import Cursor, Position, newest_checkpoint, read_position
 from eagle3pipe.store.job import load_job
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.shard_file import HEADER_BYTES
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.files import fingerprint, read_json, size_of, write_json
 from eagle3pipe.training.loader import Loader
 from eagle3pipe.training.optimizer import WEIGHTS
 from eagle3pipe.training.sizes import checkpoint_bytes
@@ -135,7 +135,7 @@ def test_rounds_are_taken_as_they_come_and_the_first_fixes_the_vocabulary(target
     assert (run.train(), read_position(run.folder)) == ("needs_round", Position(0, 0, False))
     publish_round(run.folder, HALVES[0])
     assert (run.train(), read_position(run.folder).round) == ("needs_round", 1)
-    vocabulary = Blueprint.load(newest_checkpoint(run.folder).path).token_ids
+    vocabulary = DraftSpec.load(newest_checkpoint(run.folder).path).token_ids
     seen = {int(token) for sequence in sequences(target.path)[:12] for token in sequence.input_ids}
     padding = [token for token in range(272) if token not in seen][: 250 - len(seen)]
     assert vocabulary == sorted([*seen, *padding])
@@ -144,7 +144,7 @@ def test_rounds_are_taken_as_they_come_and_the_first_fixes_the_vocabulary(target
     publish_round(run.folder, replace(HALVES[1], stop=0.9))
     publish_round(run.folder, Round(2, 0, 1, [], 0.9, 1))
     assert run.train() == "finished"
-    assert Blueprint.load(newest_checkpoint(run.folder).path).token_ids == vocabulary
+    assert DraftSpec.load(newest_checkpoint(run.folder).path).token_ids == vocabulary
     assert run.samples_by_epoch() == [TRAIN_IDS]
 
 
@@ -152,7 +152,7 @@ def test_a_small_vocabulary_holds_the_most_frequent_supervised_tokens(target, tm
     run = Run(tmp_path, target, draft={"vocab_size": 8}, max_steps=1)
     run.train()
     counts = np.bincount(np.concatenate([s.input_ids[s.loss_mask] for s in sequences(target.path)[:24]]))
-    chosen = Blueprint.load(newest_checkpoint(run.folder).path).token_ids
+    chosen = DraftSpec.load(newest_checkpoint(run.folder).path).token_ids
     assert sorted(counts[chosen]) == sorted(counts)[-8:]
 
 

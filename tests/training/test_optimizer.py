@@ -10,8 +10,8 @@ from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.drafts.mla.kind import MLA
 from eagle3pipe.drafts.step import plain
 from eagle3pipe.drafts.step.weights import Parameter
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.training import muon
 from eagle3pipe.training.exchange import RankExchange
 from eagle3pipe.training.learner import Learner

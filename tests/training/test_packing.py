@@ -17,7 +17,7 @@ from eagle3pipe.training.packing import (
     row_tokens,
     share_of,
 )
-from scripts.benchmark_packing import MIXES, draw_lengths
+from scripts.benchmarks.packing import MIXES, draw_lengths
 
 
 def locations(lengths):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from eagle3pipe.children import LOOPBACK, Child, Mark
 from eagle3pipe.engine.client import healthy
-from eagle3pipe.processes import free_port
+from eagle3pipe.system.children import LOOPBACK, Child, Mark
+from eagle3pipe.system.processes import free_port
 from tests.pipeline.runs import wait_for
 
 ROOT = Path(__file__).parents[2]

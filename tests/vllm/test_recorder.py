@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import zstandard
 
-from scripts.check_recorder import KEY, run_check
+from scripts.tools.check_recorder import KEY, run_check
 from tests import tiny
 from tests.vllm.environment import needs_vllm, serving
 

@@ -16,9 +16,9 @@ from eagle3pipe.data.rows import BadRow, quoted
 from eagle3pipe.data.shapes import Conversation
 from eagle3pipe.data.template import Template
 from eagle3pipe.data.tokenizer import load_tokenizer
-from eagle3pipe.errors import Refusal
 from eagle3pipe.samples import CannotGoOn, Sample, Tokens
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target, read_model_json
 
 REASONING_LEFT_OUT = "reasoning, for which the chat template has no place"

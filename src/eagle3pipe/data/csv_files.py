@@ -7,8 +7,8 @@ from typing import TextIO
 
 from eagle3pipe.data.columns import KNOWN_NAMES, plain_name
 from eagle3pipe.data.rows import MAX_ROW_CHARACTERS, BadRow, Padding, Row, quoted, table_row, too_large
-from eagle3pipe.errors import Refusal
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.units import counted
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 20

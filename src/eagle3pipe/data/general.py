@@ -15,10 +15,10 @@ from eagle3pipe.data.inputs import GENERAL_PATH, pinned_commit
 from eagle3pipe.data.sessions import fates_of
 from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import read_source
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.store.samples import SampleWriter
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
 

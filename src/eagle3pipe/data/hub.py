@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.locations import choose_split
-from eagle3pipe.errors import one_line
-from eagle3pipe.hub import HubTrouble, hub_errors
 from eagle3pipe.settings.data import Source
+from eagle3pipe.system.errors import one_line
+from eagle3pipe.system.hub import HubTrouble, hub_errors
 
 
 def latest_commit(name: str, setting: str) -> str:

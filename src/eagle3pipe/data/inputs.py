@@ -8,12 +8,12 @@ from typing import Any
 import xxhash
 
 from eagle3pipe.data.locations import NotFound, locate
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import fingerprint, read_if_whole, write_json
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.inputs import GENERAL, PROMPTS, READING, SAMPLES, TOKENIZING, named_inputs
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import fingerprint, read_if_whole, write_json
 from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)

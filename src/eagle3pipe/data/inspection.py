@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from eagle3pipe.data.chat import Chat
-from eagle3pipe.redaction import printable
 from eagle3pipe.samples import Sample
-from eagle3pipe.units import counted
+from eagle3pipe.system.redaction import printable
+from eagle3pipe.system.units import counted
 
 
 def show_samples(samples: Iterable[Sample], chat: Chat, console: Console) -> None:

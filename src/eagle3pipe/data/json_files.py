@@ -9,7 +9,7 @@ from typing import TextIO
 from eagle3pipe.data.columns import KNOWN_NAMES, ROLE_KEYS, plain_name
 from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Padding, Row, quoted, text_row, too_large
 from eagle3pipe.data.shapes import MESSAGES_AS_TEXT
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 
 _MAX_VALUE_CHARACTERS = 2**27  # in a document, where a value cannot be skipped without parsing it
 _MAX_SKIPPED_CHARACTERS = 2**30

@@ -15,9 +15,9 @@ from typing import IO, Any, Literal
 import zstandard
 
 from eagle3pipe.data.sglang_logs import SGLANG_LINE
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import Source
 from eagle3pipe.store.recordings import RECORDING_SUFFIX
+from eagle3pipe.system.errors import Refusal
 
 BUNDLED = Path(__file__).with_name("prompts.jsonl")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")

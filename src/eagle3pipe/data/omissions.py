@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from eagle3pipe.data.columns import opened, plain_name
 from eagle3pipe.data.messages import Message
 from eagle3pipe.data.rows import BadRow, quoted
-from eagle3pipe.redaction import printable
+from eagle3pipe.system.redaction import printable
 
 # Fields that describe a request or a row, and were never shown to the model.
 _BOOKKEEPING = re.compile(

@@ -21,16 +21,16 @@ from eagle3pipe.data.sessions import fates_of
 from eagle3pipe.data.shuffle import drawn
 from eagle3pipe.data.sources import interleave, read_in_turns, read_source
 from eagle3pipe.data.tally import Fate, Tally, length_advice, list_reasons, rejection_fix
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import atomic
-from eagle3pipe.progress import track
 from eagle3pipe.samples import Tokens, supervised_spans
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.store.samples import REJECTED, SampleSet, SampleWriter, pack, prompt_digest
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import atomic
+from eagle3pipe.system.progress import track
+from eagle3pipe.system.units import counted
 from eagle3pipe.target.facts import Target
-from eagle3pipe.units import counted
 
 log = logging.getLogger(__name__)
 

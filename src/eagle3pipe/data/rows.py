@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.units import counted
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_NESTING = 64

@@ -24,7 +24,7 @@ from eagle3pipe.data.served import ServedRequest
 from eagle3pipe.data.tally import Fate, Patience
 from eagle3pipe.data.token_sessions import TokenSessions
 from eagle3pipe.data.workers import Workers
-from eagle3pipe.progress import track
+from eagle3pipe.system.progress import track
 
 # An answer is `written` if a row ends with it, and `joined` if several rows hold it and part there.
 _SCHEMA = """

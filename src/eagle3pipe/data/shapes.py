@@ -21,10 +21,10 @@ from eagle3pipe.data.messages import (
 )
 from eagle3pipe.data.omissions import unread_fields
 from eagle3pipe.data.rows import BadRow, Row, parse_json, quoted
-from eagle3pipe.redaction import printable
 from eagle3pipe.replies import ServedAnswer, served_answers
 from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import RowPart, Source
+from eagle3pipe.system.redaction import printable
 
 MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 _RESPONSE_AS_TEXT = re.compile(r'\s*(\{|data:|event:).*?"(choices|candidates|object|usage)"\s*:', re.DOTALL)

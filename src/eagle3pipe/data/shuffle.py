@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from eagle3pipe.data.rows import Row
-from eagle3pipe.progress import track
+from eagle3pipe.system.progress import track
 
 
 def drawn(rows: Iterator[Row], wanted: int, scratch: Path, label: str) -> Iterator[Row]:

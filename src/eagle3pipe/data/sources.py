@@ -18,9 +18,9 @@ from eagle3pipe.data.json_files import read_json_rows
 from eagle3pipe.data.locations import BUNDLED, JSON_SUFFIXES, UNREADABLE, decompressed, locate, suffix_of
 from eagle3pipe.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, table_row, too_large
 from eagle3pipe.data.sglang_logs import SGLANG_LINE, finished_requests
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.data import Source
 from eagle3pipe.store.recordings import RECORDING_SUFFIX, read_recording
+from eagle3pipe.system.errors import Refusal
 
 log = logging.getLogger(__name__)
 

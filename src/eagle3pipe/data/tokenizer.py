@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target, read_model_json
 
 

@@ -12,9 +12,9 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, TypeVar
 
-from eagle3pipe.cores import usable_cores
 from eagle3pipe.data.convert import Converter, Task
-from eagle3pipe.errors import Explained, StageFailure
+from eagle3pipe.system.cores import usable_cores
+from eagle3pipe.system.errors import Explained, StageFailure
 
 ROWS_BEFORE_POOL = 2000
 _BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000

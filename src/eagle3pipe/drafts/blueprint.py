@@ -11,8 +11,8 @@ from eagle3pipe.drafts.kind import Kind
 from eagle3pipe.drafts.kinds import FIRST_KIND, KINDS
 from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.drafts.tensor_names import EMBEDDING, FINAL_NORM, HEAD
-from eagle3pipe.files import read_json, write_json
 from eagle3pipe.store.checkpoints import WEIGHTS
+from eagle3pipe.system.files import read_json, write_json
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
 
@@ -24,7 +24,7 @@ FROZEN_HEAD_FILE = "head.safetensors"
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class DraftSpec:
     """A draft's shape, layers and vocabulary. Every checkpoint carries it."""
 
     shape: Shape
@@ -39,10 +39,10 @@ class Blueprint:
         write_json(checkpoint / "draft.json", {"kind": self.shape.kind, **asdict(self)})
 
     @staticmethod
-    def load(checkpoint: Path) -> Blueprint:
+    def load(checkpoint: Path) -> DraftSpec:
         content = read_json(checkpoint / "draft.json")
         shape = KINDS[content.get("kind", FIRST_KIND)].shape_type(**content["shape"])
-        return Blueprint(shape, content["layer_ids"], content["token_ids"])
+        return DraftSpec(shape, content["layer_ids"], content["token_ids"])
 
     def tensors(self, weights: Mapping[str, Tensor], frozen: TargetTensors) -> dict[str, Tensor]:
         """All tensors of the draft. The target supplies the embedding and the head if `weights` lack them."""

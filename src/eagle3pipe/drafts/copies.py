@@ -10,8 +10,8 @@ from eagle3pipe.drafts.given import GivenDraft
 from eagle3pipe.drafts.kinds import kind_reading
 from eagle3pipe.drafts.layer_ids import KEY, with_layer_ids
 from eagle3pipe.drafts.stored import CONFIG_FILE
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import PARTIAL, atomic
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import PARTIAL, atomic
 from eagle3pipe.target.facts import Target
 
 Contents = dict[str, Path | bytes]  # by file name: a file to take as it is, or what to write

@@ -6,16 +6,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights
+from eagle3pipe.drafts.blueprint import DraftSpec, checkpoint_weights
 from eagle3pipe.drafts.card import model_card, shape_facts, training_facts
 from eagle3pipe.drafts.layer_ids import read_layer_ids
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
 from eagle3pipe.drafts.tensor_names import EMBEDDING
 from eagle3pipe.drafts.window import overreach
-from eagle3pipe.errors import Lacking, StageFailure
-from eagle3pipe.files import atomic
 from eagle3pipe.store.checkpoints import best_weights, discard_best_weights, verified_checkpoint
 from eagle3pipe.store.trained_length import trained_length
+from eagle3pipe.system.errors import StageFailure, UpstreamDamaged
+from eagle3pipe.system.files import atomic
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
 
@@ -31,7 +31,7 @@ def export_draft(
 
     checkpoint = verified_checkpoint(training)
     if checkpoint is None or not checkpoint.cursor.finished:
-        raise Lacking(
+        raise UpstreamDamaged(
             "train",
             f"{training} has no whole checkpoint of a finished training.",
             "Repeat the command: it trains on from the last whole one.",
@@ -41,7 +41,7 @@ def export_draft(
         discard_best_weights(training)
     chosen = best_weights(training) or checkpoint
     log.info("Exporting the weights of step %d of %d.", chosen.cursor.step, checkpoint.cursor.step)
-    blueprint, frozen = Blueprint.load(chosen.path), TargetTensors.load(target)
+    blueprint, frozen = DraftSpec.load(chosen.path), TargetTensors.load(target)
     tensors = blueprint.as_served(checkpoint_weights(chosen.path), frozen)
     with atomic(folder) as temporary:
         temporary.mkdir()
@@ -66,7 +66,7 @@ def export_draft(
             path.chmod(0o644)
 
 
-def check_export(folder: Path, target: Target, blueprint: Blueprint) -> None:
+def check_export(folder: Path, target: Target, blueprint: DraftSpec) -> None:
     """Reload an export, and look for faults that a server would load without complaint."""
     import torch
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from eagle3pipe.drafts.layer_ids import eagle_config
 from eagle3pipe.drafts.shape import Shape
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 
 

@@ -13,18 +13,18 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.blueprint import DraftSpec
 from eagle3pipe.drafts.kinds import kind_reading, shape_of
 from eagle3pipe.drafts.layer_ids import disagreement, read_layer_ids
 from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
 from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS, our_name
 from eagle3pipe.drafts.window import with_window
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import file_digest, fingerprint, read_if_whole, write_json
-from eagle3pipe.hub import download, hub_errors
 from eagle3pipe.settings.inputs import WARM_SHAPE
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import file_digest, fingerprint, read_if_whole, write_json
+from eagle3pipe.system.hub import download, hub_errors
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import INDEX_FILE, TargetTensors, read_header
 
@@ -100,7 +100,7 @@ class GivenDraft:
     def load(self, target: Target) -> Draft:
         """The draft as a server runs it: in the target's dtype, and with its own embedding if it has one."""
         weights, ids = self._read(target)
-        blueprint = Blueprint(self.shape(target), self.layer_ids(target), ids)
+        blueprint = DraftSpec(self.shape(target), self.layer_ids(target), ids)
         frozen = TargetTensors.load(target)
         return Draft(blueprint.kind, self.config, blueprint.build_as_served(target, frozen, weights))
 

@@ -6,8 +6,8 @@ from eagle3pipe.drafts.kind import Kind
 from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.drafts.mla.kind import MLA
 from eagle3pipe.drafts.shape import Shape
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 
 KINDS: dict[str, Kind[Any]] = {each.shape_type.kind: each for each in (MLA, LLAMA)}

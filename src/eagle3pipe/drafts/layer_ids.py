@@ -6,7 +6,7 @@ Results count as vLLM does: id i is the input of layer i.
 import operator
 from typing import Any
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 
 KEY = "eagle_aux_hidden_state_layer_ids"  # vLLM's at the top level, and SGLang's under `eagle_config`

@@ -14,7 +14,7 @@ from eagle3pipe.drafts.kinds import KINDS
 from eagle3pipe.drafts.layer_ids import sglang_layer_ids, with_layer_ids
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE
 from eagle3pipe.drafts.tensor_names import EMBEDDING, OFFSETS
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from eagle3pipe.drafts.shape import Shape
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.system.errors import Refusal
 
 _BEYOND = 0.15  # of the training tokens, that `auto` leaves beyond the window; see docs/benchmarks.md
 _STEP = 32  # automatic windows are multiples of this

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from eagle3pipe.engine.answer_server import ServedModel, TokenizerProbe, examine
 from eagle3pipe.engine.client import Answered, Client, NotReached, Request, RequestFailed
-from eagle3pipe.errors import Refusal, one_line
+from eagle3pipe.system.errors import Refusal, one_line
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eagle3pipe.engine.client import Client, EmptyAnswer, Request, RequestFailed
-from eagle3pipe.errors import Refusal, one_line
+from eagle3pipe.system.errors import Refusal, one_line
 
 TokenizerProbe = tuple[str, list[int]]  # a text with chat markers, and the run's ids for it
 

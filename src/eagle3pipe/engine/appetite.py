@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from eagle3pipe.engine.client import Client, RequestFailed
 from eagle3pipe.engine.launch import GENERATED_TOKENS
 from eagle3pipe.engine.metrics import metric_samples
-from eagle3pipe.processes import raise_open_file_limit
 from eagle3pipe.settings.engine import USUAL_CONCURRENCY
+from eagle3pipe.system.processes import raise_open_file_limit
 
 POLL_SECONDS = 0.5
 _PREFILL_TOKENS = 4 * 8192  # four of vLLM's steps: two on the GPU, one being handed over, one waiting

@@ -6,14 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from eagle3pipe.cores import spin_on_free_cores
 from eagle3pipe.engine.launch import Launch, given_environment
 from eagle3pipe.engine.vllm import extraction_launch
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import fingerprint
-from eagle3pipe.processes import home
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.peer_to_peer import with_peer_choice
+from eagle3pipe.system.cores import spin_on_free_cores
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import fingerprint
+from eagle3pipe.system.processes import home
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from eagle3pipe.engine.client import Client, Completion, Request
-from eagle3pipe.engine.likeness import Comparison, Likeness
+from eagle3pipe.engine.likeness import Comparison, StateTolerance
 from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import Pool
-from eagle3pipe.errors import Refusal
 from eagle3pipe.states import States
+from eagle3pipe.system.errors import Refusal
 
 PROMPTS = 4
 ANSWER_TOKENS = 12
@@ -36,7 +36,7 @@ class Examination:
 @dataclass(frozen=True)
 class Canary:
     head: Head
-    likeness: Likeness
+    likeness: StateTolerance
 
     async def examine(
         self, client: Client, prompts: list[list[int]], known: Known, temperature: float, top_p: float

@@ -9,7 +9,7 @@ import httpx
 
 from eagle3pipe.engine.handover import BadStates, take_states
 from eagle3pipe.states import Layout, States
-from eagle3pipe.units import counted
+from eagle3pipe.system.units import counted
 
 _LOCK_SECONDS = 120.0
 # A server fills in what a request leaves out from its model's generation_config.json.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.states import Layout, States
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.weights import read_header
 
 _DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I32": "<i4", "I64": "<i8"}

@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from eagle3pipe.children import Child, Mark
 from eagle3pipe.engine.registry import RECORD, Resident, in_use
-from eagle3pipe.files import write_json
-from eagle3pipe.processes import Process
+from eagle3pipe.system.children import Child, Mark
+from eagle3pipe.system.files import write_json
+from eagle3pipe.system.processes import Process
 
 
 def main() -> None:

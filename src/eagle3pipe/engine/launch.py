@@ -4,9 +4,9 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from eagle3pipe.children import on_devices
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.peer_to_peer import with_peer_choice
+from eagle3pipe.system.children import on_devices
 
 SERVED_NAME = "target"
 GENERATED_TOKENS = "vllm:generation_tokens_total"  # a counter in /metrics, of either backend

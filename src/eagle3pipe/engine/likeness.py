@@ -44,15 +44,15 @@ def _products(first: States, second: States) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Likeness:
+class StateTolerance:
     layer_ids: list[int]
     routed: np.ndarray  # for each of them, the layers before it that have experts, as a share of all
     min_cosine: float  # where no routing can differ
 
     @staticmethod
-    def of(target: Target, layer_ids: list[int], min_cosine: float) -> "Likeness":
+    def of(target: Target, layer_ids: list[int], min_cosine: float) -> "StateTolerance":
         routers = [max(layer - target.dense_layers, 0) for layer in layer_ids]
-        return Likeness(layer_ids, np.array(routers) / target.num_layers, min_cosine)
+        return StateTolerance(layer_ids, np.array(routers) / target.num_layers, min_cosine)
 
     @property
     def _floors(self) -> np.ndarray:

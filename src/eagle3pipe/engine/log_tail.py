@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from eagle3pipe.engine.server_log import root_cause, tells_of_a_crash
-from eagle3pipe.errors import StageFailure
+from eagle3pipe.system.errors import StageFailure
 
 log = logging.getLogger("eagle3pipe.engine.server")
 

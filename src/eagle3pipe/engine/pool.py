@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from eagle3pipe.engine.client import Answered, Client, Completion, NoAnswer, Request, RequestFailed, healthy
-from eagle3pipe.errors import StageFailure
+from eagle3pipe.system.errors import StageFailure
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from eagle3pipe.children import Child, Mark
 from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.handover import sweep
 from eagle3pipe.engine.installed import engine_path
@@ -21,14 +20,15 @@ from eagle3pipe.engine.log_tail import relay_log, why_it_died
 from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, registered
 from eagle3pipe.engine.server_log import load_progress, warm_up_step
 from eagle3pipe.engine.stalls import await_answer, watching_engine
-from eagle3pipe.errors import Refusal, StageFailure
-from eagle3pipe.files import atomic, fingerprint, locked
-from eagle3pipe.processes import claimed_port
-from eagle3pipe.progress import track
 from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.system.children import Child, Mark
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.files import atomic, fingerprint, locked
+from eagle3pipe.system.processes import claimed_port
+from eagle3pipe.system.progress import track
+from eagle3pipe.system.units import show_duration
+from eagle3pipe.system.watchdog import SLOW_SECONDS, USUAL_SECONDS, Watch
 from eagle3pipe.target.facts import Target
-from eagle3pipe.units import show_duration
-from eagle3pipe.watchdog import SLOW_SECONDS, USUAL_SECONDS, Watch
 
 log = logging.getLogger(__name__)
 

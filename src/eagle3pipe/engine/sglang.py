@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from eagle3pipe.engine.launch import pasted_command
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings import Settings
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 
 

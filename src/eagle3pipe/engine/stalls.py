@@ -10,10 +10,10 @@ from eagle3pipe.engine.client import RequestFailed, healthy
 from eagle3pipe.engine.log_tail import has_crashed, why_it_died
 from eagle3pipe.engine.pool import EngineLost, EngineStuck
 from eagle3pipe.engine.registry import Resident
-from eagle3pipe.errors import StageFailure, Stalled
-from eagle3pipe.processes import Process
 from eagle3pipe.settings.engine import EngineSettings
-from eagle3pipe.watchdog import SLOW_SECONDS, USUAL_SECONDS, Pace, Watch, describe_suspended, raising
+from eagle3pipe.system.errors import StageFailure, Stalled
+from eagle3pipe.system.processes import Process
+from eagle3pipe.system.watchdog import SLOW_SECONDS, USUAL_SECONDS, Pace, Watch, describe_suspended, raising
 
 log = logging.getLogger(__name__)
 

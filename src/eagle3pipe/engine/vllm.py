@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.children import LOOPBACK
 from eagle3pipe.engine.installed import engine_python, find_vllm
 from eagle3pipe.engine.kv_cache import kv_cache_dtype
 from eagle3pipe.engine.launch import SERVED_NAME, Launch, given_environment, pasted_command
 from eagle3pipe.engine.vllm_args import Options, as_arguments, json_object, overlay, read_number, user_options
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings import Settings
+from eagle3pipe.system.children import LOOPBACK
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 

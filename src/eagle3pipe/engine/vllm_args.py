@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.system.errors import Refusal
 
 Options = dict[str, list[str]]  # each option as vLLM spells it, to its values; none for a switch
 

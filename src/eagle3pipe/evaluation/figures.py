@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from eagle3pipe.drafts.acceptance import drafts_in
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_if_whole, write_json
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_if_whole, write_json
 
 MOST_DRAFT_TOKENS = 7  # that are always replayed
 FEWEST_PROMPTS = 5  # for an interval: one of two equal drafts wins on so many in a row once in 32 times

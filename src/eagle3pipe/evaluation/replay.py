@@ -10,13 +10,13 @@ from typing import Any
 from eagle3pipe.drafts.acceptance import before_loop, depths_of
 from eagle3pipe.drafts.layer_ids import read_layer_ids
 from eagle3pipe.drafts.stored import Draft
-from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.figures import MOST_DRAFT_TOKENS, Replayed
-from eagle3pipe.files import fingerprint
-from eagle3pipe.progress import Progress, track
 from eagle3pipe.samples import supervised_spans
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import fingerprint
+from eagle3pipe.system.progress import Progress, track
 from eagle3pipe.target.facts import Target
 
 

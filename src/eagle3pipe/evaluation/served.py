@@ -18,20 +18,20 @@ from eagle3pipe.engine.registry import Resident, list_engines
 from eagle3pipe.engine.resident import find_engine, release, use_engine
 from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why_it_was_lost
 from eagle3pipe.engine.vllm import Speculation, serving_launch
-from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.evaluation.agreement import BY_ROUNDING, PROBE_TOKENS, Probe, judge, probe_starts
 from eagle3pipe.evaluation.figures import Figures, Replayed, Runs, lead, runs_of
 from eagle3pipe.evaluation.timing import Trial, run_trial
-from eagle3pipe.files import fingerprint, read_if_whole, read_json, write_json
-from eagle3pipe.interrupts import run_async
 from eagle3pipe.samples import Turn
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.split import Split
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.files import fingerprint, read_if_whole, read_json, write_json
+from eagle3pipe.system.interrupts import run_async
+from eagle3pipe.system.watchdog import Watch
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import download_weights
-from eagle3pipe.watchdog import Watch
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from eagle3pipe.drafts.acceptance import before_loop
 from eagle3pipe.engine.client import Answered, Client, Request
-from eagle3pipe.progress import track
-from eagle3pipe.watchdog import Watch
+from eagle3pipe.system.progress import track
+from eagle3pipe.system.watchdog import Watch
 
 _STREAMS = (1, 8, 32)  # those below engine.concurrency are timed as well as that
 _FEWEST_TIMED = 8  # requests

@@ -7,13 +7,13 @@ from eagle3pipe.engine.answer_pool import AnswerPool
 from eagle3pipe.engine.client import Client
 from eagle3pipe.engine.pool import EngineStuck
 from eagle3pipe.engine.stalls import answer_seconds
-from eagle3pipe.errors import StageFailure, Stalled
 from eagle3pipe.extraction.answering import Answering
 from eagle3pipe.extraction.dialogue import NextPrompt
-from eagle3pipe.interrupts import run_async
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.split import Split
-from eagle3pipe.watchdog import Watch, raising
+from eagle3pipe.system.errors import StageFailure, Stalled
+from eagle3pipe.system.interrupts import run_async
+from eagle3pipe.system.watchdog import Watch, raising
 
 
 def have_answers_written(settings: Settings, splits: list[Split], next_prompt: NextPrompt) -> None:

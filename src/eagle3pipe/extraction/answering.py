@@ -10,14 +10,14 @@ from typing import Protocol
 
 from eagle3pipe.engine.client import Answered, Request, RequestFailed
 from eagle3pipe.engine.pool import FAILURES_IN_A_ROW, require_soundness
-from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.dialogue import Dialogue, NextPrompt
 from eagle3pipe.extraction.token_meter import TokenMeter
-from eagle3pipe.progress import Progress, track
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.split import Split
 from eagle3pipe.store.turns import WrittenTurn
 from eagle3pipe.store.unanswered import unanswered, with_own_answers
+from eagle3pipe.system.errors import StageFailure
+from eagle3pipe.system.progress import Progress, track
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from eagle3pipe.engine.client import Completion, Request
 from eagle3pipe.engine.likeness import Comparison
 from eagle3pipe.engine.logits import WIDEST_NUCLEUS
 from eagle3pipe.engine.pool import Pool
-from eagle3pipe.units import counted
+from eagle3pipe.system.units import counted
 
 _ONE_IN = 32
 _BY_CHANCE = 2  # unlikely tokens in one answer that a sound sampler may still choose

@@ -10,7 +10,6 @@ from eagle3pipe.engine.client import Request, RequestFailed
 from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.engine.shortfall import Shortfall
-from eagle3pipe.errors import Refusal
 from eagle3pipe.samples import Tokens, supervised_spans
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
@@ -18,7 +17,8 @@ from eagle3pipe.states import States
 from eagle3pipe.store.answers import Answers
 from eagle3pipe.store.split import Split
 from eagle3pipe.store.unanswered import answer_files
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
 

@@ -15,21 +15,21 @@ from eagle3pipe.engine.appetite import POLL_SECONDS, following, lacks_prefills
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import RequestFailed
 from eagle3pipe.engine.pool import FAILURES_IN_A_ROW, Pool, require_soundness
-from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.extraction.audit import Audit, WrongAnswers, WrongStates, is_audited
 from eagle3pipe.extraction.capture import generate, prefill
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.packer import Packer
 from eagle3pipe.extraction.token_meter import TokenMeter
 from eagle3pipe.extraction.work import Work, disk_bytes, room_for
-from eagle3pipe.progress import Progress, track
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.states import Layout
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import DISTRUSTED, Shard
 from eagle3pipe.store.split import Split
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.progress import Progress, track
+from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class Feed:
         """Only a share of the samples is checked, so a wrong one stands for others that were not seen."""
         for split, packer in self._packers.items():
             for shard in map(split.store.shard, packer.committed):
-                split.store.condemn(shard, DISTRUSTED)
+                split.store.invalidate(shard, DISTRUSTED)
                 split.store.path(shard.name).unlink()  # or `verify` would find it whole
         count, again = sum(len(packer.committed) for packer in self._packers.values()), "prefilled"
         if isinstance(fault, WrongAnswers):

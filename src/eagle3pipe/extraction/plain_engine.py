@@ -10,12 +10,12 @@ from eagle3pipe.engine.stalls import working_with
 from eagle3pipe.extraction.answering import Answering
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.token_meter import TokenMeter
-from eagle3pipe.interrupts import run_async
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.split import Split
+from eagle3pipe.system.interrupts import run_async
+from eagle3pipe.system.watchdog import Watch
 from eagle3pipe.target.facts import Target
-from eagle3pipe.watchdog import Watch
 
 
 def answer_first(settings: Settings, target: Target, splits: list[Split], next_prompt: NextPrompt) -> None:

@@ -14,7 +14,7 @@ from eagle3pipe.engine import canary
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client, Request, healthy
 from eagle3pipe.engine.handover import keep_swept
-from eagle3pipe.engine.likeness import Likeness
+from eagle3pipe.engine.likeness import StateTolerance
 from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.own_servers import taking_turns
 from eagle3pipe.engine.pool import EngineStuck, Pool
@@ -25,16 +25,16 @@ from eagle3pipe.extraction.authorship import verify_answers
 from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.extraction.feed import Feed
 from eagle3pipe.extraction.work import Work
-from eagle3pipe.files import write_json
-from eagle3pipe.interrupts import run_async
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.ledger import READY
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.split import Split
+from eagle3pipe.system.files import write_json
+from eagle3pipe.system.interrupts import run_async
+from eagle3pipe.system.watchdog import Watch
 from eagle3pipe.target.facts import Target
-from eagle3pipe.watchdog import Watch
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ class Engines:
     @cached_property
     def _canary(self) -> canary.Canary:
         layer_ids, min_cosine = self._layout.layer_ids, self._settings.engine.min_cosine
-        return canary.Canary(Head.load(self._target), Likeness.of(self._target, layer_ids, min_cosine))
+        return canary.Canary(Head.load(self._target), StateTolerance.of(self._target, layer_ids, min_cosine))
 
     def _canary_prompts(self) -> list[list[int]]:
         """A kept sample is cut before its answer, so that there is room for the canary's own."""

@@ -6,8 +6,8 @@ for that long. The servers' count of generated tokens tells how far the unfinish
 
 from collections.abc import Callable
 
-from eagle3pipe.progress import Progress
-from eagle3pipe.units import counted
+from eagle3pipe.system.progress import Progress
+from eagle3pipe.system.units import counted
 
 
 class TokenMeter:

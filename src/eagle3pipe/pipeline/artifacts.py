@@ -13,15 +13,12 @@ from typing import Any
 
 from eagle3pipe.data.inputs import evaluation_inputs, prompt_reading_inputs, sample_inputs
 from eagle3pipe.drafts.given import BASELINE, GivenDraft, find_draft, find_warm_start
-from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.extraction.work import Work
-from eagle3pipe.files import fingerprint, read_if_whole
 from eagle3pipe.pipeline.lost_rounds import recover_rounds
 from eagle3pipe.pipeline.rounds import Rounds
-from eagle3pipe.pipeline.schedule import Rules, Schedule
-from eagle3pipe.redaction import hide_in
 from eagle3pipe.samples import Sample
+from eagle3pipe.scheduler import Rules, Schedule
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.inputs import ANSWERS, SHAPE, STEPS, WARM_SHAPE, named_inputs
@@ -33,6 +30,9 @@ from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.split import Sampling, Split
 from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import fingerprint, read_if_whole
+from eagle3pipe.system.redaction import hide_in
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import PARTIAL, discard, has_content, read_if_whole, remove
 from eagle3pipe.pipeline.changes import as_override
 from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTraining, count_answers
 from eagle3pipe.pipeline.ranking import Ranking
@@ -15,7 +13,9 @@ from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.turns import turns_path
-from eagle3pipe.units import counted, show_duration
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import PARTIAL, discard, has_content, read_if_whole, remove
+from eagle3pipe.system.units import counted, show_duration
 
 # Folders that do not describe themselves: the role of the one in use, its stage, and what it holds.
 _PLAIN = {
@@ -25,7 +25,7 @@ _PLAIN = {
 
 
 @dataclass
-class Holding:
+class Artifact:
     path: Path
     what: str
     cost: str  # of making it again
@@ -50,7 +50,7 @@ class Holding:
             turns_path(self.path).unlink(missing_ok=True)
 
 
-def holdings(record: RunRecord) -> list[Holding]:
+def holdings(record: RunRecord) -> list[Artifact]:
     """Every artifact, with what keeps it."""
     stock = Inventory(record)
     found = {each.path: each for each in _survey(stock)}
@@ -67,11 +67,11 @@ def holdings(record: RunRecord) -> list[Holding]:
     return list(found.values())
 
 
-def superseded(record: RunRecord) -> list[Holding]:
+def superseded(record: RunRecord) -> list[Artifact]:
     return [each for each in holdings(record) if each.is_superseded]
 
 
-def note_removal(record: RunRecord, removed: list[Holding]) -> None:
+def note_removal(record: RunRecord, removed: list[Artifact]) -> None:
     """So that `status` and the `draft` link tell of nothing that is gone."""
     names, stages = {each.name for each in removed}, record.stages
     for name, stage in stages.items():
@@ -83,7 +83,7 @@ def note_removal(record: RunRecord, removed: list[Holding]) -> None:
         record.save()
 
 
-def named(found: list[Holding], names: list[str], run_dir: Path) -> list[Holding]:
+def named(found: list[Artifact], names: list[str], run_dir: Path) -> list[Artifact]:
     """By their paths, from the run folder or from here."""
     by_path, chosen = {each.path.resolve(): each for each in found}, {}
     for name in names:
@@ -97,7 +97,7 @@ def named(found: list[Holding], names: list[str], run_dir: Path) -> list[Holding
     return list(chosen.values())
 
 
-def _survey(stock: Inventory) -> Iterator[Holding]:
+def _survey(stock: Inventory) -> Iterator[Artifact]:
     for path in stock.of("answers"):
         count, store = (
             count_answers(path),
@@ -105,7 +105,7 @@ def _survey(stock: Inventory) -> Iterator[Holding]:
         )
         other = _other(store.inputs, stock) if store else ""
         cost = _time(count * stock.seconds_per_sample)
-        yield Holding(
+        yield Artifact(
             path, f"{counted(count, 'answer')}{other}", cost, "generating them again gives other answers"
         )
     yield from (_states(each, stock) for each in stock.stores)
@@ -115,21 +115,21 @@ def _survey(stock: Inventory) -> Iterator[Holding]:
     for kind, (role, stage, what) in _PLAIN.items():
         kept = "" if stock.record.artifact(role) else "nothing has replaced it yet"
         yield from (
-            Holding(path, what, _time(stock.record.stages[stage].seconds), kept) for path in stock.of(kind)
+            Artifact(path, what, _time(stock.record.stages[stage].seconds), kept) for path in stock.of(kind)
         )
     scored = {each.evaluation.folder: each.about["draft"] for each in ranking.scores}
     for path in stock.of("evaluations"):
         kept = f"it is a score of the draft {scored[path]}" if path in scored else ""
         kept = kept or "measuring it again takes a model load" * any(path.glob("trial-*.json"))
-        yield Holding(path, "an evaluation", _time(stock.record.stages["evaluate"].seconds), kept)
+        yield Artifact(path, "an evaluation", _time(stock.record.stages["evaluate"].seconds), kept)
     for path in stock.of("index"):
         if not (stock.root / "shards" / path.stem).exists():
-            yield Holding(path, "an index of shards that are gone", _time(1))
+            yield Artifact(path, "an index of shards that are gone", _time(1))
     for path in sorted(stock.root.glob(f"*/*.old{PARTIAL}")):
-        yield Holding(path, "what is left of a removal that was cut short", "nothing")
+        yield Artifact(path, "what is left of a removal that was cut short", "nothing")
 
 
-def _states(store: StoredStates, stock: Inventory) -> Holding:
+def _states(store: StoredStates, stock: Inventory) -> Artifact:
     kept = "" if stock.was_trained_on(store) else "no training on all of it has finished"
     if (
         store.samples
@@ -145,10 +145,10 @@ def _states(store: StoredStates, stock: Inventory) -> Holding:
             needs.append(path)
     what = f"the states of about {counted(store.samples, 'sample')}{_other(store.inputs, stock)}"
     cost = _time(store.samples * stock.seconds_per_sample, "up to")  # a prefill is faster than generating
-    return Holding(store.folder, what, cost, kept, needs=needs)
+    return Artifact(store.folder, what, cost, kept, needs=needs)
 
 
-def _training(training: StoredTraining, stock: Inventory) -> Holding:
+def _training(training: StoredTraining, stock: Inventory) -> Artifact:
     cursor = training.cursor
     kept = (
         "it is unfinished" if not cursor.finished else "" if training.draft.exists() else "it is not exported"
@@ -157,10 +157,10 @@ def _training(training: StoredTraining, stock: Inventory) -> Holding:
         each.folder for each in stock.stores if each.folder.name in training.stores or not training.stores
     ]
     what = f"a training{_of_training(training, stock)}, at step {cursor.step:,}"
-    return Holding(training.folder, what, _time(training.seconds), kept, needs=needs)
+    return Artifact(training.folder, what, _time(training.seconds), kept, needs=needs)
 
 
-def _draft(path: Path, stock: Inventory, ranking: Ranking) -> Holding:
+def _draft(path: Path, stock: Inventory, ranking: Ranking) -> Artifact:
     """The latest draft keeps all that it was made from, until another one has been exported."""
     sources = [each for each in stock.trainings if each.draft == path]
     latest = (stock.root / "draft").resolve() == path.resolve()
@@ -170,7 +170,7 @@ def _draft(path: Path, stock: Inventory, ranking: Ranking) -> Holding:
     needs = [each.folder for each in sources if latest]
     if (origin := ranking.origins.get(path.name)) and origin.target:  # `export` reads it
         needs.append(stock.root / "target" / origin.target)
-    return Holding(path, what, cost, "it is an exported draft", needs=needs)
+    return Artifact(path, what, cost, "it is an exported draft", needs=needs)
 
 
 def _of_training(training: StoredTraining, stock: Inventory) -> str:

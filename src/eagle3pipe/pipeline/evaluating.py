@@ -12,7 +12,6 @@ from pathlib import Path
 from eagle3pipe.drafts.copies import for_vllm, write_links
 from eagle3pipe.drafts.given import GivenDraft, find_draft
 from eagle3pipe.drafts.stored import Draft, speculation_of
-from eagle3pipe.errors import Damaged, Lacking, Refusal
 from eagle3pipe.evaluation.examples import EXAMPLES, example_of, readable_example
 from eagle3pipe.evaluation.figures import (
     Figures,
@@ -25,7 +24,6 @@ from eagle3pipe.evaluation.figures import (
 from eagle3pipe.evaluation.replay import replay_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.evaluation.speed import speed_of
-from eagle3pipe.files import discard, fingerprint, read_if_whole, write_json
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
 from eagle3pipe.pipeline.optional_baseline import BASELINE_TROUBLES, warn_of_absence
 from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
@@ -37,6 +35,8 @@ from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.split import Split
+from eagle3pipe.system.errors import Damaged, Refusal, UpstreamDamaged
+from eagle3pipe.system.files import discard, fingerprint, read_if_whole, write_json
 from eagle3pipe.training.tracking import log_evaluation
 
 log = logging.getLogger(__name__)
@@ -191,7 +191,7 @@ class Evaluate(Stage):
             )
         except DamagedShard as damaged:
             split.check_shards(thorough=True)
-            raise Lacking(
+            raise UpstreamDamaged(
                 "extract", f"{damaged}.", "Repeat the command: it prefills that shard again."
             ) from damaged
         decode, figures = load_chat(self.settings.model, at.target).decode, summarise(answers, count)

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from eagle3pipe.errors import Explained, StageFailure
 from eagle3pipe.settings import Settings
+from eagle3pipe.system.errors import Explained, StageFailure
 
 log = logging.getLogger(__name__)
 

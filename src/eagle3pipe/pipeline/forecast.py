@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from eagle3pipe.pipeline.schedule import NoRoom, Order, Purpose, Retire, Rules, Schedule, State, Stock, Visit
 from eagle3pipe.preflight.case import Demand, Forecast
+from eagle3pipe.scheduler import NoRoom, Order, Purpose, Retire, Rules, Schedule, State, Stock, Visit
 from eagle3pipe.store.checkpoints import Position
 from eagle3pipe.store.ids import Places
 from eagle3pipe.store.ledger import READY, RETIRED, SEQUENCE, SHARD, Ledger

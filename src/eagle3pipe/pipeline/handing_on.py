@@ -8,21 +8,21 @@ from eagle3pipe.drafts.given import GivenDraft, still_holds
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE
 from eagle3pipe.drafts.window import overreach
 from eagle3pipe.engine.vllm import served_length
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.export_formats import EXPORT_FORMATS, ExportFormat
-from eagle3pipe.pipeline.ranking import Contender, Ranking, lead_of
+from eagle3pipe.pipeline.ranking import RankedDraft, Ranking, lead_of
 from eagle3pipe.pipeline.report.verdict import describe_measurement, served_doubts, too_slow
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json
+from eagle3pipe.system.units import counted
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import read_header
-from eagle3pipe.units import counted
 
 _CARD = "README.md"
 
 
-def hand_on(run_dir: Path, destination: Path, name: str | None, format_name: str) -> list[str]:
+def export_to_folder(run_dir: Path, destination: Path, name: str | None, format_name: str) -> list[str]:
     """Returns what to tell the user."""
     record = RunRecord.load(run_dir)
     ranking, destination = Ranking(record), destination.expanduser().absolute()
@@ -55,7 +55,7 @@ def hand_on(run_dir: Path, destination: Path, name: str | None, format_name: str
     return [*said, f"{'To try it anyway' if slow else 'Serve it'}: {command}"]
 
 
-def _best(ranking: Ranking, run_dir: Path) -> Contender:
+def _best(ranking: Ranking, run_dir: Path) -> RankedDraft:
     if ranking.ranked or len(ranking.contenders) == 1:
         return ranking.contenders[0]
     if not ranking.contenders:
@@ -64,7 +64,7 @@ def _best(ranking: Ranking, run_dir: Path) -> Contender:
     raise Refusal(f"None of the drafts of {run_dir} has been measured.", f"Choose with --draft: {names}.")
 
 
-def _as_measured(chosen: Contender, title: str) -> GivenDraft:
+def _as_measured(chosen: RankedDraft, title: str) -> GivenDraft:
     origin = chosen.origin
     files = origin.files or {WEIGHTS_FILE: []}
     draft = GivenDraft(chosen.path, origin.commit, chosen.name, origin.config, files, title)
@@ -81,7 +81,7 @@ def _as_measured(chosen: Contender, title: str) -> GivenDraft:
     return draft
 
 
-def _card(export: ExportFormat, chosen: Contender, ranking: Ranking, settings: Settings) -> str:
+def _card(export: ExportFormat, chosen: RankedDraft, ranking: Ranking, settings: Settings) -> str:
     origin, draft, target = chosen.origin, export.draft, export.target
     source = "trained with eagle3pipe"
     if origin.source:
@@ -103,7 +103,7 @@ def _card(export: ExportFormat, chosen: Contender, ranking: Ranking, settings: S
     return model_card(target, export.library(), command, facts, warning, scores, export.server)
 
 
-def _scores(chosen: Contender, ranking: Ranking) -> str:
+def _scores(chosen: RankedDraft, ranking: Ranking) -> str:
     """Sources are left out, since their names come from the data."""
     if (score := chosen.score) is None:
         return "\nIt has not been measured.\n"

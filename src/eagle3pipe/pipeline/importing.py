@@ -4,15 +4,15 @@ import logging
 from pathlib import Path
 
 from eagle3pipe.engine.handover import BadStates, read_states
-from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.capture import as_sequence
 from eagle3pipe.extraction.packer import Packer
 from eagle3pipe.extraction.work import Work
-from eagle3pipe.files import size_of
 from eagle3pipe.pipeline.run import Run
-from eagle3pipe.progress import track
 from eagle3pipe.samples import Tokens
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import size_of
+from eagle3pipe.system.progress import track
+from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
 

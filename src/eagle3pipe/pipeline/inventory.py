@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.errors import Damaged, Refusal
-from eagle3pipe.files import read_if_whole
 from eagle3pipe.pipeline.artifacts import draft_folder_of
 from eagle3pipe.pipeline.status import extracted
 from eagle3pipe.store.answers import Answers, answers_path, are_generated
@@ -17,6 +15,8 @@ from eagle3pipe.store.rates import seconds_per_sample
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.rounds import count_published, read_round
 from eagle3pipe.store.shards import Shard, ShardStore, read_about
+from eagle3pipe.system.errors import Damaged, Refusal
+from eagle3pipe.system.files import read_if_whole
 
 
 @dataclass(frozen=True)

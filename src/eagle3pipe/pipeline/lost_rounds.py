@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from eagle3pipe.errors import Damaged, Refusal
 from eagle3pipe.pipeline.rounds import Rounds
-from eagle3pipe.pipeline.schedule import round_after
-from eagle3pipe.progress import track
+from eagle3pipe.scheduler import round_after
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.checkpoints import Position, read_position
 from eagle3pipe.store.ids import Mask, Places
 from eagle3pipe.store.ledger import PENDING, READY
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.rounds import Round, publish_round, round_path
+from eagle3pipe.system.errors import Damaged, Refusal
+from eagle3pipe.system.progress import track
 from eagle3pipe.training.packing import plan_steps
 
 log = logging.getLogger(__name__)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from eagle3pipe.drafts.given import BASELINE, INIT_FROM, RECORD_FILE, GivenDraft, find_draft, find_warm_start
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.artifacts import given_drafts
 from eagle3pipe.pipeline.optional_baseline import can_join
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_if_whole, write_json
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 

@@ -8,9 +8,9 @@ import logging
 from collections.abc import Sequence
 
 from eagle3pipe.drafts.given import BASELINE, find_draft
-from eagle3pipe.errors import Refusal
-from eagle3pipe.hub import HubTrouble
 from eagle3pipe.settings import Settings
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.hub import HubTrouble
 from eagle3pipe.target.resolve import resolve_target
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,6 @@ from typing import Any
 from eagle3pipe.drafts.card import Facts, training_facts
 from eagle3pipe.drafts.given import RECORD_FILE, GivenDraft
 from eagle3pipe.drafts.layer_ids import read_layer_ids
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.pipeline.inventory import StoredTraining
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.inputs import (
@@ -26,6 +24,8 @@ from eagle3pipe.settings.inputs import (
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.trained_length import trained_length
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_if_whole, write_json
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 

@@ -4,24 +4,24 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.evaluating import drafts_to_read
 from eagle3pipe.pipeline.forecast import forecast
-from eagle3pipe.preflight.case import Case, Demand, Forecast, Prepared
+from eagle3pipe.preflight.case import Demand, Forecast, PreflightContext, Prepared
 from eagle3pipe.preflight.check import Check
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.system.errors import Refusal
 
 
-def case_of(at: Artifacts, remaining: Collection[StageName]) -> Case:
+def case_of(at: Artifacts, remaining: Collection[StageName]) -> PreflightContext:
     """For preflight, which knows neither where the artifacts lie nor how rounds are scheduled."""
 
     def foresee_rounds(budget: int, demand: Demand) -> Forecast | None:
         return forecast(replace(at.rules, budget=budget), demand)
 
-    return Case(
+    return PreflightContext(
         at.settings,
         frozenset(remaining) - {"preflight"},
         partial(_prepared, at),

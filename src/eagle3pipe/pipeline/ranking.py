@@ -10,18 +10,18 @@ from typing import Any
 from eagle3pipe.drafts.given import still_holds
 from eagle3pipe.drafts.kinds import kind_reading
 from eagle3pipe.drafts.stored import CONFIG_FILE
-from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.figures import Figures, load_replayed, paired
 from eagle3pipe.evaluation.speed import StepCosts
-from eagle3pipe.files import read_if_whole
-from eagle3pipe.hub import cache_folder
 from eagle3pipe.pipeline.changes import FINETUNE, INIT_FROM, as_override, changed_by_user
 from eagle3pipe.pipeline.inventory import Inventory
 from eagle3pipe.pipeline.origins import DraftOrigin, chosen_settings, origin_of_trained, read_origin
 from eagle3pipe.settings.hardware import HardwareSettings
 from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
 from eagle3pipe.store.record import RunRecord
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_if_whole
+from eagle3pipe.system.hub import cache_folder
+from eagle3pipe.system.units import counted
 
 _NAMED_DIFFERENCES = 3  # in the title of a draft
 _LONGEST_OVERRIDE = 60  # characters; a longer one is named there without its value
@@ -67,7 +67,7 @@ def lead_of(ours: Score, theirs: Score) -> Figures:
 
 
 @dataclass(frozen=True)
-class Contender:
+class RankedDraft:
     name: str
     folder: Path  # that a server is given
     origin: DraftOrigin
@@ -140,7 +140,7 @@ class Ranking:
         )
 
     @cached_property
-    def contenders(self) -> list[Contender]:
+    def contenders(self) -> list[RankedDraft]:
         """The best first.
 
         The baseline wins a tie, being served already. Next come a fine-tune's start, and then a draft that
@@ -154,7 +154,7 @@ class Ranking:
             folder, local = self._folder_of(name, origin), bool(origin.source and not origin.commit)
             gone = local and not still_holds(folder, name, origin.config, origin.files)
             ranked = bool(alike) and (name in just_measured or not gone)
-            found.append(Contender(name, folder, origin, score, ranked, gone))
+            found.append(RankedDraft(name, folder, origin, score, ranked, gone))
         return sorted(
             found,
             key=lambda each: (
@@ -181,10 +181,10 @@ class Ranking:
         return self._record.stages["evaluate"].inputs.get("the start")
 
     @property
-    def ranked(self) -> list[Contender]:
+    def ranked(self) -> list[RankedDraft]:
         return [each for each in self.contenders if each.ranked]
 
-    def named(self, name: str) -> Contender:
+    def named(self, name: str) -> RankedDraft:
         """By its name or the start of that, or by its path."""
         found = [
             each
@@ -200,7 +200,7 @@ class Ranking:
             raise Refusal(f"{name!r} names {what} of {self._root}.", f"Give one of {known}." if known else "")
         return found[0]
 
-    def differing(self, contender: Contender) -> dict[str, Any]:
+    def differing(self, contender: RankedDraft) -> dict[str, Any]:
         """Its settings that are not the same for all drafts that were trained here."""
         trained = [each.settings for each in self.origins.values()]
         return {
@@ -209,7 +209,7 @@ class Ranking:
             if any(other.get(name, value) != value for other in trained)
         }
 
-    def _choices(self, contender: Contender) -> dict[str, Any]:
+    def _choices(self, contender: RankedDraft) -> dict[str, Any]:
         """What the user set differently for it than for another draft. Derived values are left out."""
         own = chosen_settings(contender.origin, self._root)
         changes = [
@@ -218,10 +218,10 @@ class Ranking:
         found = {name: value for each in changes for name, (_, value) in each.items()}
         return {name: value for name, value in found.items() if value or name not in (FINETUNE, INIT_FROM)}
 
-    def overrides(self, contender: Contender) -> str:
+    def overrides(self, contender: RankedDraft) -> str:
         return " ".join(as_override(*each) for each in self._choices(contender).items())
 
-    def title(self, contender: Contender) -> str:
+    def title(self, contender: RankedDraft) -> str:
         """Short enough for a sentence. `overrides` has the whole list."""
         origin = contender.origin
         name = origin.source or f"draft {contender.name}"
@@ -238,7 +238,7 @@ class Ranking:
         more = f" and {hidden} more" if (hidden := len(choices) - _NAMED_DIFFERENCES) > 0 else ""
         return f"{name} ({', '.join(choices[:_NAMED_DIFFERENCES])}{more})" if choices else name
 
-    def marks(self, contender: Contender) -> list[str]:
+    def marks(self, contender: RankedDraft) -> list[str]:
         marks = {
             "best": contender in self.ranked[:1],
             "baseline": contender.name == self.baseline,

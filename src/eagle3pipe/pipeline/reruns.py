@@ -18,8 +18,8 @@ from eagle3pipe.pipeline.changes import (
     describe_changes,
     values_of,
 )
-from eagle3pipe.redaction import hide_in
 from eagle3pipe.store.record import RunRecord
+from eagle3pipe.system.redaction import hide_in
 
 SETTINGS = "settings"  # their key among a stage's inputs in run.json; no id includes it
 

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.extraction.work import Work, room_for
-from eagle3pipe.files import damaged_file, size_of
-from eagle3pipe.pipeline.schedule import NoRoom, Purpose, Retire, Rules, Schedule, State, Stock, Visit
+from eagle3pipe.scheduler import NoRoom, Purpose, Retire, Rules, Schedule, State, Stock, Visit
 from eagle3pipe.store.checkpoints import Position, read_position
 from eagle3pipe.store.ids import Places
 from eagle3pipe.store.rounds import Round, count_published, publish_round, read_round, round_path
 from eagle3pipe.store.split import Split
-from eagle3pipe.units import counted, show_bytes
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import damaged_file, size_of
+from eagle3pipe.system.units import counted, show_bytes
 
 log = logging.getLogger(__name__)
 

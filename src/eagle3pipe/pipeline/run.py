@@ -6,11 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
-from eagle3pipe.errors import CardsTaken, Explained, Lacking, Refusal, Stalled
 from eagle3pipe.extraction.answer_urls import have_answers_written
 from eagle3pipe.extraction.plain_engine import answer_first
-from eagle3pipe.files import read_if_whole, write_json
-from eagle3pipe.hub import HubTrouble, patiently
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.cleaning import superseded
 from eagle3pipe.pipeline.explaining import explaining
@@ -21,19 +18,22 @@ from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.slips import slips
 from eagle3pipe.pipeline.stage import Stage
 from eagle3pipe.pipeline.stages import STAGE_TYPES
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Check
 from eagle3pipe.preflight.pace import answers_first
 from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
 from eagle3pipe.preflight.taken_cards import require_free_cards, waits_for_cards
-from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
 from eagle3pipe.store.answering_progress import noting_answers
 from eagle3pipe.store.rates import timing_servers
 from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord, StageRecord
 from eagle3pipe.store.unanswered import lack_answers
-from eagle3pipe.watchdog import watching_stage
+from eagle3pipe.system.errors import Explained, GpusTaken, Refusal, Stalled, UpstreamDamaged
+from eagle3pipe.system.files import read_if_whole, write_json
+from eagle3pipe.system.hub import HubTrouble, with_retries
+from eagle3pipe.system.redaction import hide_in
+from eagle3pipe.system.watchdog import watching_stage
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Run:
                     f"{setting}={stage} names a stage that `evaluate` does not have.", "Leave it out."
                 )
         self._patience = settings.retries.get("preflight", 0), settings.retry_delay
-        self.settings = settings = patiently(partial(with_drafts, settings, named), *self._patience)
+        self.settings = settings = with_retries(partial(with_drafts, settings, named), *self._patience)
         if not named:
             _warn_of_general_prompts(settings)
         self._unprepared: list[StageName] = []  # the stages that preflight planned from the first rows alone
@@ -108,7 +108,7 @@ class Run:
         if remaining:
             log.info("preflight: checking what %s will need", ", ".join(remaining))
         started = time.monotonic()
-        checks = patiently(partial(self._run_preflight, remaining), *self._patience)
+        checks = with_retries(partial(self._run_preflight, remaining), *self._patience)
         self._unprepared = remaining if "prepare" in remaining else []
         if checks:
             self.entries["preflight"].seconds = time.monotonic() - started
@@ -131,7 +131,7 @@ class Run:
                     self.record.redoing = None
                 self.record.save()
         except BaseException as error:
-            entry.status = "pending" if isinstance(error, CardsTaken) else "failed"
+            entry.status = "pending" if isinstance(error, GpusTaken) else "failed"
             with suppress(OSError):
                 self.record.save()
             raise
@@ -189,7 +189,7 @@ class Run:
         require_free_cards(self._case(remaining))
         if self._put_off and remaining:
             log.info("preflight: the GPUs are free, so it now runs the checks that it put off")
-            self.checks = patiently(
+            self.checks = with_retries(
                 lambda: run_preflight(self._case(remaining), self.checks), *self._patience
             )
             require_passed(self.checks, "The answers are kept, and nothing was loaded.")
@@ -254,7 +254,7 @@ class Run:
             if stage is self._stages["extract"]:
                 self._answer_first()
             stage.work()
-        except Lacking as lacking:
+        except UpstreamDamaged as lacking:
             log.warning("%s So %s runs again.", lacking.cause, lacking.stage)
             self._stages[lacking.stage].work()
             stage.work()
@@ -305,7 +305,7 @@ class Run:
         """Nothing is asked of a new folder's target, so that preflight alone waits for a silent hub."""
         return not (self.record.folder / "target").exists()
 
-    def _case(self, remaining: list[StageName]) -> Case:
+    def _case(self, remaining: list[StageName]) -> PreflightContext:
         # Samples that are yet to be prepared anew must not stay open in the run's own artifacts.
         return case_of(self.artifacts.afresh() if "prepare" in remaining else self.artifacts, remaining)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from eagle3pipe.files import fingerprint
 from eagle3pipe.pipeline.artifacts import Artifacts, training_inputs
 from eagle3pipe.pipeline.changes import (
     CAUSES,
@@ -23,11 +22,12 @@ from eagle3pipe.pipeline.changes import (
 )
 from eagle3pipe.pipeline.inventory import Inventory, StoredStates, StoredTraining, count_answers
 from eagle3pipe.pipeline.reruns import SETTINGS
-from eagle3pipe.redaction import hide_in
 from eagle3pipe.store.answers import are_generated
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.units import counted, show_duration
+from eagle3pipe.system.files import fingerprint
+from eagle3pipe.system.redaction import hide_in
+from eagle3pipe.system.units import counted, show_duration
 
 _COMPARED = (*OF_TARGET, *OF_SAMPLES, *OF_STATES, *OF_WEIGHTS, *CAUSES)
 

@@ -10,11 +10,9 @@ from eagle3pipe.data.inputs import GENERAL_PATH, file_stamps
 from eagle3pipe.drafts.export import export_draft
 from eagle3pipe.drafts.stored import CONFIG_FILE, DRAFT_FILES
 from eagle3pipe.engine.vllm import serve_command
-from eagle3pipe.errors import Refusal, StageFailure
 from eagle3pipe.extraction.authorship import discards_refuted, forget_refuted
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.extraction.work import Work
-from eagle3pipe.files import discard, has_content, link, read_if_whole, size_of, write_json
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, draft_inputs
 from eagle3pipe.pipeline.evaluating import Evaluate
 from eagle3pipe.pipeline.inventory import stored_training
@@ -30,6 +28,8 @@ from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.rounds import count_published
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.files import discard, has_content, link, read_if_whole, size_of, write_json
 from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
 
@@ -195,7 +195,7 @@ class Extract(Stage):
             split.record_set_aside({})
             for shard in split.store.shards():
                 if shard.state == "ready":
-                    split.store.condemn(shard, "redo=extract asked for it")
+                    split.store.invalidate(shard, "redo=extract asked for it")
 
 
 def _extracted(at: Artifacts) -> tuple[int, int]:

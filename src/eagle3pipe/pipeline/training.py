@@ -1,15 +1,15 @@
 """The train stage: run the trainer, and keep it supplied with rounds of shards."""
 
-from eagle3pipe.errors import StageFailure
 from eagle3pipe.extraction.session import Engines
-from eagle3pipe.interrupts import left_when
 from eagle3pipe.pipeline.artifacts import Artifacts, answers_id
 from eagle3pipe.pipeline.rounds import Rounds
-from eagle3pipe.redaction import hide_in
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import Ending, Job
 from eagle3pipe.store.rounds import read_round
 from eagle3pipe.store.token_counts import load_counts, save_counts
+from eagle3pipe.system.errors import StageFailure
+from eagle3pipe.system.interrupts import left_when
+from eagle3pipe.system.redaction import hide_in
 from eagle3pipe.training.launch import TrainerProcess, given_to_ranks, running_trainer
 
 _IDLE_STARTS = 4  # of the trainer in a row without a new checkpoint

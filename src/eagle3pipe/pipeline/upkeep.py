@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from eagle3pipe.data.chat import Chat, load_chat
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_json
-from eagle3pipe.progress import track
 from eagle3pipe.samples import Sample
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.store.answers import Answers
 from eagle3pipe.store.record import RunRecord, hold
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json
+from eagle3pipe.system.progress import track
 from eagle3pipe.target.resolve import stored_target
 
 

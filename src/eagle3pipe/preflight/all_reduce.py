@@ -1,15 +1,15 @@
 """A timed all-reduce among as many ranks as the engine and the training will have, in their environments."""
 
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding, worst
 from eagle3pipe.preflight.children import Reply, failed, gpu_setup, remembered
 from eagle3pipe.preflight.collectives import Collective, all_reduce, fault_of, groups
 from eagle3pipe.preflight.peer_to_peer import choose, describe_choice
 from eagle3pipe.store.peer_to_peer import DISABLE
-from eagle3pipe.units import show_bytes
+from eagle3pipe.system.units import show_bytes
 
 
-def check_all_reduce(case: Case) -> Finding:
+def check_all_reduce(case: PreflightContext) -> Finding:
     case.require_the_machine()
     replies, findings = choose(case), []
     for group in groups(case):
@@ -21,7 +21,7 @@ def check_all_reduce(case: Case) -> Finding:
     return Finding(found.status, f"{found.message} {describe_choice(case)}".strip(), found.fix)
 
 
-def _try(case: Case, group: Collective, known: Reply | None) -> Finding:
+def _try(case: PreflightContext, group: Collective, known: Reply | None) -> Finding:
     """`known` is the group's reply in the peer-to-peer trial, which need not be repeated."""
     if group.torch is None:
         raise CannotRun(f"The interpreter of {group.whose} has no torch.")

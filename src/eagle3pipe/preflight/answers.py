@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 from eagle3pipe.data.chat import load_chat
 from eagle3pipe.engine.answer_server import ServedModel, TokenizerProbe, bears_name, examine
 from eagle3pipe.engine.client import Client, NoAnswer, RequestFailed
-from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.extraction.authorship import refutation
-from eagle3pipe.interrupts import run_async
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding, refused, worst
 from eagle3pipe.store.unanswered import answer_files
+from eagle3pipe.system.errors import Refusal, one_line
+from eagle3pipe.system.interrupts import run_async
 from eagle3pipe.target.facts import Target
 
 _PATIENCE = 60  # seconds for each trial request, which may have to queue behind the user's traffic
@@ -25,7 +25,7 @@ _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 _LATER = "Its answers are verified once the engine is loaded."
 
 
-def check_answer_servers(case: Case) -> Finding:
+def check_answer_servers(case: PreflightContext) -> Finding:
     """Answering waits for a server that is down, but stops at one that is set up wrongly."""
     splits = case.splits
     probe = splits[0].samples.tokenizer_probe if splits else load_chat(case.settings.model, case.target).probe
@@ -48,13 +48,13 @@ def check_answer_servers(case: Case) -> Finding:
     return worst([*findings, Finding("pass", _LATER)])
 
 
-def _has_written(case: Case, urls: list[str]) -> bool:
+def _has_written(case: PreflightContext, urls: list[str]) -> bool:
     """Whether one of these servers has written answers for this run before."""
     writers = [name for split in case.splits for name in split.answers.unverified_servers()]
     return any(name.split()[0] in urls for name in writers)
 
 
-async def _ask(case: Case, url: str, probe: TokenizerProbe) -> Finding | None:
+async def _ask(case: PreflightContext, url: str, probe: TokenizerProbe) -> Finding | None:
     """None if no server listens there."""
     try:
         async with Client(url, os.environ.get("VLLM_API_KEY"), _PATIENCE) as client:
@@ -108,11 +108,11 @@ def _config_of(url: str, model: ServedModel) -> dict[str, object]:
     return {}
 
 
-def refuted(case: Case) -> list[str]:
+def refuted(case: PreflightContext) -> list[str]:
     """The evidence that stored answers are another model's. redo=extract deletes them, so it has none."""
     files = [] if case.settings.redo == "extract" else answer_files(case.splits)
     return [fault for _, answers in files for fault in answers.refuted().values()]
 
 
-def check_stored_answers(case: Case) -> Finding:
+def check_stored_answers(case: PreflightContext) -> Finding:
     return refused(refutation(refuted(case)))

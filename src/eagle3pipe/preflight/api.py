@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from eagle3pipe.errors import Refusal
 from eagle3pipe.preflight.check import CannotRun
 from eagle3pipe.preflight.guards import is_guarded
 from eagle3pipe.preflight.ty_server import Definition, Diagnostic, TyServer, start_ty
+from eagle3pipe.system.errors import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -8,19 +8,19 @@ import re
 from collections.abc import Iterator
 
 from eagle3pipe.engine.installed import INSTALL_FIX, InstalledVllm
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding
 from eagle3pipe.preflight.ty_server import Definition, TyServer, start_ty
 
 _MODELS = "vllm.model_executor.models"
 
 
-def check_eagle3(case: Case) -> Finding:
+def check_eagle3(case: PreflightContext) -> Finding:
     with start_ty({"vllm": case.vllm.source}) as ty:
         return _judge(case, ty)
 
 
-def _judge(case: Case, ty: TyServer) -> Finding:
+def _judge(case: PreflightContext, ty: TyServer) -> Finding:
     vllm, target = case.vllm, case.target
     what = f"vLLM {vllm.version}"
     model = _implementation(vllm, ty, target.architecture)

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from eagle3pipe.errors import one_line
 from eagle3pipe.settings.hardware import HardwareSettings
+from eagle3pipe.system.errors import one_line
 
 Version = tuple[int, int]
 
@@ -15,7 +15,7 @@ _FIELDS = "index,uuid,name,compute_cap,memory.total,memory.free,driver_version"
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     index: str
     uuid: str
     name: str
@@ -26,7 +26,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Machine:
-    cards: list[Card]
+    cards: list[Gpu]
     driver: str = ""
     cuda: Version | None = None  # the newest that the driver supports
     trouble: str = ""  # what nvidia-smi said, if it is there and failed
@@ -52,7 +52,7 @@ def read_machine() -> Machine:
             table.strip().splitlines(), skipinitialspace=True
         ):
             cards.append(
-                Card(index, uuid, name, parse_version(capability) or (0, 0), _mib(memory), _mib(free))
+                Gpu(index, uuid, name, parse_version(capability) or (0, 0), _mib(memory), _mib(free))
             )
     except subprocess.CalledProcessError as error:
         return Machine([], trouble=one_line(f"{error.stdout} {error.stderr}", 200) or str(error))
@@ -71,19 +71,19 @@ def _mib(text: str) -> int | None:
     return int(text) * 2**20 if text.isdigit() else None
 
 
-def described_cards(hardware: HardwareSettings) -> list[Card]:
+def described_cards(hardware: HardwareSettings) -> list[Gpu]:
     """Empty for `hardware=auto`."""
     capability, memory = parse_version(hardware.capability or "") or (0, 0), hardware.gpu_memory
     return [
-        Card(str(index), "", hardware.name, capability, memory, memory) for index in range(hardware.gpus or 0)
+        Gpu(str(index), "", hardware.name, capability, memory, memory) for index in range(hardware.gpus or 0)
     ]
 
 
-def visible(cards: list[Card], devices: str | None) -> list[Card]:
+def visible(cards: list[Gpu], devices: str | None) -> list[Gpu]:
     """As CUDA reads CUDA_VISIBLE_DEVICES: the list ends at the first entry that names no card."""
     if devices is None or devices.startswith("MIG-"):
         return cards
-    found: list[Card] = []
+    found: list[Gpu] = []
     for entry in (entry.strip() for entry in devices.split(",")):
         named = [
             c for c in cards if entry == c.index or (entry.startswith("GPU-") and c.uuid.startswith(entry))

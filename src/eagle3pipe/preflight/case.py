@@ -20,12 +20,9 @@ from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine
 from eagle3pipe.engine.vllm import answering_launch, serving_launch
 from eagle3pipe.engine.vllm_args import user_options
-from eagle3pipe.errors import Refusal
-from eagle3pipe.hub import HubTrouble
 from eagle3pipe.preflight.builds import Torch, own_torch, read_torch
-from eagle3pipe.preflight.cards import Card, Machine, described_cards, read_machine, visible
+from eagle3pipe.preflight.cards import Gpu, Machine, described_cards, read_machine, visible
 from eagle3pipe.preflight.check import CannotRun
-from eagle3pipe.redaction import HIDDEN, hide, hide_in
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import Source
 from eagle3pipe.stage_names import StageName
@@ -33,6 +30,9 @@ from eagle3pipe.states import Layout
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.split import Split
 from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.hub import HubTrouble
+from eagle3pipe.system.redaction import HIDDEN, hide, hide_in
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.training.launch import given_to_ranks, training_environment
@@ -70,7 +70,7 @@ class Forecast:
 
 
 @dataclass(eq=False)
-class Case:
+class PreflightContext:
     settings: Settings
     remaining: frozenset[StageName]
     find_prepared: Callable[[], Prepared | None]
@@ -281,7 +281,7 @@ class Case:
             )
 
     @property
-    def cards(self) -> list[Card]:
+    def cards(self) -> list[Gpu]:
         return described_cards(self.settings.hardware) if self.elsewhere else self.machine.cards
 
     @property
@@ -297,13 +297,13 @@ class Case:
         return {} if self.elsewhere else os.environ
 
     @property
-    def engine_cards(self) -> list[Card]:
+    def engine_cards(self) -> list[Gpu]:
         if not self.needs_engine or self.vllm_on_cpu:
             return []
         return visible(self.cards, self.engine_env.get("CUDA_VISIBLE_DEVICES"))[: self.engine_width]
 
     @property
-    def train_cards(self) -> list[Card]:
+    def train_cards(self) -> list[Gpu]:
         if not self.will("train"):
             return []
         return visible(self.cards, self.train_env.get("CUDA_VISIBLE_DEVICES"))[: self.settings.train.nproc]
@@ -332,7 +332,7 @@ class Case:
         except Refusal:
             return None
 
-    def holders(self, cards: list[Card]) -> list[Resident]:
+    def holders(self, cards: list[Gpu]) -> list[Resident]:
         """Those of our engines that occupy any of these cards."""
         names = [name for card in cards for name in (card.index, card.uuid)]
         return [resident for resident in self.residents if resident.occupies(names)]

@@ -24,15 +24,15 @@ from eagle3pipe.preflight import (
     vllm,
     window,
 )
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding
 
 
 @dataclass(frozen=True)
 class Entry:
     id: str
-    run: Callable[[Case], Finding]
-    needed: Callable[[Case], object]
+    run: Callable[[PreflightContext], Finding]
+    needed: Callable[[PreflightContext], object]
     after: tuple[str, ...] = ()  # earlier checks, whose failure makes this one pointless
     despite: tuple[
         str, ...
@@ -41,43 +41,43 @@ class Entry:
     on_cards: bool = False  # it runs on the GPUs, so not while the user's server answers on them
 
 
-def _always(case: Case) -> bool:
+def _always(case: PreflightContext) -> bool:
     return True
 
 
-def _engine(case: Case) -> bool:
+def _engine(case: PreflightContext) -> bool:
     return case.needs_engine
 
 
-def _vllm(case: Case) -> bool:
+def _vllm(case: PreflightContext) -> bool:
     return case.needs_vllm
 
 
-def _embedded(case: Case) -> bool:
+def _embedded(case: PreflightContext) -> bool:
     return case.extracts_here and case.settings.engine.backend == "transformers"
 
 
-def _trains(case: Case) -> bool:
+def _trains(case: PreflightContext) -> bool:
     return case.will("train")
 
 
-def _reads_drafts(case: Case) -> bool:
+def _reads_drafts(case: PreflightContext) -> bool:
     return case.will("evaluate") and bool(case.find_given() and case.find_unread())
 
 
-def _prepares(case: Case) -> bool:
+def _prepares(case: PreflightContext) -> bool:
     return case.will("prepare")
 
 
-def _computes(case: Case) -> bool:
+def _computes(case: PreflightContext) -> bool:
     return case.needs_engine or case.will("train")
 
 
-def _on_gpus(case: Case) -> bool:
+def _on_gpus(case: PreflightContext) -> bool:
     return bool(case.engine_cards or case.train_cards) or (case.needs_vllm and not case.vllm_on_cpu)
 
 
-def _fills_disk(case: Case) -> bool:
+def _fills_disk(case: PreflightContext) -> bool:
     return case.will("extract", "train")
 
 

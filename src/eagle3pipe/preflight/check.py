@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from eagle3pipe.errors import Explained, Refusal
-from eagle3pipe.hub import HubTrouble
+from eagle3pipe.system.errors import Explained, Refusal
+from eagle3pipe.system.hub import HubTrouble
 
 Status = Literal["pass", "warn", "fail", "skip"]
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import xxhash
 
-from eagle3pipe.children import Child, Mark
-from eagle3pipe.errors import Refusal, one_line
-from eagle3pipe.files import fingerprint, read_json, write_json
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding
-from eagle3pipe.processes import home
+from eagle3pipe.system.children import Child, Mark
+from eagle3pipe.system.errors import Refusal, one_line
+from eagle3pipe.system.files import fingerprint, read_json, write_json
+from eagle3pipe.system.processes import home
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Reply:
         return one_line(" ".join(lines), 600) or f"it exited with status {self.status}"
 
 
-def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) -> Reply:
+def run_probe(case: PreflightContext, command: list[str], *environments: Mapping[str, str]) -> Reply:
     """One process for each environment. Gives the reply of the first to fail, else of the first."""
     deadline = case.probe_deadline()
     with ExitStack() as stack:
@@ -72,11 +72,11 @@ def run_probe(case: Case, command: list[str], *environments: Mapping[str, str]) 
         return Reply(telling.returncode, outputs[telling].read())
 
 
-def failed(case: Case, id: str, reply: Reply, message: str, fix: str) -> Finding:
+def failed(case: PreflightContext, id: str, reply: Reply, message: str, fix: str) -> Finding:
     return Finding("fail", message, f"{fix} The whole output is in {keep_output(case, id, reply)}.")
 
 
-def keep_output(case: Case, id: str, reply: Reply) -> Path:
+def keep_output(case: PreflightContext, id: str, reply: Reply) -> Path:
     """An exception's last line does not always tell the cause."""
     path = case.settings.run_dir / "logs" / f"preflight-{id}.log"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +116,7 @@ def versions(*distributions: str) -> list[str]:
     return [found.version for name in distributions for found in importlib.metadata.distributions(name=name)]
 
 
-def gpu_setup(case: Case, env: Mapping[str, str]) -> list[object]:
+def gpu_setup(case: PreflightContext, env: Mapping[str, str]) -> list[object]:
     """What decides how the GPUs behave. A reboot counts, since IOMMU and ACS are set at boot."""
     prefixes = ("NCCL_", "CUDA_", "GLOO_", "TORCH", "PYTORCH_", "TRITON_", "VLLM_", "LD_", "PYTHONPATH")
     variables = {name: value for name, value in env.items() if name.startswith(prefixes)}
@@ -124,7 +124,7 @@ def gpu_setup(case: Case, env: Mapping[str, str]) -> list[object]:
     return [[card.uuid for card in case.machine.cards], case.machine.driver, boot, variables]
 
 
-def locate(case: Case, python: str, env: Mapping[str, str], modules: list[str]) -> dict[str, Any]:
+def locate(case: PreflightContext, python: str, env: Mapping[str, str], modules: list[str]) -> dict[str, Any]:
     """What probes/locate.py finds in an interpreter. It imports no package, so it is quick."""
     reply = run_probe(case, [python, str(PROBES / "locate.py"), *modules], os.environ | dict(env))
     if reply.status:

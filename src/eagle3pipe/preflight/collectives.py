@@ -6,12 +6,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from eagle3pipe.children import LOOPBACK
 from eagle3pipe.engine.installed import engine_python
 from eagle3pipe.preflight.builds import Torch, own_torch
-from eagle3pipe.preflight.cards import Card
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.cards import Gpu
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.children import PROBES, Reply, run_probe
+from eagle3pipe.system.children import LOOPBACK
 
 _HUNG_SECONDS = 120
 ENGINE, TRAINING = "vLLM", "training"
@@ -24,7 +24,7 @@ class Collective:
     python: str
     torch: Torch | None
     env: dict[str, str]
-    cards: list[Card]
+    cards: list[Gpu]
 
     @property
     def backend(self) -> str:
@@ -35,7 +35,7 @@ class Collective:
         return f"all-reduce among the {self.ranks} ranks of {self.whose} over {self.backend}"
 
 
-def groups(case: Case) -> list[Collective]:
+def groups(case: PreflightContext) -> list[Collective]:
     """Those with more than one rank."""
     settings, found = case.settings, []
     if case.engine_width > 1:
@@ -48,7 +48,7 @@ def groups(case: Case) -> list[Collective]:
     return found
 
 
-def all_reduce(case: Case, group: Collective) -> Reply:
+def all_reduce(case: PreflightContext, group: Collective) -> Reply:
     """Its answer has `bytes` and `seconds` for a `token`, a `batch` and a `gradient`."""
     with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch:
         arguments = [group.backend, str(group.ranks), str(Path(scratch, "meeting")), str(_patience(case))]
@@ -56,9 +56,9 @@ def all_reduce(case: Case, group: Collective) -> Reply:
         return run_probe(case, [group.python, str(PROBES / "all_reduce.py"), *arguments], *environments)
 
 
-def fault_of(case: Case, reply: Reply) -> str:
+def fault_of(case: PreflightContext, reply: Reply) -> str:
     return f"hangs ({_patience(case)} s)" if reply.status == -signal.SIGALRM else f"fails: {reply.cause}"
 
 
-def _patience(case: Case) -> int:
+def _patience(case: PreflightContext) -> int:
     return max(int(min(_HUNG_SECONDS, case.settings.preflight.probe_timeout / 2)), 1)

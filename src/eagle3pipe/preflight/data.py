@@ -13,16 +13,16 @@ from eagle3pipe.data.locations import locate
 from eagle3pipe.data.preview import Preview
 from eagle3pipe.data.sources import read_source
 from eagle3pipe.data.tally import Tally, length_advice, list_reasons, rejection_fix
-from eagle3pipe.errors import Explained, Refusal
-from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
+from eagle3pipe.preflight.case import PREVIEW_ROWS, PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding, Status, refusals, some, worst
 from eagle3pipe.settings.data import Source
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Explained, Refusal
+from eagle3pipe.system.units import counted
 
 _FILES_FIX = "Use the tokenizer files and the template that came with these weights."
 
 
-def check_tokenizer(case: Case) -> Finding:
+def check_tokenizer(case: PreflightContext) -> Finding:
     chat = load_chat(case.settings.model, case.target)
     (text, ids), problems = chat.probe, []
     if _visible(chat.decode(ids)) != _visible(text):
@@ -54,7 +54,7 @@ def _unknown_markers(chat: Chat, text: str) -> list[str]:
     ]
 
 
-def check_data(case: Case) -> Finding:
+def check_data(case: PreflightContext) -> Finding:
     if has_tokenizer(case) and isinstance(case.preparation, Explained):
         raise case.preparation
     if faults := source_faults(case):
@@ -69,14 +69,14 @@ def check_data(case: Case) -> Finding:
 
 
 @lru_cache(maxsize=1)
-def has_tokenizer(case: Case) -> bool:
+def has_tokenizer(case: PreflightContext) -> bool:
     with suppress(CannotRun, Refusal):  # for `model` and `tokenizer` to report
         return bool(load_chat(case.settings.model, case.target))
     return False
 
 
 @lru_cache(maxsize=1)  # the plan asks too, and must not wait for a silent hub again
-def source_faults(case: Case) -> dict[str, list[Finding]]:
+def source_faults(case: PreflightContext) -> dict[str, list[Finding]]:
     """Why sources that are still to be prepared cannot be read, by the setting that names them."""
     data, done = case.settings.data, case.prepared if has_tokenizer(case) else None
     sources = [] if done or not case.reads_data else [(source, "data.path") for source in data.sources]
@@ -100,7 +100,7 @@ def _reach(source: Source, setting: str, read: bool) -> None:
         raise Refusal(f"{setting}={source.path} holds no rows.", "Check that it is the file you meant.")
 
 
-def _judge_prompts(case: Case) -> Finding:
+def _judge_prompts(case: PreflightContext) -> Finding:
     seen = case.preview
     if not seen.samples:
         message = f"evaluate.path gives no prompt in {_first(seen)}; all are rejected:{_reasons(seen.tally)}"
@@ -108,7 +108,7 @@ def _judge_prompts(case: Case) -> Finding:
     return Finding("pass", f"evaluate.path gives {counted(len(seen.samples), 'prompt')} in {_first(seen)}.")
 
 
-def _judge_rows(case: Case) -> Finding:
+def _judge_rows(case: PreflightContext) -> Finding:
     """Rejections mostly only warn: prepare follows at once, judges all rows and lists the rejected ones."""
     seen, data, until = case.preview, case.settings.data, case.settings.until
     if not seen.rows:

@@ -3,8 +3,7 @@
 import shutil
 from dataclasses import replace
 
-from eagle3pipe.files import size_of
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding, Status, worst
 from eagle3pipe.preflight.model import download_bytes, existing_parent
 from eagle3pipe.preflight.model_size import likely_weight_bytes, weight_bytes
@@ -12,12 +11,13 @@ from eagle3pipe.preflight.pace import Outlook
 from eagle3pipe.preflight.plan import show_budget, show_loads
 from eagle3pipe.preflight.speeds import rounded
 from eagle3pipe.preflight.volume import Volume, foresee_rounds, measure_volume
+from eagle3pipe.system.files import size_of
+from eagle3pipe.system.units import counted, show_bytes
 from eagle3pipe.target.weights import weights_folder
 from eagle3pipe.training.sizes import checkpoint_bytes
-from eagle3pipe.units import counted, show_bytes
 
 
-def check_disk(case: Case) -> Finding:
+def check_disk(case: PreflightContext) -> Finding:
     volume, settings = measure_volume(case), case.settings
     budget, folder = settings.shards.disk_budget, existing_parent(settings.run_dir)
     held = size_of(settings.run_dir / "shards")
@@ -53,7 +53,7 @@ def check_disk(case: Case) -> Finding:
     return worst(problems, message)
 
 
-def _make_room(case: Case, volume: Volume, available: float) -> str:
+def _make_room(case: PreflightContext, volume: Volume, available: float) -> str:
     """Suggests a budget only if a run could work within it."""
     budget = rounded(0.9 * available)
     if (ahead := foresee_rounds(case, volume, budget)) is None:
@@ -64,7 +64,7 @@ def _make_room(case: Case, volume: Volume, available: float) -> str:
     return f"Set {show_budget(budget)} ({cost}), lower data.max_samples, or move run.dir."
 
 
-def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
+def _other_bytes(case: PreflightContext, volume: Volume) -> dict[str, float]:
     """What the run writes besides shards, by what the message calls it."""
     settings, target, sizes = case.settings, case.target, dict[str, float]()
     table = 2 * target.vocab_size * target.hidden_size  # the embedding, or the head
@@ -81,7 +81,7 @@ def _other_bytes(case: Case, volume: Volume) -> dict[str, float]:
     return sizes
 
 
-def _small_budget(case: Case, volume: Volume, budget: int) -> list[Finding]:
+def _small_budget(case: PreflightContext, volume: Volume, budget: int) -> list[Finding]:
     if foresee_rounds(case, volume, budget):
         return []
     # It is certain only if a short sample does not fit either, with every answer empty.

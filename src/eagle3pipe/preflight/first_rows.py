@@ -15,13 +15,13 @@ from eagle3pipe.data.convert import first_prompt
 from eagle3pipe.data.rows import BadRow
 from eagle3pipe.data.shapes import Content, Reading, read_row
 from eagle3pipe.data.sources import estimate_rows, interleave, read_source
-from eagle3pipe.errors import Refusal
-from eagle3pipe.hub import HubTrouble
-from eagle3pipe.preflight.case import PREVIEW_ROWS, Case
+from eagle3pipe.preflight.case import PREVIEW_ROWS, PreflightContext
 from eagle3pipe.preflight.check import CannotRun
 from eagle3pipe.preflight.data import has_tokenizer, source_faults
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.data import DataSettings
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.hub import HubTrouble
 
 # For each sequence that a sample makes: the tokens that the data gives, and the most that the target writes.
 Outline = list[tuple[int, int]]
@@ -39,7 +39,7 @@ class Foreseen:
     assumed: str = ""  # if the tokenizer or the data is missing: a sentence on what took its place
 
 
-def foresee_samples(case: Case) -> Foreseen:
+def foresee_samples(case: PreflightContext) -> Foreseen:
     """Those of the data, or of `evaluate.path` where only that is read."""
     if ("data.path" if case.reads_data else "evaluate.path") not in source_faults(case):
         with suppress(Refusal, HubTrouble):  # for `data` to report
@@ -47,12 +47,12 @@ def foresee_samples(case: Case) -> Foreseen:
     return _by_limits(case)
 
 
-def like(case: Case, first: list[Sample], total: int) -> Foreseen:
+def like(case: PreflightContext, first: list[Sample], total: int) -> Foreseen:
     prompts = fmean([*sample.loss_mask, 1].index(1) for sample in first)
     return Foreseen(total, [outline_of(case, sample) for sample in first], prompts)
 
 
-def outline_of(case: Case, sample: Sample) -> Outline:
+def outline_of(case: PreflightContext, sample: Sample) -> Outline:
     data = case.settings.data
     sequences = [(len(sample.input_ids), int(sample.generate))]
     if sample.conversation is not None:
@@ -65,12 +65,12 @@ def _within_limits(data: DataSettings, given: int, answers: int) -> tuple[int, i
     return given, min(answers * data.max_new_tokens, data.max_length - given)
 
 
-def _by_tokens(case: Case) -> Foreseen:
+def _by_tokens(case: PreflightContext) -> Foreseen:
     seen = case.preview
     return like(case, seen.samples, _total(case, seen.rows, len(seen.samples), seen.estimated_rows))
 
 
-def _by_text(case: Case) -> Foreseen:
+def _by_text(case: PreflightContext) -> Foreseen:
     data, prompts = case.settings.data, None if case.reads_data else case.prompts
     readings = [Reading(source, data.responses_of(source) == "keep") for source in data.sources]
     weights, limit = [entry.weight for entry in data.mix], data.max_samples
@@ -114,7 +114,7 @@ def _tokens_in(parts: Sequence[object]) -> int:
     return math.ceil(sum(len(str(part).encode(errors="replace")) for part in parts) / _BYTES_A_TOKEN)
 
 
-def _by_limits(case: Case) -> Foreseen:
+def _by_limits(case: PreflightContext) -> Foreseen:
     data = case.settings.data
     section = "data" if case.reads_data else "evaluate"
     total = data.max_samples if case.reads_data else case.settings.evaluate.max_samples
@@ -128,7 +128,7 @@ def _by_limits(case: Case) -> Foreseen:
     return Foreseen(total, [[outline]], prompt, assumed)
 
 
-def _total(case: Case, rows: int, samples: int, all_rows: int | None) -> int:
+def _total(case: PreflightContext, rows: int, samples: int, all_rows: int | None) -> int:
     """The samples of the whole data, if its first `rows` gave so many `samples`."""
     if not samples:
         raise CannotRun("It needs samples; see `data`.")

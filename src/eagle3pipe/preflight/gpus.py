@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from eagle3pipe.preflight.cards import Card, show_version
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.cards import Gpu, show_version
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding, refused, worst
 from eagle3pipe.store.record import loads_of
+from eagle3pipe.system.units import counted, show_bytes
 from eagle3pipe.target.facts import Target
-from eagle3pipe.units import counted, show_bytes
 
 _BFLOAT16 = (8, 0)
 
 
-def check_gpus(case: Case) -> Finding:
+def check_gpus(case: PreflightContext) -> Finding:
     hardware, machine = case.settings.hardware, case.machine
     problems = [*_too_few(case), *_conflicts(case)]
     if case.elsewhere and case.settings.until not in ("preflight", "prepare", "fetch"):
@@ -32,7 +32,7 @@ def check_gpus(case: Case) -> Finding:
     return worst(problems, f"{_show(used)}{', as described' if case.elsewhere else ''}.")
 
 
-def _show(cards: list[Card]) -> str:
+def _show(cards: list[Gpu]) -> str:
     kinds = [(card.name, card.capability, card.memory) for card in cards]
     parts = [
         f"{kinds.count((name, capability, memory))} x {name} (capability {show_version(capability)}"
@@ -42,7 +42,7 @@ def _show(cards: list[Card]) -> str:
     return ", ".join(parts) or "no GPU"
 
 
-def _too_few(case: Case) -> list[Finding]:
+def _too_few(case: PreflightContext) -> list[Finding]:
     settings, problems = case.settings, []
     if case.needs_vllm and not case.vllm_on_cpu:
         have, need = len(case.engine_cards), case.engine_width
@@ -70,7 +70,7 @@ def _too_few(case: Case) -> list[Finding]:
     return problems
 
 
-def _conflicts(case: Case) -> list[Finding]:
+def _conflicts(case: PreflightContext) -> list[Finding]:
     """Engines of ours that are in the way: one with other settings, or this run's own during training."""
     settings, problems = case.settings, []
     for other in case.holders(case.engine_cards + case.train_cards):

@@ -11,7 +11,7 @@ from pathlib import Path
 from eagle3pipe.engine.installed import engine_path, engine_python
 from eagle3pipe.preflight.builds import Torch, own_torch
 from eagle3pipe.preflight.cards import Version, parse_version, show_version
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.children import locate, remembered, run_probe
 from eagle3pipe.preflight.fat_binaries import Code, chosen_for, read_fat_binaries
@@ -29,7 +29,7 @@ class _Build:
     libraries: list[tuple[Path, Version]]  # each with a capability that it is needed for
 
 
-def _builds(case: Case) -> list[_Build]:
+def _builds(case: PreflightContext) -> list[_Build]:
     """The environments that are to drive GPUs. For a described machine, they are taken to be as here."""
     if case.elsewhere and case.needs_vllm and case.found_vllm is None:
         raise CannotRun("It reads vLLM's files, and there are none here. Run scripts/install-engine first.")
@@ -50,7 +50,7 @@ def _builds(case: Case) -> list[_Build]:
     return found
 
 
-def _vllm_libraries(case: Case, capability: Version) -> list[Path]:
+def _vllm_libraries(case: PreflightContext, capability: Version) -> list[Path]:
     source, target = case.vllm.source, case.resolution
     known = target if isinstance(target, Target) else None
     files = [*source.glob("_C[._]*so"), *source.glob("_moe_C[._]*so")]
@@ -67,13 +67,13 @@ def _stamps(libraries: list[tuple[Path, Version]]) -> list[object]:
     return [[str(file), file.stat().st_size, file.stat().st_mtime_ns, wanted] for file, wanted in libraries]
 
 
-def _needed_libraries(case: Case, builds: list[_Build]) -> list[tuple[Path, Version]]:
+def _needed_libraries(case: PreflightContext, builds: list[_Build]) -> list[tuple[Path, Version]]:
     if case.elsewhere and not all(build.libraries for build in builds):
         raise CannotRun("The builds here are not for GPUs, so they say nothing of that machine's.")
     return list(dict.fromkeys(library for build in builds for library in build.libraries))
 
 
-def check_driver(case: Case) -> Finding:
+def check_driver(case: PreflightContext) -> Finding:
     machine, described = case.machine, parse_version(case.settings.hardware.cuda or "")
     if machine.cuda and not case.elsewhere:
         cuda, driver = machine.cuda, f"Driver {machine.driver}"
@@ -118,7 +118,7 @@ def check_driver(case: Case) -> Finding:
     return worst([finding, *problems])
 
 
-def _needs_marlin(case: Case) -> bool:
+def _needs_marlin(case: PreflightContext) -> bool:
     """Whether the engine's weights are quantized, or may be, in a form that its cards cannot multiply."""
     target = case.resolution
     if not isinstance(target, Target) or case.option("--quantization"):
@@ -135,7 +135,7 @@ def _is_used(code: Code, library: Path, quantized: bool) -> bool:
     return text is None or (bool(text) and (quantized or not _FOR_QUANTIZED_WEIGHTS.search(text)))
 
 
-def check_kernels(case: Case) -> Finding:
+def check_kernels(case: PreflightContext) -> Finding:
     libraries = _needed_libraries(case, _builds(case))
 
     def read() -> Finding:
@@ -158,7 +158,7 @@ def check_kernels(case: Case) -> Finding:
     return remembered("kernels", _stamps(libraries), read, slow=False)
 
 
-def check_compiler(case: Case) -> Finding:
+def check_compiler(case: PreflightContext) -> Finding:
     """Triton builds a small Python extension for its kernels when they are first launched."""
     case.require_the_machine()
     users = {}
@@ -173,7 +173,7 @@ def check_compiler(case: Case) -> Finding:
     return worst(problems, f"A C compiler and Python.h are there for the kernels of {' and '.join(users)}.")
 
 
-def _try_compiler(case: Case, who: str, python: str, env: dict[str, str]) -> Finding | None:
+def _try_compiler(case: PreflightContext, who: str, python: str, env: dict[str, str]) -> Finding | None:
     names = [env["CC"]] if "CC" in env else ["gcc", "clang"]  # in Triton's order
     compiler = next(filter(None, (shutil.which(name, path=env.get("PATH")) for name in names)), None)
     if compiler is None:

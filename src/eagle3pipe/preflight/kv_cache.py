@@ -5,7 +5,7 @@ from pathlib import Path
 from eagle3pipe.engine.installed import INSTALL_FIX
 from eagle3pipe.engine.kv_cache import fp8_kv_settings, kv_cache_dtype
 from eagle3pipe.preflight.cards import show_version
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding, Status
 from eagle3pipe.target.facts import Target
 
@@ -13,7 +13,7 @@ _QUANT_FILE = "hf_quant_config.json"
 NATIVE_FP8 = (8, 9)
 
 
-def check_kv_cache(case: Case) -> Finding:
+def check_kv_cache(case: PreflightContext) -> Finding:
     target = case.target
     lost = _lost_quant_file(target)
     asked = fp8_kv_settings(target)

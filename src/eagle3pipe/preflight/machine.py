@@ -12,14 +12,14 @@ from pathlib import Path
 
 import psutil
 
-from eagle3pipe.children import LOOPBACK
 from eagle3pipe.engine.client import Client, RequestFailed
-from eagle3pipe.errors import one_line
-from eagle3pipe.interrupts import run_async
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding, worst
 from eagle3pipe.preflight.model import existing_parent
-from eagle3pipe.units import show_bytes
+from eagle3pipe.system.children import LOOPBACK
+from eagle3pipe.system.errors import one_line
+from eagle3pipe.system.interrupts import run_async
+from eagle3pipe.system.units import show_bytes
 
 # Each variable, the values that do harm, and the harm.
 _SLOW = [
@@ -35,7 +35,7 @@ _SLOW = [
 _OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
-def check_environment(case: Case) -> Finding:
+def check_environment(case: PreflightContext) -> Finding:
     problems = []
     for env in [case.engine_env] * case.needs_engine + [case.train_env] * case.will("train"):
         for name, value, harm in _SLOW:
@@ -67,7 +67,7 @@ def _unknown_interfaces(env: dict[str, str]) -> list[Finding]:
     return problems
 
 
-def _harms_vllm(case: Case) -> list[Finding]:
+def _harms_vllm(case: PreflightContext) -> list[Finding]:
     settings, problems = case.settings, []
     allocator = "expandable_segments:True"
     if allocator in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""):
@@ -87,7 +87,7 @@ def _harms_vllm(case: Case) -> list[Finding]:
     return problems
 
 
-def check_ports(case: Case) -> Finding:
+def check_ports(case: PreflightContext) -> Finding:
     case.require_the_machine()
     wanted = [("The loopback address", "127.0.0.1", "0", "Bring the loopback interface up.")]
     train = case.settings.train
@@ -118,7 +118,7 @@ def _held_by_this_run(port: int, run_dir: Path) -> bool:
     return False
 
 
-def check_handover(case: Case) -> Finding:
+def check_handover(case: PreflightContext) -> Finding:
     case.require_the_machine()
     engine, length = case.settings.engine, case.settings.data.max_length
     folder = existing_parent(case.launch.handover or Path())
@@ -145,7 +145,7 @@ def check_handover(case: Case) -> Finding:
     return Finding("pass", f"{message} Locks work.")
 
 
-def check_servers(case: Case) -> Finding:
+def check_servers(case: PreflightContext) -> Finding:
     async def ask_all() -> list[Finding]:
         length = case.settings.data.max_length
         return await asyncio.gather(*(_ask_server(url, length) for url in case.settings.engine.urls))

@@ -3,13 +3,13 @@
 import psutil
 
 from eagle3pipe.engine.vllm_args import read_number
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.model_size import likely_weight_bytes, weight_bytes
 from eagle3pipe.preflight.taken_cards import vllm_share, waits_for_cards, with_less_free
 from eagle3pipe.states import Layout
+from eagle3pipe.system.units import counted, show_bytes
 from eagle3pipe.target.facts import Target
-from eagle3pipe.units import counted, show_bytes
 
 # For activations, CUDA graphs and communication buffers. The share fits reports of Kimi-K2.5 on SM120.
 _LEAST_WORKING_MEMORY, _WORKING_SHARE = 3e9, 0.05
@@ -36,7 +36,7 @@ def _cache_bytes_per_token(target: Target, width: int, captured: Layout | None) 
     return int(2 * values * target.num_layers + (captured.bytes_per_token if captured else 0))
 
 
-def cache_tokens(case: Case, states: bool) -> float | None:
+def cache_tokens(case: PreflightContext, states: bool) -> float | None:
     """The tokens that our vLLM's cache holds, with their captured states or without. None if unknown."""
     memories = [card.memory or 0 for card in case.engine_cards]
     if not (case.needs_vllm and memories and all(memories)):
@@ -48,7 +48,7 @@ def cache_tokens(case: Case, states: bool) -> float | None:
     return cache / _cache_bytes_per_token(case.target, width, case.captured if states else None)
 
 
-def _held(case: Case, weights: int) -> float:
+def _held(case: PreflightContext, weights: int) -> float:
     """The bytes of the weights that each GPU holds."""
     stages = read_number(case.option("--pipeline-parallel-size"), 1)
     offloaded = read_number(case.option("--cpu-offload-gb"), 0) * 2**30
@@ -61,7 +61,7 @@ def _working(memory: float) -> float:
     return max(_LEAST_WORKING_MEMORY, _WORKING_SHARE * memory)
 
 
-def check_memory(case: Case) -> Finding:
+def check_memory(case: PreflightContext) -> Finding:
     problems = []
     for card in [] if waits_for_cards(case) else with_less_free(case, case.train_cards):
         message = f"Other processes leave {show_bytes(card.free or 0)} of GPU {card.index} to training."
@@ -79,7 +79,7 @@ def check_memory(case: Case) -> Finding:
     return worst([*problems, finding])
 
 
-def _one_device_memory(case: Case, weights: int) -> Finding:
+def _one_device_memory(case: PreflightContext, weights: int) -> Finding:
     if case.engine_cards:
         card = case.engine_cards[0]
         will_be_free = case.holders([card]) or waits_for_cards(case)
@@ -94,7 +94,7 @@ def _one_device_memory(case: Case, weights: int) -> Finding:
     return Finding("pass", message)
 
 
-def _vllm_memory(case: Case, weights: int) -> Finding:
+def _vllm_memory(case: PreflightContext, weights: int) -> Finding:
     cards, width = case.engine_cards, case.settings.engine.tensor_parallel_size
     if len(cards) < case.engine_width:
         raise CannotRun("It needs the engine's GPUs; see `gpus`.")

@@ -3,11 +3,12 @@
 import shutil
 from pathlib import Path
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.hub import remove_broken_downloads
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding, refusals, some, worst
 from eagle3pipe.preflight.model_size import weight_bytes
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.hub import remove_broken_downloads
+from eagle3pipe.system.units import counted, show_bytes
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import (
     check_tensor,
@@ -17,7 +18,6 @@ from eagle3pipe.target.weights import (
     weights_folder,
     weights_to_download,
 )
-from eagle3pipe.units import counted, show_bytes
 
 _DIMENSIONS = (
     "hidden_size",
@@ -28,7 +28,7 @@ _DIMENSIONS = (
 )
 
 
-def check_model(case: Case) -> Finding:
+def check_model(case: PreflightContext) -> Finding:
     if not isinstance(case.resolution, Target):
         raise case.resolution
     target = case.target
@@ -42,7 +42,7 @@ def check_model(case: Case) -> Finding:
     )
 
 
-def download_bytes(case: Case) -> int | None:
+def download_bytes(case: PreflightContext) -> int | None:
     """What is still to be downloaded. With `engine.urls`, only the files of the three tensors are."""
     target = case.target
     whole = case.needs_engine or not case.settings.engine.urls
@@ -57,7 +57,7 @@ def existing_parent(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
-def check_weights(case: Case) -> Finding:
+def check_weights(case: PreflightContext) -> Finding:
     target, folder = case.target, weights_folder(case.target)
     if target.local and not folder.is_dir():
         if case.attached and not case.will("fetch"):
@@ -113,7 +113,7 @@ def _fault(path: Path, tensors: dict[str, str]) -> str | None:
     return lacking and f"{path} lacks {lacking}, which the index places there"
 
 
-def check_tensors(case: Case) -> Finding:
+def check_tensors(case: PreflightContext) -> Finding:
     target, problems = case.target, []
     try:
         weight_map(target)
@@ -130,13 +130,13 @@ def check_tensors(case: Case) -> Finding:
     return worst(problems, f"Embedding, head and norm are {names[0]}, {names[1]} and {names[2]}.")
 
 
-def check_layers(case: Case) -> Finding:
+def check_layers(case: PreflightContext) -> Finding:
     layout = case.target.layout(case.settings.model.layer_ids)
     reads = f"The draft reads the inputs of layers {layout.draft_layers}"
     return Finding("pass", f"{reads} and learns from the output, {layout.last_layer}.")
 
 
-def check_length(case: Case) -> Finding:
+def check_length(case: PreflightContext) -> Finding:
     length, most = case.settings.data.max_length, case.target.max_positions
     if length > most:
         message = f"data.max_length={length} is beyond the model's context of {most} tokens."
@@ -144,7 +144,7 @@ def check_length(case: Case) -> Finding:
     return Finding("pass", f"data.max_length={length} is within the model's context of {most} tokens.")
 
 
-def check_tensor_parallel(case: Case) -> Finding:
+def check_tensor_parallel(case: PreflightContext) -> Finding:
     size, heads = case.settings.engine.tensor_parallel_size, case.target.num_heads
     kv_heads = case.target.text_config.get("num_key_value_heads") or heads
 

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target, read_model_json
 from eagle3pipe.target.weights import INDEX_FILE, weight_map
 

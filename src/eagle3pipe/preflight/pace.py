@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
-from eagle3pipe.preflight.case import Case, Forecast
+from eagle3pipe.preflight.case import Forecast, PreflightContext
 from eagle3pipe.preflight.speeds import ServerSpeeds, Way, load_seconds, server_speeds, training_speed
 from eagle3pipe.preflight.training import has_begun
 from eagle3pipe.preflight.volume import Part, Volume, foresee_rounds, measure_volume
@@ -36,7 +36,7 @@ class Times:
         return self.total - self.generation * (self.way == "answer_urls")
 
 
-def answers_first(case: Case) -> bool:
+def answers_first(case: PreflightContext) -> bool:
     """Whether a plain vLLM of ours writes the missing answers, so that the engine then only prefills."""
     return Outlook(case).way == "plain"
 
@@ -44,7 +44,7 @@ def answers_first(case: Case) -> bool:
 class Outlook:
     """The rounds, model loads and times that the remaining work comes to."""
 
-    def __init__(self, case: Case, volume: Volume | None = None) -> None:
+    def __init__(self, case: PreflightContext, volume: Volume | None = None) -> None:
         self.case, self.volume = case, volume or measure_volume(case)
         settings, volume = case.settings, self.volume
         budget = settings.shards.disk_budget
@@ -143,14 +143,14 @@ def _to_write(part: Part) -> float:
     return part.new * part.written * (1 - part.reused)
 
 
-def _trained_tokens(case: Case, training: Part) -> float:
+def _trained_tokens(case: PreflightContext, training: Part) -> float:
     train = case.settings.train
     return min(
         training.tokens(training.samples) * train.epochs, (train.max_steps or math.inf) * train.batch_tokens
     )
 
 
-def _share_needed(case: Case, volume: Volume) -> float:
+def _share_needed(case: PreflightContext, volume: Volume) -> float:
     """The share of the samples that is extracted: under a budget, train.max_steps may end the run early."""
     budget, training = case.settings.shards.disk_budget, volume.training
     if budget is None or not training.samples:

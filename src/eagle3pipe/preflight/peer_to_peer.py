@@ -7,22 +7,22 @@ from dataclasses import replace
 
 import psutil
 
-from eagle3pipe.errors import Explained
-from eagle3pipe.files import fingerprint
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.children import Reply, gpu_setup, keep_output
 from eagle3pipe.preflight.collectives import ENGINE, Collective, all_reduce, fault_of, groups
 from eagle3pipe.preflight.taken_cards import with_less_free
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.store.peer_to_peer import OFF, ON, PeerChoice, deciding, is_open
-from eagle3pipe.units import show_bytes
+from eagle3pipe.system.errors import Explained
+from eagle3pipe.system.files import fingerprint
+from eagle3pipe.system.units import show_bytes
 
 log = logging.getLogger(__name__)
 
 _SLOWER = 1.25  # peer-to-peer is turned off if it takes this many times as long as host memory
 
 
-def take_given_choice(case: Case) -> None:
+def take_given_choice(case: PreflightContext) -> None:
     """Stores the choice that the shell or a resident engine has already made, in place of a trial.
 
     It comes before all checks, since the choice is part of the fingerprint by which we know our engine.
@@ -38,7 +38,7 @@ def take_given_choice(case: Case) -> None:
             PeerChoice(env, "Your shell set it so.").save(folder)
 
 
-def choose(case: Case) -> dict[str, Reply]:
+def choose(case: PreflightContext) -> dict[str, Reply]:
     """Tries both ways, if that is due and possible. Returns each group's reply for the chosen way."""
     users, folder = _users(case), case.settings.run_dir
     cards = [card for group in users for card in group.cards]
@@ -76,7 +76,7 @@ def choose(case: Case) -> dict[str, Reply]:
     return direct if choice.env == ON else hosted
 
 
-def describe_choice(case: Case) -> str:
+def describe_choice(case: PreflightContext) -> str:
     if not _users(case):
         return ""
     if (choice := PeerChoice.of(case.settings.run_dir)) is None:
@@ -86,7 +86,7 @@ def describe_choice(case: Case) -> str:
     return f"Peer-to-peer {how}. {choice.reason}"
 
 
-def _users(case: Case) -> list[Collective]:
+def _users(case: PreflightContext) -> list[Collective]:
     """The groups that will follow the choice, in this command or in a later one on the same folder."""
     settings = case.settings
     if not is_open(settings.hardware.env) or case.elsewhere:
@@ -103,7 +103,7 @@ def _users(case: Case) -> list[Collective]:
     ]
 
 
-def _trial(case: Case, users: list[Collective], env: dict[str, str]) -> dict[str, Reply]:
+def _trial(case: PreflightContext, users: list[Collective], env: dict[str, str]) -> dict[str, Reply]:
     """An all-reduce in each group with these variables, up to the first group that fails."""
     replies = {}
     for group in users:
@@ -114,7 +114,7 @@ def _trial(case: Case, users: list[Collective], env: dict[str, str]) -> dict[str
     return replies
 
 
-def _fault(case: Case, users: list[Collective], replies: dict[str, Reply]) -> str | None:
+def _fault(case: PreflightContext, users: list[Collective], replies: dict[str, Reply]) -> str | None:
     for group, reply in zip(users, replies.values(), strict=False):
         if reply.status:
             return f"an {group.title} {fault_of(case, reply)}"

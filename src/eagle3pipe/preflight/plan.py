@@ -3,7 +3,7 @@
 import math
 
 from eagle3pipe.evaluation.figures import FEWEST_PROMPTS
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding
 from eagle3pipe.preflight.model_size import likely_weight_bytes, weight_bytes
 from eagle3pipe.preflight.pace import Outlook, Times
@@ -11,13 +11,13 @@ from eagle3pipe.preflight.speeds import ServerSpeeds, Speed, load_seconds, round
 from eagle3pipe.preflight.steps import foresee_steps
 from eagle3pipe.preflight.training import has_begun
 from eagle3pipe.preflight.volume import Part, foresee_rounds
-from eagle3pipe.units import counted, show_bytes, show_duration
+from eagle3pipe.system.units import counted, show_bytes, show_duration
 
 _DAY = 86_400
 _HEADROOM = 1.02  # of a budget over its shards, since the scheduler keeps 1% free
 
 
-def check_plan(case: Case) -> Finding:
+def check_plan(case: PreflightContext) -> Finding:
     outlook, settings = Outlook(case), case.settings
     training, trains, way = outlook.volume.training, outlook.trains, outlook.way
     lines = [*_assumptions(outlook), *_samples(outlook), *_loads(outlook)]
@@ -77,7 +77,7 @@ def _describe(part: Part, noun: str) -> str:
     return line
 
 
-def _of_another_dtype(case: Case) -> list[str]:
+def _of_another_dtype(case: PreflightContext) -> list[str]:
     split, dtype = case.prepared and case.prepared.training, case.settings.shards.dtype
     shards = split.store.some_shards() if split and case.settings.redo != "extract" else []
     if other := next((each.dtype for each in shards if each.state == "ready" and each.dtype != dtype), None):
@@ -115,7 +115,7 @@ def show_budget(budget: float) -> str:
     return f"shards.disk_budget={show_bytes(budget).replace(' ', '').replace('.0', '')}"
 
 
-def show_loads(case: Case, loads: int) -> str:
+def show_loads(case: PreflightContext, loads: int) -> str:
     each = " each" if loads > 1 else ""
     return f"{counted(loads, 'model load')} of about {show_duration(load_seconds(case))}{each}"
 

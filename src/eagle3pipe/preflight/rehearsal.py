@@ -19,28 +19,28 @@ from eagle3pipe.engine import canary
 from eagle3pipe.engine.client import Client, Request, RequestFailed, healthy
 from eagle3pipe.engine.handover import BadValues
 from eagle3pipe.engine.installed import engine_python
-from eagle3pipe.engine.likeness import Likeness
+from eagle3pipe.engine.likeness import StateTolerance
 from eagle3pipe.engine.log_tail import why_it_died
 from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.own_servers import taking_turns
 from eagle3pipe.engine.pool import EngineLost
 from eagle3pipe.engine.registry import Resident, registered
-from eagle3pipe.errors import Explained, Refusal, StageFailure
-from eagle3pipe.files import PARTIAL, remove
-from eagle3pipe.interrupts import run_async
 from eagle3pipe.preflight.builds import own_torch
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding
 from eagle3pipe.preflight.children import Reply, failed, gpu_setup, locate, remembered, source_digest
 from eagle3pipe.preflight.pace import answers_first
 from eagle3pipe.preflight.training import draft_inputs, has_begun
 from eagle3pipe.settings import Settings
 from eagle3pipe.states import DRAFT_LAYERS
+from eagle3pipe.system.errors import Explained, Refusal, StageFailure
+from eagle3pipe.system.files import PARTIAL, remove
+from eagle3pipe.system.interrupts import run_async
+from eagle3pipe.system.units import counted, show_bytes, show_duration
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.training import rehearsal as trainer
 from eagle3pipe.training.launch import TrainerProcess, abandon_training
-from eagle3pipe.units import counted, show_bytes, show_duration
 
 SCRATCH = f"rehearsal{PARTIAL}"  # in the run folder
 # Enough for the captured layers, and to get past the dense ones that precede the experts.
@@ -59,7 +59,7 @@ def clear_rehearsal(run_dir: Path) -> None:
 
 
 @contextmanager
-def _scratch(case: Case) -> Iterator[Path]:
+def _scratch(case: PreflightContext) -> Iterator[Path]:
     """A folder on the disk that the real checkpoints will go to."""
     try:
         (case.settings.run_dir / SCRATCH).mkdir()
@@ -68,7 +68,7 @@ def _scratch(case: Case) -> Iterator[Path]:
         clear_rehearsal(case.settings.run_dir)
 
 
-def check_train_step(case: Case) -> Finding:
+def check_train_step(case: PreflightContext) -> Finding:
     case.require_the_machine()
     settings, cards, torch = case.settings, case.train_cards, own_torch()
     on_gpus = bool(cards and torch and torch.cuda)
@@ -102,14 +102,14 @@ def check_train_step(case: Case) -> Finding:
     return remembered("train_step", inputs, step)
 
 
-def _wait(case: Case, ranks: TrainerProcess) -> str:
+def _wait(case: PreflightContext, ranks: TrainerProcess) -> str:
     deadline = case.probe_deadline()
     while (reply := ranks.wait(0)) is None:
         case.pause(deadline)
     return reply
 
 
-def check_rehearsal(case: Case) -> Finding:
+def check_rehearsal(case: PreflightContext) -> Finding:
     case.require_the_machine()
     settings = case.settings
     if settings.engine.backend != "vllm":
@@ -199,7 +199,7 @@ async def _make_requests(resident: Resident, settings: Settings, target: Target)
     prompts = [longest[: 4 + number % 60] for number in range(settings.engine.fixed_concurrency)]
     head = Head(torch.ones(width), torch.ones(width).expand(target.vocab_size, width), target.norm_eps)
     layout = target.layout(settings.model.layer_ids)
-    likeness = Likeness.of(target, layout.layer_ids, settings.engine.min_cosine)
+    likeness = StateTolerance.of(target, layout.layer_ids, settings.engine.min_cosine)
     async with (
         Client(resident.url, resident.key, settings.engine.request_timeout, layout) as client,
         asyncio.timeout(settings.preflight.probe_timeout),

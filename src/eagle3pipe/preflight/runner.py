@@ -7,15 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import asdict, dataclass
 
-from eagle3pipe.errors import Explained
-from eagle3pipe.files import write_json
-from eagle3pipe.hub import HubTrouble
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.catalogue import CATALOGUE, Entry
 from eagle3pipe.preflight.check import CannotRun, Check, Finding, refused, worst
 from eagle3pipe.preflight.peer_to_peer import take_given_choice
 from eagle3pipe.preflight.rehearsal import clear_rehearsal
 from eagle3pipe.preflight.taken_cards import PUT_OFF, waits_for_cards
+from eagle3pipe.system.errors import Explained
+from eagle3pipe.system.files import write_json
+from eagle3pipe.system.hub import HubTrouble
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class _Result:
     blocker: str | None = None  # the failed check that also stops those after this one
 
 
-def run_preflight(case: Case, earlier: Sequence[Check] = ()) -> list[Check]:
+def run_preflight(case: PreflightContext, earlier: Sequence[Check] = ()) -> list[Check]:
     """Runs the checks and stores their report, which also keeps those `earlier` rows that are not run again.
 
     With no stage remaining, the stored report is left alone. A failed check is a row and not an exception,
@@ -48,13 +48,13 @@ def run_preflight(case: Case, earlier: Sequence[Check] = ()) -> list[Check]:
     return checks
 
 
-def check_prepared(case: Case, checks: list[Check]) -> list[Check]:
+def check_prepared(case: PreflightContext, checks: list[Check]) -> list[Check]:
     """The report again, with plan and disk from the prepared samples in place of the first rows."""
     results = {entry.id: _run(entry, case, {}) for entry in CATALOGUE if entry.id in FROM_SAMPLES}
     return _report(case, {name: result.finding for name, result in results.items() if result}, checks)
 
 
-def _report(case: Case, findings: dict[str, Finding], earlier: Sequence[Check]) -> list[Check]:
+def _report(case: PreflightContext, findings: dict[str, Finding], earlier: Sequence[Check]) -> list[Check]:
     rows = {check.id: check for check in earlier} | {
         name: Check(name, finding.status, case.public(finding.message), case.public(finding.fix))
         for name, finding in findings.items()
@@ -63,7 +63,7 @@ def _report(case: Case, findings: dict[str, Finding], earlier: Sequence[Check]) 
     return list(rows.values())
 
 
-def _run_all(case: Case) -> dict[str, Finding]:
+def _run_all(case: PreflightContext) -> dict[str, Finding]:
     """Only slow checks get a thread. The others import libraries, which is not safe from several threads."""
     results: dict[str, Future[_Result | None]] = {}
     with ThreadPoolExecutor(len(CATALOGUE)) as pool:
@@ -80,7 +80,9 @@ def _run_all(case: Case) -> dict[str, Finding]:
             case.interrupted.set()
 
 
-def _run(entry: Entry, case: Case, earlier: Mapping[str, Future[_Result | None]]) -> _Result | None:
+def _run(
+    entry: Entry, case: PreflightContext, earlier: Mapping[str, Future[_Result | None]]
+) -> _Result | None:
     try:
         if not entry.needed(case):
             return None

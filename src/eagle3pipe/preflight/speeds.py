@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from eagle3pipe.cores import usable_cores
 from eagle3pipe.engine.vllm_args import read_number
-from eagle3pipe.files import read_if_whole
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.memory import cache_tokens
 from eagle3pipe.preflight.model_size import active_parameters, likely_weight_bytes
 from eagle3pipe.preflight.volume import Part
 from eagle3pipe.store.metrics import latest_rate
 from eagle3pipe.store.rates import Activity, Timing, measured_timings
+from eagle3pipe.system.cores import usable_cores
+from eagle3pipe.system.files import read_if_whole
 
 # Who writes the answers: the engine as it captures, a plain vLLM of ours before it, or the user's servers.
 Way = Literal["one_pass", "plain", "answer_urls"]
@@ -25,7 +25,7 @@ _STEP_TOKENS, _STREAM_TOKENS = (
     1.8,
 )  # a decoding step of n streams takes as long as prefilling 217 + 1.8 n
 _EXTRACTION_STEP = (
-    1.45  # the engine's decoding step against a plain server's; scripts/benchmark_extraction.py
+    1.45  # the engine's decoding step against a plain server's; scripts/benchmarks/extraction.py
 )
 _TRAINING_FLOPS_OF_A_GPU = 150e12
 _START_SECONDS = 30
@@ -57,7 +57,7 @@ class ServerSpeeds:
     decode: dict[Way, Speed]
 
 
-def server_speeds(case: Case, answered: Part, way: Way) -> ServerSpeeds:
+def server_speeds(case: PreflightContext, answered: Part, way: Way) -> ServerSpeeds:
     """The rates for samples like `answered`. `preflight.decode_rate` is taken to be that of `way`.
 
     A rate that has not been measured keeps its guessed ratio to one that has.
@@ -95,13 +95,13 @@ def _measured_decoding(timing: Timing, prefill: float, share: float) -> Speed | 
     return Speed(timing.written / generating, True) if tells else None
 
 
-def load_seconds(case: Case) -> float:
+def load_seconds(case: PreflightContext) -> float:
     if timing := measured_timings(case.settings).get("load"):
         return timing.seconds
     return _START_SECONDS + likely_weight_bytes(case.target) / _LOAD_BYTES_A_SECOND
 
 
-def training_speed(case: Case) -> Speed:
+def training_speed(case: PreflightContext) -> Speed:
     """As measured by the latest training of the same draft with the same steps, such as a pilot run."""
     settings, train = case.settings, case.settings.train
     ours = _deciding_speed(settings.model_dump(mode="json"))
@@ -135,17 +135,17 @@ def _flops(gpus: int, each: float) -> float:
     return gpus * each or usable_cores() * _FLOPS_OF_A_CORE
 
 
-def _engine_gpus(case: Case) -> int:
+def _engine_gpus(case: PreflightContext) -> int:
     engine = case.settings.engine
     return len(engine.urls) * engine.tensor_parallel_size or len(case.engine_cards)
 
 
-def _guess_prefill(case: Case) -> float:
+def _guess_prefill(case: PreflightContext) -> float:
     flops = _flops(_engine_gpus(case), _PREFILL_FLOPS_OF_A_GPU)
     return rounded(min(flops / (2 * active_parameters(case.target)), _FASTEST_PREFILL))
 
 
-def _decode_shares(case: Case, answered: Part) -> dict[Way, float]:
+def _decode_shares(case: PreflightContext, answered: Part) -> dict[Way, float]:
     """Each way's rate of generation, as a share of the engine's rate of prefill."""
     engine = case.settings.engine
     if not _engine_gpus(case):

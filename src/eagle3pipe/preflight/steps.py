@@ -9,8 +9,8 @@ from statistics import fmean
 from eagle3pipe.preflight.check import Finding
 from eagle3pipe.preflight.volume import Part
 from eagle3pipe.settings.train import TrainSettings
+from eagle3pipe.system.units import counted
 from eagle3pipe.training.packing import BATCH_TOLERANCE, StepSizes
-from eagle3pipe.units import counted
 
 _LEAST_LOAD = 0.85  # the share of a step's time in which the ranks should be busy
 _FEW_STEPS = 200

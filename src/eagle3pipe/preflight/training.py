@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from eagle3pipe.drafts.blueprint import Blueprint
+from eagle3pipe.drafts.blueprint import DraftSpec
 from eagle3pipe.drafts.given import find_warm_start
 from eagle3pipe.drafts.shape import Shape
-from eagle3pipe.errors import Refusal, one_line
 from eagle3pipe.preflight.api import find_mismatches
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding, refusals, some, worst
 from eagle3pipe.preflight.children import PACKAGE, remembered, source_digest, stamp, versions
 from eagle3pipe.preflight.vllm import describe
 from eagle3pipe.states import DRAFT_LAYERS
 from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.system.errors import Refusal, one_line
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
 
@@ -29,7 +29,7 @@ def _speculators() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def check_speculators_api(case: Case) -> Finding:
+def check_speculators_api(case: PreflightContext) -> Finding:
     library = _speculators()
     if library is None:
         return Finding("fail", f"{sys.executable} has no speculators.", _REINSTALL)
@@ -43,7 +43,7 @@ def check_speculators_api(case: Case) -> Finding:
     return remembered("speculators_api", [source_digest(""), stamp(library)], compare, slow=False)
 
 
-def has_begun(case: Case) -> bool:
+def has_begun(case: PreflightContext) -> bool:
     """Whether the training will go on from a checkpoint."""
     with suppress(Refusal):  # for `data` to report
         if case.settings.redo != "train" and case.prepared and case.prepared.training_folder:
@@ -51,7 +51,7 @@ def has_begun(case: Case) -> bool:
     return False
 
 
-def draft_inputs(case: Case) -> list[object]:
+def draft_inputs(case: PreflightContext) -> list[object]:
     """What a remembered probe of the draft depends on."""
     target = case.target
     sizes = [target.hidden_size, target.vocab_size, target.max_positions]
@@ -65,7 +65,7 @@ def draft_inputs(case: Case) -> list[object]:
     ]
 
 
-def check_draft(case: Case) -> Finding:
+def check_draft(case: PreflightContext) -> Finding:
     shape, target, train_head = case.shape, case.target, case.settings.train.train_head
     source = None if has_begun(case) else case.settings.train.init_from
 
@@ -94,7 +94,7 @@ def check_draft(case: Case) -> Finding:
     return remembered("draft", inputs, build, slow=source is not None)
 
 
-def check_given_drafts(case: Case) -> Finding:
+def check_given_drafts(case: PreflightContext) -> Finding:
     """Downloads and reads the drafts to measure, as evaluation will."""
     drafts, problems = case.find_unread(), []
     optional = case.find_given()[-1] if case.settings.evaluate.baseline_is_optional else None
@@ -124,6 +124,6 @@ def _build_on_meta(shape: Shape, target: Target) -> None:
     width, meta = target.hidden_size, torch.device("meta")
     table = torch.empty(target.vocab_size, width, device=meta)
     weights = {name: torch.empty(size, device=meta) for name, size in shape.tensors(width).items()}
-    blueprint = Blueprint(shape, list(range(DRAFT_LAYERS)), list(range(shape.vocab_size)))
+    blueprint = DraftSpec(shape, list(range(DRAFT_LAYERS)), list(range(shape.vocab_size)))
     model = blueprint.build(target, TargetTensors(table, table, table[0]), weights, train_head=True)
     blueprint.kind.fast_step(model, meta, torch.float32, Matrix)

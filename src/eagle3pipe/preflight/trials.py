@@ -2,21 +2,21 @@
 
 from contextlib import suppress
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding
 from eagle3pipe.preflight.children import remembered, source_digest, versions
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.head import HeadRule, find_head_rule
 from eagle3pipe.target.weights import FITTED, missing_weights, needed_tensors, read_tensor, weight_map
 
 
-def _inputs(case: Case) -> list[object]:
+def _inputs(case: PreflightContext) -> list[object]:
     software = [versions("transformers", "torch"), source_digest("target"), source_digest("engine/embedded")]
     return [case.target.fingerprint, case.settings.model.trust_remote_code, software]
 
 
-def check_head(case: Case) -> Finding:
+def check_head(case: PreflightContext) -> Finding:
     target = case.target
     stored = target.has_tensors and case.settings.redo != "fetch"
 
@@ -65,7 +65,7 @@ def _stored_norm_is_wrong(target: Target, rule: HeadRule) -> bool:
     return not torch.allclose(stored, read_tensor(target, "norm", rule).float())
 
 
-def check_embedded(case: Case) -> Finding:
+def check_embedded(case: PreflightContext) -> Finding:
     target, length = case.target, case.settings.data.max_length
 
     def compare() -> Finding:

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
 
-from eagle3pipe.children import Child, Mark
 from eagle3pipe.preflight.check import CannotRun
+from eagle3pipe.system.children import Child, Mark
 
 TIMEOUT_S = 300
 # Comments with which a file would silence ty, or give it settings of its own.

@@ -11,14 +11,14 @@ from pathlib import Path
 from eagle3pipe.engine.installed import INSTALL_FIX, OLDEST, engine_python
 from eagle3pipe.engine.launch import Launch
 from eagle3pipe.engine.vllm_args import json_object
-from eagle3pipe.files import fingerprint, read_if_whole, write_json
 from eagle3pipe.preflight.api import Mismatch, find_mismatches
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import CannotRun, Finding, some, worst
 from eagle3pipe.preflight.children import PROBES, failed, gpu_setup, locate, remembered, run_probe, stamp
 from eagle3pipe.preflight.taken_cards import waits_for_cards
+from eagle3pipe.system.files import fingerprint, read_if_whole, write_json
+from eagle3pipe.system.units import counted
 from eagle3pipe.target.weights import weights_folder
-from eagle3pipe.units import counted
 
 _CONNECTORS = "distributed/kv_transfer/kv_connector/factory.py"
 # Options whose values name Python code that vLLM will import.
@@ -31,7 +31,7 @@ _CODE_OPTIONS = (
 )
 
 
-def check_vllm(case: Case) -> Finding:
+def check_vllm(case: PreflightContext) -> Finding:
     python, vllm = engine_python(case.settings.engine), case.found_vllm
     if vllm is None:
         case.require_the_machine()
@@ -55,7 +55,7 @@ def check_vllm(case: Case) -> Finding:
     return Finding("pass", f"vLLM {vllm.version} in {python} has what is needed.")
 
 
-def check_vllm_args(case: Case) -> Finding:
+def check_vllm_args(case: PreflightContext) -> Finding:
     embedded = case.extracts_here and case.settings.engine.backend != "vllm"
     launches = case.launches[embedded:]
     if case.found_vllm is None:
@@ -66,7 +66,7 @@ def check_vllm_args(case: Case) -> Finding:
     return worst(findings, findings[0].message)
 
 
-def _try_arguments(case: Case, launch: Launch) -> Finding:
+def _try_arguments(case: PreflightContext, launch: Launch) -> Finding:
     target, python, env = case.target, launch.command[0], os.environ | launch.env
     model = str(weights_folder(target))
     arguments = launch.command[launch.command.index(model) + 1 :]
@@ -103,7 +103,7 @@ def _try_arguments(case: Case, launch: Launch) -> Finding:
     return remembered("vllm_args", inputs, probe)
 
 
-def check_vllm_api(case: Case) -> Finding:
+def check_vllm_api(case: PreflightContext) -> Finding:
     vllm, env = case.vllm, case.engine_env
     wanted = [
         name for option in _CODE_OPTIONS for name in (case.option(option) or "").split() if name != "auto"
@@ -137,7 +137,7 @@ def describe(headline: str, mismatches: list[Mismatch]) -> str:
     return "\n".join([f"{headline}:", *map(str, mismatches[:10]), *more])
 
 
-def check_vllm_files(case: Case) -> Finding:
+def check_vllm_files(case: PreflightContext) -> Finding:
     vllm, problems = case.vllm, []
     recorded = _recorded_files(vllm.source)
     present = {
@@ -185,7 +185,7 @@ def _differs(path: Path, found: str | None, digest: str, size: str) -> bool:
     return not path.exists() or str(path.stat().st_size) != size
 
 
-def _earlier_install(case: Case, install: dict[str, str]) -> str | None:
+def _earlier_install(case: PreflightContext, install: dict[str, str]) -> str | None:
     """The version that the run began with, if vLLM has changed since. A run begins at its first load."""
     path = case.settings.run_dir / "vllm.json"
     first = (stored := read_if_whole(path)) or install

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from eagle3pipe.data.sources import estimate_rows
-from eagle3pipe.preflight.case import PREVIEW_ROWS, Case, Demand, Forecast
+from eagle3pipe.preflight.case import PREVIEW_ROWS, Demand, Forecast, PreflightContext
 from eagle3pipe.preflight.data import source_faults
 from eagle3pipe.preflight.first_rows import Foreseen, Outline, foresee_samples, like, outline_of
 from eagle3pipe.store.checkpoints import read_position
@@ -73,14 +73,14 @@ class Volume:
 
 
 @lru_cache(maxsize=1)  # the plan and the disk check both ask
-def measure_volume(case: Case) -> Volume:
+def measure_volume(case: PreflightContext) -> Volume:
     volume, target = _volume(case), case.target
     training = replace(volume.training, token_bytes=target.bytes_per_token(case.settings.shards.dtype))
     evaluation = replace(volume.evaluation, token_bytes=target.bytes_per_token())
     return replace(volume, training=training, evaluation=evaluation)
 
 
-def _volume(case: Case) -> Volume:
+def _volume(case: PreflightContext) -> Volume:
     prepared = case.prepared
     split = prepared.training if prepared else None
     if prepared is None or (split and len(split.samples) < 2):
@@ -108,7 +108,7 @@ def _with_copies(evaluation: Part, copies: int, lacking: int) -> Part:
     return replace(evaluation, lost=evaluation.lost + lacking, copies=1 + copies)
 
 
-def _training_like(case: Case, first: Foreseen) -> tuple[Part, int]:
+def _training_like(case: PreflightContext, first: Foreseen) -> tuple[Part, int]:
     """The training samples before they are prepared, and how many others will be held out."""
     data, total = case.settings.data, first.samples
     held = min(max(round(total * data.held_out), 1), data.max_held_out, total - 1)
@@ -122,7 +122,7 @@ def _training_like(case: Case, first: Foreseen) -> tuple[Part, int]:
     return _with_stored_answers(training, case.find_stand_in("training") if case.trains else None), held
 
 
-def _evaluation_like(case: Case, first: Foreseen, held: int, guessed: bool) -> Part:
+def _evaluation_like(case: PreflightContext, first: Foreseen, held: int, guessed: bool) -> Part:
     """The evaluation prompts before they are prepared. They are taken to be as long as the first rows'."""
     data, most, source = case.settings.data, case.settings.evaluate.max_samples, case.prompts
     if source is None:
@@ -136,7 +136,7 @@ def _evaluation_like(case: Case, first: Foreseen, held: int, guessed: bool) -> P
     return _with_copies(evaluation, copies, copies * count)
 
 
-def _counted(case: Case, split: Split, held_out: bool) -> Part:
+def _counted(case: PreflightContext, split: Split, held_out: bool) -> Part:
     """From a split's samples; once enough of them are extracted, from what those came to."""
     ledger, usable, count = split.index.ledger(), split.usable(), len(split.ids)
     new, lost = ledger.unrecorded(usable), ledger.held_by(ledger.lost(usable)) & usable
@@ -175,7 +175,9 @@ def _with_lengths(part: Part, outlines: list[Outline]) -> Part:
     return replace(part, given=given, written=written, lengths=lengths)
 
 
-def foresee_rounds(case: Case, volume: Volume, budget: float, answered: float = 1.0) -> Forecast | None:
+def foresee_rounds(
+    case: PreflightContext, volume: Volume, budget: float, answered: float = 1.0
+) -> Forecast | None:
     """What the scheduler would make of this budget. None if that leaves no room for a training sample."""
     settings, training = case.settings, volume.training
     kept = volume.evaluation.size(volume.evaluation.samples * volume.evaluation.copies, answered)

@@ -2,14 +2,14 @@
 
 from eagle3pipe.drafts.window import overreach, window_for
 from eagle3pipe.engine.vllm import served_length
-from eagle3pipe.preflight.case import Case
+from eagle3pipe.preflight.case import PreflightContext
 from eagle3pipe.preflight.check import Finding
 from eagle3pipe.store.trained_length import length_of
 
 _ENOUGH = 100  # extracted sequences, from which on their lengths replace data.max_length
 
 
-def check_window(case: Case) -> Finding:
+def check_window(case: PreflightContext) -> Finding:
     settings, shape = case.settings, case.shape
     attends = f"The draft attends to {f'the last {shape.window:,}' if shape.window else 'all'} tokens."
     if settings.train.init_from is not None:
@@ -24,7 +24,7 @@ def check_window(case: Case) -> Finding:
     return Finding("pass", f"{attends} Its samples have up to {trained:,}.")
 
 
-def _extracted_lengths(case: Case) -> list[int]:
+def _extracted_lengths(case: PreflightContext) -> list[int]:
     split = case.prepared and case.prepared.training
     if not split:
         return []

@@ -13,11 +13,11 @@ from aiohttp.typedefs import Handler
 from pydantic import ByteSize, TypeAdapter
 from yarl import URL
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.processes import raise_open_file_limit
 from eagle3pipe.recorder.proxy import Proxy
 from eagle3pipe.recorder.status import Traffic, showing_status
 from eagle3pipe.recorder.writer import RowWriter
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.processes import raise_open_file_limit
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import httpx
 
 from eagle3pipe.engine.metrics import metric_samples
 from eagle3pipe.recorder.options import Json
-from eagle3pipe.units import counted
+from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
 

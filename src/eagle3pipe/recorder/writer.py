@@ -7,11 +7,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import size_of
 from eagle3pipe.recorder.options import Json
 from eagle3pipe.recorder.status import Traffic
 from eagle3pipe.store.recordings import RECORDING_SUFFIX, RecordingFile
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import size_of
 
 _SUFFIX = f"{RECORDING_SUFFIX}.zst"
 _MOST_WAITING = 1024  # requests, which bounds the memory that a slow disk can take

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from eagle3pipe import progress
-from eagle3pipe.files import read_if_whole, write_json
+from eagle3pipe.system import progress
+from eagle3pipe.system.files import read_if_whole, write_json
 
 _FILE = "answering.json"
 _SAVE_SECONDS = 5

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from eagle3pipe.errors import Damaged
-from eagle3pipe.files import FORMAT, atomic, check_format, fingerprint, fingerprints
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.turns import TurnJournal, turns_path
+from eagle3pipe.system.errors import Damaged
+from eagle3pipe.system.files import FORMAT, atomic, check_format, fingerprint, fingerprints
 
 _SCHEMA = f"""
 PRAGMA journal_mode = OFF;

@@ -11,8 +11,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.errors import Damaged
-from eagle3pipe.files import PARTIAL, atomic, discard, file_digest, fingerprint, read_json, remove, write_json
+from eagle3pipe.system.errors import Damaged
+from eagle3pipe.system.files import (
+    PARTIAL,
+    atomic,
+    discard,
+    file_digest,
+    fingerprint,
+    read_json,
+    remove,
+    write_json,
+)
 
 log = logging.getLogger(__name__)
 

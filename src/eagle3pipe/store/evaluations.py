@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.files import fingerprint, read_if_whole
+from eagle3pipe.system.files import fingerprint, read_if_whole
 
 
 def evaluation_id_inputs(draft: str | None, states: str, draft_tokens: int | None) -> dict[str, Any]:

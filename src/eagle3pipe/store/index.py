@@ -10,11 +10,11 @@ from functools import cached_property
 
 import numpy as np
 
-from eagle3pipe.files import FORMAT, atomic
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.ledger import Ledger
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.system.files import FORMAT, atomic
 
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest resolution of any file system's times
 

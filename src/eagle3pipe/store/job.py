@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from eagle3pipe.files import read_json, write_json
-from eagle3pipe.redaction import hide_in
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
+from eagle3pipe.system.files import read_json, write_json
+from eagle3pipe.system.redaction import hide_in
 
 _PATHS = ("target", "shards", "validation_shards")
 _SECTIONS = {"train": TrainSettings, "draft": DraftSettings, "wandb": WandbSettings}

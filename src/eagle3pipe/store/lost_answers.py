@@ -9,8 +9,6 @@ from contextlib import suppress
 from itertools import compress, islice
 from pathlib import Path
 
-from eagle3pipe.errors import Damaged, Refusal
-from eagle3pipe.progress import track
 from eagle3pipe.samples import Sample
 from eagle3pipe.store.answers import Answer, CutOff, answers_path, are_generated
 from eagle3pipe.store.ids import SampleIds
@@ -18,7 +16,9 @@ from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import DISTRUSTED, Shard, ShardStore, read_about
 from eagle3pipe.store.split import Split
-from eagle3pipe.units import counted
+from eagle3pipe.system.errors import Damaged, Refusal
+from eagle3pipe.system.progress import track
+from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.files import FORMAT, check_format
+from eagle3pipe.system.files import FORMAT, check_format
 
 _TAIL_BYTES = 2**22
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from eagle3pipe.files import read_if_whole, write_json
+from eagle3pipe.system.files import read_if_whole, write_json
 
 DISABLE, LEVEL = "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL"
 ON = {DISABLE: "0", LEVEL: "SYS"}  # by itself, NCCL leaves out cards that are not on one PCIe switch

@@ -13,8 +13,8 @@ from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from eagle3pipe import progress
-from eagle3pipe.files import fingerprint, read_if_whole, write_json
+from eagle3pipe.system import progress
+from eagle3pipe.system.files import fingerprint, read_if_whole, write_json
 
 if TYPE_CHECKING:
     from eagle3pipe.settings import Settings

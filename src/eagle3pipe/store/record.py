@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import filelock
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import read_if_whole, read_json, write_json
 from eagle3pipe.stage_names import STAGES
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_if_whole, read_json, write_json
 
 KEEPS_DEFAULTS = "keeps_defaults"  # a key of settings.json, unless the folder is older than defaults.json
 

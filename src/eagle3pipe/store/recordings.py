@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import xxhash
 import zstandard
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 
 RECORDING_SUFFIX = ".recording"
 _FORMAT = 1

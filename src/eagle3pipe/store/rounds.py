@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from eagle3pipe.files import FORMAT, atomic, damaged_file, parse_json
 from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.system.files import FORMAT, atomic, damaged_file, parse_json
 
 Samples = TypeVar("Samples", covariant=True)  # their ids; for the scheduler, their places in the split
 Other = TypeVar("Other")

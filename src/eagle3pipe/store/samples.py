@@ -11,10 +11,10 @@ from typing import Any
 
 import xxhash
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import has_content, read_if_whole, read_json, write_json
 from eagle3pipe.samples import Sample
 from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import has_content, read_if_whole, read_json, write_json
 
 _TABLE, _SUMMARY, REJECTED = "samples.sqlite", "summary.json", "rejected.jsonl"
 _COLUMNS = "id, source, row, held_out, input_ids, loss_mask, generate, conversation"

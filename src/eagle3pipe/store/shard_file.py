@@ -23,11 +23,11 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from eagle3pipe.files import FORMAT, FP8_FORMAT, PARTIAL, check_format, sync
-from eagle3pipe.fp8_states import Scales, narrow, widen
 from eagle3pipe.samples import Tokens
 from eagle3pipe.states import Dtype, Layout, States
+from eagle3pipe.store.fp8_states import Scales, narrow, widen
 from eagle3pipe.store.ids import ID_BYTES
+from eagle3pipe.system.files import FORMAT, FP8_FORMAT, PARTIAL, check_format, sync
 
 if TYPE_CHECKING:
     import torch

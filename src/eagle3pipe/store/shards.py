@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from eagle3pipe.files import FP8_FORMAT, PARTIAL, read_if_whole, read_json, size_of, write_json
 from eagle3pipe.states import Dtype, Layout
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.shard_file import DamagedShard, Sequence, ShardReader, ShardWriter, format_of
+from eagle3pipe.system.files import FP8_FORMAT, PARTIAL, read_if_whole, read_json, size_of, write_json
 
 _PREFIX, _RECORD, SHARD_FILE = "shard-", ".json", ".safetensors"
 DISTRUSTED = "the engine that wrote it failed on a later sample"  # its answers may be forgotten too
@@ -212,7 +212,7 @@ class ShardStore:
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(lambda number: self.retire(self.shard(number)), numbers))
 
-    def condemn(self, shard: Shard, damage: str) -> Shard:
+    def invalidate(self, shard: Shard, damage: str) -> Shard:
         """Mark a damaged shard, so that the next extraction prefills it again."""
         return self._record(replace(shard, state="pending", damage=damage))
 
@@ -227,13 +227,13 @@ class ShardStore:
         return None
 
     def check(self, shard: Shard) -> Shard:
-        """Read the file. Record the shard as ready if it is whole, and condemn it if not."""
+        """Read the file. Record the shard as ready if it is whole, and invalidate it if not."""
         try:
             stat = self.path(shard.name).stat()
         except FileNotFoundError:
-            return self.condemn(shard, shard.damage or "it is missing")
+            return self.invalidate(shard, shard.damage or "it is missing")
         if damage := self.damage(shard):
-            return self.condemn(shard, damage)
+            return self.invalidate(shard, damage)
         whole = replace(shard, state="ready", damage=None, checked_mtime=stat.st_mtime_ns)
         return shard if whole == shard else self._record(whole)
 

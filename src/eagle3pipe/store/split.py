@@ -9,9 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3pipe.errors import Damaged
-from eagle3pipe.files import read_if_whole, write_json
-from eagle3pipe.progress import track
 from eagle3pipe.samples import Sample, Tokens, Turn, supervised_spans, turns_of
 from eagle3pipe.store.answers import Answer, Answers, CutOff, are_generated
 from eagle3pipe.store.ids import Mask, SampleIds
@@ -19,6 +16,9 @@ from eagle3pipe.store.index import Index
 from eagle3pipe.store.ledger import READY, RETIRED
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import SHARD_FILE, Shard, ShardStore
+from eagle3pipe.system.errors import Damaged
+from eagle3pipe.system.files import read_if_whole, write_json
+from eagle3pipe.system.progress import track
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.split import Split
+from eagle3pipe.system.files import read_if_whole, write_json
 
 Counts = npt.NDArray[np.int64]  # [2, V]: how often each token is supervised, and how often it occurs at all
 

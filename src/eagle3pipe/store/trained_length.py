@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.store.job import load_job
+from eagle3pipe.system.files import read_if_whole, write_json
 
 
 def length_of(lengths: Sequence[int]) -> int:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from eagle3pipe.errors import Damaged
-from eagle3pipe.files import FORMAT, PARTIAL, parse_json
 from eagle3pipe.store.samples import prompt_digest
+from eagle3pipe.system.errors import Damaged
+from eagle3pipe.system.files import FORMAT, PARTIAL, parse_json
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import has_content
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.states import DRAFT_LAYERS, Dtype, Layout
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import has_content
 
 TENSORS_FILE = "tensors.safetensors"
 SMALL_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")

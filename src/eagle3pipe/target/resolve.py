@@ -8,10 +8,10 @@ from pathlib import Path
 
 import xxhash
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import atomic, fingerprint, read_if_whole, read_json, size_of, write_json
-from eagle3pipe.hub import download, hub_errors
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import atomic, fingerprint, read_if_whole, read_json, size_of, write_json
+from eagle3pipe.system.hub import download, hub_errors
 from eagle3pipe.target.facts import SMALL_SUFFIXES, Target
 
 log = logging.getLogger(__name__)

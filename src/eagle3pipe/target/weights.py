@@ -11,10 +11,10 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eagle3pipe.errors import Refusal
-from eagle3pipe.files import FORMAT, atomic, remove, size_of
-from eagle3pipe.hub import cache_folder, download, hub_errors, remove_broken_downloads
-from eagle3pipe.progress import track
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import FORMAT, atomic, remove, size_of
+from eagle3pipe.system.hub import cache_folder, download, hub_errors, remove_broken_downloads
+from eagle3pipe.system.progress import track
 from eagle3pipe.target.facts import Target, read_model_json
 from eagle3pipe.target.head import HeadRule, find_head_rule
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 
 T = TypeVar("T")
 

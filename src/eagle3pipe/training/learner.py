@@ -18,8 +18,8 @@ from eagle3pipe.drafts.step import plain
 from eagle3pipe.drafts.step.batch import Batch, Upload, find_rows
 from eagle3pipe.drafts.step.loss import best_rows, score
 from eagle3pipe.drafts.step.matrix import Matrix
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.training.optimizer import Optimizer
 
 COUNT_EPS = 1e-5  # as in speculators: a draft position may have no scored token

@@ -17,8 +17,6 @@ from safetensors.torch import save_file
 from eagle3pipe.drafts.blueprint import FROZEN_HEAD_FILE
 from eagle3pipe.drafts.step.batch import Batch
 from eagle3pipe.drafts.tensor_names import HEAD
-from eagle3pipe.errors import StageFailure
-from eagle3pipe.files import sync
 from eagle3pipe.store.checkpoints import (
     Cursor,
     best_weights,
@@ -33,6 +31,10 @@ from eagle3pipe.store.metrics import append_metrics, mark_start, metrics_path
 from eagle3pipe.store.rounds import Round, read_round
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
+from eagle3pipe.system.errors import StageFailure
+from eagle3pipe.system.files import sync
+from eagle3pipe.system.units import counted
+from eagle3pipe.system.watchdog import Pace
 from eagle3pipe.training.group import Group, peak_memory
 from eagle3pipe.training.held_out import accepted_runs, is_measured_before
 from eagle3pipe.training.learner import StepResult
@@ -47,8 +49,6 @@ from eagle3pipe.training.packing import (
     share_of,
 )
 from eagle3pipe.training.start import Trainee, first_trainee, resumed_trainee
-from eagle3pipe.units import counted
-from eagle3pipe.watchdog import Pace
 
 log = logging.getLogger(__name__)
 
@@ -195,7 +195,7 @@ class _Loop:
     def _condemn(self, store: ShardStore, damage: Mapping[str, str]) -> _Pause:
         for name, reason in damage.items() if self.ranks.rank == 0 else []:
             log.warning("%s", DamagedShard(store.path(name), reason))
-            store.condemn(store.shard(name), reason)
+            store.invalidate(store.shard(name), reason)
         return _Pause("damaged")
 
     def _shares(self, step: Step) -> tuple[float, float]:

@@ -11,10 +11,10 @@ import sys
 import time
 from pathlib import Path
 
-from eagle3pipe.errors import Damaged, Refusal, StageFailure
-from eagle3pipe.files import read_json
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import load_job
+from eagle3pipe.system.errors import Damaged, Refusal, StageFailure
+from eagle3pipe.system.files import read_json
 from eagle3pipe.training.launch import ATTEMPT_FILE, running_node
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from eagle3pipe import files
 from eagle3pipe.drafts.step.weights import Parameter, Weights
 from eagle3pipe.drafts.tensor_names import HEAD
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.store.checkpoints import WEIGHTS
+from eagle3pipe.system import files
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.training import muon
 from eagle3pipe.training.exchange import Piece, RankExchange, place
 

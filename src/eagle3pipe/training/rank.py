@@ -16,10 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.children import released
-from eagle3pipe.errors import Explained, StageFailure, is_lasting
-from eagle3pipe.processes import Process
 from eagle3pipe.store.job import load_job
+from eagle3pipe.system.children import released
+from eagle3pipe.system.errors import Explained, StageFailure, is_lasting
+from eagle3pipe.system.processes import Process
 
 log = logging.getLogger("eagle3pipe")
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from eagle3pipe.drafts.blueprint import Blueprint, checkpoint_weights, first_weights
+from eagle3pipe.drafts.blueprint import DraftSpec, checkpoint_weights, first_weights
 from eagle3pipe.drafts.given import find_warm_start, planned_shape
 from eagle3pipe.drafts.tensor_names import HEAD
-from eagle3pipe.errors import Refusal
 from eagle3pipe.store.job import Job
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
 from eagle3pipe.store.token_counts import load_counts
 from eagle3pipe.store.trained_length import save_trained_length
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import TargetTensors
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trainee:
-    blueprint: Blueprint
+    blueprint: DraftSpec
     learner: Learner
     frozen_head: Tensor | None  # a warm start's own, if it is not trained
 
@@ -40,7 +40,7 @@ def first_trainee(
     target, layer_ids = stored_target(job.target), store.layout.draft_layers
     weights: dict[str, Tensor] = {}  # a warm start's, on rank 0, from which the Learner takes them
 
-    def plan() -> Blueprint | dict[str, str]:
+    def plan() -> DraftSpec | dict[str, str]:
         lengths = [at.length for sequences in located.values() for at in sequences]
         shape = planned_shape(job.draft, job.train, target, folder.parents[1], lengths)
         if shape.window:
@@ -56,7 +56,7 @@ def first_trainee(
                 )
             weights.update(found)
             log.info("Starting from %s, whose shape is kept: %s.", warm.source, shape.describe())
-            return Blueprint(shape, layer_ids, token_ids)
+            return DraftSpec(shape, layer_ids, token_ids)
         save_trained_length(folder, lengths)
         try:
             token_ids = choose_vocabulary(
@@ -64,7 +64,7 @@ def first_trainee(
             )
         except DamagedShard as damaged:
             return {damaged.path.stem: damaged.reason}
-        return Blueprint(shape, layer_ids, token_ids)
+        return DraftSpec(shape, layer_ids, token_ids)
 
     blueprint = ranks.on_first(plan)
     if isinstance(blueprint, dict):
@@ -76,13 +76,13 @@ def first_trainee(
 
 def resumed_trainee(checkpoint: Path, job: Job, ranks: Group) -> Trainee:
     target = stored_target(job.target)
-    trainee = _trainee(Blueprint.load(checkpoint), target, checkpoint_weights(checkpoint), job, ranks)
+    trainee = _trainee(DraftSpec.load(checkpoint), target, checkpoint_weights(checkpoint), job, ranks)
     trainee.learner.load(checkpoint)
     return trainee
 
 
 def _trainee(
-    blueprint: Blueprint, target: Target, weights: dict[str, Tensor], job: Job, ranks: Group
+    blueprint: DraftSpec, target: Target, weights: dict[str, Tensor], job: Job, ranks: Group
 ) -> Trainee:
     model = blueprint.build(target, TargetTensors.load(target), weights, job.train.train_head)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from eagle3pipe.children import Child, Mark, released
-from eagle3pipe.files import read_if_whole, write_json
 from eagle3pipe.settings.train import WandbSettings
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import Job, load_job
 from eagle3pipe.store.metrics import append_metrics, metrics_path, parse_line
+from eagle3pipe.system.children import Child, Mark, released
+from eagle3pipe.system.files import read_if_whole, write_json
 
 log = logging.getLogger(__name__)
 

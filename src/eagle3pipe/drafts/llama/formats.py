@@ -6,7 +6,7 @@ from typing import Any
 from eagle3pipe.drafts.flat_config import flat_keys, reading, require_above, require_plain, rope_of, served_as
 from eagle3pipe.drafts.layer_ids import eagle_config
 from eagle3pipe.drafts.llama.shape import LlamaShape
-from eagle3pipe.errors import Refusal, one_line
+from eagle3pipe.system.errors import Refusal, one_line
 from eagle3pipe.target.facts import Target
 
 _QWEN3 = "Eagle3Qwen3ForCausalLM"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from eagle3pipe.drafts.shape import Shape, Sizes, common_sizes
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.units import counted
 from eagle3pipe.target.facts import Target
-from eagle3pipe.units import counted
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from eagle3pipe.drafts.llama.model import window_of
 from eagle3pipe.drafts.step.batch import Rows
 from eagle3pipe.drafts.step.layer import ATTENTION, Attend, LayerInput, LayerWeights, OwnKeys
 from eagle3pipe.drafts.step.matrix import Matrix, linear
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 
 
 def check_supported(model: Any) -> None:

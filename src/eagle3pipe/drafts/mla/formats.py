@@ -5,7 +5,7 @@ from typing import Any
 from eagle3pipe.drafts.flat_config import flat_keys, reading, require_plain, rope_of, served_as
 from eagle3pipe.drafts.mla.rope import spelled_out
 from eagle3pipe.drafts.mla.shape import USUAL_SIZES, MlaShape
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 
 ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"

@@ -6,10 +6,10 @@ from typing import Any
 from eagle3pipe.drafts.flat_config import rope_of
 from eagle3pipe.drafts.mla.rope import spelled_out
 from eagle3pipe.drafts.shape import Shape, Sizes, common_sizes
-from eagle3pipe.errors import Refusal
 from eagle3pipe.settings.train import DraftSettings
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.units import counted
 from eagle3pipe.target.facts import Target
-from eagle3pipe.units import counted
 
 # DeepSeek-V3's and Kimi's, by their keys in a config. The servers' kernels are made for these.
 USUAL_SIZES = {

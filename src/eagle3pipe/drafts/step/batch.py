@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle3pipe.fp8_states import widen_tensor
+from eagle3pipe.store.fp8_states import widen_tensor
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from eagle3pipe.cores import FreeCores, threads_are_given
 from eagle3pipe.engine.embedded.attention import PackedAttention
+from eagle3pipe.system.cores import FreeCores, threads_are_given
 from eagle3pipe.target.miniature import decoder_of
 
 _PREFILL_TOKENS = 2048  # in one step, unless a single prompt is longer

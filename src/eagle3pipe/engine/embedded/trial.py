@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from transformers.quantizers import AutoHfQuantizer
 
 from eagle3pipe.engine.embedded.batcher import Batcher, Generation
-from eagle3pipe.errors import one_line
+from eagle3pipe.system.errors import one_line
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.miniature import VOCABULARY, WINDOW, decoder_of, miniature, quietly
 

@@ -10,12 +10,12 @@ from eagle3pipe.drafts.layer_ids import read_layer_ids, sglang_layer_ids, vllm_l
 from eagle3pipe.drafts.window import overreach
 from eagle3pipe.engine.sglang import sglang_command
 from eagle3pipe.engine.vllm import serve_command, served_length
-from eagle3pipe.errors import Refusal
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.ranking import Ranking
 from eagle3pipe.pipeline.report.verdict import describe_rates, too_slow
 from eagle3pipe.pipeline.run import Run
+from eagle3pipe.system.errors import Refusal
 
 UNKNOWN_SPEED = "Not known. evaluate.serve=true measures it, and hardware.step_costs gives an estimate."
 

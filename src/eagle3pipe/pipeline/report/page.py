@@ -5,10 +5,9 @@ from typing import Any
 import jinja2
 
 from eagle3pipe.drafts.card import versions
-from eagle3pipe.files import atomic, read_if_whole, read_json
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.origins import describe_answers
-from eagle3pipe.pipeline.ranking import Contender, lead_of
+from eagle3pipe.pipeline.ranking import RankedDraft, lead_of
 from eagle3pipe.pipeline.report.charts import Chart, line_chart
 from eagle3pipe.pipeline.report.findings import UNKNOWN_SPEED, Findings
 from eagle3pipe.pipeline.report.summary import describe_extraction
@@ -22,10 +21,11 @@ from eagle3pipe.pipeline.report.verdict import (
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.pipeline.status import extracted
 from eagle3pipe.preflight.check import Check, by_importance
-from eagle3pipe.redaction import hide_in, printable
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.units import show_duration
+from eagle3pipe.system.files import atomic, read_if_whole, read_json
+from eagle3pipe.system.redaction import hide_in, printable
+from eagle3pipe.system.units import show_duration
 
 
 def write_report(run: Run) -> None:
@@ -79,7 +79,7 @@ def _samples(run: Run) -> SampleSet:
     return SampleSet(run.artifacts.samples_folder if run.artifacts.trains else run.artifacts.prompts_folder)
 
 
-def _row(contender: Contender, found: Findings) -> dict[str, Any]:
+def _row(contender: RankedDraft, found: Findings) -> dict[str, Any]:
     score, best = contender.score, found.best.score
     behind = contender.ranked and contender is not found.best
     return {
@@ -130,7 +130,7 @@ def _stages(run: Run, metrics: list[dict[str, Any]]) -> list[dict[str, str]]:
     return rows
 
 
-def _provenance(run: Run, draft: Contender) -> dict[str, str]:
+def _provenance(run: Run, draft: RankedDraft) -> dict[str, str]:
     at, data, train = run.artifacts, run.settings.data, run.settings.train
     layers = at.evaluation.store.layout
     recipe = train.without("devices") | {"lr": f"{train.peak_lr(at.target.hidden_size):.2g}"}

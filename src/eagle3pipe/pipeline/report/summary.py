@@ -5,7 +5,6 @@ from collections import Counter
 from eagle3pipe.data.prepare import describe
 from eagle3pipe.drafts.stored import speculation_of
 from eagle3pipe.engine.vllm import serve_command
-from eagle3pipe.files import read_json
 from eagle3pipe.pipeline.report.findings import UNKNOWN_SPEED, Findings
 from eagle3pipe.pipeline.report.verdict import caveats, describe_measurement, describe_speed, verdict
 from eagle3pipe.pipeline.run import Run
@@ -13,7 +12,8 @@ from eagle3pipe.pipeline.status import extracted_in
 from eagle3pipe.store.answers import CutOff
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.units import counted
+from eagle3pipe.system.files import read_json
+from eagle3pipe.system.units import counted
 
 _SOURCES = 6  # that are shown
 # By reason: what ended early, and the rest of the clause.

@@ -5,8 +5,8 @@ from typing import Any
 
 from eagle3pipe.evaluation.figures import FEWEST_PROMPTS, Figures
 from eagle3pipe.evaluation.speed import may_pay, speed_of
-from eagle3pipe.pipeline.ranking import Contender, Ranking, Score, lead_of
-from eagle3pipe.units import counted
+from eagle3pipe.pipeline.ranking import RankedDraft, Ranking, Score, lead_of
+from eagle3pipe.system.units import counted
 
 FROM_STEP_COSTS = "from hardware.step_costs (the presets' are for Kimi on eight SM120 cards)"
 _DEFAULT = "The serve command and `export` use the first of the two."
@@ -22,7 +22,7 @@ def verdict(ranking: Ranking) -> str:
     return " ".join([*said, *_also_ran(ranking)])
 
 
-def too_slow(contender: Contender, ranking: Ranking) -> str | None:
+def too_slow(contender: RankedDraft, ranking: Ranking) -> str | None:
     """The rest of a sentence about a draft that would not make serving faster."""
     if (score := contender.score) is None or may_pay(score.figures, ranking.step_costs):
         return None
@@ -40,7 +40,7 @@ def _also_ran(ranking: Ranking) -> list[str]:
     ]
 
 
-def _rival(ranking: Ranking) -> Contender:
+def _rival(ranking: Ranking) -> RankedDraft:
     others = ranking.ranked[1:]
     return next((each for each in others if each.name == ranking.baseline), others[0])
 
@@ -54,7 +54,7 @@ def _fruitless(ranking: Ranking) -> list[str]:
     return [f"No checkpoint of this fine-tune beats the draft that it started from{stays}."]
 
 
-def served_doubts(contender: Contender) -> list[str]:
+def served_doubts(contender: RankedDraft) -> list[str]:
     served = contender.score and contender.score.figures.get("served")
     if not served or served["agrees"]:
         return []
@@ -92,12 +92,12 @@ def _comparison(ranking: Ranking, serve: bool) -> str:
     return said
 
 
-def _score(contender: Contender) -> Score:
+def _score(contender: RankedDraft) -> Score:
     assert contender.score is not None
     return contender.score
 
 
-def caveats(contender: Contender) -> list[str]:
+def caveats(contender: RankedDraft) -> list[str]:
     said = []
     if contender.is_flattered:
         said.append(

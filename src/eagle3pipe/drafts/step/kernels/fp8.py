@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eagle3pipe.drafts.step.matrix import Matrix
-from eagle3pipe.errors import Refusal
+from eagle3pipe.system.errors import Refusal
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 ALIGNMENT = 16

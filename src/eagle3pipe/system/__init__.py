@@ -1,0 +1,1 @@
+"""What any long job needs: files, processes, retries, errors and progress."""

@@ -1,0 +1,58 @@
+"""The two ways a run can end badly. Their messages are shown to the user as they are."""
+
+from pathlib import Path
+
+from eagle3pipe.stage_names import StageName
+
+
+class Explained(Exception):
+    """`cause` says what was found and where, and `fix` what to do about it."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause, fix
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}".rstrip()
+
+
+class Refusal(Explained):
+    """The input is wrong, so trying again cannot help. Exit status 2, never retried."""
+
+
+class GpusTaken(Refusal):
+    """Nothing is wrong, but the run cannot go on until the user frees the GPUs."""
+
+
+class StageFailure(Explained):
+    """Work failed for a cause that we can name. Exit status 1, after the stage's retries."""
+
+    def __init__(self, cause: str, fix: str = "", log: Path | None = None) -> None:
+        super().__init__(cause, fix)
+        self.log = log
+
+
+class Stalled(StageFailure):
+    """Work made no progress for too long, and whatever did it was ended."""
+
+
+class Damaged(Refusal):
+    """A stored file cannot be read. Each attempt at a stage first mends what it can, so this is retried."""
+
+
+class UpstreamDamaged(StageFailure):
+    """A stage found an earlier one's result damaged. The pipeline has that stage make up for it."""
+
+    def __init__(self, stage: StageName, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.stage = stage
+
+
+def is_lasting(error: BaseException) -> bool:
+    """Whether trying again cannot help."""
+    return isinstance(error, Refusal) and not isinstance(error, Damaged)
+
+
+def one_line(text: object, most: int = 400) -> str:
+    """A library's or a child's words, made to fit into a sentence of ours."""
+    return " ".join(str(text).split())[:most].rstrip(".")
