@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from eagle3pipe.data.csv_files import read_csv
 from eagle3pipe.data.json_files import read_json_rows
+from eagle3pipe.data.preview import preview
 from eagle3pipe.data.sources import estimate_rows
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.system.errors import Refusal
@@ -253,6 +254,13 @@ def test_a_dataset_repository_is_streamed_by_configuration_and_split(
     assert estimate_rows(Source(path=str(folder), config="quiz")) is None
     with pytest.raises(Refusal, match=r"absent.*data\.config"):
         chatml(folder, config="absent")
+
+
+def test_evaluation_prompts_need_no_train_split(chatml, tmp_path, datasets_offline):
+    save(tmp_path / "quiz" / "test.jsonl", LINES)
+    save(tmp_path / "quiz" / "validation.jsonl", json.dumps(ROWS[0]))
+    prompts = Source(path=str(tmp_path / "quiz"), config="default")
+    assert preview(DataSettings(), chatml.model, chatml.target, 10, prompts).rows == len(ROWS)
 
 
 def test_a_mix_is_in_proportion_until_a_source_runs_out(chatml):

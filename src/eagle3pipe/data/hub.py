@@ -53,8 +53,8 @@ def stream_rows(source: Source, commit: str | None, setting: str) -> Iterator[di
         raise HubTrouble(f"Reading {setting}={source.path} broke off ({cause}).") from error
 
 
-def count_rows(source: Source) -> int | None:
+def count_rows(source: Source, setting: str) -> int | None:
     """As the dataset's card states it."""
-    dataset = _open(source, None, "data.path")
+    dataset = _open(source, None, setting)
     split = (dataset.info.splits or {}).get(str(dataset.split))
     return (split.num_examples or None) if split else None

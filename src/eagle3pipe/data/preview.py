@@ -59,7 +59,7 @@ def preview(
     kept = list(samples.values())[:limit]
     supervised = sum(sum(sample.loss_mask) for sample in kept)
     unsupervised = sum(len(sample.input_ids) for sample in kept) - supervised
-    estimates = [estimate_rows(source) for source in sources]
+    estimates = [estimate_rows(source, setting) for source in sources]
     total = None if None in estimates else sum(filter(None, estimates))
     count = max(len(kept), 1)
     return Preview(tally.patience.rows, kept, tally, unsupervised / count, supervised / count, total)

@@ -77,11 +77,11 @@ def interleave(streams: list[Iterator[Row]], weights: list[float]) -> Iterator[t
             yield index, row
 
 
-def estimate_rows(source: Source) -> int | None:
+def estimate_rows(source: Source, setting: str = "data.path") -> int | None:
     """Exact for Parquet and for small files; else scaled up from the first megabytes."""
-    location = locate(source, "data.path")
+    location = locate(source, setting)
     if location.kind == "repository":
-        return hub.count_rows(source)
+        return hub.count_rows(source, setting)
     rows, read = 0, 0
     for path in location.files:
         size = path.stat().st_size
