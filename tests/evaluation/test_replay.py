@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -9,11 +12,14 @@ from transformers import DynamicCache
 from eagle3pipe.drafts import reference
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.evaluation.figures import summarise
-from eagle3pipe.evaluation.replay import replay_draft, replay_in_child, replay_sequence
+from eagle3pipe.evaluation.replay import replay_devices, replay_draft, replay_sequence
+from eagle3pipe.settings import Settings
 from eagle3pipe.states import Layout
 from eagle3pipe.store.shard_file import HEADER_BYTES, DamagedShard
-from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.progress import track
+from eagle3pipe.system import progress
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.processes import Process, end
+from tests.pipeline.runs import wait_for
 from tests.training.runs import TRAIN_IDS, Run, flip_bit, sequences, states_of, target_model
 
 
@@ -96,11 +102,13 @@ def trained(target, tmp_path):
     return run
 
 
-def test_a_child_gives_the_same_figures_and_reports_its_progress(trained, target):
+def test_a_child_gives_the_same_figures_and_reports_its_progress(trained, target, monkeypatch):
     arguments = partial(Draft.load, trained.export()), target, trained.store, TRAIN_IDS, 7
-    with track("evaluate", len(TRAIN_IDS), "samples") as progress:
-        assert replay_in_child(progress, *arguments) == replay_draft(*arguments)
-    assert progress.done == len(TRAIN_IDS)
+    expected, shown = replay_draft(*arguments), set()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(progress, "watchers", [lambda update: shown.add(update.done)])
+    assert replay_draft(*arguments) == expected
+    assert shown == set(range(len(TRAIN_IDS) + 1))
 
 
 def test_each_turn_is_a_request_of_its_own(trained, target):
@@ -118,3 +126,45 @@ def test_states_that_are_damaged_or_of_other_layers_are_not_measured(trained, ta
     trained.store.layout = Layout([1, 4, 5, 8], 64)
     with pytest.raises(Refusal, match=r"reads layers \[2, 4, 5\]"):
         replay_draft(load, target, trained.store, TRAIN_IDS, 3)
+
+
+EVALUATION = """
+import functools, sys, torch
+from eagle3pipe.evaluation.replay import replay_draft
+torch.cuda.is_available = lambda: True
+replay_draft(functools.partial(exec, sys.argv[1]), None, None, [], 3)
+"""
+
+
+def test_a_killed_evaluation_takes_its_gpu_process_with_it(tmp_path):
+    pid = tmp_path / "pid"
+    load = f"import os, time; print(os.getpid(), file=open({str(pid)!r}, 'w'), flush=True); time.sleep(600)"
+    with subprocess.Popen([sys.executable, "-c", EVALUATION, load]) as evaluation:
+        try:
+            child = Process.of(int(wait_for(pid.read_text, evaluation)))
+        finally:
+            evaluation.kill()
+    try:
+        wait_for(lambda: not child.alive, seconds=10)
+    finally:
+        end([child], 0)
+
+
+def test_a_gpu_process_that_dies_fails_the_stage(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(StageFailure, match="ended with status 7"):
+        replay_draft(partial(os._exit, 7), None, None, [], 3)
+
+
+@pytest.mark.parametrize(
+    ("train", "engine", "seen"),
+    [(None, None, "9"), ([4], None, "4"), (None, [2], "2"), ([4, 2], [1, 2], "4,2,1")],
+)
+def test_the_replay_sees_only_the_gpus_that_the_settings_name(monkeypatch, train, engine, seen):
+    settings = Settings(model={"path": "x"}, train={"devices": train}, engine={"devices": engine})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "9")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    load = partial(exec, "import os; raise LookupError(os.environ.get('CUDA_VISIBLE_DEVICES'))")
+    with pytest.raises(LookupError) as raised:
+        replay_draft(load, None, None, [], 3, replay_devices(settings))
+    assert raised.value.args == (seen,)
