@@ -11,11 +11,10 @@ import torch
 from eagle3pipe.pipeline.report.page import write_report
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.pipeline.training import job_of
-from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
 from eagle3pipe.store.rounds import read_round, round_path
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.errors import Refusal, StageFailure
-from eagle3pipe.system.files import size_of
 from eagle3pipe.system.progress import watchers
 from eagle3pipe.training.group import Group
 from eagle3pipe.training.loop import train
@@ -126,67 +125,62 @@ def rounds_of(folder):
     return [each.of(list(each.samples)) for each in found if each]
 
 
+@pytest.fixture
+def resumed(in_rounds):
+    """That run one step into its second round, with a checkpoint of today's."""
+    at, stop = in_rounds.artifacts(), threading.Event()
+    train(at.training_folder, job_of(at), Group(torch.device("cpu")), stop, lambda *_: stop.set())
+    cursor = read_position(at.training_folder)
+    assert (cursor.round, cursor.round_step) == (1, 1)
+    return in_rounds
+
+
 @pytest.mark.parametrize("harm", [empty, os.unlink])
-@pytest.mark.parametrize("lost", [[0], [1], [0, 1]])
-def test_a_lost_round_record_is_made_again_as_it_was(in_rounds, harm, lost):
+def test_a_lost_round_that_was_not_begun_is_planned_again(in_rounds, harm):
     folder = in_rounds.artifacts().training_folder
     before = rounds_of(folder)
-    for index in lost:
-        harm(round_path(folder, index))
+    harm(round_path(folder, 1))
     in_rounds.run("until=extract")
     at = in_rounds.artifacts()
     with at.engines() as engines:
-        at.rounds.advance(engines)  # the second was not begun, so the scheduler plans it
+        at.rounds.advance(engines)
     assert rounds_of(folder) == before and len(before) == 2
 
 
-@pytest.mark.parametrize("lost", [[0], [0, 1]])
-def test_so_is_the_one_that_the_trainer_is_in_the_midst_of(job, finished, lost):
-    budget = size_of(finished.folder / "shards") * 3 // 4
-    job = job.but(f"shards.disk_budget={budget}", "shards.placement=together", "train.batch_tokens=64")
-    job.run("until=extract")
-    at, stop = job.artifacts(), threading.Event()
-    with at.engines() as engines:
-        assert at.rounds.advance(engines)
-    folder = at.training_folder
-    train(folder, job_of(at), Group(torch.device("cpu")), stop, lambda done, *_: done == 3 and stop.set())
+@pytest.mark.parametrize("harm", [empty, os.unlink])
+@pytest.mark.parametrize("lost", [[0], [1], [0, 1]])
+def test_one_that_was_begun_is_restored_from_the_checkpoint(resumed, harm, lost):
+    folder = resumed.artifacts().training_folder
     before = rounds_of(folder)
-    assert read_position(folder).round_step == 3 and len(before) == 2
     for index in lost:
-        empty(round_path(folder, index))
-    if lost == [0]:
-        job.run("until=extract")
-        assert rounds_of(folder) == before
-    else:  # the first may gain samples of the second, if its first steps stay the same
-        job.run("until=train")
-        job.assert_each_sample_was_trained_on_once_an_epoch()
+        harm(round_path(folder, index))
+    resumed.run("until=extract")
+    assert rounds_of(folder) == before and len(before) == 2
 
 
-def test_each_sample_is_then_trained_on_once(in_rounds):
-    shutil.rmtree(in_rounds.artifacts().training_folder / "rounds")
-    assert in_rounds.run()[-1] == "train"
-    in_rounds.assert_each_sample_was_trained_on_once_an_epoch()
+def test_each_sample_is_then_trained_on_once(resumed):
+    shutil.rmtree(resumed.artifacts().training_folder / "rounds")
+    assert resumed.run()[-1] == "train"
+    resumed.assert_each_sample_was_trained_on_once_an_epoch()
 
 
-def test_without_the_metrics_a_lost_round_is_refused_and_redo_starts_anew(in_rounds):
+def test_a_copy_with_another_sample_is_not_restored(resumed):
+    folder = resumed.artifacts().training_folder
+    copy, sample_id = newest_checkpoint(folder).path / "round-000001.json", read_round(folder, 1).samples[0]
+    copy.write_text(copy.read_text().replace(sample_id, "0" * 32))
+    round_path(folder, 1).unlink()
+    with pytest.raises(Refusal, match=r"round-000001.json is lost"):
+        resumed.run()
+
+
+def test_without_a_copy_a_lost_round_is_refused_and_redo_starts_anew(in_rounds):
     folder = in_rounds.artifacts().training_folder
     round_path(folder, 0).unlink()
-    empty(folder / "metrics.jsonl")
     with pytest.raises(Refusal, match=r"round-000000.json is lost.*redo=train"):
         in_rounds.run()
     with in_rounds.but("redo=train").opened() as run:
         run.run_stage("extract")
     assert read_position(folder).step == 0 and len(list(folder.parent.glob("*/step-*"))) > 0
-
-
-def test_a_lone_round_needs_no_metrics(stored):
-    folder = stored.artifacts().training_folder
-    before = rounds_of(folder)
-    shutil.rmtree(max(folder.glob("step-*")))
-    round_path(folder, 0).unlink()
-    empty(folder / "metrics.jsonl")
-    stored.run("until=extract")
-    assert rounds_of(folder) == before
 
 
 SMALL_FILES = {

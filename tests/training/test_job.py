@@ -10,15 +10,21 @@ from eagle3pipe.drafts.kinds import shape_of
 from eagle3pipe.drafts.llama.model import config_of
 from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
-from eagle3pipe.store.job import load_job, save_job
-from eagle3pipe.store.metrics import append_metrics, mark_start, metrics_path, read_metrics
+from eagle3pipe.store.training import (
+    append_metrics,
+    load_job,
+    mark_start,
+    metrics_path,
+    read_metrics,
+    save_job,
+)
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from tests.training.runs import Run
 
 
 def test_the_pipeline_can_ask_about_a_training_without_torch():
-    modules = ["store.job", "training.launch", "training.sizes", "drafts.export", "evaluation.replay"]
+    modules = ["store.training", "training.launch", "training.sizes", "drafts.export", "evaluation.replay"]
     code = "".join(f"import eagle3pipe.{module}\n" for module in modules)
     code += "import sys; print({'torch', 'transformers', 'wandb'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.job import save_job
 from eagle3pipe.store.rounds import Round, publish_round
+from eagle3pipe.store.training import save_job
 from eagle3pipe.system import progress
 from eagle3pipe.system.children import Mark
 from eagle3pipe.system.errors import Refusal, StageFailure
@@ -67,7 +67,7 @@ def test_three_kills_change_no_bit_of_the_export(target, tmp_path):
 PIPELINE = """
 import sys, pathlib
 from eagle3pipe.training import rank
-from eagle3pipe.store.job import load_job
+from eagle3pipe.store.training import load_job
 from eagle3pipe.training.launch import running_trainer
 folder = pathlib.Path(sys.argv[1])
 with running_trainer(folder, load_job(folder)) as trainer:

@@ -11,10 +11,10 @@ from speculators.models.eagle3.data import shift_batch
 
 from eagle3pipe.drafts.blueprint import DraftSpec
 from eagle3pipe.drafts.kinds import shape_of
-from eagle3pipe.store.checkpoints import Cursor, Position, newest_checkpoint, read_position
-from eagle3pipe.store.job import load_job
+from eagle3pipe.store.checkpoints import Cursor, newest_checkpoint, read_position
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.shard_file import HEADER_BYTES
+from eagle3pipe.store.training import load_job
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.files import fingerprint, read_json, size_of, write_json
 from eagle3pipe.training.loader import Loader
@@ -24,6 +24,11 @@ from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same, edit_json
 
 HALVES = [Round(0, 0, 1, TRAIN_IDS[:12], 0, 0.5), Round(1, 0, 1, TRAIN_IDS[12:], 0.5, 1)]
 NAN = 0x7FC0  # in bfloat16
+
+
+def position(run):
+    cursor = read_position(run.folder)
+    return cursor.step, cursor.round, cursor.finished
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +69,7 @@ def test_held_out_loss_falls_and_each_sample_is_used_once_an_epoch(target, tmp_p
     losses = [record["loss"] for record in run.metrics("validation")]
     assert losses[-1] < 0.7 * losses[0]
     assert run.samples_by_epoch() == [TRAIN_IDS] * 8
-    assert read_position(run.folder) == Position(len(run.metrics()), 1, True)
+    assert position(run) == (len(run.metrics()), 1, True)
     kept = list(run.folder.glob("step-*"))
     assert len(kept) == 3
     planned = checkpoint_bytes(shape_of(run.job.draft, target), run.job.train, target.hidden_size)
@@ -89,7 +94,7 @@ def test_long_short_and_split_samples_are_all_trained(target, tmp_path):
 def test_a_stopped_training_resumes_exactly_elsewhere_from_other_shards(undisturbed, target, tmp_path):
     run = Run(tmp_path / "here", target, sequences(target.path)[::-1])
     assert run.train(stop_at=3) == "stopped"
-    assert read_position(run.folder) == Position(3, 0, False)
+    assert position(run) == (3, 0, False)
     shutil.move(run.dir, tmp_path / "there")
     run.folder = tmp_path / "there/checkpoints/training"
     run.job = load_job(run.folder)
@@ -132,7 +137,7 @@ def test_max_steps_ends_the_training_and_its_schedule(target, tmp_path):
 
 def test_rounds_are_taken_as_they_come_and_the_first_fixes_the_vocabulary(target, tmp_path):
     run = Run(tmp_path, target, rounds=[], draft={"vocab_size": 250})
-    assert (run.train(), read_position(run.folder)) == ("needs_round", Position(0, 0, False))
+    assert (run.train(), read_position(run.folder)) == ("needs_round", Cursor())
     publish_round(run.folder, HALVES[0])
     assert (run.train(), read_position(run.folder).round) == ("needs_round", 1)
     vocabulary = DraftSpec.load(newest_checkpoint(run.folder).path).token_ids
@@ -163,7 +168,7 @@ def test_a_damaged_shard_is_condemned_and_never_consumed(undisturbed, target, tm
     flip_bit(run.store.path(name), offset)
     assert run.train() == "damaged"
     assert [shard.name for shard in run.store.shards() if shard.state == "pending"] == [name]
-    assert read_position(run.folder) == Position(len(run.metrics()), 0, False)
+    assert position(run) == (len(run.metrics()), 0, False)
     rebuild(run.store, run.store.shard(name), target)
     assert run.train() == "finished"
     assert_same(run.weights(), undisturbed.weights())

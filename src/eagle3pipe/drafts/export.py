@@ -13,7 +13,7 @@ from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
 from eagle3pipe.drafts.tensor_names import EMBEDDING
 from eagle3pipe.drafts.window import overreach
 from eagle3pipe.store.checkpoints import best_weights, discard_best_weights, verified_checkpoint
-from eagle3pipe.store.trained_length import trained_length
+from eagle3pipe.store.training import trained_length
 from eagle3pipe.system.errors import StageFailure, UpstreamDamaged
 from eagle3pipe.system.files import atomic
 from eagle3pipe.target.facts import Target

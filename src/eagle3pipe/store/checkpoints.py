@@ -1,16 +1,19 @@
 """Checkpoints: folders that appear whole, with a checksum for each file.
 
 The cursor is all the state there is besides weights and optimizer: the order of samples, the learning
-rate and each step's random numbers are functions of it and of the settings.
+rate and each step's random numbers are functions of it, of the settings and of the rounds. A checkpoint
+therefore also has a copy of each begun round's record.
 """
 
 import logging
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from eagle3pipe.store.rounds import round_is_whole, round_path
 from eagle3pipe.system.errors import Damaged
 from eagle3pipe.system.files import (
     PARTIAL,
@@ -31,14 +34,20 @@ WEIGHTS = "weights.safetensors"
 
 @dataclass(frozen=True)
 class Cursor:
+    """Where a training stands."""
+
     step: int = 0  # steps taken, skipped ones included
-    round: int = 0
-    round_step: int = 0  # of those, the ones in this round
+    round: int = 0  # the shards of earlier rounds may be retired
+    finished: bool = False
+    round_step: int = 0  # steps taken in this round
     tokens: int = 0
     skipped: int = 0
-    finished: bool = False
     skipped_in_a_row: int = 0  # up to here
     fixed_rows: bool = False  # `round_step` counts steps as the first release packed them
+
+    @property
+    def rounds_begun(self) -> int:
+        return self.round + 1 if self.round_step else self.round
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,8 @@ def _open(path: Path) -> Checkpoint | None:
     """None if a look at the manifest and the files' sizes shows damage."""
     try:
         manifest = read_json(path / _MANIFEST)
-        if manifest.pop("checksum", None) != fingerprint(manifest):
+        checksum = manifest.pop("checksum", None)
+        if checksum != fingerprint(manifest):
             return None
         if any((path / name).stat().st_size != size for name, size in manifest["sizes"].items()):
             return None
@@ -78,6 +88,12 @@ def newest_checkpoint(training: Path) -> Checkpoint | None:
         found = next(filter(None, map(_open, folders)), None)
         if found is not None or folders == _folders(training):
             return found
+
+
+def read_position(training: Path) -> Cursor:
+    """The newest checkpoint's cursor. It moves back if that checkpoint proves damaged."""
+    checkpoint = newest_checkpoint(training)
+    return checkpoint.cursor if checkpoint else Cursor()
 
 
 def verified_checkpoint(training: Path) -> Checkpoint | None:
@@ -97,9 +113,26 @@ def verified_checkpoint(training: Path) -> Checkpoint | None:
 def new_checkpoint(training: Path, cursor: Cursor, keep: int) -> Iterator[Path]:
     """Yields an empty folder to fill. Older checkpoints go only once this one is on the disk."""
     with _filled(training / f"step-{cursor.step:08d}-round-{cursor.round:06d}", cursor) as folder:
+        for index in range(cursor.rounds_begun):
+            record = round_path(training, index)
+            with suppress(FileNotFoundError):  # a lost record is no reason to lose the weights
+                shutil.copyfile(record, folder / record.name)
         yield folder
     for old in _folders(training)[keep:]:
         discard(old)
+
+
+def restore_round(training: Path, index: int) -> bool:
+    """Put the newest checkpoint's copy of a round's record back. Returns whether it had a whole one."""
+    record = round_path(training, index)
+    checkpoint = newest_checkpoint(training)
+    if checkpoint is None or record.name not in checkpoint.checksums:
+        return False
+    if file_digest(checkpoint.path / record.name) != checkpoint.checksums[record.name]:
+        return False
+    with atomic(record) as temporary:
+        shutil.copyfile(checkpoint.path / record.name, temporary)
+    return round_is_whole(training, index)
 
 
 def best_weights(training: Path) -> Checkpoint | None:
@@ -114,7 +147,8 @@ def best_weights(training: Path) -> Checkpoint | None:
 @contextmanager
 def new_best_weights(training: Path, cursor: Cursor, score: dict[str, Any]) -> Iterator[Path]:
     """Like `new_checkpoint`, for the best weights, which are kept without the optimizer's state."""
-    with _filled(path := training / f"best-{cursor.step:08d}", cursor, score=score) as folder:
+    path = training / f"best-{cursor.step:08d}"
+    with _filled(path, cursor, score=score) as folder:
         yield folder
     discard_best_weights(training, but=path)
 
@@ -143,24 +177,4 @@ def _filled(path: Path, cursor: Cursor, **more: Any) -> Iterator[Path]:
         write_json(temporary / _MANIFEST, {**manifest, "checksum": fingerprint(manifest)})
 
 
-@dataclass(frozen=True)
-class Position:
-    """Where a training stands, by its newest checkpoint. It moves back if that one proves damaged."""
-
-    step: int
-    round: int  # the shards of earlier rounds may be retired
-    finished: bool
-    round_step: int = field(default=0, compare=False)  # it follows from the step
-    fixed_rows: bool = field(default=False, compare=False)
-
-    @property
-    def rounds_begun(self) -> int:
-        return self.round + (self.round_step > 0)
-
-
-def read_position(folder: Path) -> Position:
-    checkpoint = newest_checkpoint(folder)
-    if checkpoint is None:
-        return Position(0, 0, False)
-    cursor = checkpoint.cursor
-    return Position(cursor.step, cursor.round, cursor.finished, cursor.round_step, cursor.fixed_rows)
+from eagle3pipe.store.checkpoints import Cursor as Position  # noqa: F401, E402  MOVED

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.system.errors import Damaged
 from eagle3pipe.system.files import FORMAT, atomic, damaged_file, parse_json
 
 Samples = TypeVar("Samples", covariant=True)  # their ids; for the scheduler, their places in the split
@@ -58,9 +59,10 @@ def publish_round(training: Path, round_: Round[Iterable[str]]) -> None:
 
 def read_round(training: Path, index: int) -> Round[SampleIds] | None:
     """None until it is published."""
-    path, ids = round_path(training, index), bytearray()
+    path = round_path(training, index)
     if not path.exists():
         return None
+    ids = bytearray()
     with path.open("rb") as file:
         blocks = iter(lambda: file.read(2**22) + file.readline(), b"")
         before, _, first = next(blocks, b"").partition(b"[")  # the ids are the only list
@@ -75,3 +77,10 @@ def read_round(training: Path, index: int) -> Round[SampleIds] | None:
         facts = parse_json(before + b"[" + end + after + file.read(), path)
     del facts["sample_ids"]
     return Round(samples=SampleIds.of_bytes(ids), **facts)
+
+
+def round_is_whole(training: Path, index: int) -> bool:
+    try:
+        return read_round(training, index) is not None
+    except Damaged:
+        return False

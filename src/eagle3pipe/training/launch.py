@@ -23,8 +23,8 @@ import psutil
 
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import TrainSettings
-from eagle3pipe.store.job import Ending, Job, save_job
 from eagle3pipe.store.peer_to_peer import with_peer_choice
+from eagle3pipe.store.training import Ending, Job, save_job
 from eagle3pipe.system.children import LOOPBACK, Child, Mark, on_devices
 from eagle3pipe.system.cores import usable_cores
 from eagle3pipe.system.errors import Refusal, StageFailure

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.job import load_job
+from eagle3pipe.store.training import load_job
 from eagle3pipe.system.errors import Damaged, Refusal, StageFailure
 from eagle3pipe.system.files import read_json
 from eagle3pipe.training.launch import ATTEMPT_FILE, running_node

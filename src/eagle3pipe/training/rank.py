@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.store.job import load_job
+from eagle3pipe.store.training import load_job
 from eagle3pipe.system.children import released
 from eagle3pipe.system.errors import Explained, StageFailure, is_lasting
 from eagle3pipe.system.processes import Process

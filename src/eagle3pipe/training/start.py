@@ -10,11 +10,9 @@ from torch import Tensor
 from eagle3pipe.drafts.blueprint import DraftSpec, checkpoint_weights, first_weights
 from eagle3pipe.drafts.given import find_warm_start, planned_shape
 from eagle3pipe.drafts.tensor_names import HEAD
-from eagle3pipe.store.job import Job
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
-from eagle3pipe.store.token_counts import load_counts
-from eagle3pipe.store.trained_length import save_trained_length
+from eagle3pipe.store.training import Job, load_counts, save_trained_length
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target

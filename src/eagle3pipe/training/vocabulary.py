@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from eagle3pipe.store.shards import Location, ShardStore
-from eagle3pipe.store.token_counts import Counts, count_into
+from eagle3pipe.store.training import Counts, count_into
 
 log = logging.getLogger(__name__)
 
