@@ -18,27 +18,24 @@ from timeit import timeit
 import psutil
 
 from eagle3pipe.system.children import Child, Mark
-from eagle3pipe.system.cores import spin_on_free_cores
 
 CORES = len(os.sched_getaffinity(0))
-ALL_THREADS = {
-    "OMP_NUM_THREADS": str(min(psutil.cpu_count(logical=False) or CORES, CORES))
-}  # as torch chooses
+THREADS = min(psutil.cpu_count(logical=False) or CORES, CORES)  # as torch chooses
+ALL_THREADS = {"OMP_NUM_THREADS": str(THREADS)}
 WAYS = {
     "torch's defaults": ALL_THREADS | {"GOMP_SPINCOUNT": "300000"},
     "one thread": {"OMP_NUM_THREADS": "1"},
-    "short spin, as in training": ALL_THREADS,
-    "free cores only, as in the engine": spin_on_free_cores({}),
+    "our short spin": ALL_THREADS,
 }
 PROMPT_TOKENS, ANSWER_TOKENS = 2, 62
-SETTLING_SECONDS = 1  # for the prefill, and for the engine to see that the turn before it is over
+SETTLING_SECONDS = 1  # for the prefill
 
 
 def decode_on_demand(model: str, requests: int, seconds: float) -> None:
     """In a child. For each line on its input, it decodes for that long and prints the tokens a second."""
     from eagle3pipe.engine.embedded.batcher import Batcher, Generation, load_model
 
-    batcher = Batcher(load_model(model), [0], shares_cores=True)
+    batcher = Batcher(load_model(model), [0])
     print("ready", flush=True)
     for _ in sys.stdin:
         asked = [Generation([number] * PROMPT_TOKENS, ANSWER_TOKENS) for number in range(requests)]

@@ -142,6 +142,18 @@ def bare(server: Resident, requests: list[Request], most: int) -> list[list[int]
     return asyncio.run(_ask_all(server, ask, requests, most))
 
 
+def as_first_released(launch: Launch) -> Launch:
+    """Return the launch without the two options that have since made it faster."""
+    command = list(launch.command)
+    watermark = command.index("--watermark")
+    del command[watermark : watermark + 2]
+    place = command.index("--speculative-config") + 1
+    speculation = json.loads(command[place])
+    speculation.pop("num_speculative_tokens_per_batch_size", None)
+    command[place] = json.dumps(speculation)
+    return replace(launch, command=command)
+
+
 def known_texts(split: Split, count: int) -> list[list[int]]:
     return [split.known_tokens(split.samples.get(each))[0].input_ids for each in split.ids[:count]]
 
@@ -191,7 +203,7 @@ class Bench:
         at = self.artifacts(*FIRST_RELEASE * (name == "release"))
         launch = (answering_launch if name == "plain" else launch_for)(at.settings, at.target)
         if name == "release":
-            launch = Launch(launch.untuned, launch.env, launch.handover)
+            launch = as_first_released(launch)
         with use_engine(launch, at.target, at.settings.engine) as server:
             if not (warmed := server.folder / f"warmed-{server.id}").exists():  # kernels compile at first use
                 length = at.settings.data.max_length // 2

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from eagle3pipe.engine.embedded.batcher import Batcher, Generation, load_model
-from eagle3pipe.system.cores import FreeCores
 from tests import tiny
 
 LAYER_IDS = [0, 3, 7, 8]
@@ -45,14 +44,3 @@ def test_sampling_follows_the_seed_and_ends_at_a_stop_token(llama):
     assert first == again != other and narrow == greedy
     [stopped] = finish(batcher, [Generation([9, 8], 10, stop_token_ids=frozenset([greedy[3]]))], 1)
     assert stopped.answer == greedy[: greedy.index(greedy[3]) + 1]
-
-
-@pytest.mark.parametrize("given", [False, True])
-def test_its_threads_follow_the_free_cores_unless_their_number_is_given(llama, monkeypatch, given):
-    chosen, other = [], torch.get_num_threads() + 1
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
-    monkeypatch.setattr(FreeCores, "count", lambda _: other)
-    monkeypatch.setattr("os.environ", {"OMP_NUM_THREADS": "1"} if given else {})
-    Batcher(load_model(llama), LAYER_IDS, shares_cores=True)
-    assert chosen == ([] if given else [other])

@@ -8,7 +8,6 @@ import sys
 import time
 from dataclasses import replace
 
-import psutil
 import pytest
 
 from eagle3pipe.engine.launch import Launch
@@ -42,8 +41,7 @@ def started(target, launch=LAUNCH, settings=SETTINGS, run_dir=None):
 
 def test_only_an_engine_of_the_same_model_and_command_is_attached_to(target, tmp_path):
     on_cpu = replace(LAUNCH, env={"CUDA_VISIBLE_DEVICES": ""})
-    first = started(target, replace(on_cpu, tuning={"GOMP_SPINCOUNT": "30k"}), run_dir=tmp_path)
-    assert psutil.Process(first.pid).environ()["GOMP_SPINCOUNT"] == "30k"
+    first = started(target, on_cpu, run_dir=tmp_path)
     assert started(target, on_cpu, run_dir=tmp_path) == first and len(loads_of(tmp_path)) == 1
     assert started(replace(target, revision="other"), on_cpu) != first
     assert started(target, replace(on_cpu, command=[*LAUNCH.command, "--more"])) != first

@@ -196,18 +196,9 @@ def test_extraction_decodes_one_token_a_step_where_vllm_can(kimi, tmp_path):
     assert schedule(f"engine.python={sys.executable}", f"engine.env.PYTHONPATH={tmp_path}") is None
 
 
-def test_tuning_leaves_an_engine_of_the_first_release_to_be_found(kimi):
-    launch = launch_with(kimi)
-    command, env = launch.identity
-    assert value(launch.command, "--watermark") == "0.05" and "--watermark" not in command
-    assert list(json.loads(value(command, "--speculative-config"))) == [
-        "method",
-        "num_speculative_tokens",
-        "draft_model_config",
-    ]
-    assert env == launch.env
-    own = launch_with(kimi, "engine.flags.watermark=0.1")
-    assert value(own.command, "--watermark") == "0.1" and own.identity != launch.identity
+def test_the_cache_keeps_headroom_unless_the_user_has_chosen_another(kimi):
+    assert value(launch_with(kimi).command, "--watermark") == "0.05"
+    assert value(launch_with(kimi, "engine.flags.watermark=0.1").command, "--watermark") == "0.1"
 
 
 def test_the_plain_server_captures_nothing_and_shares_prefixes(kimi):

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -22,12 +21,6 @@ def test_openmp_spins_briefly_in_a_child_unless_the_user_has_chosen(given, spins
     assert f"GOMP_SPINCOUNT = '{spins}'" in child.communicate()[1].decode()
 
 
-def test_only_a_child_whose_threads_are_left_to_us_spins_longer():
-    assert cores.spin_on_free_cores({"GOMP_SPINCOUNT": "3k"}) == {"GOMP_SPINCOUNT": "30k"}
-    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "OMP_NUM_THREADS"):
-        assert cores.spin_on_free_cores({name: "2"}) == {}
-
-
 @pytest.mark.parametrize(
     ("files", "usable"),
     [
@@ -45,22 +38,3 @@ def test_a_containers_quota_limits_the_cores(files, usable, tmp_path, monkeypatc
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")
     assert cores.usable_cores(tmp_path) == usable
-
-
-def test_threads_follow_the_cores_that_others_leave_free(monkeypatch):
-    clock = SimpleNamespace(now=0, own=0, monotonic=lambda: clock.now, process_time=lambda: clock.own)
-    times = [SimpleNamespace(user=0, nice=0, system=0, steal=0) for _ in range(5)]
-    monkeypatch.setattr(cores, "time", clock)
-    monkeypatch.setattr(cores, "usable_cores", lambda: 4)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 3})
-    monkeypatch.setattr("psutil.cpu_times", lambda percpu: times)
-    free = cores.FreeCores(most=8)
-
-    def after_a_second(own, others):
-        clock.now, clock.own = clock.now + 1, clock.own + own
-        for each in times:  # the fifth core is not ours
-            each.user += (own + others) / 4
-        return free.count()
-
-    loads = [(4, 0), (3.8, 0.2), (3, 1), (0.2, 3.8), (1, 0)]
-    assert [after_a_second(*each) for each in loads] == [4, 4, 3, 1, 4]

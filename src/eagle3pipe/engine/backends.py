@@ -1,6 +1,5 @@
 """How to start the extraction server of either backend."""
 
-import os
 import shlex
 import sys
 import tempfile
@@ -10,7 +9,6 @@ from eagle3pipe.engine.launch import Launch, given_environment
 from eagle3pipe.engine.vllm import extraction_launch
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.peer_to_peer import with_peer_choice
-from eagle3pipe.system.cores import spin_on_free_cores
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import fingerprint
 from eagle3pipe.system.processes import home
@@ -23,7 +21,7 @@ def launch_for(settings: Settings, target: Target) -> Launch:
     memory = "/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir()
     base = Path(settings.engine.handover_dir or memory).expanduser().absolute()
     draft = _launch(settings, target, base)
-    name = fingerprint([str(home()), target.identity, *draft.identity])
+    name = fingerprint([str(home()), target.identity, draft.command, draft.env])
     return _launch(settings, target, base / f"eagle3pipe-{name}")
 
 
@@ -54,5 +52,4 @@ def _embedded_launch(settings: Settings, target: Target, handover: Path) -> Laun
     command += ["--handover", str(handover)]
     if settings.model.trust_remote_code:
         command.append("--trust-remote-code")
-    env = given_environment(settings)
-    return Launch(command, env, handover, tuning=spin_on_free_cores(os.environ | env))
+    return Launch(command, given_environment(settings), handover)

@@ -22,13 +22,6 @@ class Launch:
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)  # on top of ours
     handover: Path | None = None  # where the server writes states, if it does
-    untuned: list[str] | None = None  # the command without the options that only make it faster
-    tuning: dict[str, str] = field(default_factory=dict)  # variables that only make it faster
-
-    @property
-    def identity(self) -> list[list[str] | dict[str, str]]:
-        """What a loaded engine is found by. Tuning is left out, so an upgrade does not reload the model."""
-        return [self.untuned or self.command, self.env]
 
 
 def given_environment(settings: Settings) -> dict[str, str]:

@@ -80,7 +80,7 @@ def release(resident: Resident) -> None:
 
 
 def _folder(launch: Launch, target: Target) -> Path:
-    return engines_folder() / fingerprint([target.identity, *launch.identity])
+    return engines_folder() / fingerprint([target.identity, launch.command, launch.env])
 
 
 def _gpus(env: dict[str, str]) -> list[str] | None:
@@ -91,7 +91,7 @@ def _gpus(env: dict[str, str]) -> list[str] | None:
 
 
 def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Path | None) -> None:
-    env = {**os.environ, **_QUIET, "PYTHONUNBUFFERED": "1", **launch.tuning, **launch.env}
+    env = {**os.environ, **_QUIET, "PYTHONUNBUFFERED": "1", **launch.env}
     env["PATH"] = engine_path(launch.command[0], env)
     gpus = _gpus(env)
     for other in list_engines():

@@ -70,8 +70,7 @@ def extraction_launch(settings: Settings, target: Target, handover: Path) -> Lau
     vllm = find_vllm(settings.engine)
     # The older of vLLM's two model runners fails an assertion at a step without a draft token.
     one_token = {} if vllm and vllm.read("v1/spec_decode/extract_hidden_states.py") else _ONE_TOKEN_A_STEP
-    start, tuned = _command(settings, target, {}), overlay(_HEADROOM | one_token, options)
-    return Launch([*start, *as_arguments(tuned)], env, handover, [*start, *as_arguments(options)])
+    return Launch(_command(settings, target, overlay(_HEADROOM | one_token, options)), env, handover)
 
 
 def answering_launch(settings: Settings, target: Target) -> Launch:

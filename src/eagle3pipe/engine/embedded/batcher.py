@@ -1,6 +1,5 @@
 """The model's loop: every step decodes all running requests and admits waiting ones."""
 
-import os
 import queue
 import threading
 from collections import deque
@@ -12,7 +11,6 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from eagle3pipe.engine.embedded.attention import PackedAttention
-from eagle3pipe.system.cores import FreeCores, threads_are_given
 from eagle3pipe.target.miniature import decoder_of
 
 _PREFILL_TOKENS = 2048  # in one step, unless a single prompt is longer
@@ -56,9 +54,9 @@ def load_model(folder: str, trust_remote_code: bool = False) -> Any:
 
 
 class Batcher:
-    """With `shares_cores`, it keeps this process's threads to the cores that others leave free."""
+    """Runs the generations that are put into its `inbox`, and sets `done` on each that has ended."""
 
-    def __init__(self, model: Any, layer_ids: list[int], shares_cores: bool = False) -> None:
+    def __init__(self, model: Any, layer_ids: list[int]) -> None:
         self.device: torch.device = model.device
         self._model = model
         self._attention = PackedAttention()
@@ -71,8 +69,6 @@ class Batcher:
             [*decoder.layers, decoder.norm][layer_id].register_forward_pre_hook(self._capture)
         on_gpu = self.device.type == "cuda"
         self._cache_bytes = torch.cuda.mem_get_info()[0] // 2 if on_gpu else _CPU_CACHE_BYTES
-        adapts = shares_cores and not on_gpu and not threads_are_given(os.environ)
-        self._free_cores = FreeCores(torch.get_num_threads()) if adapts else None
         self.inbox: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []  # by cache slot
@@ -91,8 +87,6 @@ class Batcher:
         decoding, admitted = list(self._running), self._admit()
         if not decoding and not admitted:
             return
-        if self._free_cores and (threads := self._free_cores.count()) != torch.get_num_threads():
-            torch.set_num_threads(threads)
         tokens = [each.answer[-1] for each in decoding]
         positions = [len(each.prompt) + len(each.answer) - 1 for each in decoding]
         prompts: list[tuple[int, int | None]] = []

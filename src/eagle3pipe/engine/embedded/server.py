@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 
 from eagle3pipe.engine.embedded.batcher import Batcher, Generation, load_model
 from eagle3pipe.engine.launch import GENERATED_TOKENS, SERVED_NAME
+from eagle3pipe.system.cores import usable_cores
 
 
 class EmbeddedServer(ThreadingHTTPServer):
@@ -30,7 +31,7 @@ class EmbeddedServer(ThreadingHTTPServer):
         self.options = options
         self.key = os.environ.get("VLLM_API_KEY")
         model = load_model(options.model, options.trust_remote_code)
-        self.batcher = Batcher(model, options.layer_ids, shares_cores=True)
+        self.batcher = Batcher(model, options.layer_ids)
         self.server_activate()
 
     @cached_property
@@ -144,6 +145,8 @@ def main() -> None:
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, required=True)
+    if not os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))  # torch ignores a CPU quota
     server = EmbeddedServer(parser.parse_args())
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(f"eagle3pipe: the model is loaded on {server.batcher.device}.")
