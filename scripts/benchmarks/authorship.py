@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from eagle3pipe.engine.shortfall import Shortfall
+from eagle3pipe.engine.logits import Shortfall
 from eagle3pipe.extraction.authorship import SAMPLES, TOKENS_EACH
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -24,16 +24,14 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from eagle3pipe.engine.appetite import ServerLoad
-from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.client import Client, Request
-from eagle3pipe.engine.handover import _wait_for_writer
-from eagle3pipe.engine.launch import Launch
+from eagle3pipe.engine.concurrency import ServerLoad
+from eagle3pipe.engine.handover import wait_for_writer
+from eagle3pipe.engine.launch import Launch, answering_launch, launch_for
 from eagle3pipe.engine.registry import Resident
 from eagle3pipe.engine.resident import use_engine
-from eagle3pipe.engine.vllm import answering_launch
-from eagle3pipe.extraction.plain_engine import answer_on
-from eagle3pipe.extraction.work import Work
+from eagle3pipe.extraction.answering import answer_on
+from eagle3pipe.extraction.packer import Work
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.store.record import hold
@@ -135,7 +133,7 @@ def bare(server: Resident, requests: list[Request], most: int) -> list[list[int]
         return request.prompt + reply["choices"][0]["token_ids"]
 
     def discard(path: str) -> None:
-        _wait_for_writer(Path(f"{path}.lock"), 120)
+        wait_for_writer(Path(f"{path}.lock"), 120)
         for each in (path, f"{path}.lock"):
             Path(each).unlink()
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from eagle3pipe.engine.kv_cache import fp8_kv_settings, kv_cache_dtype
+from eagle3pipe.engine.vllm_args import fp8_kv_settings, kv_cache_dtype
 from eagle3pipe.target.facts import Target
 from tests import tiny
 

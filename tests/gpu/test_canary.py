@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.engine.launch import launch_for
 from eagle3pipe.engine.registry import list_engines, registered
 from eagle3pipe.system.errors import Refusal
 from tests import tiny

@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 from safetensors.torch import load_file, save_file
 
-from eagle3pipe.engine.backends import launch_for
-from eagle3pipe.engine.handover import _wait_for_writer
+from eagle3pipe.engine.handover import wait_for_writer
+from eagle3pipe.engine.launch import launch_for
 from eagle3pipe.engine.resident import use_engine
 
 
@@ -65,6 +65,6 @@ def proxied(job, spoil, launch=None, setting="engine.urls"):
 def change_states(reply, change):
     if "kv_transfer_params" in reply:
         path = reply["kv_transfer_params"]["hidden_states_path"]
-        _wait_for_writer(Path(f"{path}.lock"), 60)
+        wait_for_writer(Path(f"{path}.lock"), 60)
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         save_file(tensors | {"hidden_states": change(tensors["hidden_states"]).contiguous()}, path)

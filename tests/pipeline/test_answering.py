@@ -8,7 +8,8 @@ import pytest
 
 from eagle3pipe.engine.client import Client
 from eagle3pipe.engine.pool import EngineStuck, Pool
-from eagle3pipe.extraction.answering import Answering
+from eagle3pipe.extraction.answering import Answerer
+from eagle3pipe.extraction.request_loop import TokenMeter
 from eagle3pipe.store.turns import TurnJournal, WrittenTurn
 from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.system import progress
@@ -46,7 +47,7 @@ def answer(job, spoil=end_turns, limit=lambda: 4):
 
     async def run(url):
         async with Client(url, None, 60) as client:
-            await Answering(Pool([client], [5]), at.splits, at.next_prompt, limit, 0.01).run()
+            await Answerer(Pool([client], [5]), at.splits, at.next_prompt, limit, 0.01, TokenMeter(8)).run()
 
     with proxied(job, note) as watched:
         [url] = watched.settings().engine.urls

@@ -13,10 +13,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from eagle3pipe.engine.backends import launch_for, replica_command
 from eagle3pipe.engine.client import Client, healthy
+from eagle3pipe.engine.launch import launch_for, replica_command
 from eagle3pipe.engine.resident import find_engine, use_engine
-from eagle3pipe.extraction.feed import Feed
+from eagle3pipe.extraction.extractor import Extractor
 from eagle3pipe.pipeline.cleaning import superseded
 from eagle3pipe.pipeline.importing import import_hidden_states
 from eagle3pipe.pipeline.report.summary import describe_extraction
@@ -26,7 +26,7 @@ from eagle3pipe.system.errors import StageFailure
 from eagle3pipe.system.processes import free_port
 from eagle3pipe.system.watchdog import Watch
 from tests import tiny
-from tests.engine.test_appetite import metrics
+from tests.engine.test_concurrency import metrics
 from tests.pipeline.proxy import change_states, proxied
 from tests.pipeline.runs import once_extracted, wait_for
 
@@ -295,13 +295,13 @@ def test_prefills_are_sent_though_the_server_shows_none_running(job, monkeypatch
     """Its cache is sure to hold only two of the longest samples."""
     job = job.but(f"data.responses={responses}", "data.max_samples=20")
     idle = metrics(0, 0, cache=2 * job.artifacts().settings.data.max_length)
-    in_flight, capture = [], Feed._capture
+    in_flight, capture = [], Extractor._capture
 
-    def counting(feed, *arguments):
-        in_flight.append(sum(not task.done() for task in feed._flying) + 1)
-        return capture(feed, *arguments)
+    def counting(extractor, *arguments):
+        in_flight.append(sum(not task.done() for task in extractor._flying) + 1)
+        return capture(extractor, *arguments)
 
     monkeypatch.setattr(Client, "metrics", lambda _: asyncio.sleep(0, idle))
-    monkeypatch.setattr(Feed, "_capture", counting)
+    monkeypatch.setattr(Extractor, "_capture", counting)
     job.run()
     assert max(in_flight) > 12 if responses == "keep" else max(in_flight) == 2

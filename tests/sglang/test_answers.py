@@ -10,7 +10,7 @@ from pathlib import Path
 from eagle3pipe.engine.answer_server import examine
 from eagle3pipe.engine.client import Client, Request
 from tests.engine.scripted import PROBE
-from tests.engine.test_answer_pool import WHOLE, pool_of
+from tests.engine.test_answer_server import WHOLE, pool_of
 from tests.sglang.test_classes import INSTALLED, pytestmark  # noqa: F401
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import httpx
 
@@ -27,6 +27,10 @@ class RequestFailed(Exception):
     def is_the_servers(self) -> bool:
         """Whether the fault is the server's, so that a restart may help. A bad request is not."""
         return isinstance(self, NoAnswer) or (self.status or 0) >= 500
+
+    @property
+    def lacks_route(self) -> bool:
+        return self.status in (404, 405)
 
 
 class NoAnswer(RequestFailed):
@@ -95,9 +99,9 @@ class Client:
     def __init__(self, url: str, key: str | None, timeout: float, layout: Layout | None = None) -> None:
         self.url = url
         self.captures = layout is not None
+        self.model: str | None = None  # to ask for; by default the first that the server lists
         self._layout = layout  # of the states, if the server captures them
         self._timeout = timeout
-        self._model: str | None = None
         self._http = httpx.AsyncClient(
             base_url=self.url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -107,15 +111,18 @@ class Client:
             verify=_tls(url),
         )
 
-    async def __aenter__(self) -> "Client":
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
         await self._http.aclose()
 
     async def tokenize(self, text: str) -> list[int]:
-        body = {"model": await self.model(), "prompt": text, "add_special_tokens": False}
-        return list((await self._call("/tokenize", body)).get("tokens", []))
+        reply = await self._ask_model("/tokenize", {"prompt": text, "add_special_tokens": False})
+        return list(reply.get("tokens", []))
 
     async def prompt_tokens(self, text: str) -> list[int]:
         """As `tokenize`, from a server that offers only completions."""
@@ -124,12 +131,12 @@ class Client:
                 return tokens
         raise RequestFailed("the reply has no token ids", 200)
 
-    async def optional(self, route: str) -> dict[str, Any]:
-        """The reply to a GET; empty if the server has no such route."""
+    async def model_info(self) -> dict[str, Any]:
+        """What SGLang tells of its model; empty if the server has no such route."""
         try:
-            return await self._call(route)
+            return await self._call("/model_info")
         except RequestFailed as error:
-            if error.status not in (404, 405):
+            if not error.lacks_route:
                 raise
             return {}
 
@@ -141,15 +148,6 @@ class Client:
             if error.status is None or error.is_the_servers:
                 raise
             return ""
-
-    async def model(self) -> str:
-        if self._model is None:
-            self._model = str((await self.describe())["id"])
-        return self._model
-
-    def choose_model(self, name: str) -> None:
-        """Ask for this model from now on, and not for the first that the server lists."""
-        self._model = name
 
     async def describe(self) -> dict[str, Any]:
         """The model that the server offers: its `id` and, from vLLM, its `max_model_len`."""
@@ -167,7 +165,8 @@ class Client:
         A seed makes vLLM take a slower sampler, and kills its CPU build if the prefill is split.
         """
         unseeded = {name: value for name, value in vars(request).items() if name != "seed"}
-        match reply := await self._completions(unseeded, **_NEUTRAL):
+        reply = await self._completions(unseeded, **_NEUTRAL)
+        match reply:
             case {"choices": [{"token_ids": list(answer), "finish_reason": reason} as choice, *_]}:
                 if (choice.get("prompt_token_ids") or request.prompt) != request.prompt:
                     raise RequestFailed("the server has cut or changed the prompt", 200)
@@ -182,7 +181,8 @@ class Client:
         reply = await self._completions(vars(request), kv_transfer_params={"include_output_tokens": True})
         try:
             choice = reply["choices"][0]
-            answer, reason = [int(token) for token in choice["token_ids"]], choice["finish_reason"]
+            answer = [int(token) for token in choice["token_ids"]]
+            reason = choice["finish_reason"]
             logprobs = [
                 {int(name.removeprefix("token_id:")): float(value) for name, value in candidates.items()}
                 for candidates in (choice.get("logprobs") or {}).get("top_logprobs", [])
@@ -192,9 +192,10 @@ class Client:
             raise RequestFailed("the reply names no hidden states: is this an extraction server?") from error
         if path.suffix != ".safetensors":  # it is about to be deleted
             raise RequestFailed(f"the reply names {path}, which is not a file of hidden states")
-        tokens, patience = request.prompt + answer[:-1], min(self._timeout, _LOCK_SECONDS)
+        tokens = request.prompt + answer[:-1]
+        timeout = min(self._timeout, _LOCK_SECONDS)
         try:
-            states = await asyncio.to_thread(take_states, path, tokens, self._layout, patience)
+            states = await asyncio.to_thread(take_states, path, tokens, self._layout, timeout)
         except BadStates as error:
             raise RequestFailed(str(error)) from error
         _require_an_end(answer, reason)
@@ -202,7 +203,12 @@ class Client:
 
     async def _completions(self, asked: dict[str, Any], **more: Any) -> dict[str, Any]:
         as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        return await self._call("/v1/completions", {**asked, "model": await self.model(), **as_ids, **more})
+        return await self._ask_model("/v1/completions", asked | as_ids | more)
+
+    async def _ask_model(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        if self.model is None:
+            self.model = str((await self.describe())["id"])
+        return await self._call(route, body | {"model": self.model})
 
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         response = await self._send(route, body)
@@ -220,6 +226,7 @@ class Client:
             raise NotReached(f"{route} failed: {error!r}") from error
         except httpx.HTTPError as error:
             raise RequestFailed(f"{route} failed: {error!r}") from error
-        if (status := response.status_code) != 200:
+        status = response.status_code
+        if status != 200:
             raise RequestFailed(f"{route} answered {status}: {response.text[:300]}", status)
         return response

@@ -27,7 +27,7 @@ def take_states(path: Path, token_ids: list[int], layout: Layout, timeout: float
     """Wait for the engine to finish the file, read it, and delete it with its lock."""
     lock = path.with_name(path.name + ".lock")
     try:
-        _wait_for_writer(lock, timeout)
+        wait_for_writer(lock, timeout)
         return read_states(path, token_ids, layout)
     finally:
         for leftover in (path, lock):
@@ -49,7 +49,7 @@ async def keep_swept(folder: Path, age: float) -> None:
         await asyncio.sleep(60)
 
 
-def _wait_for_writer(lock: Path, timeout: float) -> None:
+def wait_for_writer(lock: Path, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     with suppress(FileNotFoundError), lock.open() as file:
         while True:
@@ -84,11 +84,12 @@ def _map(path: Path, *names: str) -> list[np.ndarray]:
         header = read_header(path)
         raw = np.asarray(np.memmap(path, mode="r"))
         start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
-        entries = [header[name] for name in names]
-        return [
-            raw[start:][slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-            for entry in entries
-        ]
+        tensors = []
+        for entry in (header[name] for name in names):
+            begin, end = entry["data_offsets"]
+            data = raw[start + begin : start + end]
+            tensors.append(data.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"]))
+        return tensors
     except (Refusal, KeyError, ValueError) as error:
         if not path.exists():
             raise BadStates(f"{path} is not there (is its folder full, or not shared?)") from error

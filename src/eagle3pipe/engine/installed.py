@@ -90,7 +90,8 @@ def find_vllm(engine: EngineSettings) -> InstalledVllm | None:
 
 def _built_version(source: Path) -> str | None:
     path = source / "_version.py"
-    for line in path.read_text().splitlines() if path.is_file() else []:
+    lines = path.read_text().splitlines() if path.is_file() else []
+    for line in lines:
         if line.startswith("__version__ ="):
             return line.rpartition("=")[2].strip(" '\"")
     return None

@@ -18,11 +18,12 @@ from eagle3pipe.system.processes import Process
 
 
 def main() -> None:
-    orders, command = json.loads(sys.argv[1]), sys.argv[2:]
-    folder, record = Path(orders["folder"]), orders["record"]
+    orders = json.loads(sys.argv[1])
+    folder = Path(orders["folder"])
+    record = orders["record"]
     if os.fork():  # leave the pipeline's process tree, which a scheduler may kill as a whole
         return
-    server = Child(command, Mark("engine", record["id"]), os.environ, None, "stays")
+    server = Child(sys.argv[2:], Mark("engine", record["id"]), os.environ, None, "stays")
     try:
         write_json(folder / RECORD, {**record, "server": asdict(Process.of(server.pid))})
     except OSError:

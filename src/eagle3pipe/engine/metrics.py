@@ -3,6 +3,8 @@
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+GENERATED_TOKENS = "vllm:generation_tokens_total"  # a counter, of either backend
+
 
 def metric_samples(page: str, *names: str) -> list[Sample]:
     """Return the samples of these metrics: one for each engine or rank. Nothing, if the page is broken."""

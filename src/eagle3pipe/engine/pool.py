@@ -1,8 +1,8 @@
-"""One or several servers as one: work goes to whichever is free, and failed requests are tried again."""
+"""One or several servers as one: a request goes to the least busy, and is tried again if it fails."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from eagle3pipe.engine.client import Answered, Client, Completion, NoAnswer, Request, RequestFailed, healthy
@@ -10,10 +10,9 @@ from eagle3pipe.system.errors import StageFailure
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+Reply = TypeVar("Reply")
 
-FAILURES_IN_A_ROW = 20  # of samples; then a prompt that is known to work tells whether a server is to blame
-_ATTEMPTS = 3
+ATTEMPTS = 3
 _PAUSE_SECONDS = 0.5  # after a request's first failure
 _BROKEN_AFTER = 20  # failures in a row, for a server that has others beside it
 
@@ -27,73 +26,87 @@ class EngineStuck(EngineLost):
 
 
 class Pool:
+    """Drops a server that is lost, and gives its work to the others.
+
+    That policy lies in `_usable` and `_after_failure`, which a pool of the user's servers replaces.
+    """
+
     def __init__(
         self, clients: list[Client], known_good: list[int], on_answer: Callable[[], None] = lambda: None
     ) -> None:
+        self.in_flight = dict.fromkeys(clients, 0)  # requests, for each server that is still there
+        self._failures_in_a_row = dict.fromkeys(clients, 0)
         self._known_good = Request(known_good)  # it tells a bad sample from a bad server
         self._on_answer = on_answer
-        self._loss = EngineLost()
-        self._load = dict.fromkeys(clients, 0)  # requests in flight, for each server that is still there
-        self._failures_in_a_row = dict.fromkeys(clients, 0)
+        self._latest_loss = EngineLost()
         self._checking = asyncio.Lock()
 
-    def __len__(self) -> int:
-        return len(self._load)
-
-    @property
-    def in_flight(self) -> Mapping[Client, int]:
-        """A live view, for each server that is still there."""
-        return self._load
-
     async def complete(self, request: Request) -> Completion:
+        """Return an answer with its states. Raises RequestFailed only if the request may be to blame."""
         return await self._serve(lambda client: client.complete(request))
 
     async def answer(self, request: Request) -> Answered:
-        """From servers that capture no states."""
+        """As `complete`, from servers that capture no states."""
         return await self._serve(lambda client: client.answer(request))
 
-    async def _serve(self, ask: Callable[[Client], Awaitable[T]]) -> T:
-        """Raises RequestFailed only if healthy servers failed every attempt."""
+    async def require_working_servers(self) -> None:
+        """After samples have failed: raise if the servers are to blame, and not the samples."""
+        try:
+            await self._serve(self._ask_known_good)
+        except RequestFailed as error:
+            if error.is_the_servers:
+                raise EngineStuck(f"it fails on every sample ({error})") from error
+            raise StageFailure(f"The engine fails on every sample: {error}.") from error
+
+    async def _ask_known_good(self, client: Client) -> None:
+        ask = client.complete if client.captures else client.answer
+        await ask(self._known_good)
+
+    async def _serve(self, ask: Callable[[Client], Awaitable[Reply]]) -> Reply:
         failed_on: list[Client] = []
-        while self._load:
-            client = min(self._load, key=lambda each: (failed_on.count(each), self._load[each]))
-            self._load[client] += 1
+        while True:
+            client = min(await self._usable(), key=lambda each: (failed_on.count(each), self.in_flight[each]))
+            self.in_flight[client] += 1
             try:
                 reply = await ask(client)
-                self._failures_in_a_row[client] = 0
-                self._on_answer()
+                self._after_answer(client)
                 return reply
             except RequestFailed as error:
                 self._failures_in_a_row[client] += 1
-                if await self._still_there(client, error):
-                    failed_on.append(client)
-                    if len(failed_on) == _ATTEMPTS:
-                        raise
-                    log.warning("A request failed and is tried again: %s", error)
-                    await asyncio.sleep(_PAUSE_SECONDS * len(failed_on))
+                await self._after_failure(client, error, failed_on)
             finally:
-                if client in self._load:
-                    self._load[client] -= 1
-        raise self._loss
+                if client in self.in_flight:
+                    self.in_flight[client] -= 1
 
-    async def require_an_answer(self) -> None:
-        """Raises RequestFailed if the servers fail even on a prompt that is known to work."""
-        await self._serve(self._ask_known_good)
+    def _after_answer(self, client: Client) -> None:
+        self._failures_in_a_row[client] = 0
+        self._on_answer()
 
-    async def _ask_known_good(self, client: Client) -> None:
-        await (client.complete if client.captures else client.answer)(self._known_good)
+    async def _usable(self) -> list[Client]:
+        """Return the servers that can take a request now, at least one."""
+        if not self.in_flight:
+            raise self._latest_loss
+        return list(self.in_flight)
 
-    async def _still_there(self, client: Client, error: RequestFailed) -> bool:
+    async def _after_failure(self, client: Client, error: RequestFailed, failed_on: list[Client]) -> None:
+        """Deal with the server. Add it to `failed_on` if the request may be to blame; raise to give up."""
         async with self._checking:
-            if client in self._load and (loss := await self._loss_of(client, error)):
-                self._loss = loss
-                del self._load[client]
-                if self._load:
+            if client not in self.in_flight:
+                return
+            if loss := await self._loss_of(client, error):
+                self._latest_loss = loss
+                del self.in_flight[client]
+                if self.in_flight:
                     log.warning("Lost the engine at %s; its work moves to the others.", client.url)
-        return client in self._load
+                return
+        failed_on.append(client)
+        if len(failed_on) == ATTEMPTS:
+            raise error
+        log.warning("A request failed and is tried again: %s", error)
+        await asyncio.sleep(_PAUSE_SECONDS * len(failed_on))
 
     async def _loss_of(self, client: Client, error: RequestFailed) -> EngineLost | None:
-        others_work = any(self._failures_in_a_row[each] == 0 for each in self._load)
+        others_work = any(self._failures_in_a_row[each] == 0 for each in self.in_flight)
         broken = others_work and self._failures_in_a_row[client] >= _BROKEN_AFTER
         if broken or not await asyncio.to_thread(healthy, client.url):
             return EngineLost()
@@ -106,13 +119,3 @@ class Pool:
             except RequestFailed as failure:
                 log.debug("The engine answers, though with an error: %s", failure)
         return None
-
-
-async def require_soundness(require_an_answer: Callable[[], Awaitable[None]]) -> None:
-    """After samples have failed: raises if the servers are to blame, and not the samples."""
-    try:
-        await require_an_answer()
-    except RequestFailed as error:
-        if error.is_the_servers:
-            raise EngineStuck(f"it fails on every sample ({error})") from error
-        raise StageFailure(f"The engine fails on every sample: {error}.") from error

@@ -19,6 +19,8 @@ _DYING_SECONDS = 15
 
 @dataclass(frozen=True)
 class Resident:
+    """The record of an engine, which outlives the run that started it."""
+
     folder: Path
     id: str  # of this start
     server: Process
@@ -44,7 +46,7 @@ class Resident:
     def occupies(self, gpus: list[str] | None) -> bool:
         """Whether it is on any of these GPUs, each named by its index or its UUID. None is all of them."""
         if gpus is None or self.gpus is None:
-            return [] not in (gpus, self.gpus)
+            return gpus != [] and self.gpus != []
         return any(
             name == own or (own.startswith("GPU-") and name.startswith(own))
             for name in gpus
@@ -53,13 +55,13 @@ class Resident:
 
     def in_the_way(self) -> Refusal:
         """The refusal for a run that needs this engine's GPUs for one with other settings."""
-        return Refusal(
-            f"An engine with other settings holds the GPUs (pid {self.pid}, {self.model}).",
-            "Another run is using it: wait for that, or choose other GPUs with engine.devices. "
-            "`eagle3pipe engine stop` would end it, and that run's extraction with it."
-            if in_use(self.folder)
-            else "Repeat the settings that started it, or stop it with `eagle3pipe engine stop`.",
-        )
+        fix = "Repeat the settings that started it, or stop it with `eagle3pipe engine stop`."
+        if in_use(self.folder):
+            fix = (
+                "Another run is using it: wait for that, or choose other GPUs with engine.devices. "
+                "`eagle3pipe engine stop` would end it, and that run's extraction with it."
+            )
+        return Refusal(f"An engine with other settings holds the GPUs (pid {self.pid}, {self.model}).", fix)
 
     @property
     def key(self) -> str:

@@ -15,11 +15,11 @@ from pathlib import Path
 from eagle3pipe.engine.client import healthy
 from eagle3pipe.engine.handover import sweep
 from eagle3pipe.engine.installed import engine_path
-from eagle3pipe.engine.launch import Launch
-from eagle3pipe.engine.log_tail import relay_log, why_it_died
+from eagle3pipe.engine.launch import Launch, answering_launch, launch_for
 from eagle3pipe.engine.registry import Resident, engines_folder, in_use, list_engines, registered
-from eagle3pipe.engine.server_log import load_progress, warm_up_step
-from eagle3pipe.engine.stalls import await_answer, watching_engine
+from eagle3pipe.engine.server_log import load_progress, relay_log, warm_up_step, why_it_died
+from eagle3pipe.engine.stalls import await_answer, end_dying, watching_engine
+from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.system.children import Child, Mark
 from eagle3pipe.system.errors import Refusal, StageFailure
@@ -29,6 +29,8 @@ from eagle3pipe.system.progress import track
 from eagle3pipe.system.units import show_duration
 from eagle3pipe.system.watchdog import SLOW_SECONDS, USUAL_SECONDS, Watch
 from eagle3pipe.target.facts import Target
+from eagle3pipe.target.resolve import require_unchanged
+from eagle3pipe.target.weights import download_weights
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +56,9 @@ def use_engine(
     with locked(folder / "users.lock", fcntl.LOCK_SH):
         with locked(engines_folder() / "start.lock") as lock:
             resident = find_engine(launch, target)
+            idle_timeout = max(engine.idle_timeout, resident.idle_timeout if resident else 0)
             with atomic(folder / "idle_timeout") as temporary:
-                temporary.write_text(str(max(engine.idle_timeout, resident.idle_timeout if resident else 0)))
+                temporary.write_text(str(idle_timeout))
             if resident is None:
                 _start(launch, target, folder, lock, run_dir)
             else:
@@ -68,6 +71,28 @@ def use_engine(
         with relay_log(resident.log):
             _wait_until_healthy(resident, engine)
             yield resident
+
+
+@contextmanager
+def use_own_server(
+    settings: Settings, target: Target, answering: bool, counted: bool = True
+) -> Iterator[Resident]:
+    """Yield the run's engine, or the plain vLLM that is `answering` before it, after stopping the other.
+
+    A `counted` load is noted in the run folder.
+    """
+    extracting = launch_for(settings, target)
+    plain = answering_launch(settings, target) if settings.engine.backend == "vllm" else None
+    launch, other = (plain, extracting) if answering else (extracting, plain)
+    assert launch is not None
+    if find_engine(launch, target) is None:
+        download_weights(target)  # only a moved run folder has anything left to fetch here
+        require_unchanged(target)
+        running = find_engine(other, target) if other else None
+        if running:
+            release(running)
+    with use_engine(launch, target, settings.engine, settings.run_dir if counted else None) as server:
+        yield server
 
 
 def release(resident: Resident) -> None:
@@ -84,6 +109,7 @@ def _folder(launch: Launch, target: Target) -> Path:
 
 
 def _gpus(env: dict[str, str]) -> list[str] | None:
+    """Return the GPUs that a process with this environment sees. None is all of them."""
     if shutil.which("nvidia-smi") is None:
         return []
     visible = env.get("CUDA_VISIBLE_DEVICES")
@@ -103,10 +129,10 @@ def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Pat
             raise Refusal(f"{launch.handover} belongs to another user.", "Set engine.handover_dir.")
     if run_dir:
         (run_dir / "loads").mkdir(parents=True, exist_ok=True)
-    key = secrets.token_urlsafe(32)
+    env["VLLM_API_KEY"] = secrets.token_urlsafe(32)
     with atomic(folder / "key") as temporary:
         temporary.touch(mode=0o600)
-        temporary.write_text(key)
+        temporary.write_text(env["VLLM_API_KEY"])
     (folder / "answered").unlink(missing_ok=True)
     if (folder / "engine.log").exists():
         (folder / "engine.log").replace(folder / "engine.before.log")
@@ -126,9 +152,7 @@ def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Pat
         }
         keeper = [sys.executable, "-m", "eagle3pipe.engine.keeper", json.dumps(orders)]
         command = [*keeper, *launch.command, "--host", "127.0.0.1", "--port", str(port)]
-        Child(
-            command, Mark("keeper"), env | {"VLLM_API_KEY": key}, output, "stays", pass_fds=[lock, claim]
-        ).wait()
+        Child(command, Mark("keeper"), env, output, "stays", pass_fds=[lock, claim]).wait()
 
 
 def _started(folder: Path) -> Resident:
@@ -153,18 +177,16 @@ def _wait_until_healthy(resident: Resident, engine: EngineSettings) -> None:
     answered.touch()
 
 
-def _await_load(resident: Resident, patience: float, watch: Watch) -> None:
-    deadline = time.monotonic() + patience
+def _await_load(resident: Resident, timeout: float, watch: Watch) -> None:
+    deadline = time.monotonic() + timeout
     with track("load", None, "files") as progress:
         last_file = 0.0  # seconds into the load
         while not healthy(resident.url):
             if not resident.server.alive:
-                resident.await_last_words()
-                resident.stop()
-                raise why_it_died(resident.log, "The engine died while loading")
+                raise end_dying(resident, "The engine died while loading")
             if time.monotonic() > deadline:
                 raise StageFailure(
-                    f"The engine is still loading after engine.load_timeout ({show_duration(patience)}). It "
+                    f"The engine is still loading after engine.load_timeout ({show_duration(timeout)}). It "
                     "was left running: repeat the command to wait longer, or run `eagle3pipe engine stop`.",
                     log=resident.log,
                 )
@@ -176,9 +198,11 @@ def _await_load(resident: Resident, patience: float, watch: Watch) -> None:
             warming_up = _describe_warm_up(progress.seconds - last_file, text) if done == total else ""
             progress.update(done, total, warming_up)
             time.sleep(0.5)
-        progress.counts["loads"], progress.note = 1, f"ready after {show_duration(progress.seconds)}"
+        progress.counts["loads"] = 1
+        progress.note = f"ready after {show_duration(progress.seconds)}"
 
 
 def _describe_warm_up(seconds: float, log_text: str) -> str:
     step = warm_up_step(log_text)
-    return f"vLLM has been warming up for {show_duration(seconds)}" + (f", now {step}" if step else "")
+    text = f"vLLM has been warming up for {show_duration(seconds)}"
+    return f"{text}, now {step}" if step else text

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from eagle3pipe.engine.client import RequestFailed, healthy
-from eagle3pipe.engine.log_tail import has_crashed, why_it_died
 from eagle3pipe.engine.pool import EngineLost, EngineStuck
 from eagle3pipe.engine.registry import Resident
+from eagle3pipe.engine.server_log import has_crashed, why_it_died
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.system.errors import StageFailure, Stalled
 from eagle3pipe.system.processes import Process
@@ -36,15 +36,17 @@ def watching_engine(
             give_up(resident, watch.seconds)
 
     def processes() -> list[Process]:  # this one too, which computes the canary's side
-        return [*(resident.mark.processes() if resident else []), Process.of(os.getpid())]
+        engines = resident.mark.processes() if resident else []
+        return [*engines, Process.of(os.getpid())]
 
     log_path = resident.log if resident else None
-    with raising(watch := Watch("The engine", doing, pace, seconds, processes, end, log_path, longest)):
+    watch = Watch("The engine", doing, pace, seconds, processes, end, log_path, longest)
+    with raising(watch):
         yield watch
 
 
 @contextmanager
-def working_with(resident: Resident | None, engine: EngineSettings, when: str) -> Iterator[Watch]:
+def supervising(resident: Resident | None, engine: EngineSettings, when: str) -> Iterator[Watch]:
     """Watch the engine during the canary and the work after it, and explain any way in which it fails."""
     log_path = resident.log if resident else None
     try:
@@ -53,7 +55,9 @@ def working_with(resident: Resident | None, engine: EngineSettings, when: str) -
     except EngineStuck as error:
         raise stuck(resident, str(error), engine) from None
     except EngineLost:
-        raise why_it_was_lost(resident, when) if resident else no_replica(engine) from None
+        if resident is None:
+            raise no_replica(engine) from None
+        raise why_it_was_lost(resident, when) from None
     except RequestFailed as error:
         if resident and not healthy(resident.url):
             raise why_it_was_lost(resident, "during the canary") from None
@@ -81,6 +85,7 @@ def give_up(resident: Resident, silent_for: float) -> None:
 
 
 def stuck(resident: Resident | None, how: str, engine: EngineSettings) -> Stalled:
+    """End a resident engine that does no work, and return the failure to raise."""
     if resident is None:
         return Stalled(f"The engine in engine.urls is stuck: {how}.", "Restart it.")
     give_up(resident, 2 * engine.request_timeout)
@@ -88,17 +93,22 @@ def stuck(resident: Resident | None, how: str, engine: EngineSettings) -> Stalle
 
 
 def await_answer(resident: Resident, what: str) -> None:
-    """For an engine that once answered /health and now does not. `what` begins the message if it is dead."""
+    """Wait for an engine that once answered /health. If it is dead, `what` begins the message."""
     with watching_engine(resident, "asked for its health", "steady", _SILENT_SECONDS):
-        while (
-            not (answers := healthy(resident.url)) and resident.server.alive and not has_crashed(resident.log)
-        ):
+        while True:
+            if healthy(resident.url):
+                return
+            if not resident.server.alive or has_crashed(resident.log):
+                break
             time.sleep(0.5)
-    if answers:
-        return
+    raise end_dying(resident, what)
+
+
+def end_dying(resident: Resident, what: str) -> StageFailure:
+    """End what is left of an engine, and return the failure that its log tells of."""
     resident.await_last_words()
     resident.stop()
-    raise why_it_died(resident.log, what)
+    return why_it_died(resident.log, what)
 
 
 def why_it_was_lost(resident: Resident, when: str) -> StageFailure:

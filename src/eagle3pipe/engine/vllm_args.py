@@ -1,15 +1,24 @@
-"""The user's arguments for `vllm serve`, read so that they can be checked and laid over ours."""
+"""The arguments of `vllm serve`: what the target and a draft need, with the user's laid over them."""
 
 import json
 import re
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
+from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.system.errors import Refusal
+from eagle3pipe.target.facts import Target, read_model_json
 
 Options = dict[str, list[str]]  # each option as vLLM spells it, to its values; none for a switch
+Speculation = dict[str, Any]  # what a draft asks for: keys of --speculative-config, and further --options
 
+CONNECTOR = "--kv-transfer-config"
+# vLLM skips its drafter, which is what records the states, for a batch that is about to reach the limit.
+LENGTH_MARGIN = 16
 _SHORT = {"-tp": "--tensor-parallel-size", "-sc": "--speculative-config", "-q": "--quantization"}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _ADDRESS = "the engine listens on loopback only, on a port that the pipeline picks"
 _LAYERS = "the pipeline configures speculation; choose layers with model.layer_ids"
 _RESERVED = {
@@ -34,6 +43,69 @@ _RESERVED = {
 }
 
 
+def target_options(settings: Settings, target: Target, more: Options) -> Options:
+    """Return what the target needs whatever it is served for, then `more`, then the user's options."""
+    options = {"--tensor-parallel-size": [str(settings.engine.tensor_parallel_size)]}
+    if settings.model.trust_remote_code:
+        options["--trust-remote-code"] = []
+    if "vision_config" in target.config:
+        options["--language-model-only"] = []
+    if dtype := kv_cache_dtype(target):
+        options["--kv-cache-dtype"] = [dtype]
+    options = overlay(options | more, user_options(settings.engine))
+    length = "".join(options.get("--max-model-len", []))
+    needed = settings.data.max_length + LENGTH_MARGIN
+    if read_number(length, needed) < needed:
+        raise Refusal(
+            f"--max-model-len {length} in engine.args or engine.flags is below the {needed} that "
+            f"data.max_length={settings.data.max_length} needs.",
+            "Remove it, or lower data.max_length.",
+        )
+    return options
+
+
+def speculation_options(settings: Settings, draft: Speculation) -> Options:
+    # The keys' order is part of the command, and so of the ids of a resident engine and of its measurement.
+    config = {"method": None, "model": None, "num_speculative_tokens": settings.evaluate.draft_tokens} | draft
+    options = {name: draft[name] for name in draft if name.startswith("--")}
+    config = {key: value for key, value in config.items() if key not in options}
+    return {"--speculative-config": [json.dumps(config)], **options}
+
+
+def kv_cache_dtype(target: Target) -> str | None:
+    """Return our value for `--kv-cache-dtype`, or None where the checkpoint's own choice can stand.
+
+    SM120 has one attention backend for MLA models such as Kimi, TRITON_MLA. Old releases refuse FP8 there.
+    Later ones accept it, but their decode kernel may then need more shared memory than the card has, which
+    shows only after the load. So a flag overrides the checkpoint's choice; its files are never edited.
+    """
+    return "bfloat16" if target.uses_mla and fp8_kv_settings(target) else None
+
+
+def fp8_kv_settings(target: Target) -> list[str]:
+    """Where an FP8 cache is asked for, such as `config.json: quantization_config.kv_cache_scheme`."""
+    return [
+        f"{name}: {key}"
+        for name in ("config.json", "hf_quant_config.json")
+        if (target.folder / name).exists()
+        for key in _fp8_keys(read_model_json(target.folder / name, target.path))
+    ]
+
+
+def _fp8_keys(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in config.items():
+        if key in ("kv_cache_scheme", "kv_cache_quant_algo") and _is_fp8(value):
+            yield prefix + key
+        elif isinstance(value, dict):
+            yield from _fp8_keys(value, f"{prefix}{key}.")
+
+
+def _is_fp8(scheme: object) -> bool:
+    if isinstance(scheme, dict):
+        return scheme.get("type") == "float" and scheme.get("num_bits") == 8
+    return str(scheme).lower().startswith("fp8")
+
+
 def user_options(engine: EngineSettings) -> Options:
     """`engine.flags`, then `engine.args`. Refuses those that would break extraction or expose the engine."""
     flags: Options = {}
@@ -44,9 +116,8 @@ def user_options(engine: EngineSettings) -> Options:
         elif value is not None:
             flags[name] = [value if isinstance(value, str) else json.dumps(value)]
     args = _parse(engine.args)
-    for setting, options in (("engine.flags", flags), ("engine.args", args)):
-        for name in options:
-            _refuse_reserved(setting, name)
+    _refuse_reserved("engine.flags", flags)
+    _refuse_reserved("engine.args", args)
     return overlay(flags, args)
 
 
@@ -55,7 +126,8 @@ def overlay(below: Options, above: Options) -> Options:
     merged = dict(below)
     for name, values in above.items():
         merged.pop(_opposite(name), None)
-        old, new = json_object(merged.get(name, [])), json_object(values)
+        old = json_object(merged.get(name, []))
+        new = json_object(values)
         merged[name] = [json.dumps(_merge(old, new))] if old and new is not None else values
     return merged
 
@@ -74,7 +146,7 @@ def read_number(text: str | None, otherwise: float) -> float:
     match = re.fullmatch(r"(\d*\.?\d+)([kmgKMG]?)", text or "")
     if not match:
         return otherwise
-    return float(match[1]) * (1024 if match[2].isupper() else 1000) ** " kmg".index(match[2].lower())
+    return float(match[1]) * _UNITS[match[2]]
 
 
 def _parse(args: list[str]) -> Options:
@@ -106,8 +178,8 @@ def _parse(args: list[str]) -> Options:
     return options
 
 
-def _refuse_reserved(setting: str, name: str) -> None:
-    for reserved, reason in _RESERVED.items():
+def _refuse_reserved(setting: str, options: Options) -> None:
+    for name, (reserved, reason) in product(options, _RESERVED.items()):
         if reserved.startswith(name):  # vLLM's parser takes abbreviations
             raise Refusal(f"{setting} has {name}.", f"Remove it: {reason}.")
 

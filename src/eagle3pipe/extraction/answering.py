@@ -2,145 +2,153 @@
 
 import asyncio
 import logging
-import math
-import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import Protocol
+import os
+from collections.abc import Callable
+from itertools import islice
 
-from eagle3pipe.engine.client import Answered, Request, RequestFailed
-from eagle3pipe.engine.pool import FAILURES_IN_A_ROW, require_soundness
+from eagle3pipe.engine.answer_server import AnswerPool
+from eagle3pipe.engine.canary import check_tokenizer
+from eagle3pipe.engine.client import Client
+from eagle3pipe.engine.concurrency import adaptive_limit
+from eagle3pipe.engine.pool import EngineStuck, Pool
+from eagle3pipe.engine.registry import Resident
+from eagle3pipe.engine.resident import use_own_server
+from eagle3pipe.engine.stalls import answer_seconds, supervising
 from eagle3pipe.extraction.dialogue import Dialogue, NextPrompt
-from eagle3pipe.extraction.token_meter import TokenMeter
+from eagle3pipe.extraction.request_loop import RequestLoop, TokenMeter
+from eagle3pipe.settings import Settings
+from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.split import Split
 from eagle3pipe.store.turns import WrittenTurn
 from eagle3pipe.store.unanswered import unanswered, with_own_answers
-from eagle3pipe.system.errors import StageFailure
-from eagle3pipe.system.progress import Progress, track
+from eagle3pipe.system.errors import StageFailure, Stalled
+from eagle3pipe.system.interrupts import run_async
+from eagle3pipe.system.progress import track
+from eagle3pipe.system.watchdog import Watch, raising
+from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)
 
-_FLUSH_SECONDS = 5.0  # until then, the journal of turns keeps what is finished
-_LOOK_SECONDS = 0.25  # between looks at the limit and the tokens, while no answer comes
+
+def answer_from_urls(settings: Settings, splits: list[Split], next_prompt: NextPrompt) -> None:
+    """Have the user's servers answer. One that restarts is waited for as long as a load of ours would be."""
+    engine = settings.engine
+    key = os.environ.get("VLLM_API_KEY")
+    clients = [Client(url, key, engine.request_timeout) for url in dict.fromkeys(engine.answer_urls)]
+    seconds = max(answer_seconds(engine), engine.load_timeout)
+    watch = Watch("The server in engine.answer_urls", "answering", "steady", seconds, list, lambda: None)
+    probe = splits[0].samples.tokenizer_probe
+    pool = AnswerPool(clients, engine.answer_concurrency, settings.model.path, probe, watch.moved)
+
+    async def answer() -> None:
+        async with pool:
+            meter = TokenMeter(splits[0].sampling.max_new_tokens)
+            await Answerer(pool, splits, next_prompt, pool.limit, engine.max_set_aside, meter).run()
+
+    try:
+        with raising(watch):
+            run_async(answer())
+    except EngineStuck as error:
+        raise StageFailure(f"The server in engine.answer_urls is stuck: {error}.", "Restart it.") from None
+    except Stalled as stall:
+        if pool.latest_failure:
+            stall.cause += f" Its last failure: {pool.latest_failure}."
+            stall.fix = "Start it, or remove engine.answer_urls so that the engine writes the other answers."
+        raise
 
 
-class Writers(Protocol):
-    """Servers that try a failed request again by themselves, such as a `Pool`."""
-
-    async def answer(self, request: Request) -> Answered: ...
-
-    async def require_an_answer(self) -> None: ...
+def answer_first(settings: Settings, target: Target, splits: list[Split], next_prompt: NextPrompt) -> None:
+    """Have a plain vLLM of our own answer. It is resident like any engine, so a failure leaves it up."""
+    with use_own_server(settings, target, answering=True) as server:
+        answer_on(server, settings.engine, splits, next_prompt)
 
 
-class Answering:
-    """One pass over the splits, the evaluation prompts first.
+def answer_on(server: Resident, engine: EngineSettings, splits: list[Split], next_prompt: NextPrompt) -> None:
+    probe = splits[0].samples.tokenizer_probe
+    longest = splits[0].sampling.max_length
 
-    `limit()` is how many conversations may be in flight now. Samples that the servers always fail on are
-    left for the engine to answer, up to the share `max_failed` of a split.
+    def on_answer() -> None:
+        watch.moved("answering", "steady")
+        server.note_answer()
+
+    async def answer() -> None:
+        async with Client(server.url, server.key, engine.request_timeout) as client:
+            await check_tokenizer(client, probe)
+            pool = Pool([client], probe[1][: longest - 1], on_answer)
+            watch.moved("answering")  # the first batch may compile kernels
+            meter = TokenMeter(splits[0].sampling.max_new_tokens, watch.moved)
+            on_tokens = meter.count_generated
+            async with adaptive_limit(pool.in_flight, engine.concurrency, longest, on_tokens) as limit:
+                await Answerer(pool, splits, next_prompt, limit, engine.max_set_aside, meter).run()
+
+    with supervising(server, engine, "while it answered") as watch:
+        run_async(answer())
+
+
+class Answerer(RequestLoop[tuple[Split, str], int]):
+    """One pass over the splits, the evaluation prompts first, with `limit()` conversations in flight.
+
+    Whatever ends it, even SIGKILL, no finished turn is asked for again. Samples that the servers always fail
+    on are left for the engine to answer.
     """
 
     def __init__(
         self,
-        writers: Writers,
+        pool: Pool,
         splits: list[Split],
         next_prompt: NextPrompt,
         limit: Callable[[], int],
-        max_failed: float,
-        meter: TokenMeter | None = None,  # where the servers report their tokens to one
+        max_set_aside: float,
+        meter: TokenMeter,
     ) -> None:
-        self._meter = meter or TokenMeter(splits[0].sampling.max_new_tokens)
-        self._writers, self._next_prompt = writers, next_prompt
-        self._limit, self._max_failed = limit, max_failed
-        self._splits = with_own_answers(splits)
-        self._flying: dict[asyncio.Task[None], tuple[Split, str]] = {}
-        self._failed: dict[Split, dict[str, str]] = {split: {} for split in self._splits}
-        self._failures_in_a_row = 0
-        self._tokens = 0  # that the servers have written in this pass
+        super().__init__(pool, with_own_answers(splits), meter, max_set_aside)
+        self._next_prompt = next_prompt
+        self._limit = limit
 
     async def run(self) -> None:
-        """Whatever ends it, even SIGKILL, no finished turn is asked for again."""
         missing = {split: _still_to_write(split) for split in self._splits}
-        if not (count := sum(map(len, missing.values()))):
+        count = sum(map(len, missing.values()))
+        if not count:
             return
+        self._waiting = ((split, sample_id) for split, ids in missing.items() for sample_id in ids)
         total = sum(int(split.generated.sum()) for split in self._splits)
-        try:
-            with track("answer", total, "samples", done=total - count) as progress:
-                await self._pump(((split, each) for split, ids in missing.items() for each in ids), progress)
-        finally:
-            for task in self._flying:
-                task.cancel()
-            await asyncio.gather(*self._flying, return_exceptions=True)
-            with suppress(OSError):  # a full disk is reported below, unless an error is on its way
-                self._flush()
-        self._flush()
-        if self._failures_in_a_row:  # the last samples may have met a server that had just broken
-            await require_soundness(self._writers.require_an_answer)
+        with track("answer", total, "samples", done=total - count) as progress:
+            await self._run(progress)
         for split, failed in self._failed.items():
             split.answers.leave_to_the_engine(failed)
 
-    async def _pump(self, items: Iterator[tuple[Split, str]], progress: Progress) -> None:
-        item, flushed = next(items, None), time.monotonic()
-        flushing = asyncio.create_task(asyncio.sleep(0))  # in a thread, so that requests go on meanwhile
-        try:
-            while item is not None or self._flying:
-                while item is not None and len(self._flying) < max(self._limit(), 1):
-                    self._flying[asyncio.create_task(self._converse(*item))] = item
-                    item = next(items, None)
-                done, _ = await asyncio.wait(
-                    self._flying, timeout=_LOOK_SECONDS, return_when="FIRST_COMPLETED"
-                )
-                for task in sorted(done, key=lambda task: task.exception() is not None):
-                    await self._land(task, *self._flying.pop(task))
-                    self._show(progress, finished=1)
-                if not done:
-                    self._show(progress)
-                if flushing.done() and time.monotonic() - flushed > _FLUSH_SECONDS:
-                    flushing.result()
-                    flushing, flushed = asyncio.create_task(asyncio.to_thread(self._flush)), time.monotonic()
-        finally:
-            await asyncio.gather(flushing, return_exceptions=True)  # the last flush meets its error again
+    def _start_more(self) -> None:
+        free = max(self._limit() - len(self._flying), 0)
+        for item in islice(self._waiting, free):
+            self._flying[asyncio.create_task(self._converse(*item))] = item
 
-    def _show(self, progress: Progress, finished: int = 0) -> None:
-        progress.counts["written"] = self._tokens
-        self._meter.show(progress, len(self._flying), finished)
-
-    def _flush(self) -> None:
-        for split in self._splits:
-            split.answers.flush()
-
-    async def _converse(self, split: Split, sample_id: str) -> None:
-        dialogue, written = Dialogue(split, split.samples.get(sample_id), self._next_prompt), 0
+    async def _converse(self, split: Split, sample_id: str) -> int:
+        """Return the number of tokens that the servers wrote."""
+        dialogue = Dialogue(split, split.samples.get(sample_id), self._next_prompt)
+        written = 0
         while request := dialogue.request:
-            if (turn := dialogue.earlier_turn) is None:
-                reply = await self._writers.answer(request)
+            turn = dialogue.earlier_turn
+            if turn is None:
+                reply = await self._pool.answer(request)
                 turn = WrittenTurn(reply.answer, reply.cut_off, reply.server)
                 split.answers.turns.add(sample_id, request.prompt, turn)
-                self._tokens += len(turn.answer)
+                self._tokens["written"] += len(turn.answer)
                 written += len(turn.answer)
             dialogue.add(turn)
-        self._meter.count_finished(written)
+        return written
 
-    async def _land(self, task: asyncio.Task[None], split: Split, sample_id: str) -> None:
-        try:
-            task.result()
-        except RequestFailed as error:
-            await self._leave(split, sample_id, str(error))
-        else:
-            self._failures_in_a_row = 0
+    async def _take_result(self, item: tuple[Split, str], result: int) -> None:
+        self._meter.count_finished(result)
 
-    async def _leave(self, split: Split, sample_id: str, reason: str) -> None:
-        """Nothing is recorded if this fails, so the next attempt tries every sample again."""
-        failed, total = self._failed[split], len(split.ids)
-        failed[sample_id] = reason
-        self._failures_in_a_row += 1
-        too_many = len(failed) > math.ceil(self._max_failed * total)
-        if too_many or self._failures_in_a_row % FAILURES_IN_A_ROW == 0:
-            await require_soundness(self._writers.require_an_answer)
-        if too_many:
+    async def _take_failure(self, item: tuple[Split, str], reason: str) -> None:
+        """Nothing is recorded if this raises, so the next attempt tries every sample again."""
+        split, sample_id = item
+        if await self._note_failure(split, sample_id, reason):
             raise StageFailure(
-                f"The server that writes the answers failed on {len(failed):,} of {total:,} samples, which "
-                f"is more than engine.max_set_aside={self._max_failed}. The last failure: {reason}.",
+                f"The server that writes the answers failed on {len(self._failed[split]):,} of "
+                f"{len(split.ids):,} samples, which is more than engine.max_set_aside={self._max_set_aside}. "
+                f"The last failure: {reason}.",
                 "Fix the server, or raise the setting: the engine then answers such samples as it extracts.",
             )
         log.warning("Sample %s is left for the engine to answer as it extracts: %s.", sample_id, reason)

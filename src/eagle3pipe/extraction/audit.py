@@ -11,9 +11,9 @@ import numpy as np
 
 from eagle3pipe.engine.canary import CANDIDATES, MIN_AGREEMENT, Canary, describe_errors
 from eagle3pipe.engine.client import Completion, Request
-from eagle3pipe.engine.likeness import Comparison
 from eagle3pipe.engine.logits import WIDEST_NUCLEUS
 from eagle3pipe.engine.pool import Pool
+from eagle3pipe.engine.tolerance import Comparison
 from eagle3pipe.system.units import counted
 
 _ONE_IN = 32
@@ -48,7 +48,7 @@ class Audit:
         _judge_tokens(request, first)
         errors = await asyncio.to_thread(self._judge_logprobs, first, second)
         comparison = await asyncio.to_thread(Comparison.of, [(first.states, second.states)])
-        if fault := self._canary.likeness.fault_in_sample(comparison, len(request.prompt)):
+        if fault := self._canary.tolerance.fault_in_sample(comparison, len(request.prompt)):
             raise WrongStates(f"its states and those of a second prefill disagree {fault}")
         self._errors = np.concatenate([self._errors, errors])
         self._cosines.append(comparison.medians)
@@ -60,16 +60,20 @@ class Audit:
         A preempted request has its states computed anew. Only its last token's are sure to come from the pass
         that gave the log-probabilities. The others must fit them about as well as a second prefill's do.
         """
-        canary, errors_of = self._canary, self._canary.head.logprob_errors
-        own, other = errors_of([first]), errors_of([replace(first, states=second.states)])
-        last = np.concatenate([own[-1:], errors_of([second])])
+        canary = self._canary
+        own = canary.head.logprob_errors([first])
+        other = canary.head.logprob_errors([replace(first, states=second.states)])
+        last = np.concatenate([own[-1:], canary.head.logprob_errors([second])])
         if len(last) and all(canary.logprob_fault(token[None]) for token in last):
             raise WrongStates(canary.logprob_fault(last))
-        if len(own) and not own[:, 0].mean() <= canary.slack * own[:, 1].mean() + 2 * other[:, 0].mean():
-            raise WrongStates(
-                f"its log-probabilities are off by {own[:, 0].mean():.2g} from those of its states, and by "
-                f"only {other[:, 0].mean():.2g} from those of a second prefill"
-            )
+        if len(own):
+            off, rounding = own.mean(axis=0)
+            other_off, _ = other.mean(axis=0)
+            if not off <= canary.slack * rounding + 2 * other_off:
+                raise WrongStates(
+                    f"its log-probabilities are off by {off:.2g} from those of its states, and by only "
+                    f"{other_off:.2g} from those of a second prefill"
+                )
         return last
 
     @property
@@ -95,7 +99,8 @@ def _judge_tokens(request: Request, completion: Completion) -> None:
 
 
 def _could_be_chosen(token: int, candidates: dict[int, float], request: Request) -> bool:
-    own, logprobs = candidates.get(token, -np.inf), np.sort(list(candidates.values()))[::-1][:CANDIDATES]
+    own = candidates.get(token, -np.inf)
+    logprobs = np.sort(list(candidates.values()))[::-1][:CANDIDATES]
     if not request.temperature:
         return bool(own >= logprobs[0])
     if request.temperature > 1:  # the many tokens that are not listed could then outweigh these

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
+from contextlib import suppress
 
 import numpy as np
 
 from eagle3pipe.engine.client import Request, RequestFailed
-from eagle3pipe.engine.logits import Head
+from eagle3pipe.engine.logits import Head, Shortfall
 from eagle3pipe.engine.pool import Pool
-from eagle3pipe.engine.shortfall import Shortfall
 from eagle3pipe.samples import Tokens, supervised_spans
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
@@ -50,83 +50,84 @@ async def verify_answers(pool: Pool, head: Head, splits: list[Split], waived: Co
     faults = []
     for split, answers in answer_files(splits):
         for server in answers.unverified_servers():
-            if not (verdict := await _Examiner(pool, head, split).judge(answers, server)):
+            verdict = await _judge(pool, head, split, answers, server)
+            if verdict is None:
                 continue
-            passed, said = verdict
-            if passed or CHECK in waived:
+            passed, figures = verdict
+            if passed:
                 answers.accept(server)
-                what = (
-                    "are this model's" if passed else "do not fit this model, and are accepted as you asked"
-                )
-                log.log(logging.INFO if passed else logging.WARNING, "The answers %s: %s.", what, said)
+                log.info("The answers are this model's: %s.", figures)
+            elif CHECK in waived:
+                answers.accept(server)
+                log.warning("The answers do not fit this model, and are accepted as you asked: %s.", figures)
             else:
-                answers.refute(server, said)
-                faults.append(said)
+                answers.refute(server, figures)
+                faults.append(figures)
     if faults:
         raise refutation(faults)
 
 
-class _Examiner:
+async def _judge(
+    pool: Pool, head: Head, split: Split, answers: Answers, server: str
+) -> tuple[bool, str] | None:
+    """Whether they pass, and the figures. None if the engine fails on them, which sets them aside."""
+    written = ids = answers.unverified_ids(server)
+    for other in set(answers.unverified_servers()) - {server}:  # it wrote other turns of some
+        alone = ids[~ids.among(answers.unverified_ids(other))]
+        ids = alone if len(alone) else ids
+    stored = filter(None, map(answers.get, ids[_spread(len(ids), SAMPLES)]))
+    sequences = [answer.sequences[-1] for answer in stored]
+    found = await _shortfall(pool, head, split, sequences)
+    if found is None:
+        if len(written) > len(sequences):
+            raise RequestFailed(f"it fails on {counted(len(sequences), 'answer')} of {server}")
+        return None
+    limit = found.limit()
+    if found.mean > limit:
+        anew = await _answered_anew(pool, split, sequences)
+        limit = found.limit(own=await _shortfall(pool, head, split, anew))
+    return found.mean <= limit, (
+        f"in {counted(found.tokens, 'token')} from the {counted(len(written), 'answer')} of {server}, "
+        f"a token is on average {found.mean:.3f} nats less likely than the model's own choice, and the "
+        f"limit is {limit:.3f}"
+    )
+
+
+async def _shortfall(pool: Pool, head: Head, split: Split, sequences: list[Tokens]) -> Shortfall | None:
     """One request at a time, since whole samples' states pass through the hand-over folder."""
+    sampling = split.sampling
+    states: list[States] = []
+    tokens: list[int] = []
+    for sequence in sequences:
+        # An answer that was written under a higher data.max_length may not fit the engine.
+        input_ids = sequence.input_ids[: sampling.max_length]
+        places = np.flatnonzero(sequence.loss_mask[1 : sampling.max_length])
+        if not len(places):
+            continue
+        places = places[_spread(len(places), TOKENS_EACH)]
+        with suppress(RequestFailed):
+            states.append((await pool.complete(Request(input_ids[:-1]))).states[places, -1])
+            tokens += [input_ids[place + 1] for place in places]
+    if not tokens:
+        return None
+    last = np.concatenate(states)
+    return await asyncio.to_thread(head.shortfall, last, tokens, sampling.temperature, sampling.top_p)
 
-    def __init__(self, pool: Pool, head: Head, split: Split) -> None:
-        self._pool, self._head, self._split = pool, head, split
 
-    async def judge(self, answers: Answers, server: str) -> tuple[bool, str] | None:
-        """Whether they pass, and the figures. None if the engine fails on them, which sets them aside."""
-        written = ids = answers.unverified_ids(server)
-        for other in set(answers.unverified_servers()) - {server}:  # it wrote other turns of some
-            alone = ids[~ids.among(answers.unverified_ids(other))]
-            ids = alone if len(alone) else ids
-        stored = filter(None, map(answers.get, ids[_spread(len(ids), SAMPLES)]))
-        sequences = [answer.sequences[-1] for answer in stored]
-        if (found := await self._shortfall(sequences, self._as_stored)) is None:
-            if len(written) > len(sequences):
-                raise RequestFailed(f"it fails on {counted(len(sequences), 'answer')} of {server}")
-            return None
-        own = None if found.mean <= found.limit() else await self._shortfall(sequences, self._answered_anew)
-        limit = found.limit(own)
-        return found.mean <= limit, (
-            f"in {counted(found.tokens, 'token')} from the {counted(len(written), 'answer')} of {server}, "
-            f"a token is on average {found.mean:.3f} nats less likely than the model's own choice, and the "
-            f"limit is {limit:.3f}"
-        )
-
-    async def _shortfall(
-        self, sequences: list[Tokens], make: Callable[[Tokens], Awaitable[Tokens]]
-    ) -> Shortfall | None:
-        states, tokens = list[States](), list[int]()
-        for sequence in sequences:
-            try:
-                made = await make(sequence)
-                if not len(places := np.flatnonzero(made.loss_mask[1:])):
-                    continue
-                places = places[_spread(len(places), TOKENS_EACH)]
-                prefill = await self._pool.complete(Request(made.input_ids[:-1]))
-            except RequestFailed:
-                continue
-            states.append(prefill.states[places, -1])
-            tokens += [made.input_ids[place + 1] for place in places]
-            del prefill
-        if not tokens:
-            return None
-        sampling = self._split.sampling.temperature, self._split.sampling.top_p
-        return await asyncio.to_thread(self._head.shortfall, np.concatenate(states), tokens, *sampling)
-
-    async def _as_stored(self, sequence: Tokens) -> Tokens:
-        """Cut to data.max_length, since an answer written under a higher one may not fit the engine."""
-        most = self._split.sampling.max_length
-        return Tokens(sequence.input_ids[:most], sequence.loss_mask[:most])
-
-    async def _answered_anew(self, sequence: Tokens) -> Tokens:
-        sampling, stop = self._split.sampling, tuple(self._split.samples.stop_token_ids)
-        prompt = sequence.input_ids[
-            : min(supervised_spans(sequence.loss_mask)[0][0], sampling.max_length - 1)
-        ]
-        most, seed = min(sampling.room_after(prompt), TOKENS_EACH), sum(prompt) % 2**31
-        request = Request(prompt, most, sampling.temperature, sampling.top_p, seed, stop)
-        answer = (await self._pool.complete(request)).answer
-        return Tokens(prompt + answer, [0] * len(prompt) + [1] * len(answer))
+async def _answered_anew(pool: Pool, split: Split, sequences: list[Tokens]) -> list[Tokens]:
+    """Return the first prompt of each with the engine's own answer."""
+    sampling = split.sampling
+    stop = tuple(split.samples.stop_token_ids)
+    anew = []
+    for sequence in sequences:
+        start, _ = supervised_spans(sequence.loss_mask)[0]
+        prompt = sequence.input_ids[: min(start, sampling.max_length - 1)]
+        most = min(sampling.room_after(prompt), TOKENS_EACH)
+        request = Request(prompt, most, sampling.temperature, sampling.top_p, sum(prompt) % 2**31, stop)
+        with suppress(RequestFailed):
+            answer = (await pool.complete(request)).answer
+            anew.append(Tokens(prompt + answer, [0] * len(prompt) + [1] * len(answer)))
+    return anew
 
 
 def _spread(count: int, most: int) -> np.ndarray:

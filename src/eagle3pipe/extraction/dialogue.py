@@ -16,7 +16,9 @@ class Dialogue:
     """Answer its `request` with `add` until there is none. A turn that is cut off ends the conversation."""
 
     def __init__(self, split: Split, sample: Sample, next_prompt: NextPrompt) -> None:
-        self._split, self._sample, self._next_prompt = split, sample, next_prompt
+        self._split = split
+        self._sample = sample
+        self._next_prompt = next_prompt
         self._turns: list[WrittenTurn] = []
         self._cut_off = CutOff.NO
         self.sequences: list[Tokens] = []  # the newest turn is in the last
@@ -34,7 +36,8 @@ class Dialogue:
     def add(self, turn: WrittenTurn) -> None:
         """After the last turn, the answer goes to the split's store."""
         assert self.request is not None
-        prompt, sequences = self.request.prompt, self.sequences
+        prompt = self.request.prompt
+        sequences = self.sequences
         mask = [0] * len(prompt) + [1] * len(turn.answer)
         if sequences and prompt[: len(sequences[-1].input_ids)] == sequences[-1].input_ids:
             earlier = sequences.pop().loss_mask  # the template kept its history, so it stays one sequence
@@ -61,8 +64,9 @@ class Dialogue:
             self._cut_off = CutOff.NO if self.request else CutOff.NO_ROOM
 
     def _request_for(self, prompt: list[int]) -> Request | None:
-        sampling, stop = self._split.sampling, tuple(self._split.samples.stop_token_ids)
+        sampling = self._split.sampling
         if len(prompt) >= sampling.max_length:
             return None
         seed = int(fingerprint([sampling.seed, self._sample.id, len(self._turns)]), 16) % 2**31
+        stop = tuple(self._split.samples.stop_token_ids)
         return Request(prompt, sampling.room_after(prompt), sampling.temperature, sampling.top_p, seed, stop)

@@ -26,7 +26,8 @@ class PackedAttention:
 
         A prompt is its length, and its slot if it will go on to decode. `size` is slots by length.
         """
-        self._positions, self._prompts = positions, prompts
+        self._positions = positions
+        self._prompts = prompts
         self._seen = int(positions.max()) + 1 if len(positions) else 0
         if size[0] > self._size[0] or size[1] > self._size[1]:
             self._size = size
@@ -56,9 +57,11 @@ class PackedAttention:
         if options.get("softcap") or options.get("s_aux") is not None:
             raise NotImplementedError("attention with sinks or capped scores is not implemented")
         keys, values = self._layer(module.layer_idx, key, value)
-        parts, at = [], len(self._positions)
+        parts = []
+        at = len(self._positions)  # in the row, where the next prompt begins
         if at:
-            slots, now = torch.arange(at, device=key.device), self._positions
+            slots = torch.arange(at, device=key.device)
+            now = self._positions
             keys[slots, :, now] = key[0, :, :at].transpose(0, 1)
             values[slots, :, now] = value[0, :, :at].transpose(0, 1)
             # The query heads of a group stand in for positions, so keys need no repeating.

@@ -1,5 +1,6 @@
 """The model's loop: every step decodes all running requests and admits waiting ones."""
 
+import math
 import queue
 import threading
 from collections import deque
@@ -84,19 +85,24 @@ class Batcher:
         """One forward. Waits while there is nothing to do."""
         while not self.inbox.empty() or not (self._waiting or self._running):
             self._waiting.append(self.inbox.get())
-        decoding, admitted = list(self._running), self._admit()
+        decoding = list(self._running)
+        admitted = self._admit()
         if not decoding and not admitted:
             return
         tokens = [each.answer[-1] for each in decoding]
         positions = [len(each.prompt) + len(each.answer) - 1 for each in decoding]
         prompts: list[tuple[int, int | None]] = []
         for each in admitted:
-            prompts.append((len(each.prompt), len(self._running) if each.max_tokens > 1 else None))
-            self._running += [each] * (each.max_tokens > 1)
+            slot = None
+            if each.max_tokens > 1:
+                slot = len(self._running)
+                self._running.append(each)
+            prompts.append((len(each.prompt), slot))
             tokens += each.prompt
             positions += range(len(each.prompt))
         lengths = [1] * len(decoding) + [length for length, _ in prompts]
-        ids, at = (torch.tensor([row], device=self.device) for row in (tokens, positions))
+        ids = torch.tensor([tokens], device=self.device)
+        at = torch.tensor([positions], device=self.device)
         self._attention.plan(at[0, : len(decoding)], prompts, _cache_size(self._running))
         self._captured.clear()
         ends = torch.tensor(lengths, device=self.device).cumsum(0) - 1
@@ -116,7 +122,8 @@ class Batcher:
 
     def _admit(self) -> list[Generation]:
         admitted: list[Generation] = []
-        cached, tokens = list(self._running), 0
+        cached = list(self._running)
+        tokens = 0
         while self._waiting:
             each = self._waiting[0]
             if each.abandoned:
@@ -145,7 +152,7 @@ class Batcher:
 def _cache_size(generations: list[Generation]) -> tuple[int, int]:
     """Slots and length, rounded up so that the cache is seldom made anew."""
     length = max((len(each.prompt) + each.max_tokens for each in generations), default=0)
-    return -(-len(generations) // 8) * 8, -(-length // 64) * 64
+    return math.ceil(len(generations) / 8) * 8, math.ceil(length / 64) * 64
 
 
 def _sample(logits: Tensor, generation: Generation) -> int:

@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import save_file
 
 from eagle3pipe.engine.embedded.batcher import Batcher, Generation, load_model
-from eagle3pipe.engine.launch import GENERATED_TOKENS, SERVED_NAME
+from eagle3pipe.engine.metrics import GENERATED_TOKENS
 from eagle3pipe.system.cores import usable_cores
 
 
@@ -59,7 +59,8 @@ class Handler(BaseHTTPRequestHandler):
             raise
 
     def _answer(self, body: dict[str, Any]) -> None:
-        key, given = self.server.key, self.headers.get("Authorization", "")
+        key = self.server.key
+        given = self.headers.get("Authorization", "")
         if self.path == "/health":
             self._send(200, {})
         elif key and not hmac.compare_digest(given.encode(), f"Bearer {key}".encode()):
@@ -67,12 +68,11 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/metrics":
             self._send(200, f"{GENERATED_TOKENS} {self.server.batcher.generated}\n")
         elif self.path == "/v1/models":
-            self._send(200, {"data": [{"id": SERVED_NAME, "root": self.server.options.model}]})
+            self._send(200, {"data": [{"id": "target", "root": self.server.options.model}]})
         elif (self.command, self.path) == ("POST", "/tokenize"):
             special = body.get("add_special_tokens", True)
-            self._send(
-                200, {"tokens": self.server.tokenizer.encode(body["prompt"], add_special_tokens=special)}
-            )
+            tokens = self.server.tokenizer.encode(body["prompt"], add_special_tokens=special)
+            self._send(200, {"tokens": tokens})
         elif (self.command, self.path) == ("POST", "/v1/completions"):
             self._complete(self._parse(body), "kv_transfer_params" in body)
         else:
@@ -114,14 +114,17 @@ class Handler(BaseHTTPRequestHandler):
             "finish_reason": "stop" if generation.stopped else "length",
             "logprobs": {"top_logprobs": named} if named else None,
         }
-        self._send(200, {"choices": [choice], **(self._hand_over(generation) if with_states else {})})
+        reply: dict[str, Any] = {"choices": [choice]}
+        if with_states:
+            reply["kv_transfer_params"] = {"hidden_states_path": str(self._save_states(generation))}
+        self._send(200, reply)
 
-    def _hand_over(self, generation: Generation) -> dict[str, Any]:
+    def _save_states(self, generation: Generation) -> Path:
         path = Path(self.server.options.handover, f"cmpl-{uuid.uuid4().hex}.safetensors")
         path.parent.mkdir(parents=True, exist_ok=True)
         tokens = torch.tensor(generation.prompt + generation.answer[:-1])
         save_file({"hidden_states": torch.cat(generation.states), "token_ids": tokens}, path)
-        return {"kv_transfer_params": {"hidden_states_path": str(path)}}
+        return path
 
     def _send(self, status: int, content: dict[str, Any] | str) -> None:
         is_text = isinstance(content, str)

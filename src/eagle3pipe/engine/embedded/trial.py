@@ -45,5 +45,6 @@ def _largest_error(model: Any) -> float:
     decoder_of(model).norm.register_forward_pre_hook(lambda _, inputs: expected.append(inputs[0][0]))
     for each in asked:
         model(input_ids=torch.tensor([each.prompt + each.answer[:-1]]), use_cache=False)
-    found, right = torch.cat([piece[:, 0] for each in asked for piece in each.states]), torch.cat(expected)
+    found = torch.cat([piece[:, 0] for each in asked for piece in each.states])
+    right = torch.cat(expected)
     return float(((found - right).norm(dim=-1) / right.norm(dim=-1)).max())

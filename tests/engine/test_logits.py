@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from eagle3pipe.engine.shortfall import Shortfall
+from eagle3pipe.engine.logits import Shortfall
 
 
 def sample(logits, temperature, top_p):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from eagle3pipe.engine.likeness import Comparison, StateTolerance
+from eagle3pipe.engine.tolerance import Comparison, StateTolerance
 
 LAYERS = [2, 30, 58, 61]
 KIMI, DENSE = (

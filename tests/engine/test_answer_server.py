@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import pytest
 
-from eagle3pipe.engine import answer_pool
-from eagle3pipe.engine.answer_pool import AnswerPool
+from eagle3pipe.engine import answer_server
+from eagle3pipe.engine.answer_server import AnswerPool
 from eagle3pipe.engine.client import Client, Request, RequestFailed
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.processes import free_port
@@ -18,15 +18,15 @@ ASKED, WHOLE = Request([5], 20, 0.7, 0.9, 3, (12,)), [6, 7, 8, 9, 10, 11, 12]
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    for name in ("_FIRST_PAUSE", "_LONGEST_PAUSE", "_LOOK_SECONDS"):
-        monkeypatch.setattr(answer_pool, name, 0.01)
+    for name in ("_FIRST_PAUSE", "_LONGEST_PAUSE", "_POLL_SECONDS"):
+        monkeypatch.setattr(answer_server, name, 0.01)
 
 
 @asynccontextmanager
 async def pool_of(*urls):
-    async with AsyncExitStack() as stack, asyncio.timeout(60):
-        clients = [await stack.enter_async_context(Client(url, "right", 30)) for url in urls]
-        yield await stack.enter_async_context(AnswerPool(clients, 2, "acme/tiny-1", PROBE))
+    clients = [Client(url, "right", 30) for url in urls]
+    async with AnswerPool(clients, 2, "acme/tiny-1", PROBE) as pool, asyncio.timeout(60):
+        yield pool
 
 
 def answers(scripts, *requests):
@@ -96,7 +96,7 @@ def test_a_restart_is_waited_for_and_must_bring_the_same_model(root):
                 await pool.answer(ASKED)
             waiting = asyncio.create_task(pool.answer(ASKED))
             await asyncio.sleep(0.2)
-            assert not waiting.done() and "ConnectError" in pool.trouble
+            assert not waiting.done() and "ConnectError" in pool.latest_failure
             with serving(Script(before=lambda *_: 404), port):  # a gateway without its server
                 await asyncio.sleep(0.2)
             with serving(renamed := Script(cards=[{"id": "new name", "root": root}]), port):

@@ -14,12 +14,11 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from eagle3pipe.engine.client import Client, RequestFailed
-from eagle3pipe.engine.launch import GENERATED_TOKENS
-from eagle3pipe.engine.metrics import metric_samples
+from eagle3pipe.engine.metrics import GENERATED_TOKENS, metric_samples
 from eagle3pipe.settings.engine import USUAL_CONCURRENCY
 from eagle3pipe.system.processes import raise_open_file_limit
 
-POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _PREFILL_TOKENS = 4 * 8192  # four of vLLM's steps: two on the GPU, one being handed over, one waiting
 _MOST_PREFILLS = 256  # each takes a socket
 _RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
@@ -47,12 +46,14 @@ class ServerLoad:
         totals = _totals(metrics, _CACHE, _RUNNING, _WAITING)
         return ServerLoad(totals[_CACHE], totals[_RUNNING], totals[_WAITING]) if totals[_CACHE] else None
 
-    def appetite(self, in_flight: int, longest: int) -> int:
+    def concurrency(self, in_flight: int, longest: int) -> int:
         """How many requests to have at this server, given those `in_flight`, of at most `longest` tokens."""
-        sure_to_fit, queue = max(self.cache_tokens // longest, 1), self.running // 2 + 2
+        sure_to_fit = max(self.cache_tokens // longest, 1)
+        queue = self.running // 2 + 2
         # The metrics do not change during a long step, so without this cap each look would add a queue.
         most = 4 * self.running + sure_to_fit
-        return max(min(in_flight - self.waiting + queue, most), min(sure_to_fit, USUAL_CONCURRENCY))
+        least = min(sure_to_fit, USUAL_CONCURRENCY)
+        return max(min(in_flight - self.waiting + queue, most), least)
 
 
 def lacks_prefills(lengths: list[int], servers: int) -> bool:
@@ -64,7 +65,7 @@ def lacks_prefills(lengths: list[int], servers: int) -> bool:
 
 
 @asynccontextmanager
-async def following(
+async def adaptive_limit(
     in_flight: Mapping[Client, int], fixed: int | None, longest: int, on_tokens: Callable[[int], None]
 ) -> AsyncIterator[Callable[[], int]]:
     """Yields a function that gives the limit on requests for all servers together.
@@ -72,7 +73,7 @@ async def following(
     `in_flight` is a live view, and `fixed` is engine.concurrency. `on_tokens` gets each count of new tokens.
     """
     raise_open_file_limit()
-    appetites = dict.fromkeys(in_flight, fixed or USUAL_CONCURRENCY)
+    limits = dict.fromkeys(in_flight, fixed or USUAL_CONCURRENCY)
     generated: dict[Client, int] = {}  # at the last look
 
     async def ask(client: Client) -> bool:
@@ -81,24 +82,26 @@ async def following(
             metrics = await client.metrics()
         except RequestFailed:  # the requests themselves will show what is wrong
             return True
-        if (load := ServerLoad.of(metrics)) and not fixed:
-            appetites[client] = load.appetite(in_flight.get(client, 0), longest)
-        if (count := _totals(metrics, GENERATED_TOKENS).get(GENERATED_TOKENS)) is not None:
-            if (new := count - generated.get(client, count)) > 0:
-                on_tokens(new)
+        load = ServerLoad.of(metrics)
+        if load and not fixed:
+            limits[client] = load.concurrency(in_flight.get(client, 0), longest)
+        count = _totals(metrics, GENERATED_TOKENS).get(GENERATED_TOKENS)
+        if count is not None:
+            if count > generated.get(client, count):
+                on_tokens(count - generated[client])
             generated[client] = count
         return load is not None or count is not None
 
     async def follow(client: Client) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             if client not in in_flight or not await ask(client):
                 return
 
     reporting = [client for client in list(in_flight) if await ask(client)]
     followers = [asyncio.create_task(follow(client)) for client in reporting]
     try:
-        yield lambda: max(sum(appetites[client] for client in in_flight), 1)
+        yield lambda: max(sum(limits[client] for client in in_flight), 1)
     finally:
         for follower in followers:
             follower.cancel()

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from eagle3pipe.drafts.llama.kind import LLAMA
-from eagle3pipe.engine.vllm import answering_launch, extraction_launch, serve_command, serving_launch
+from eagle3pipe.engine.launch import answering_launch, extraction_launch, serving_launch
+from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from flows.config import load_settings

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from eagle3pipe.engine.appetite import ServerLoad, following, lacks_prefills
 from eagle3pipe.engine.client import Client
+from eagle3pipe.engine.concurrency import ServerLoad, adaptive_limit, lacks_prefills
 
 
 def metrics(running, waiting, cache=100_000, engine=0, generated=500):
@@ -39,18 +39,18 @@ def test_the_requests_settle_at_a_full_cache_and_a_short_queue(holds, longest):
     flying = 0
     for _ in range(10):
         running = min(flying, holds)
-        flying = ServerLoad(100_000, running, flying - running).appetite(flying, longest)
+        flying = ServerLoad(100_000, running, flying - running).concurrency(flying, longest)
     assert holds < flying <= 1.5 * holds + 2
 
 
 def test_the_queue_shrinks_when_the_requests_grow():
-    assert ServerLoad(100_000, 30, 270).appetite(300, 4096) == 47
+    assert ServerLoad(100_000, 30, 270).concurrency(300, 4096) == 47
 
 
 def test_figures_that_stand_still_do_not_flood_the_server():
     flying, stale = 100, ServerLoad(100_000, 100, 0)
     for _ in range(1000):
-        flying = stale.appetite(flying, 4096)
+        flying = stale.concurrency(flying, 4096)
     assert flying < 500
 
 
@@ -82,12 +82,12 @@ def serving(replies):
 
 
 def test_each_server_is_followed_through_errors_until_it_is_lost(monkeypatch):
-    monkeypatch.setattr("eagle3pipe.engine.appetite.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("eagle3pipe.engine.concurrency._POLL_SECONDS", 0.01)
 
     async def limits(*urls):
         async with Client(urls[0], None, 5) as telling, Client(urls[1], None, 5) as silent:
             in_flight = {telling: 0, silent: 0}
-            async with following(in_flight, None, 4096, tokens.append) as limit, asyncio.timeout(20):
+            async with adaptive_limit(in_flight, None, 4096, tokens.append) as limit, asyncio.timeout(20):
                 assert limit() == 24 + 64
                 in_flight[telling] = 100
                 while limit() != 152 + 64:
@@ -95,7 +95,7 @@ def test_each_server_is_followed_through_errors_until_it_is_lost(monkeypatch):
                 del in_flight[telling]
                 assert limit() == 64
             assert tokens == [40]
-            async with following({telling: 0, silent: 0}, 5, 4096, tokens.append) as limit:
+            async with adaptive_limit({telling: 0, silent: 0}, 5, 4096, tokens.append) as limit:
                 replies[0] = 200, metrics(100, 0, generated=547)
                 async with asyncio.timeout(20):
                     while tokens != [40, 7]:
@@ -109,7 +109,7 @@ def test_each_server_is_followed_through_errors_until_it_is_lost(monkeypatch):
 
 def test_more_sockets_can_be_opened_than_the_usual_limit_allows():
     async def opened():
-        async with following({}, None, 4096, print):
+        async with adaptive_limit({}, None, 4096, print):
             with ExitStack() as stack:
                 return len([stack.enter_context(socket.socket()) for _ in range(600)])
 
