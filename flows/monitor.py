@@ -21,8 +21,7 @@ from prefect.runtime import task_run
 from prefect.states import Crashed, State
 
 from eagle3pipe.preflight.check import Check, by_importance
-from eagle3pipe.system import progress
-from eagle3pipe.system.progress import Progress
+from eagle3pipe.system.progress import Progress, on_progress
 from flows.console import describe, logging_to, plain
 
 log = logging.getLogger(__name__)
@@ -31,6 +30,8 @@ _TICK_SECONDS = 3
 
 
 class Monitor(logging.Handler):
+    """Shows one flow run's log lines, progress and tables in the Prefect UI."""
+
     def __init__(self, flow_run: UUID) -> None:
         super().__init__(logging.INFO)
         self._flow_run = flow_run
@@ -45,12 +46,10 @@ class Monitor(logging.Handler):
     def running(self) -> Iterator[None]:
         thread = threading.Thread(target=self._serve, daemon=True)
         thread.start()
-        progress.watchers.append(self._note)
         try:
-            with logging_to(self):
+            with on_progress(self._note), logging_to(self):
                 yield
         finally:
-            progress.watchers.remove(self._note)
             self._calls.put(None)
             thread.join(10)
 
@@ -58,24 +57,26 @@ class Monitor(logging.Handler):
     def in_task(self) -> Iterator[None]:
         """Lines and progress, from whichever thread, then belong to the current task."""
         outer = self._logger
-        self._logger, self._task_run = get_run_logger(), task_run.id
+        self._logger = get_run_logger()
+        self._task_run = task_run.id
         try:
             yield
         finally:
-            self._logger, self._task_run = outer, None
+            self._logger = outer
+            self._task_run = None
 
     def emit(self, record: logging.LogRecord) -> None:
         self._logger.log(record.levelno, "%s", plain(record.getMessage())[:10_000])
 
     def tag(self, name: str) -> None:
-        """The flow run alone: a tagged task asks the server for a slot, and fails if that is busy."""
+        """Tag the flow run alone: a tagged task asks the server for a slot, and fails if that is busy."""
         self._calls.put(lambda client: client.update_flow_run(self._flow_run, tags=[name]))
 
     def rename(self, name: str) -> None:
         self._calls.put(lambda client: client.update_flow_run(self._flow_run, name=name))
 
     def mark_crashed(self, flow_run: str) -> None:
-        """A run that was killed could not say so itself."""
+        """Mark an earlier flow run as crashed, since a run that was killed could not say so itself."""
 
         def mark(client: Any) -> None:
             if not client.read_flow_run(flow_run).state.is_final():
@@ -95,11 +96,11 @@ class Monitor(logging.Handler):
         self._publish("summary", _table(["result", " "], [list(line) for line in lines]), headline)
 
     def _publish(self, key: str, markdown: str, description: str) -> None:
-        artifact = self._artifact(key, "markdown", markdown, self._task_run, description)
-        self._calls.put(lambda client: client.create_artifact(artifact))
+        task = self._task_run
+        self._calls.put(lambda client: self._create(client, key, "markdown", markdown, description, task))
 
-    def _artifact(self, key: str, kind: str, data: Any, task: Any, description: str) -> ArtifactCreate:
-        return ArtifactCreate(
+    def _create(self, client: Any, key: str, kind: str, data: Any, description: str, task: Any) -> Any:
+        artifact = ArtifactCreate(
             key=key,
             type=kind,
             data=data,
@@ -107,6 +108,7 @@ class Monitor(logging.Handler):
             flow_run_id=self._flow_run,
             task_run_id=task,
         )
+        return client.create_artifact(artifact)
 
     def _note(self, work: Progress) -> None:
         self._moved[work.label] = work, self._task_run
@@ -137,15 +139,19 @@ class Monitor(logging.Handler):
     def _update_bars(self, client: Any) -> None:
         for label in list(self._moved):
             work, task = self._moved.pop(label)
-            percent = min(100 * work.position / work.total, 100.0) if work.total else 100.0 * bool(work.ended)
+            percent = _percent(work)
             text = _text(describe(work))
             if label in self._bars:
                 client.update_artifact(self._bars[label], ArtifactUpdate(data=percent, description=text))
             else:
                 key = re.sub(r"[^a-z0-9]+", "-", label.lower())
-                self._bars[label] = client.create_artifact(
-                    self._artifact(key, "progress", percent, task, text)
-                ).id
+                self._bars[label] = self._create(client, key, "progress", percent, text, task).id
+
+
+def _percent(work: Progress) -> float:
+    if work.total:
+        return min(100 * work.position / work.total, 100.0)
+    return 100.0 if work.ended else 0.0
 
 
 def _text(text: str) -> str:

@@ -10,16 +10,14 @@ import pytest
 
 from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.system.children import Mark
-from eagle3pipe.system.errors import Damaged, Refusal, StageFailure
-from eagle3pipe.system.processes import Process
+from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.processes import Mark, Process
 from eagle3pipe.training.launch import training_mark
 from flows.config import load_settings
 from flows.console import plain
 from flows.defaults import keep_defaults
 from flows.notify import Notifier, notifying
 from flows.presets import CONF
-from flows.retries import Retries
 from tests import tiny
 from tests.flows.commands import Command, cable_to, flow_run_of, hold_extraction, seen
 from tests.flows.receiver import TOKEN, receiving
@@ -61,17 +59,6 @@ def test_retries_count_only_the_failures_since_the_last_progress(job):
         output = command.ends_with(0)
     assert len(re.findall(r"killed by SIGKILL.*Retry 1 of 1", output)) == 2
     job.assert_each_sample_was_trained_on_once_an_epoch()
-
-
-def test_work_that_is_lost_and_done_again_earns_no_retry():
-    retries = Retries(2, first_delay=10)
-
-    def after(*saved, error=None):
-        retries.note(saved)
-        return retries.grant(error or StageFailure("")) and retries.delay
-
-    assert [after(5, 1), after(5, 1), after(5, 2), after(4, 9), after(5, 2)] == [10, 20, 10, 20, False]
-    assert [after(6, 0, error=Refusal("")), after(6, 0, error=Damaged(""))] == [False, 10]
 
 
 def test_a_suspended_engine_and_a_suspended_rank_each_cost_one_retry_and_are_told(job, receiver, prefect):
@@ -132,8 +119,8 @@ def test_a_failure_is_told_with_its_cause_whatever_the_other_addresses_do(job, r
     others = f"{address.replace(TOKEN, 'refused')},nonsense://{TOKEN}"
     job.folder.mkdir()
     settings = job.but(f"notify.urls=[{others},{address}]").settings()
-    with pytest.raises(StageFailure), notifying(settings) as owner:
-        owner.stage = "train"
+    with pytest.raises(StageFailure), notifying(settings) as notifier:
+        notifier.stage = "train"
         raise StageFailure("The disk is full.", "Free some space.")
     assert "during train: The disk is full. Free some space." in wait_for(lambda: received)[0]["message"]
     wait_for(lambda: "Address 1 of notify.urls did not take" in caplog.text)

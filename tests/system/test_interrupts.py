@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from eagle3pipe.system.interrupts import raise_from_handler, run_async
-from flows.stopping import Stopped
+from eagle3pipe.system.interrupts import Stopped, raise_from_handler, run_async
 
 
 @pytest.mark.parametrize("turns_left", [0, 1, 2])

@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from eagle3pipe.system.children import Mark
-from eagle3pipe.system.processes import Process, end
+from eagle3pipe.system.processes import Mark, Process, end
 
 
 def test_a_stranger_with_a_recycled_pid_is_never_signalled():
@@ -28,8 +27,8 @@ def test_an_orphan_that_ignores_sigterm_is_found_and_ended():
 
 OWNER = """
 import os, sys, time
-from eagle3pipe.system.children import Child, Mark
-inner = "from eagle3pipe.system.children import released; "
+from eagle3pipe.system.processes import Child, Mark
+inner = "from eagle3pipe.system.processes import released; "
 inner += "print('up', flush=True); released(None); print('told')"
 sleeper = "import time; print('up', flush=True); time.sleep(600)"
 program = inner if sys.argv[1] == "is told" else sleeper

@@ -13,10 +13,9 @@ import anyio
 import pytest
 
 from eagle3pipe.system import watchdog
-from eagle3pipe.system.children import Child, Mark
 from eagle3pipe.system.errors import Stalled
 from eagle3pipe.system.interrupts import left_when
-from eagle3pipe.system.processes import Process, end
+from eagle3pipe.system.processes import Child, Mark, Process, end
 from eagle3pipe.system.progress import track
 from eagle3pipe.system.watchdog import Watch, raising, watching_stage
 from tests.pipeline.runs import wait_for

@@ -1,4 +1,4 @@
-"""The two ways a run can end badly. Their messages are shown to the user as they are."""
+"""The two ways a run can end badly: refused, or failed. The user is shown their messages as they are."""
 
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class Stalled(StageFailure):
 
 
 class Damaged(Refusal):
-    """A stored file cannot be read. Each attempt at a stage first mends what it can, so this is retried."""
+    """A stored file cannot be read. Each attempt at a stage first repairs what it can, so this is retried."""
 
 
 class UpstreamDamaged(StageFailure):

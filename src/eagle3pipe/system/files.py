@@ -142,7 +142,8 @@ def _warn_once(path: Path) -> None:
 
 def has_content(path: Path) -> bool:
     """Whether it exists and is not empty. A power cut can leave a file empty."""
-    if not (size := size_of(path)) and path.exists():
+    size = size_of(path)
+    if size == 0 and path.exists():
         _warn_once(path)
     return size > 0
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 import filelock
 
 from eagle3pipe.system.errors import Explained, Refusal, StageFailure, one_line
+from eagle3pipe.system.retry import Retries
 
 log = logging.getLogger(__name__)
 
@@ -31,47 +32,47 @@ def hub_errors(what: str, fix: str, in_doubt: type[Explained] = Refusal) -> Iter
     try:
         yield
     except Exception as error:  # the hub client lets its HTTP library's errors through
-        passing, telling = _diagnose(error)
-        if passing is None and isinstance(error, OSError) and error.errno:
+        kind, quoted = _diagnose(error)
+        if kind is None and isinstance(error, OSError) and error.errno:
             raise  # this machine's own, such as a full disk
-        cause = one_line(telling) or type(error).__name__
-        kind = in_doubt if passing is None else HubTrouble if passing else Refusal
-        raise kind(f"{what} ({cause}).", fix) from error
+        cause = one_line(quoted) or type(error).__name__
+        raise (kind or in_doubt)(f"{what} ({cause}).", fix) from error
 
 
-def _diagnose(error: BaseException) -> tuple[bool | None, BaseException]:
-    """Whether a retry may help (None if unknown), and the error to quote to the user.
+def _diagnose(error: BaseException) -> tuple[type[Explained] | None, BaseException]:
+    """Return the kind of error to raise (None if unknown), and the error to quote to the user.
 
     The first cause that says anything about the hub decides. An HTTP answer is quoted in place of the outer
     error, because the hub client blames the connection for some answers, such as a 403.
     """
     cause: BaseException | None = error
     while cause is not None:
-        kinds = {kind.__name__ for kind in type(cause).__mro__}
+        names = {kind.__name__ for kind in type(cause).__mro__}
         status = getattr(getattr(cause, "response", None), "status_code", None)
-        if kinds & _LASTING:
-            return False, cause if status else error
-        if status:  # 403 is also the answer to a download link that has expired
-            return None if status == 403 else bool(status >= 500 or status in _COME_BACK_LATER), cause
-        if kinds & _LOST_CONNECTION:
-            return True, error
+        if names & _LASTING:
+            return Refusal, cause if status else error
+        if status == 403:  # also the answer to a download link that has expired
+            return None, cause
+        if status:
+            is_busy = status >= 500 or status in _COME_BACK_LATER
+            return HubTrouble if is_busy else Refusal, cause
+        if names & _LOST_CONNECTION:
+            return HubTrouble, error
         cause = cause.__cause__ or cause.__context__
     return None, error
 
 
-def retry_delay(first: float, attempt: int) -> float:
-    return float(min(first * 2**attempt, 600))
-
-
-def with_retries(ask: Callable[[], T], retries: int, delay: float) -> T:
+def with_retries(ask: Callable[[], T], allowed: int, first_delay: float) -> T:
     """Retry while the hub is in trouble. For work before the flow, whose tasks have their own retries."""
-    for attempt in range(retries):
+    retries = Retries(allowed, first_delay)
+    while True:
         try:
             return ask()
         except HubTrouble as trouble:
-            log.warning("%s Retry %d of %d follows.", trouble, attempt + 1, retries)
-            time.sleep(retry_delay(delay, attempt))
-    return ask()
+            if not retries.grant(trouble):
+                raise
+            log.warning("%s Retry %d of %d follows.", trouble, retries.used, allowed)
+            time.sleep(retries.delay)
 
 
 def cache_folder(repository: str) -> Path:

@@ -1,17 +1,27 @@
-"""Leaving a block of the main thread early, whatever it is waiting for."""
+"""Interrupting the main thread, whatever it is waiting for: by a signal, or once a condition holds."""
 
 import asyncio
+import os
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+_STOPPING = b"\nStopping. If it is training, it saves a checkpoint first; a second signal skips that.\n"
+
+
+class Stopped(KeyboardInterrupt):
+    """The signal of that number has stopped the run."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
 
 
 class _Interrupt(KeyboardInterrupt):
@@ -31,13 +41,24 @@ def raise_from_handler(interrupt: KeyboardInterrupt) -> None:
     def throw() -> None:
         raise interrupt
 
-    try:
-        later = asyncio.get_running_loop().call_soon_threadsafe
-    except RuntimeError:
-        later = None
-    if later is None:
-        raise interrupt
-    later(throw)
+    with suppress(RuntimeError):  # no loop is running
+        asyncio.get_running_loop().call_soon_threadsafe(throw)
+        return
+    raise interrupt
+
+
+def stop_on_signals() -> None:
+    """Have Ctrl-C, SIGTERM and a closed terminal all raise `Stopped`."""
+
+    def stop(number: int, _frame: FrameType | None) -> None:
+        with suppress(OSError):
+            os.write(2, _STOPPING)  # a plain write, since the signal may have interrupted one
+        raise_from_handler(Stopped(number))
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on
+        signal.signal(signal.SIGHUP, stop)
 
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:
@@ -45,7 +66,8 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
     try:
         return asyncio.run(work)
     except RuntimeError as error:
-        if not isinstance(interrupt := error.__context__, KeyboardInterrupt):
+        interrupt = error.__context__
+        if not isinstance(interrupt, KeyboardInterrupt):
             raise
     raise interrupt
 
@@ -55,7 +77,8 @@ def _leave(_number: int, frame: FrameType | None) -> None:
     if any("importlib._bootstrap" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
         return
     while _due:
-        if not (closed := _due.pop()).is_set():
+        closed = _due.pop()
+        if not closed.is_set():
             return raise_from_handler(_Interrupt(closed))
 
 
@@ -65,21 +88,22 @@ def left_when(condition: Callable[[], object], again: float = 30) -> Iterator[No
 
     The interrupt is repeated after `again` seconds, in case a library swallows it or the clean-up hangs.
     """
-    closed, main = threading.Event(), threading.get_ident()
+    closed = threading.Event()
+    main = threading.get_ident()
 
-    def look() -> None:
-        while not closed.wait(_LOOK_SECONDS):
+    def poll() -> None:
+        while not closed.wait(_POLL_SECONDS):
             if condition():
                 _due.append(closed)
                 while closed in _due and not closed.is_set():
                     signal.pthread_kill(main, signal.SIGUSR2)
-                    closed.wait(_LOOK_SECONDS)
+                    closed.wait(_POLL_SECONDS)
                 closed.wait(again)
 
     signal.signal(signal.SIGUSR2, _leave)
     try:
         try:
-            threading.Thread(target=look, daemon=True).start()
+            threading.Thread(target=poll, daemon=True).start()
             yield
         finally:
             closed.set()

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 # A time estimate needs a share of the work, or for work of days, so many units over so many seconds.
-_ENOUGH_SHARE, _SHORTEST_SECONDS = 0.1, 20
-_ENOUGH_UNITS, _ENOUGH_SECONDS = 50, 300
+_ENOUGH_SHARE = 0.1
+_ENOUGH_UNITS = 50
+_ENOUGH_SECONDS = 300
+_SHORTEST_SECONDS = 20
 
 
 @dataclass
@@ -29,8 +31,10 @@ class Progress:
 
     def update(self, done: float, total: float | None = None, note: str | None = None) -> None:
         self.done = done
-        self.total = self.total if total is None else total
-        self.note = self.note if note is None else note
+        if total is not None:
+            self.total = total
+        if note is not None:
+            self.note = note
         for watcher in watchers:
             watcher(self)
 
@@ -56,30 +60,39 @@ class Progress:
     @property
     def seconds_left(self) -> float | None:
         """None until the rate rests on enough work, and in the last second."""
-        if not self.total or self.rate <= 0:
+        if not self.total or self.rate <= 0 or self.seconds < _SHORTEST_SECONDS:
             return None
-        finished, seconds = self.done - self.done_at_start, self.seconds
-        enough = finished >= _ENOUGH_SHARE * (self.total - self.done_at_start) or (
-            finished >= _ENOUGH_UNITS and seconds >= _ENOUGH_SECONDS
-        )
+        finished = self.done - self.done_at_start
+        enough_share = finished >= _ENOUGH_SHARE * (self.total - self.done_at_start)
+        enough_time = finished >= _ENOUGH_UNITS and self.seconds >= _ENOUGH_SECONDS
         # Of many requests in flight the short ones end first, and say little about the rest.
-        if not enough or seconds < _SHORTEST_SECONDS or finished < 2 * self.in_flight:
+        if not (enough_share or enough_time) or finished < 2 * self.in_flight:
             return None
         left = (self.total - self.position) / self.rate
         return left if left >= 1 else None
 
 
-# Called on every update, from any thread, so each must be quick.
 watchers: list[Callable[[Progress], None]] = []
 
 
 @contextmanager
+def on_progress(watcher: Callable[[Progress], None]) -> Iterator[None]:
+    """During the block, `watcher` is called on every update. That is from any thread, so it must be quick."""
+    watchers.append(watcher)
+    try:
+        yield
+    finally:
+        watchers.remove(watcher)
+
+
+@contextmanager
 def track(label: str, total: float | None, unit: str, done: float = 0) -> Iterator[Progress]:
-    """`done` is what an earlier run finished; it does not count towards the rate."""
+    """Report on the block's work. `done` is what an earlier run finished, and is no part of the rate."""
     progress = Progress(label, total, unit, done, done_at_start=done)
     progress.update(done)
     try:
         yield progress
     finally:
-        progress.ended, progress.in_flight, progress.partly_done = time.monotonic(), 0, 0
+        progress.ended = time.monotonic()
+        progress.in_flight = progress.partly_done = 0
         progress.update(progress.done)

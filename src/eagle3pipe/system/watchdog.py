@@ -18,10 +18,10 @@ from typing import Literal
 
 import psutil
 
-from eagle3pipe.system import progress
 from eagle3pipe.system.errors import Stalled
 from eagle3pipe.system.interrupts import left_when
 from eagle3pipe.system.processes import Process, end
+from eagle3pipe.system.progress import Progress, on_progress
 from eagle3pipe.system.units import show_duration
 
 log = logging.getLogger(__name__)
@@ -39,12 +39,14 @@ _TICK_SECONDS = 0.5
 
 @dataclass
 class _Stage:
-    seconds: float | None  # timeouts.stall
-    on_stall: Callable[[Stalled], None]
+    """What the watches of one stage share."""
+
+    seconds: float | None = None  # timeouts.stall
+    on_stall: Callable[[Stalled], None] = lambda _: None
     watches: list["Watch"] = field(default_factory=list)
 
 
-_stages: list[_Stage] = []  # the one that is running, if any
+_stages = [_Stage()]  # the last is the one that is running; the first serves watches outside any stage
 
 
 class Watch:
@@ -66,12 +68,20 @@ class Watch:
         longest: float = SLOW_SECONDS,
         first: float = 0,
     ) -> None:
-        self._stage = stage = _stages[-1] if _stages else _Stage(None, lambda _: None)
-        self.seconds = seconds if stage.seconds is None else stage.seconds or math.inf
+        self._stage = _stages[-1]
+        self.seconds = seconds
+        if self._stage.seconds is not None:
+            self.seconds = self._stage.seconds or math.inf  # 0 is no limit
         self.failure: Stalled | None = None
-        self._who, self._doing, self._pace = who, doing, pace
-        self._processes, self._end, self._log_path = processes, end, log_path
-        self._longest, self._first, self._moves = longest, first, 0
+        self._who = who
+        self._doing = doing
+        self._pace = pace
+        self._processes = processes
+        self._end = end
+        self._log_path = log_path
+        self._longest = longest
+        self._first = first
+        self._moves = 0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -87,20 +97,26 @@ class Watch:
 
     def moved(self, doing: str | None = None, pace: Pace | None = None) -> None:
         """Progress was made. `doing` ends the sentence "It stalled while ..."."""
-        self._doing, self._pace = doing or self._doing, pace or self._pace
+        self._doing = doing or self._doing
+        self._pace = pace or self._pace
         self._moves += 1
 
-    def _excused(self) -> bool:
+    def _is_relieved(self) -> bool:
+        """Whether another watch has taken over for now."""
         return False
 
     def _watch(self) -> None:
-        moves, looked = self._moves, time.monotonic()
+        moves = self._moves
+        last_tick = time.monotonic()
+        # The seconds since the last progress: in all, without work on a slow phase, and suspended.
         quiet = idle = frozen = 0.0
         while not self._closed.wait(_TICK_SECONDS) and self.seconds < math.inf:
             # A pause of this process itself, as by Ctrl-Z, is nobody's stall.
-            passed, looked = min(time.monotonic() - looked, 4 * _TICK_SECONDS), time.monotonic()
-            if moves != self._moves or self._excused():
-                moves, quiet, idle, frozen = self._moves, 0, 0, 0
+            passed = min(time.monotonic() - last_tick, 4 * _TICK_SECONDS)
+            last_tick = time.monotonic()
+            if moves != self._moves or self._is_relieved():
+                moves = self._moves
+                quiet = idle = frozen = 0.0
                 continue
             quiet += passed
             processes = self._processes() if quiet > 2 else []  # finding them takes a while
@@ -113,12 +129,11 @@ class Watch:
                 return self._fire(quiet, suspended)
 
     def _fire(self, quiet: float, suspended: str) -> None:
-        self.failure = Stalled(
-            f"{self._who} stalled while {self._doing}: no progress for {show_duration(quiet)}"
-            + (f", and {suspended}." if suspended else "."),
-            "" if suspended else "If it is merely slow, raise timeouts.stall.",
-            self._log_path,
-        )
+        cause = f"{self._who} stalled while {self._doing}: no progress for {show_duration(quiet)}"
+        if suspended:
+            self.failure = Stalled(f"{cause}, and {suspended}.", log=self._log_path)
+        else:
+            self.failure = Stalled(f"{cause}.", "If it is merely slow, raise timeouts.stall.", self._log_path)
         log.warning("%s", self.failure.cause)  # from this thread, since the main one may be stuck
         self._stage.on_stall(self.failure)
         self._end()
@@ -150,7 +165,7 @@ def raising(watch: Watch) -> Iterator[Watch]:
 
 
 class _StageWatch(Watch):
-    def _excused(self) -> bool:
+    def _is_relieved(self) -> bool:
         return any(each is not self and each._pace != "waiting" for each in list(self._stage.watches))
 
 
@@ -167,7 +182,7 @@ def watching_stage(
     def workers() -> list[Process]:
         return [Process.of(each.pid) for each in multiprocessing.active_children() if each.pid]
 
-    def note(work: progress.Progress) -> None:
+    def note(work: Progress) -> None:
         watch.moved("working" if work.ended else f"at {work.done:,.0f} {work.unit} of `{work.label}`")
 
     def tell(stall: Stalled) -> None:
@@ -182,13 +197,11 @@ def watching_stage(
         f"Stage {name}", "working", "slow", USUAL_SECONDS, lambda: [me, *workers()], lambda: end(workers(), 0)
     )
     watch.seconds = max(watch.seconds, at_least)
-    progress.watchers.append(note)
     try:
-        with raising(watch):
+        with on_progress(note), raising(watch):
             yield
     except Stalled as stall:  # also one that a timeout has found, and not a watch
         tell(stall)
         raise
     finally:
-        progress.watchers.remove(note)
         _stages.pop()
