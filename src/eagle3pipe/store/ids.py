@@ -52,12 +52,14 @@ class SampleIds:
         if not len(self) or not len(wanted):
             return np.full(len(wanted), -1, np.int32)
         found = np.searchsorted(self.keys, wanted, sorter=self._order).clip(max=len(self) - 1)
-        found = found if self._order is None else self._order[found]
+        if self._order is not None:
+            found = self._order[found]
         return np.where(self.keys[found] == wanted, found, -1).astype(np.int32)
 
     def among(self, ids: Iterable[str]) -> Mask:
         """For each id in this list, whether it is one of those."""
-        mask, places = np.zeros(len(self), np.bool_), self.places(ids)
+        places = self.places(ids)
+        mask = np.zeros(len(self), np.bool_)
         mask[places[places >= 0]] = True
         return mask
 
@@ -66,7 +68,8 @@ class SampleIds:
         yield "["
         for start in range(0, len(self), _AT_ONCE):
             listed = self.keys[start : start + _AT_ONCE].tobytes().hex(",", ID_BYTES).replace(",", '","')
-            yield f'"{listed}"' + "," * (start + _AT_ONCE < len(self))
+            is_last = start + _AT_ONCE >= len(self)
+            yield f'"{listed}"' if is_last else f'"{listed}",'
         yield "]"
 
     @cached_property
@@ -79,4 +82,5 @@ class SampleIds:
 
     @cached_property
     def _order(self) -> Places | None:
+        """The places in the order of their ids. None if the list is sorted already."""
         return None if (self.keys[:-1] <= self.keys[1:]).all() else np.argsort(self.keys)

@@ -1,15 +1,19 @@
 """What a store's shard records say about one split, as arrays that can be queried in milliseconds."""
 
-from collections.abc import Callable
+import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
 from eagle3pipe.states import Layout
 from eagle3pipe.store.ids import Mask, SampleIds
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shard_file import shard_bytes
-from eagle3pipe.store.shards import Shard, ShardStore
+from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.system.files import FORMAT, atomic
 
 _STATES = ["unrecorded", "pending", "ready", "retired"]
 UNRECORDED, PENDING, READY, RETIRED = range(len(_STATES))
@@ -18,6 +22,7 @@ SHARD = np.dtype(
 )
 SEQUENCE = np.dtype([("shard", "i4"), ("sample", "i4"), ("length", "i4")])
 _RECORDS_AT_ONCE = 4096
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest resolution of any file system's times
 
 
 @dataclass(frozen=True)
@@ -63,57 +68,125 @@ class Ledger:
 
     def as_rebuilt_in(self, layout: Layout) -> "Ledger":
         """A copy in which lost shards have the size that they will have when rebuilt in `layout`."""
-        shards, lost, numbers = self.shards.copy(), self.where(PENDING, RETIRED), self.sequences["shard"]
-        tokens = np.bincount(numbers, self.sequences["length"], len(shards))
-        shards["size"][lost] = shard_bytes(tokens, np.bincount(numbers, minlength=len(shards)), layout)[lost]
+        shards = self.shards.copy()
+        tokens = np.bincount(self.sequences["shard"], self.sequences["length"], minlength=len(shards))
+        sequences = np.bincount(self.sequences["shard"], minlength=len(shards))
+        lost = self.where(PENDING, RETIRED)
+        shards["size"][lost] = shard_bytes(tokens, sequences, layout)[lost]
         return replace(self, shards=shards)
 
     @property
     def record_bytes(self) -> int:
         return int(self.shards["record_stamp"][:, 0].sum())
 
-    def updated(self, store: ShardStore, ids: Callable[[], SampleIds], careful: bool) -> "Ledger":
-        """The ledger of the store as it is now. Only records whose size or time has changed are read.
+
+class Index:
+    """A split's ids and ledger. `save` keeps them in `index/`, so that no later process reads every record.
+
+    The samples and the records stay the truth. The stored index is compared with them whenever it is used,
+    so one that is stale, damaged or missing costs only time.
+    """
+
+    def __init__(self, samples: SampleSet, held_out: bool, store: ShardStore) -> None:
+        self.samples = samples
+        self.store = store
+        self._held_out = held_out
+        self._path = store.folder.parent.parent / "index" / f"{store.folder.name}.npz"
+        self._ledger: Ledger | None = None
+        self._is_saved = True  # until the ids or the ledger prove to differ from the stored ones
+        self._folder_time: int | None = None  # at the last look; None if a write now might not change it
+
+    @cached_property
+    def ids(self) -> SampleIds:
+        """The evaluation prompts in input order, or the training samples in the order of their ids.
+
+        Ids are hashes, so in their order each round under a disk budget is a fair draw.
+        """
+        if stored := self._load("ids"):
+            return SampleIds(*stored)
+        self._is_saved = False
+        return SampleIds.of(self.samples.ids(True)) if self._held_out else self.samples.training_ids()
+
+    def ledger(self, careful: bool = False) -> Ledger:
+        """The current ledger. Records are looked at only if their folder has changed, or if `careful`."""
+        if self._ledger is None:
+            stored = self._load("samples", "shards", "sequences")
+            self._ledger = Ledger(int(stored[0]), *stored[1:]) if stored else Ledger.empty(len(self.ids))
+        folder_time = self.store.folder.stat().st_mtime_ns if self.store.folder.exists() else 0
+        if careful or self.store.written or folder_time != self._folder_time:
+            is_settled = time.time_ns() - folder_time > _CLOCK_TICK_NS
+            self._ledger = self._updated(self._ledger, careful)
+            self._folder_time = folder_time if is_settled else None
+        return self._ledger
+
+    def save(self) -> None:
+        ledger, keys = self.ledger(), self.ids.keys
+        if len(ledger.shards) and not self._is_saved:
+            with suppress(OSError), atomic(self._path) as temporary, temporary.open("wb") as file:
+                np.savez(file, allow_pickle=False, key=self._key, ids=keys, **vars(ledger))
+            self._is_saved = True
+
+    def _updated(self, ledger: Ledger, careful: bool) -> Ledger:
+        """Return the ledger of the store as it is now. Only records whose size or time has changed are read.
 
         Records are written by renaming, so one with the same inode is taken to be the same. That saves
         asking for its time. Unless `careful`, it misses an edit by hand, and another process's
         write that got the old inode.
         """
-        written, listing = store.take_written(), store.listing()
-        shards = np.zeros(max(len(self.shards), 1 + max(listing, default=-1)), SHARD)
-        shards[: len(self.shards)] = self.shards
-        inodes, numbers = np.zeros_like(shards["inode"]), np.fromiter(listing, int)
+        written = self.store.take_written()
+        listing = self.store.listing()
+        numbers = np.fromiter(listing, int)
+        shards = np.zeros(max(len(ledger.shards), 1 + max(listing, default=-1)), SHARD)
+        shards[: len(ledger.shards)] = ledger.shards
+
+        inodes = np.zeros_like(shards["inode"])
         inodes[numbers] = np.fromiter(listing.values(), inodes.dtype)
-        stamps = np.zeros_like(shards["record_stamp"])
+        replaced = inodes != shards["inode"]
+        rewritten = np.isin(np.arange(len(shards)), written)
+        doubtful = numbers if careful else numbers[(replaced | rewritten)[numbers]]
+
+        stamps = np.zeros_like(shards["record_stamp"])  # they stay zero for records that are gone
         stamps[numbers] = shards["record_stamp"][numbers]
-        doubtful = numbers[careful | (inodes != shards["inode"])[numbers] | np.isin(numbers, written)]
-        stamps[doubtful] = np.array(store.stamps(doubtful.tolist())).reshape(-1, 2).clip(min=0)
-        changed = (stamps != shards["record_stamp"]).any(axis=1)
-        changed[np.intersect1d(numbers, written).astype(int)] = True
-        if not changed.any() and (inodes == shards["inode"]).all():
-            return self
-        was_recorded = changed & (shards["state"] != UNRECORDED)
-        parts = [self.sequences[~changed[self.sequences["shard"]]] if was_recorded.any() else self.sequences]
-        shards[changed], shards["inode"], shards["record_stamp"] = 0, inodes, stamps
+        stamps[doubtful] = np.array(self.store.stamps(doubtful.tolist())).reshape(-1, 2)
+        changed = rewritten | (stamps != shards["record_stamp"]).any(axis=1)
+        if not changed.any() and not replaced.any():
+            return ledger
+
+        self._is_saved = False
+        kept = ledger.sequences
+        if (shards["state"][changed] != UNRECORDED).any():
+            kept = kept[~changed[kept["shard"]]]
+        shards[changed] = 0
+        shards["inode"] = inodes
+        shards["record_stamp"] = stamps
         to_read = np.flatnonzero(changed & stamps.any(axis=1)).tolist()
-        for start in range(0, len(to_read), _RECORDS_AT_ONCE):
-            read = {number: store.shard(number) for number in to_read[start : start + _RECORDS_AT_ONCE]}
-            for number, shard in read.items():
-                shards[["state", "size", "checked_mtime"]][number] = (
-                    _STATES.index(shard.state),
-                    shard.size,
-                    shard.checked_mtime,
-                )
-            parts.append(_sequences(read, ids()))
-        return Ledger(self.samples, shards, np.concatenate(parts))
+        read = [
+            self._read_records(to_read[start : start + _RECORDS_AT_ONCE], shards)
+            for start in range(0, len(to_read), _RECORDS_AT_ONCE)
+        ]
+        return Ledger(ledger.samples, shards, np.concatenate([kept, *read]))
 
+    def _read_records(self, numbers: list[int], shards: np.ndarray) -> np.ndarray:
+        """Enter these records in `shards`, and return their sequences."""
+        records = [self.store.shard(number) for number in numbers]
+        shards["state"][numbers] = [_STATES.index(each.state) for each in records]
+        shards["size"][numbers] = [each.size for each in records]
+        shards["checked_mtime"][numbers] = [each.checked_mtime for each in records]
+        counts = [len(each.sample_ids) for each in records]
+        sequences = np.zeros(sum(counts), SEQUENCE)
+        sequences["shard"] = np.repeat(numbers, counts)
+        sequences["sample"] = self.ids.places(chain.from_iterable(each.sample_ids for each in records))
+        # The first release could retire a shard with more lengths than ids.
+        lengths = (each.lengths[: len(each.sample_ids)] for each in records)
+        sequences["length"] = list(chain.from_iterable(lengths))
+        return sequences[sequences["sample"] >= 0]
 
-def _sequences(shards: dict[int, Shard], ids: SampleIds) -> np.ndarray:
-    counts = [len(shard.sample_ids) for shard in shards.values()]
-    sequences = np.zeros(sum(counts), SEQUENCE)
-    sequences["shard"] = np.repeat(list(shards), counts)
-    sequences["sample"] = ids.places(chain.from_iterable(shard.sample_ids for shard in shards.values()))
-    # The first release could retire a shard with more lengths than ids.
-    lengths = (shard.lengths[:count] for shard, count in zip(shards.values(), counts, strict=True))
-    sequences["length"] = list(chain.from_iterable(lengths))
-    return sequences[sequences["sample"] >= 0]
+    def _load(self, *names: str) -> list[np.ndarray] | None:
+        with suppress(Exception), np.load(self._path) as stored:  # a damaged archive raises almost anything
+            if str(stored["key"]) == self._key:
+                return [stored[name] for name in names]
+        return None
+
+    @cached_property
+    def _key(self) -> str:
+        return f"format {FORMAT}, {self.samples.folder.name} {self.samples.stamp}, held out {self._held_out}"

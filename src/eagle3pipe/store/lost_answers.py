@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def loss_mark(answers: Path) -> Path:
-    """The file that marks a loss until it is mended or accepted: the damaged answers, or an empty file."""
+    """The file that marks a loss until it is repaired or accepted: the damaged answers, or an empty file."""
     return answers.with_suffix(".damaged")
 
 
@@ -35,29 +35,35 @@ def recover_answers(split: Split, give_up: bool = False) -> Refusal | None:
     """
     if not are_generated(split.store.about.get("inputs", {})):
         return None
-    answers, mark, stores = split.answers, loss_mark(split.answers.path), _stores_of(split)
+    answers = split.answers
+    stores = _stores_of(split)
     samples = _Samples(split)
     _notice_loss(split, stores, samples)
-    if not mark.exists():
+    if not loss_mark(answers.path).exists():
         return None
     unread = [(store, shard) for store in stores for shard in _recover(split, store, samples)]
     stored = answers.ids()  # one store may have made up for another
-    lost = [(store, shard) for store, shard in unread if any(samples.generated(_unanswered(shard, stored)))]
+    lost, lost_ids = [], set()
+    for store, shard in unread:
+        if ids := set(samples.generated(_unanswered(shard, stored))):
+            lost.append((store, shard))
+            lost_ids |= ids
     if (lost or not answers.count()) and not give_up:
-        count = len({each for _, shard in lost for each in samples.generated(_unanswered(shard, stored))})
-        which = f"no shard on disk holds {count:,} of them" if lost else "no shard holds them"
+        which = f"no shard on disk holds {len(lost_ids):,} of them" if lost else "no shard holds them"
         return Refusal(
             f"{answers.path} has lost its answers, and {which}.",
             "Restore that file, or add redo=extract to have the target generate them again.",
         )
     for store, shard in lost:
         store.forget(shard)
-    mark.unlink()
+    loss_mark(answers.path).unlink()
     return None
 
 
 def _stores_of(split: Split) -> list[ShardStore]:
-    root, found = split.store.folder.parents[1], []
+    """The stores whose shards hold this split's answers: its own, and those of other layers."""
+    root = split.store.folder.parents[1]
+    found = []
     for path in sorted(root.glob("shards/*/store.json")):
         about = read_about(path.parent)
         if about and answers_path(root, about.get("inputs", {})) == split.answers.path:
@@ -70,12 +76,8 @@ class _Samples:
 
     def __init__(self, split: Split) -> None:
         own = split.samples.folder
-        others = (
-            path
-            for path in sorted(own.parent.glob("[0-9a-f]" * 16))
-            if path != own and SampleSet.exists(path)
-        )
-        self._sets = [split.samples, *map(SampleSet, others)]
+        others = [path for path in sorted(own.parent.glob("[0-9a-f]" * 16)) if path != own]
+        self._sets = [split.samples, *map(SampleSet, filter(SampleSet.exists, others))]
 
     def find(self, sample_id: str) -> Sample | None:
         for each in self._sets:
@@ -85,7 +87,9 @@ class _Samples:
 
     def generated(self, sample_ids: Iterable[str]) -> Iterator[str]:
         """Those of the ids whose answers the target writes. Others, and unknown ones, have none to lose."""
-        return (each for each in sample_ids if (sample := self.find(each)) and sample.generate)
+        for sample in map(self.find, sample_ids):
+            if sample and sample.generate:
+                yield sample.id
 
 
 def _unanswered(shard: Shard, stored: SampleIds) -> Iterator[str]:
@@ -96,10 +100,10 @@ def _notice_loss(split: Split, stores: list[ShardStore], samples: _Samples) -> N
     """Leave a `loss_mark` if a few shards hold samples without answers. Answers are always stored first."""
     path = split.answers.path
     shards = [shard for store in stores for shard in store.some_shards() if shard.damage != DISTRUSTED]
-    last = (each for shard in shards for each in islice(samples.generated(reversed(shard.sample_ids)), 1))
+    last_ids = (each for shard in shards for each in islice(samples.generated(shard.sample_ids[::-1]), 1))
     try:
-        split.answers.count()
-        if not all(map(split.answers.get, last)):
+        split.answers.count()  # it finds damage even if there are no shards
+        if not all(map(split.answers.get, last_ids)):
             path.parent.mkdir(exist_ok=True)
             loss_mark(path).touch()
     except Damaged:
@@ -109,10 +113,12 @@ def _notice_loss(split: Split, stores: list[ShardStore], samples: _Samples) -> N
 
 def _recover(split: Split, store: ShardStore, samples: _Samples) -> list[Shard]:
     """Copy missing answers out of a store's shards. Returns the shards that were needed but unreadable."""
-    answers, unread, count = split.answers, [], 0
+    answers = split.answers
     stored = answers.ids()
     store.drop_damaged_records()
     shards = [shard for shard in store.shards() if shard.damage != DISTRUSTED]
+    unread = []
+    count = 0
     with track(split.label("recover"), len(shards), "shards") as progress:
         for shard in shards:
             progress.advance()
@@ -120,16 +126,17 @@ def _recover(split: Split, store: ShardStore, samples: _Samples) -> list[Shard]:
             lacking = {each: sample for each, sample in lacking.items() if not sample or sample.generate}
             if not lacking:
                 continue
-            unread.append(shard)
-            with suppress(DamagedShard):
+            try:
                 tokens = store.reader(shard).tokens()
-                for sample_id in lacking.keys() & tokens.keys():
-                    sample, sequences = lacking[sample_id], tokens[sample_id]
-                    ended = CutOff.NO if sample and sample.conversation is None else CutOff.UNKNOWN
-                    answers.add(sample_id, Answer(sequences, split.limit_met_by(sequences[-1]) or ended))
-                    count += 1
-                answers.flush()
-                unread.pop()
+            except DamagedShard:
+                unread.append(shard)
+                continue
+            for sample_id in lacking.keys() & tokens.keys():
+                sample, sequences = lacking[sample_id], tokens[sample_id]
+                ended = CutOff.NO if sample and sample.conversation is None else CutOff.UNKNOWN
+                answers.add(sample_id, Answer(sequences, split.limit_met_by(sequences[-1]) or ended))
+                count += 1
+            answers.flush()
     if count:
         log.warning(
             "%s had lost answers; %s recovered from the shards.", answers.path, counted(count, "was", "were")

@@ -120,6 +120,7 @@ def _content(pieces: dict[int, _Piece], number: int) -> bytes:
     piece = pieces[number]
     parts = [piece.rest]
     while piece.earlier is not None:
-        wanted, piece = piece.shared, pieces[piece.earlier]
+        wanted = piece.shared
+        piece = pieces[piece.earlier]
         parts.append(piece.rest[: wanted - piece.shared])
     return b"".join(reversed(parts))

@@ -16,7 +16,9 @@ from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import has_content, read_if_whole, read_json, write_json
 
-_TABLE, _SUMMARY, REJECTED = "samples.sqlite", "summary.json", "rejected.jsonl"
+_TABLE = "samples.sqlite"
+_SUMMARY = "summary.json"
+REJECTED = "rejected.jsonl"
 _COLUMNS = "id, source, row, held_out, input_ids, loss_mask, generate, conversation"
 
 
@@ -47,7 +49,8 @@ def pack(
     truncated: bool = False,
 ) -> Packed:
     """Without a mask, `ids` is a prompt that the target is still to answer."""
-    tokens, flags = array("I", ids).tobytes(), bytes(len(ids) if mask is None else mask)
+    tokens = array("I", ids).tobytes()
+    flags = bytes(len(ids) if mask is None else mask)
     head = f"{len(ids)} {mask is None} {conversation or ''}".encode()
     identifier = xxhash.xxh3_128_hexdigest(head + tokens + flags)
     return Packed(identifier, prompt, tokens, flags, mask is None, conversation, truncated)
@@ -60,15 +63,9 @@ def unpack(packed: Packed, source: str, row: int, held_out: bool) -> Sample:
 
 def _sample(record: tuple[Any, ...]) -> Sample:
     identifier, source, row, held_out, ids, mask, generate, conversation = record
+    input_ids = array("I", ids).tolist()
     return Sample(
-        identifier,
-        source,
-        row,
-        bool(held_out),
-        array("I", ids).tolist(),
-        list(mask),
-        bool(generate),
-        conversation,
+        identifier, source, row, bool(held_out), input_ids, list(mask), bool(generate), conversation
     )
 
 
@@ -118,6 +115,8 @@ class SampleWriter:
 
 
 class SampleSet:
+    """A folder of prepared samples, which any thread may read."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         facts = read_json(folder / _SUMMARY)
@@ -148,7 +147,8 @@ class SampleSet:
         return int(self.summary["samples"])
 
     def __iter__(self) -> Iterator[Sample]:
-        last, query = 0, f"SELECT rowid, {_COLUMNS} FROM samples WHERE rowid > ? ORDER BY rowid LIMIT 256"
+        query = f"SELECT rowid, {_COLUMNS} FROM samples WHERE rowid > ? ORDER BY rowid LIMIT 256"
+        last = 0
         while page := self._select(query, last):
             last = page[-1][0]
             yield from (_sample(record[1:]) for record in page)
@@ -162,10 +162,9 @@ class SampleSet:
         return bool(self._select("SELECT 1 FROM samples WHERE id = ?", id))
 
     def ids(self, held_out: bool) -> list[str]:
-        """In input order."""
-        return [
-            id for (id,) in self._select("SELECT id FROM samples WHERE held_out = ? ORDER BY rowid", held_out)
-        ]
+        """The ids of one side of the split, in input order."""
+        rows = self._select("SELECT id FROM samples WHERE held_out = ? ORDER BY rowid", held_out)
+        return [id for (id,) in rows]
 
     def labels(self) -> dict[str, str]:
         """The label of each held-out sample that has one."""

@@ -87,14 +87,16 @@ def _checksum(states: np.ndarray, scales: Scales | None) -> int:
 def shard_bytes(tokens: Count, sequences: Count, layout: Layout) -> Count:
     """The size of a shard that holds this much."""
     states = (tokens - sequences) * layout.bytes_per_token
-    return HEADER_BYTES + states + tokens * 5 + sequences * (16 + ID_BYTES) + 8
+    # A token has an id and a mask, and a sequence an offset, a checksum and an id. One more offset ends it.
+    return HEADER_BYTES + states + tokens * (4 + 1) + sequences * (8 + 8 + ID_BYTES) + 8
 
 
 class ShardWriter:
     """Appends sequences under a temporary name; `finish` makes the shard appear."""
 
     def __init__(self, path: Path, layout: Layout, metadata: Mapping[str, str]) -> None:
-        self.path, self.dtype = path, layout.dtype
+        self.path = path
+        self.dtype = layout.dtype
         self.sample_ids: list[str] = []
         self.lengths: list[int] = []
         self._layout = layout
@@ -129,7 +131,8 @@ class ShardWriter:
 
         It may wait for a busy disk, so it can be called from another thread than `add`.
         """
-        if (unsent := self._written - self._written_back) >= _WRITEBACK_BYTES:
+        unsent = self._written - self._written_back
+        if unsent >= _WRITEBACK_BYTES:
             os.posix_fadvise(self._file.fileno(), self._written_back, unsent, os.POSIX_FADV_DONTNEED)
             self._written_back += unsent
 
@@ -223,13 +226,17 @@ class ShardReader:
         """Each sample's sequences, without their states."""
         found: dict[str, list[Tokens]] = {}
         for sample_id, (start, stop) in zip(self.sample_ids, pairwise(self.offsets), strict=True):
-            ids, mask = self.input_ids[start:stop], self.loss_mask[start:stop].astype(int)
-            found.setdefault(sample_id, []).append(Tokens(ids.tolist(), mask.tolist()))
+            mask = self.loss_mask[start:stop].astype(int)
+            found.setdefault(sample_id, []).append(Tokens(self.input_ids[start:stop].tolist(), mask.tolist()))
         return found
 
     @property
     def sample_ids(self) -> list[str]:
         return [each.tobytes().hex() for each in self._ids]
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(np.diff(self.offsets).tolist())
 
     def read(self, index: int) -> Sequence:
         """A sequence with its states in bfloat16, however they are stored."""

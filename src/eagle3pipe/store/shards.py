@@ -5,21 +5,21 @@ so a lost or retired shard can be prefilled again from the stored answers.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from eagle3pipe.states import Dtype, Layout
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.shard_file import DamagedShard, Sequence, ShardReader, ShardWriter, format_of
 from eagle3pipe.system.files import FP8_FORMAT, PARTIAL, read_if_whole, read_json, size_of, write_json
 
-_PREFIX, _RECORD, SHARD_FILE = "shard-", ".json", ".safetensors"
+_PREFIX = "shard-"
+_RECORD = ".json"
+SHARD_FILE = ".safetensors"
 DISTRUSTED = "the engine that wrote it failed on a later sample"  # its answers may be forgotten too
 
 
@@ -34,6 +34,8 @@ def read_about(folder: Path) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class Shard:
+    """A shard's record."""
+
     name: str
     state: Literal["pending", "ready", "retired"]
     sample_ids: list[str]  # one for each sequence, in the file's order
@@ -84,55 +86,55 @@ class ShardStore:
         return ShardStore(folder, layout, {"target": target, "revision": revision, **more})
 
     def create(self, to_write: bool = False) -> "ShardStore":
-        about, dtype = read_about(self.folder), self.layout.dtype
-        if not about or (to_write and about.get("dtype", "bfloat16") != dtype):
-            write_json(
-                self.folder / "store.json", {"format": format_of(dtype)} | self.about | asdict(self.layout)
-            )
+        """Write `store.json` if it is missing. With `to_write`, also if it names another dtype."""
+        stored = read_about(self.folder)
+        if not stored or (to_write and stored.get("dtype", "bfloat16") != self.layout.dtype):
+            about = {"format": format_of(self.layout.dtype), **self.about, **asdict(self.layout)}
+            write_json(self.folder / "store.json", about)
         return self
 
     def path(self, name: str) -> Path:
-        return self.folder / f"{name}.safetensors"
+        return self.folder / f"{name}{SHARD_FILE}"
 
     def listing(self, suffix: str = _RECORD) -> dict[int, int]:
         """The number and inode of each record, or of each shard file with `suffix=SHARD_FILE`."""
         if not self.folder.exists():
             return {}
-        first, last = len(_PREFIX), -len(suffix)
+        inodes = {}
+        start, stop = len(_PREFIX), -len(suffix)
         with os.scandir(self.folder) as entries:
-            return {
-                int(name[first:last]): entry.inode()
-                for entry in entries
-                if (name := entry.name).endswith(suffix)
-                and name.startswith(_PREFIX)
-                and name[first:last].isdecimal()
-            }
+            for entry in entries:
+                name = entry.name
+                if name.endswith(suffix) and name.startswith(_PREFIX) and name[start:stop].isdecimal():
+                    inodes[int(name[start:stop])] = entry.inode()
+        return inodes
 
     def bytes_besides_records(self) -> int:
         """The size of the whole `shards` folder without this store's records, which its ledger has."""
-        stores = list(self.folder.parent.iterdir()) if self.folder.parent.exists() else []
-        names = os.listdir(self.folder) if self.folder in stores else []  # noqa: PTH208, since Path is slow
-        own = [
-            self.folder / name for name in names if not (name.endswith(_RECORD) and name.startswith(_PREFIX))
-        ]
-        return sum(size_of(path) for path in stores + own if path != self.folder)
+        paths = [path for path in self.folder.parent.glob("*") if path != self.folder]
+        if self.folder.exists():
+            for name in os.listdir(self.folder):  # noqa: PTH208, since Path is slow
+                if not (name.endswith(_RECORD) and name.startswith(_PREFIX)):
+                    paths.append(self.folder / name)
+        return sum(map(size_of, paths))
 
     def take_written(self) -> list[int]:
         written, self.written = self.written, []
         return written
 
     def stamps(self, numbers: list[int], suffix: str = _RECORD) -> list[tuple[int, int]]:
-        """The size and time of these shards' records or files. Both are -1 for one that is not there."""
+        """The size and time of these shards' records or files. Both are 0 for one that is not there."""
         if not numbers:
             return []
-        folder, found = os.open(self.folder, os.O_RDONLY), []
+        found = []
+        folder = os.open(self.folder, os.O_RDONLY)
         try:
             for number in numbers:
                 try:
                     status = os.stat(shard_name(number) + suffix, dir_fd=folder)
                     found.append((status.st_size, status.st_mtime_ns))
                 except FileNotFoundError:
-                    found.append((-1, -1))
+                    found.append((0, 0))
         finally:
             os.close(folder)
         return found
@@ -145,21 +147,21 @@ class ShardStore:
         """Up to about 64 shards with whole records, spread from the first to the last."""
         numbers = sorted(self.listing())
         spread = [*numbers[:: len(numbers) // 64 + 1], *numbers[-1:]]
-        paths = map(self._record_path, map(shard_name, dict.fromkeys(spread)))
-        return [Shard(**record) for path in paths if (record := read_if_whole(path, FP8_FORMAT))]
+        records = [read_if_whole(self._record_path(number), FP8_FORMAT) for number in dict.fromkeys(spread)]
+        return [Shard(**record) for record in records if record]
 
     def shard(self, which: int | str) -> Shard:
-        name = which if isinstance(which, str) else shard_name(which)
-        return Shard(**read_json(self._record_path(name), FP8_FORMAT))
+        """The record of the shard with that number or name."""
+        return Shard(**read_json(self._record_path(which), FP8_FORMAT))
 
     def locate(self, sample_ids: Iterable[str]) -> dict[str, list[Location]]:
         """Where each sample's sequences lie. Samples that no shard is recorded to hold are left out."""
-        wanted, on_disk = set(sample_ids), self.listing(SHARD_FILE)
+        wanted = set(sample_ids)
         found: dict[str, list[Location]] = {}
         # Under a disk budget few shards are on disk, and they are the ones that a round needs.
-        for shard in map(
-            self.shard, sorted(self.listing(), key=lambda number: (number not in on_disk, number))
-        ):
+        on_disk = self.listing(SHARD_FILE)
+        numbers = sorted(self.listing(), key=lambda number: (number not in on_disk, number))
+        for shard in map(self.shard, numbers):
             for index, sample_id in enumerate(shard.sample_ids):
                 if sample_id in wanted:
                     found.setdefault(sample_id, []).append(Location(shard, index))
@@ -172,7 +174,8 @@ class ShardStore:
 
     def sequences(self, sample_ids: list[str] | SampleIds) -> Iterator[Sequence]:
         """The samples' sequences in the order given, one in memory at a time."""
-        located, reader = self.locate(sample_ids), None
+        located = self.locate(sample_ids)
+        reader = None
         for sample_id in sample_ids:
             for at in located.get(sample_id, []):
                 if reader is None or reader.path != self.path(at.shard.name):
@@ -184,7 +187,7 @@ class ShardStore:
 
     def writer(self, shard: int | Shard, dtype: Dtype | None = None) -> ShardWriter:
         """Begin the shard of that number, or a recorded one anew."""
-        metadata: Mapping[str, str] = {
+        metadata = {
             "target": self.about["target"],
             "revision": self.about["revision"],
             "layer_ids": str(self.layout.layer_ids),
@@ -194,16 +197,13 @@ class ShardStore:
         return ShardWriter(self.path(name), replace(self.layout, dtype=dtype or self.layout.dtype), metadata)
 
     def commit(self, writer: ShardWriter) -> Shard:
-        checksum, stat = writer.finish(), writer.path.stat()
-        name = writer.path.stem
-        shard = Shard(
-            name, "ready", writer.sample_ids, writer.lengths, checksum, stat.st_size, stat.st_mtime_ns
-        )
-        return self._record(replace(shard, dtype=writer.dtype))
+        """Finish a shard, and record it as ready."""
+        checksum = writer.finish()
+        return self.record(_ready(writer, checksum))
 
     def retire(self, shard: Shard) -> Shard:
         """Free a shard's space on purpose."""
-        retired = self._record(replace(shard, state="retired", damage=None))
+        retired = self.record(replace(shard, state="retired", damage=None))
         self.path(shard.name).unlink(missing_ok=True)
         return retired
 
@@ -214,7 +214,7 @@ class ShardStore:
 
     def invalidate(self, shard: Shard, damage: str) -> Shard:
         """Mark a damaged shard, so that the next extraction prefills it again."""
-        return self._record(replace(shard, state="pending", damage=damage))
+        return self.record(replace(shard, state="pending", damage=damage))
 
     def damage(self, shard: Shard) -> str | None:
         """Read the whole file, and say what is wrong with it."""
@@ -235,26 +235,27 @@ class ShardStore:
         if damage := self.damage(shard):
             return self.invalidate(shard, damage)
         whole = replace(shard, state="ready", damage=None, checked_mtime=stat.st_mtime_ns)
-        return shard if whole == shard else self._record(whole)
+        return shard if whole == shard else self.record(whole)
 
     def drop_damaged_records(self) -> None:
-        for path in map(self._record_path, map(shard_name, self.listing())):
+        for path in map(self._record_path, self.listing()):
             if read_if_whole(path, FP8_FORMAT) is None:
                 path.unlink()
 
     def unrecorded(self) -> Iterator[Shard]:
         """The records that whole files without one would have."""
         for name in map(shard_name, sorted(self.listing(SHARD_FILE).keys() - self.listing().keys())):
-            stat = self.path(name).stat()
             with suppress(DamagedShard, ValueError, LookupError, TypeError):  # its header has no checksum
-                reader = ShardReader(self.path(name), None, stat.st_size)
-                ids, lengths = reader.sample_ids, np.diff(reader.offsets).tolist()
-                shard = Shard(name, "ready", ids, lengths, reader.checksum, stat.st_size, stat.st_mtime_ns)
-                if len(ids) == len(lengths) == len(reader) and self.damage(shard) is None:
-                    yield replace(shard, dtype=reader.dtype)
+                reader = ShardReader(self.path(name), None, self.path(name).stat().st_size)
+                shard = _ready(reader, reader.checksum)
+                if len(shard.sample_ids) == len(shard.lengths) == len(reader) and self.damage(shard) is None:
+                    yield shard
 
-    def adopt(self, shard: Shard) -> None:
-        self._record(shard)
+    def record(self, shard: Shard) -> Shard:
+        """Write a shard's record."""
+        write_json(self._record_path(shard.name), {"format": format_of(shard.dtype), **vars(shard)})
+        self.written.append(int(shard.name.removeprefix(_PREFIX)))
+        return shard
 
     def forget(self, shard: Shard) -> None:
         """Delete a shard and its record, so that its samples count as never extracted."""
@@ -263,17 +264,19 @@ class ShardStore:
 
     def sweep(self, retired: Iterable[int] = ()) -> None:
         """Delete what a killed run left: partial files, and shards that are unrecorded or retired."""
-        stray = self.listing(SHARD_FILE).keys() - set(self.listing()).difference(retired)
-        for path in [*self.folder.glob(f"*{PARTIAL}"), *(self.path(shard_name(each)) for each in stray)]:
+        kept = self.listing().keys() - retired
+        for number in self.listing(SHARD_FILE).keys() - kept:
+            self.path(shard_name(number)).unlink()
+        for path in list(self.folder.glob(f"*{PARTIAL}")):
             path.unlink()
 
-    def _record_path(self, name: str) -> Path:
+    def _record_path(self, which: int | str) -> Path:
+        name = which if isinstance(which, str) else shard_name(which)
         return self.folder / f"{name}{_RECORD}"
 
-    def _record(self, shard: Shard) -> Shard:
-        record = {"format": format_of(shard.dtype), **vars(shard)}
-        if shard.dtype == "bfloat16":  # earlier releases can read it then
-            del record["dtype"]
-        write_json(self._record_path(shard.name), record)
-        self.written.append(int(shard.name.removeprefix(_PREFIX)))
-        return shard
+
+def _ready(file: ShardWriter | ShardReader, checksum: str) -> Shard:
+    """The record of a whole shard file."""
+    stat = file.path.stat()
+    content = file.sample_ids, file.lengths, checksum
+    return Shard(file.path.stem, "ready", *content, stat.st_size, stat.st_mtime_ns, dtype=file.dtype)

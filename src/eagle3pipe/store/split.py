@@ -12,8 +12,7 @@ import numpy as np
 from eagle3pipe.samples import Sample, Tokens, Turn, supervised_spans, turns_of
 from eagle3pipe.store.answers import Answer, Answers, CutOff, are_generated
 from eagle3pipe.store.ids import Mask, SampleIds
-from eagle3pipe.store.index import Index
-from eagle3pipe.store.ledger import READY, RETIRED
+from eagle3pipe.store.ledger import READY, RETIRED, Index
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import SHARD_FILE, Shard, ShardStore
 from eagle3pipe.system.errors import Damaged
@@ -25,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sampling:
+    """How the target generates answers, and how long they may be."""
+
     max_length: int
     max_new_tokens: int
     temperature: float = 0.0
@@ -49,7 +50,7 @@ def _dropped_if_damaged(other_limits: dict[int, Answers], limit: int) -> Iterato
 
 
 class Split:
-    """A run has two: the training samples, and the evaluation prompts, which are held out."""
+    """Samples with their answers and shards. A run has two: for training, and held out for evaluation."""
 
     def __init__(
         self,
@@ -60,9 +61,12 @@ class Split:
         store: ShardStore,
         find_other_limits: Callable[[], dict[int, Path]] = dict,
     ) -> None:
-        self._find_other_limits = find_other_limits
-        self.samples, self.sampling, self.answers, self.store = samples, sampling, answers, store
+        self.samples = samples
         self.held_out = held_out
+        self.sampling = sampling
+        self.answers = answers
+        self.store = store
+        self._find_other_limits = find_other_limits
         self.index = Index(samples, held_out, store)
 
     @property
@@ -93,7 +97,8 @@ class Split:
         found = {limit: Answers(path) for limit, path in self._find_other_limits().items()}
         for limit, answers in list(found.items()):
             with _dropped_if_damaged(found, limit):
-                answers.unverified_servers(), answers.refuted()  # read only to find damage now
+                answers.unverified_servers()  # these two are read only to find damage now
+                answers.refuted()
         return found
 
     def take_over_answer(self, sample: Sample) -> None:
@@ -128,7 +133,8 @@ class Split:
 
     def turns(self) -> Iterator[Turn]:
         """Every prompt with its answer, in the order of the samples, from the shards. No state is read."""
-        located, tokens = self.store.locate(self.usable_ids()), dict[str, list[Tokens]]()
+        located = self.store.locate(self.usable_ids())
+        tokens: dict[str, list[Tokens]] = {}  # of the shard that was read last
         for sample_id in filter(located.get, self.usable_ids()):
             if sample_id not in tokens:
                 tokens = self.store.reader(located[sample_id][0].shard).tokens()
@@ -158,21 +164,23 @@ class Split:
 
         Only files of another size or time are read, such as those of a copied folder, unless `thorough`.
         """
-        self._mend_records()
-        ledger, store = self.index.ledger(), self.store
-        ready = np.flatnonzero(ledger.where(READY)).tolist()
-        whole = ledger.shards[["size", "checked_mtime"]][ready].tolist()
-        stamps = zip(ready, store.stamps(ready, SHARD_FILE), whole, strict=True)
-        if doubtful := [number for number, now, then in stamps if thorough or now != then]:
+        self._repair_records()
+        ledger = self.index.ledger()
+        doubtful = np.flatnonzero(ledger.where(READY)).tolist()
+        if not thorough:
+            found = self.store.stamps(doubtful, SHARD_FILE)
+            recorded = ledger.shards[["size", "checked_mtime"]][doubtful].tolist()
+            doubtful = [n for n, now, then in zip(doubtful, found, recorded, strict=True) if now != then]
+        if doubtful:
             with track(self.label("verify"), len(doubtful), "shards") as progress:
                 for number in doubtful:
-                    store.check(store.shard(number))
+                    self.store.check(self.store.shard(number))
                     progress.advance()
-        store.sweep(np.flatnonzero(ledger.where(RETIRED)).tolist())
+        self.store.sweep(np.flatnonzero(ledger.where(RETIRED)).tolist())
         self.index.save()
 
-    def _mend_records(self) -> None:
-        """A whole shard gets its record back, unless its samples have been extracted again meanwhile."""
+    def _repair_records(self) -> None:
+        """Give a whole shard its record back, unless its samples have been extracted again meanwhile."""
         store = self.store
         if store.folder.exists():
             store.create()
@@ -183,12 +191,13 @@ class Split:
             ledger = self.index.ledger(careful=True)
         free = None
         for shard in store.unrecorded():
-            free = ledger.unrecorded(np.ones(len(self.ids), np.bool_)) if free is None else free
+            if free is None:
+                free = ledger.unrecorded(np.ones(len(self.ids), np.bool_))
             places = self.ids.places(shard.sample_ids)
             places = places[places >= 0]
             if free[places].all() and self._has_the_known_tokens(shard):
                 log.warning("%s had no whole record, and has been given a new one.", store.path(shard.name))
-                store.adopt(shard)
+                store.record(shard)
                 free[places] = False
 
     def _has_the_known_tokens(self, shard: Shard) -> bool:
@@ -199,3 +208,42 @@ class Split:
                 if settled and self.known_tokens(sample) != found:
                     return False
         return True
+
+
+def with_own_answers(splits: list[Split]) -> list[Split]:
+    """One split for each file of answers, the evaluation prompts first.
+
+    Splits that differ only in their layers share a file.
+    """
+    first: dict[Path, Split] = {}
+    for split in sorted(splits, key=lambda each: not each.held_out):
+        first.setdefault(split.answers.path, split)
+    return list(first.values())
+
+
+def answer_files(splits: list[Split]) -> list[tuple[Split, Answers]]:
+    """Every file that the splits may take answers from, each with a split of the same sampling."""
+    own = with_own_answers(splits)
+    return [(split, answers) for split in own for answers in (split.answers, *split.other_limits.values())]
+
+
+def unanswered(split: Split) -> SampleIds:
+    """The samples that lack an answer. Some of them may have one under another data.max_length."""
+    ledger = split.index.ledger()
+    waiting = split.usable() & ~ledger.held_by(ledger.where(READY))
+    if waiting.any():  # the next two steps each read a whole table
+        waiting &= ~split.ids.among(split.answers.ids()) & ~split.ids.among(
+            split.answers.left_to_the_engine()
+        )
+    if waiting.any():
+        waiting &= split.generated
+    return split.ids[waiting]
+
+
+def lack_answers(splits: list[Split]) -> bool:
+    """Whether any sample still waits for a plain server to write its answer."""
+    return any(
+        split.known_tokens(split.samples.get(each)) is None
+        for split in with_own_answers(splits)
+        for each in unanswered(split)
+    )
