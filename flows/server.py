@@ -39,7 +39,8 @@ class Server:
     @cached_property
     def ui(self) -> str | None:
         """None if the server says that it has no UI."""
-        if not self.process and (named := os.environ.get("PREFECT_UI_URL")):
+        named = os.environ.get("PREFECT_UI_URL")
+        if named and not self.process:
             return named
         root = self.api.removesuffix("/").removesuffix("/api")
         try:  # a server may have two, and defaults to one
@@ -49,18 +50,16 @@ class Server:
             return root
         return base and root + base.rstrip("/").removeprefix(httpx.URL(root).path.rstrip("/"))
 
-    def answers(self, patience: float = 30) -> bool:
+    def answers(self, timeout: float = 30) -> bool:
         """The local one is asked something that needs its database, which may have been deleted."""
         try:
             if self.process is None:
-                return (
-                    httpx.get(f"{self.api.rstrip('/')}/health", timeout=min(patience, 10)).status_code < 500
-                )
+                reply = httpx.get(f"{self.api.rstrip('/')}/health", timeout=min(timeout, 10))
+                return reply.status_code < 500
             if not self.process.listens_on(httpx.URL(self.api).port or 0):  # a stranger may have got the port
                 return False
-            return httpx.post(
-                f"{self.api}/flows/count", timeout=patience, trust_env=False, verify=False
-            ).is_success
+            reply = httpx.post(f"{self.api}/flows/count", timeout=timeout, trust_env=False, verify=False)
+            return reply.is_success
         except (httpx.HTTPError, httpx.InvalidURL):
             return False
 
@@ -68,7 +67,7 @@ class Server:
         """After a run's end. Only a server that answers is waited for, and for a minute at most."""
         waited = time.monotonic() - since
         if waited > 1 and not self._gone.is_set():
-            if waited > _CLOSING_SECONDS or not self.answers(patience=5):
+            if waited > _CLOSING_SECONDS or not self.answers(timeout=5):
                 self._gone.set()
             self._gone.wait(0.5)
         return self._gone.is_set()
@@ -90,8 +89,11 @@ class Server:
         threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
 
     def wait(self) -> None:
+        """Return once the local server has started."""
+        if self.process is None:
+            return
         deadline = time.monotonic() + _START_SECONDS
-        while self.process and not self.answers():
+        while not self.answers():
             if not self.process.alive or time.monotonic() > deadline:
                 raise StageFailure(
                     f"The local Prefect server did not start. Its folder {_folder()} holds only the history "
@@ -99,8 +101,7 @@ class Server:
                     log=_folder() / "server.log",
                 )
             time.sleep(0.3)
-        if self.process:
-            (_folder() / "answered").touch()
+        (_folder() / "answered").touch()
 
     def connect(self) -> None:
         """Point Prefect at this server. It reads its settings on import, so call this before."""
@@ -110,15 +111,15 @@ class Server:
         os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # more would delay the exit in an outage
         if self.process:
             os.environ["PREFECT_HOME"] = str(_folder())
-            os.environ["no_proxy"] = ",".join(
-                filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
-            )
+            direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+            os.environ["no_proxy"] = f"{direct},127.0.0.1" if direct else "127.0.0.1"
 
     def address(self, path: str = "") -> str:
         """With the tunnel to open first, if the user has come over SSH."""
         if self.ui is None:
             return f"{self.api} (this Prefect server has no UI; set PREFECT_UI_URL if it has one elsewhere)"
-        url, ssh = httpx.URL(self.ui), os.environ.get("SSH_CONNECTION", "").split()
+        url = httpx.URL(self.ui)
+        ssh = os.environ.get("SSH_CONNECTION", "").split()  # the client's host and port, then ours
         if len(ssh) != 4 or url.host not in ("127.0.0.1", "localhost"):
             return self.ui + path
         port = "" if ssh[3] == "22" else f" -p {ssh[3]}"
@@ -133,22 +134,21 @@ def find_or_start() -> Server:
             return Server(api)
         log.warning("PREFECT_API_URL=%s does not answer; using a local Prefect server instead.", api)
     with locked(_folder() / "start.lock"):
-        server = _local()
-        if server is not None and server.process is not None:
+        if server := _local():
             starting = not (_folder() / "answered").exists()
             if starting or ((_folder() / "prefect.db").exists() and server.answers()):
                 return server
-            end([server.process], grace=5)
+            stop_local(grace=5)
         with claimed_port(_USUAL_PORT) as (port, claim):
             return _start(port, claim)
 
 
-def stop_local() -> bool:
+def stop_local(grace: float = 10) -> bool:
+    """Return whether there was a local server to stop."""
     server = _local()
-    if server is None or server.process is None:
-        return False
-    end([server.process], grace=10)
-    return True
+    if server and server.process:
+        end([server.process], grace)
+    return server is not None
 
 
 def _folder() -> Path:
@@ -156,7 +156,8 @@ def _folder() -> Path:
 
 
 def _local() -> Server | None:
-    if (record := read_if_whole(_folder() / "server.json")) is None:
+    record = read_if_whole(_folder() / "server.json")
+    if record is None:
         return None
     process = Process(**record["process"])
     return Server(record["api"], process) if process.alive else None

@@ -28,18 +28,8 @@ def test_a_server_without_a_ui_runs_the_flow(job, tmp_path):
     api = f"http://127.0.0.1:{port}/api"
     quiet = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
     env = os.environ | quiet | {"PREFECT_HOME": str(tmp_path / "prefect"), "PREFECT_API_URL": api}
-    start = [
-        sys.executable,
-        "-m",
-        "prefect",
-        "server",
-        "start",
-        "--no-ui",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
+    start = [sys.executable, "-m", "prefect", "server", "start", "--no-ui"]
+    start += ["--host", "127.0.0.1", "--port", str(port)]
     with subprocess.Popen(start, env=env, stdout=subprocess.DEVNULL) as server:
         try:
             wait_for(Server(api).answers, server)

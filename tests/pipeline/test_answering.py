@@ -9,7 +9,7 @@ import pytest
 from eagle3pipe.engine.client import Client
 from eagle3pipe.engine.pool import EngineStuck, Pool
 from eagle3pipe.extraction.answering import Answerer
-from eagle3pipe.extraction.request_loop import TokenMeter
+from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.turns import TurnJournal, WrittenTurn
 from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.system import progress
@@ -35,7 +35,7 @@ def end_turns(request, reply):
         choice["token_ids"][-1], choice["finish_reason"] = request["stop_token_ids"][0], "stop"
 
 
-def answer(job, spoil=end_turns, limit=lambda: 4):
+def answer(job, spoil=end_turns, concurrency=4):
     """Returns the prompts that were answered."""
     prompts, at = [], job.artifacts()
 
@@ -46,8 +46,9 @@ def answer(job, spoil=end_turns, limit=lambda: 4):
         return status
 
     async def run(url):
+        engine = EngineSettings(concurrency=concurrency)
         async with Client(url, None, 60) as client:
-            await Answerer(Pool([client], [5]), at.splits, at.next_prompt, limit, 0.01, TokenMeter(8)).run()
+            await Answerer(Pool([client], [5]), at.splits, engine, at.next_prompt).run()
 
     with proxied(job, note) as watched:
         [url] = watched.settings().engine.urls
@@ -68,7 +69,7 @@ def test_the_answers_are_those_of_one_pass_and_extraction_only_prefills_them(job
     at = job.artifacts()
     assert lack_answers(at.splits)
     monkeypatch.setattr(progress, "watchers", [lambda work: notes.append((work.label, work.done, work.note))])
-    prompts = answer(job, limit=lambda: 1)
+    prompts = answer(job, concurrency=1)
     assert len(prompts) == 24 and prompts[0] == at.evaluation.samples.get(at.evaluation.ids[0]).input_ids
     assert notes[-1][:2] == ("answer", 12) and notes[-1][2].endswith(" tokens/s")
     assert answers_of(job) == expected and not lack_answers(job.artifacts().splits)
@@ -89,7 +90,7 @@ def test_finished_turns_of_a_conversation_are_not_asked_for_again(job, goes_on):
         return end_turns(request, reply)
 
     with pytest.raises(EngineStuck, match="fails on every sample"):
-        answer(job, break_in_a_third_turn, lambda: 1)
+        answer(job, break_in_a_third_turn, concurrency=1)
     assert list(job.folder.glob("answers/*.turns"))
     second = answer(job) if goes_on == "a plain server" else generated_by(job)
     assert second and not any(prompt in first for prompt in second)

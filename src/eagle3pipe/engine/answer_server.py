@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from eagle3pipe.engine.client import Answered, Client, EmptyAnswer, NotReached, Request, RequestFailed
-from eagle3pipe.engine.pool import ATTEMPTS, Pool
+from eagle3pipe.engine.pool import ATTEMPTS, Limit, Pool
 from eagle3pipe.system.errors import Refusal, one_line
 
 log = logging.getLogger(__name__)
@@ -159,8 +160,9 @@ class AnswerPool(Pool):
             server.recovery.cancel()
             await asyncio.gather(server.recovery, client.close(), return_exceptions=True)
 
-    def limit(self) -> int:
-        return self._concurrency * len(self._servers)
+    def limit(self, *_: object) -> Limit:
+        """It is fixed, since their metrics count other traffic too."""
+        return nullcontext(lambda: self._concurrency * len(self._servers))
 
     async def answer(self, request: Request) -> Answered:
         return await self._serve(lambda client: self._whole_answer(client, request))

@@ -3,14 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
 from eagle3pipe.engine.client import Answered, Client, Completion, NoAnswer, Request, RequestFailed, healthy
+from eagle3pipe.engine.concurrency import adaptive_limit
 from eagle3pipe.system.errors import StageFailure
 
 log = logging.getLogger(__name__)
 
 Reply = TypeVar("Reply")
+Limit = AbstractAsyncContextManager[Callable[[], int]]
 
 ATTEMPTS = 3
 _PAUSE_SECONDS = 0.5  # after a request's first failure
@@ -40,6 +43,10 @@ class Pool:
         self._on_answer = on_answer
         self._latest_loss = EngineLost()
         self._checking = asyncio.Lock()
+
+    def limit(self, fixed: int | None, longest: int, on_tokens: Callable[[int], None]) -> Limit:
+        """Return the limit on requests in flight, as `adaptive_limit` does."""
+        return adaptive_limit(self.in_flight, fixed, longest, on_tokens)
 
     async def complete(self, request: Request) -> Completion:
         """Return an answer with its states. Raises RequestFailed only if the request may be to blame."""

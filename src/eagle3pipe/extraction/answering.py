@@ -3,19 +3,17 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
 from itertools import islice
 
 from eagle3pipe.engine.answer_server import AnswerPool
 from eagle3pipe.engine.canary import check_tokenizer
 from eagle3pipe.engine.client import Client
-from eagle3pipe.engine.concurrency import adaptive_limit
 from eagle3pipe.engine.pool import EngineStuck, Pool
 from eagle3pipe.engine.registry import Resident
 from eagle3pipe.engine.resident import use_own_server
 from eagle3pipe.engine.stalls import answer_seconds, supervising
 from eagle3pipe.extraction.dialogue import Dialogue, NextPrompt
-from eagle3pipe.extraction.request_loop import RequestLoop, TokenMeter
+from eagle3pipe.extraction.request_loop import RequestLoop
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.ids import SampleIds
@@ -24,7 +22,6 @@ from eagle3pipe.store.turns import WrittenTurn
 from eagle3pipe.store.unanswered import unanswered, with_own_answers
 from eagle3pipe.system.errors import StageFailure, Stalled
 from eagle3pipe.system.interrupts import run_async
-from eagle3pipe.system.progress import track
 from eagle3pipe.system.watchdog import Watch, raising
 from eagle3pipe.target.facts import Target
 
@@ -43,8 +40,7 @@ def answer_from_urls(settings: Settings, splits: list[Split], next_prompt: NextP
 
     async def answer() -> None:
         async with pool:
-            meter = TokenMeter(splits[0].sampling.max_new_tokens)
-            await Answerer(pool, splits, next_prompt, pool.limit, engine.max_set_aside, meter).run()
+            await Answerer(pool, splits, engine, next_prompt).run()
 
     try:
         with raising(watch):
@@ -77,44 +73,28 @@ def answer_on(server: Resident, engine: EngineSettings, splits: list[Split], nex
             await check_tokenizer(client, probe)
             pool = Pool([client], probe[1][: longest - 1], on_answer)
             watch.moved("answering")  # the first batch may compile kernels
-            meter = TokenMeter(splits[0].sampling.max_new_tokens, watch.moved)
-            on_tokens = meter.count_generated
-            async with adaptive_limit(pool.in_flight, engine.concurrency, longest, on_tokens) as limit:
-                await Answerer(pool, splits, next_prompt, limit, engine.max_set_aside, meter).run()
+            await Answerer(pool, splits, engine, next_prompt, watch.moved).run()
 
     with supervising(server, engine, "while it answered") as watch:
         run_async(answer())
 
 
 class Answerer(RequestLoop[tuple[Split, str], int]):
-    """One pass over the splits, the evaluation prompts first, with `limit()` conversations in flight.
+    """One pass over the splits, the evaluation prompts first.
 
     Whatever ends it, even SIGKILL, no finished turn is asked for again. Samples that the servers always fail
     on are left for the engine to answer.
     """
 
-    def __init__(
-        self,
-        pool: Pool,
-        splits: list[Split],
-        next_prompt: NextPrompt,
-        limit: Callable[[], int],
-        max_set_aside: float,
-        meter: TokenMeter,
-    ) -> None:
-        super().__init__(pool, with_own_answers(splits), meter, max_set_aside)
-        self._next_prompt = next_prompt
-        self._limit = limit
-
     async def run(self) -> None:
+        self._splits = with_own_answers(self._splits)
         missing = {split: _still_to_write(split) for split in self._splits}
         count = sum(map(len, missing.values()))
         if not count:
             return
         self._waiting = ((split, sample_id) for split, ids in missing.items() for sample_id in ids)
         total = sum(int(split.generated.sum()) for split in self._splits)
-        with track("answer", total, "samples", done=total - count) as progress:
-            await self._run(progress)
+        await self._run("answer", total, done=total - count)
         for split, failed in self._failed.items():
             split.answers.leave_to_the_engine(failed)
 
@@ -147,8 +127,8 @@ class Answerer(RequestLoop[tuple[Split, str], int]):
         if await self._note_failure(split, sample_id, reason):
             raise StageFailure(
                 f"The server that writes the answers failed on {len(self._failed[split]):,} of "
-                f"{len(split.ids):,} samples, which is more than engine.max_set_aside={self._max_set_aside}. "
-                f"The last failure: {reason}.",
+                f"{len(split.ids):,} samples, which is more than "
+                f"engine.max_set_aside={self._engine.max_set_aside}. The last failure: {reason}.",
                 "Fix the server, or raise the setting: the engine then answers such samples as it extracts.",
             )
         log.warning("Sample %s is left for the engine to answer as it extracts: %s.", sample_id, reason)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import Completion, Request
-from eagle3pipe.engine.concurrency import adaptive_limit, lacks_prefills
+from eagle3pipe.engine.concurrency import lacks_prefills
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.extraction.audit import Audit, WrongAnswers, WrongStates, is_audited
 from eagle3pipe.extraction.dialogue import Dialogue, NextPrompt
 from eagle3pipe.extraction.packer import Packer, Work, as_sequence, disk_bytes, room_for
-from eagle3pipe.extraction.request_loop import RequestLoop, TokenMeter
+from eagle3pipe.extraction.request_loop import RequestLoop
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.states import Layout, States
@@ -22,7 +22,6 @@ from eagle3pipe.store.shards import DISTRUSTED, Shard
 from eagle3pipe.store.split import Split
 from eagle3pipe.store.turns import WrittenTurn
 from eagle3pipe.system.errors import Refusal, StageFailure
-from eagle3pipe.system.progress import track
 from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
@@ -55,19 +54,16 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
         captured: Layout,
         on_tokens: Callable[[], None] = lambda: None,
     ) -> None:
-        splits = [work.split for work in works]
-        meter = TokenMeter(max(split.sampling.max_new_tokens for split in splits), on_tokens)
-        super().__init__(pool, splits, meter, engine.max_set_aside)
+        super().__init__(pool, [work.split for work in works], engine, next_prompt, on_tokens)
         self._works = works
-        self._engine = engine
-        self._next_prompt = next_prompt
+        self._starting = self._start_in_order()
         self._captured = captured
         self._audit = Audit(pool, canary)
         self._packers = {work.split: Packer(work, max_tokens) for work in works}
         self._writer = ThreadPoolExecutor(1)  # so that requests go on while the disk works
         self._full: set[Split] = set()
         self._answers_took = self._answers_might_take = 0  # bytes of the generated samples so far
-        self._answered: dict[Split, list[str]] = {split: [] for split in splits}
+        self._answered: dict[Split, list[str]] = {split: [] for split in self._splits}
 
     async def run(self) -> None:
         """Whatever ends it, finished shards and answers are kept, unless the engine proved wrong."""
@@ -82,15 +78,8 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
             log.info("%s", self._audit.figures)
 
     async def _extract(self) -> None:
-        longest = max(split.sampling.max_length for split in self._splits)
-        on_tokens = self._meter.count_generated
         try:
-            async with adaptive_limit(
-                self._pool.in_flight, self._engine.concurrency, longest, on_tokens
-            ) as limit:
-                self._starting = self._start_in_order(limit)
-                with track("extract", sum(map(len, self._works)), "samples") as progress:
-                    await self._run(progress)
+            await self._run("extract", sum(map(len, self._works)))
         finally:
             self._writer.shutdown()
             for packer in self._packers.values():
@@ -140,7 +129,7 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
         for split in self._packers.keys() - unfinished:
             self._packers[split].seal()
 
-    def _start_in_order(self, limit: Callable[[], int]) -> Iterator[_Item]:
+    def _start_in_order(self) -> Iterator[_Item]:
         """Start samples until one has to wait for others in flight, and yield that one."""
         items = self._items()
         item = next(items, None)
@@ -148,7 +137,7 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
         started = 0
         while item is not None:
             has_room = has_room or self._has_room(item)
-            if has_room and self._engines_take(item, limit()):
+            if has_room and self._engines_take(item):
                 # Look one sample ahead: the last one is always audited, which must be known as it starts.
                 following = next(items, None)
                 has_room = following is not None and self._has_room(following, item)
@@ -175,16 +164,17 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
         promised = sum(each.shard_bytes for each in new) - (1 - share) * unknown
         return item.shard is not None or promised <= self._packers[item.split].room
 
-    def _engines_take(self, item: _Item, limit: int) -> bool:
+    def _engines_take(self, item: _Item) -> bool:
         servers = max(len(self._pool.in_flight), 1)
         handover_bytes = sum(each.handover_bytes for each in (*self._flying.values(), item))
         if self._flying and handover_bytes > self._engine.handover_size * servers:
             return False
         if self._engine.concurrency:
-            return len(self._flying) < limit
+            return len(self._flying) < self._limit()
         token = self._captured.bytes_per_token
         lengths = [each.handover_bytes // token for task, each in self._flying.items() if not task.done()]
-        return len(lengths) < limit or (item.known is not None and lacks_prefills(lengths, servers))
+        is_prefill = item.known is not None
+        return len(lengths) < self._limit() or (is_prefill and lacks_prefills(lengths, servers))
 
     async def _capture(self, item: _Item, audited: bool) -> list[Sequence]:
         complete = self._audit.complete if audited else self._pool.complete
@@ -231,7 +221,7 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
         if too_many:
             raise StageFailure(
                 f"The engine failed on {count:,} of {len(split.ids):,} samples, which is more than "
-                f"engine.max_set_aside={self._max_set_aside}. The last failure: {reason}."
+                f"engine.max_set_aside={self._engine.max_set_aside}. The last failure: {reason}."
             )
         log.warning("Set sample %s aside: %s. See %s", item.sample.id, reason, split.set_aside_path)
         await self._take_result(item, [])

@@ -10,8 +10,10 @@ from typing import Generic, TypeVar
 
 from eagle3pipe.engine.client import RequestFailed
 from eagle3pipe.engine.pool import Pool
+from eagle3pipe.extraction.dialogue import NextPrompt
+from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.split import Split
-from eagle3pipe.system.progress import Progress
+from eagle3pipe.system.progress import Progress, track
 from eagle3pipe.system.units import counted
 
 Item = TypeVar("Item")
@@ -65,11 +67,19 @@ class TokenMeter:
 class RequestLoop(ABC, Generic[Item, Result]):
     """Runs a task for each sample. A subclass starts the tasks, and takes their results and failures."""
 
-    def __init__(self, pool: Pool, splits: list[Split], meter: TokenMeter, max_set_aside: float) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        splits: list[Split],
+        engine: EngineSettings,
+        next_prompt: NextPrompt,
+        on_tokens: Callable[[], None] = lambda: None,
+    ) -> None:
         self._pool = pool
         self._splits = splits
-        self._meter = meter
-        self._max_set_aside = max_set_aside
+        self._engine = engine
+        self._next_prompt = next_prompt
+        self._meter = TokenMeter(max(split.sampling.max_new_tokens for split in splits), on_tokens)
         self._flying: dict[asyncio.Task[Result], Item] = {}
         self._failed: dict[Split, dict[str, str]] = {split: {} for split in splits}  # with the reasons
         self._failures_in_a_row = 0
@@ -77,7 +87,7 @@ class RequestLoop(ABC, Generic[Item, Result]):
 
     @abstractmethod
     def _start_more(self) -> None:
-        """Add as many tasks to `_flying` as may run now. The loop ends once there are none."""
+        """Add tasks to `_flying`, as `_limit()` allows. The loop ends once there are none."""
 
     @abstractmethod
     async def _take_result(self, item: Item, result: Result) -> None: ...
@@ -89,9 +99,18 @@ class RequestLoop(ABC, Generic[Item, Result]):
         """Return how many of the tasks are writing answers."""
         return len(self._flying)
 
-    async def _run(self, progress: Progress) -> None:
-        """Whatever ends it, finished answers are kept."""
-        progress.counts = self._tokens
+    async def _run(self, label: str, total: int, done: int = 0) -> None:
+        """Run all tasks, under a progress bar. Whatever ends it, finished answers are kept."""
+        longest = max(split.sampling.max_length for split in self._splits)
+        async with self._pool.limit(self._engine.concurrency, longest, self._meter.count_generated) as limit:
+            self._limit = limit
+            with track(label, total, "samples", done) as progress:
+                progress.counts = self._tokens
+                await self._loop(progress)
+        if self._failures_in_a_row:  # the last samples may have met a server that had just broken
+            await self._pool.require_working_servers()
+
+    async def _loop(self, progress: Progress) -> None:
         flushing = asyncio.create_task(self._keep_flushing())
         try:
             self._start_more()
@@ -106,8 +125,6 @@ class RequestLoop(ABC, Generic[Item, Result]):
             with suppress(OSError):  # a full disk must not hide the error that is on its way
                 self._flush()
             await asyncio.gather(flushing, *self._flying, return_exceptions=True)
-        if self._failures_in_a_row:  # the last samples may have met a server that had just broken
-            await self._pool.require_working_servers()
 
     async def _take_finished(self, progress: Progress) -> None:
         done, _ = await asyncio.wait(self._flying, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
@@ -130,7 +147,8 @@ class RequestLoop(ABC, Generic[Item, Result]):
         """Return whether, with the `earlier` ones, too many samples have failed. Raise if a server is why."""
         self._failed[split][sample_id] = reason
         self._failures_in_a_row += 1
-        too_many = len(self._failed[split]) + earlier > math.ceil(self._max_set_aside * len(split.ids))
+        allowed = math.ceil(self._engine.max_set_aside * len(split.ids))
+        too_many = len(self._failed[split]) + earlier > allowed
         if too_many or self._failures_in_a_row % _FAILURES_IN_A_ROW == 0:
             await self._pool.require_working_servers()
         return too_many
