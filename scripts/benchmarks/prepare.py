@@ -19,9 +19,9 @@ from pathlib import Path
 
 import psutil
 
-from eagle3pipe.data.chat import load_chat
-from eagle3pipe.data.locations import BUNDLED
+from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.data.prepare import prepare_samples
+from eagle3pipe.data.readers.files import BUNDLED
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.store.samples import SampleSet

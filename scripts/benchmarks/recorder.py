@@ -28,7 +28,7 @@ import numpy as np
 import psutil
 from aiohttp import web
 
-from eagle3pipe.data.sources import read_source
+from eagle3pipe.data.readers.sources import read_source
 from eagle3pipe.recorder.status import Traffic
 from eagle3pipe.recorder.writer import RowWriter
 from eagle3pipe.settings.data import Source

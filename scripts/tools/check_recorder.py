@@ -20,8 +20,9 @@ import anthropic
 import httpx
 import openai
 
-from eagle3pipe.data.chat import load_chat
-from eagle3pipe.data.prepare import describe, prepare_samples
+from eagle3pipe.data.chat.encoding import load_chat
+from eagle3pipe.data.prepare import prepare_samples
+from eagle3pipe.data.tally import describe
 from eagle3pipe.engine.metrics import metric_samples
 from eagle3pipe.samples import Tokens, turns_of
 from eagle3pipe.settings.data import DataSettings

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.data.sources import read_source
+from eagle3pipe.data.readers.sources import read_source
 from eagle3pipe.settings.data import Source
 
 

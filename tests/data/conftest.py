@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from eagle3pipe.data.chat import load_chat
+from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.data.prepare import prepare_samples
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.model import ModelSettings

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.data.shapes import Conversation
+from eagle3pipe.data.parsing.shapes import Conversation
 from eagle3pipe.system.errors import Refusal
 from tests import tiny
 from tests.data.examples import alarm, assistant, tokens, turns, user

@@ -85,7 +85,8 @@ CLIENT = """
 import sys
 from pathlib import Path
 import datasets
-from eagle3pipe.data import inputs, sources
+from eagle3pipe.data import inputs
+from eagle3pipe.data.readers import sources
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.settings.data import Source
 
@@ -94,7 +95,8 @@ datasets.config.USE_PARQUET_EXPORT = False  # another host serves that
 def first_prompt(setting="data.path", path="owner/chats", **settings):
     source = Source(path=path, **settings)
     try:
-        rows = sources.read_source(source, inputs.pinned_commit(source, Path(sys.argv[1])), setting)
+        commit = inputs.pinned_commit(source, Path(sys.argv[1]), setting)
+        rows = sources.read_source(source, commit, setting)
         print(next(rows).content["prompt"])
     except Refusal as refusal:
         print(refusal)

@@ -7,7 +7,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from eagle3pipe.data import json_files, rows, tally
+from eagle3pipe.data import tally
+from eagle3pipe.data.readers import text_formats
 from eagle3pipe.system.errors import Refusal
 from tests.data.examples import numbered, turns
 
@@ -16,9 +17,9 @@ GOOD = "".join(json.dumps(row) + "\n" for row in numbered(20))
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(rows, "_MOST_PADDING", 1000)
+    monkeypatch.setattr(text_formats, "_MAX_BLANKS", 1000)
     monkeypatch.setattr(tally, "_HOPELESS_ROWS", 3000)
-    monkeypatch.setattr(json_files, "_MAX_SKIPPED_CHARACTERS", 2**18)
+    monkeypatch.setattr(text_formats, "_MAX_SKIPPED_CHARACTERS", 2**18)
 
 
 def archive(path, text):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from eagle3pipe.data.prepare import describe
+from eagle3pipe.data.tally import describe
 from tests.data.examples import assistant, tokens, turns, user
 from tests.data.layouts import APIS, ENVELOPES, answer, gemini, openai
 from tests.data.tiktoken_tokenizer import save_tiktoken_tokenizer

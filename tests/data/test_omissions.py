@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle3pipe.data.convert import Converter
+from eagle3pipe.data.parsing.shapes import ParseOptions
 from eagle3pipe.data.rows import Row
-from eagle3pipe.data.sessions import fates_of
-from eagle3pipe.data.shapes import Reading
+from eagle3pipe.data.sessions import row_results
 from eagle3pipe.settings.data import Source
 from tests.data.examples import CHATS, TOOLS, assistant, turns, user
 from tests.data.layouts import APIS, ENVELOPES, answer
@@ -57,13 +57,13 @@ def rows(draw):
 @given(rows())
 def test_each_text_is_in_a_sample_or_its_row_is_rejected_or_counted(imitation, chatml, row):
     for prepare in [*map(imitation, TEMPLATES), chatml]:
-        converter = Converter(prepare.chat, [Reading(Source(), True)], 4096, 8)
-        (fate,) = fates_of(converter, iter([(0, Row("file", 1, row))]), None, lambda: 9, 1)
+        converter = Converter(prepare.chat, [ParseOptions(Source(), True)], 4096, 8)
+        (result,) = row_results(converter, iter([(0, Row("file", 1, row))]), None, lambda: 9, 1)
         shown = "".join(
-            prepare.chat.decode(list(memoryview(each.input_ids).cast("I"))) for each in fate.samples
+            prepare.chat.decode(list(memoryview(each.input_ids).cast("I"))) for each in result.samples
         )
         missing = [word for word in re.findall(r"w\d+w", str(row)) if word not in shown]
-        assert fate.rejection or bool(missing) == bool(fate.losses)
+        assert result.rejection or bool(missing) == bool(result.losses)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,7 @@ import psutil
 import pytest
 
 from eagle3pipe.data import workers
-from eagle3pipe.data.prepare import check_rejections, prepare_evaluation
-from eagle3pipe.data.preview import preview
+from eagle3pipe.data.prepare import check_rejections, prepare_evaluation, preview
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.system import progress
@@ -152,16 +151,18 @@ def test_with_a_limit_later_rows_do_not_matter(chatml, early_pool, tmp_path):
 ENDLESS = """
 import fcntl, itertools, os, sys
 from pathlib import Path
-from eagle3pipe.data import chat, convert, rows, shapes, tokenizer, workers
+from eagle3pipe.data import convert, rows, workers
+from eagle3pipe.data.chat import encoding
+from eagle3pipe.data.parsing import shapes
 from eagle3pipe.settings import DataSettings, ModelSettings
 from eagle3pipe.target.resolve import stored_target
 
-tokenizer.forgo_torch()
+encoding.forgo_torch()
 lock = open(sys.argv[2], "w")
 fcntl.flock(lock, fcntl.LOCK_EX)
 os.sched_getaffinity, workers.ROWS_BEFORE_POOL = lambda pid: {0, 1}, 1
-loaded = chat.load_chat(ModelSettings(path=""), stored_target(Path(sys.argv[1])))
-converter = convert.Converter(loaded, [shapes.Reading(DataSettings(), False)], 64, 8)
+loaded = encoding.load_chat(ModelSettings(path=""), stored_target(Path(sys.argv[1])))
+converter = convert.Converter(loaded, [shapes.ParseOptions(DataSettings(), False)], 64, 8)
 tasks = itertools.repeat(convert.Task(0, rows.Row("file", 1, {"prompt": "Q"})))
 outcomes = workers.Workers(converter).map(convert.Converter.convert, tasks)
 print(len(list(itertools.islice(outcomes, 2))[1][1].samples[0].loss_mask), flush=True)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eagle3pipe.data.prepare import describe, prepare_evaluation
+from eagle3pipe.data.prepare import prepare_evaluation
+from eagle3pipe.data.tally import describe
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from tests.data.examples import assistant, tokens, turns, user

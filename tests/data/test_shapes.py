@@ -5,9 +5,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from eagle3pipe.data.convert import Converter
+from eagle3pipe.data.parsing.shapes import ParseOptions, parse_row
 from eagle3pipe.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Row
-from eagle3pipe.data.sessions import fates_of
-from eagle3pipe.data.shapes import Reading, read_row
+from eagle3pipe.data.sessions import row_results
 from eagle3pipe.settings.data import Source
 from tests.data.examples import alarm, assistant, turns, user
 
@@ -16,7 +16,7 @@ SYSTEM = {"role": "system", "content": "S"}
 
 
 def read(row, answers=True, **source):
-    return read_row(Row("file", 1, json.dumps(row)), Reading(Source(**source), answers))[0].messages
+    return parse_row(Row("file", 1, json.dumps(row)), ParseOptions(Source(**source), answers))[0].messages
 
 
 @pytest.mark.parametrize(
@@ -163,8 +163,8 @@ def test_any_value_anywhere_gives_samples_or_a_rejection(thinker, value):
             rows.append(alarm(12))
             rows[-1]["messages"][index][key] = value
     for generate in (True, False):
-        converter = Converter(thinker.chat, [Reading(Source(), not generate)], 2048, 8)
+        converter = Converter(thinker.chat, [ParseOptions(Source(), not generate)], 2048, 8)
         numbered = ((0, Row("file", number, json.dumps(row))) for number, row in enumerate(rows))
-        fates = list(fates_of(converter, numbered, None, lambda: 99, 1))
-        assert sorted(fate.row.number for fate in fates) == list(range(len(rows)))
-        assert all(generate or 1 in packed.loss_mask for each in fates for packed in each.samples)
+        results = list(row_results(converter, numbered, None, lambda: 99, 1))
+        assert sorted(result.line for result in results) == list(range(len(rows)))
+        assert all(generate or 1 in packed.loss_mask for each in results for packed in each.samples)

@@ -12,10 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.data.csv_files import read_csv
-from eagle3pipe.data.json_files import read_json_rows
-from eagle3pipe.data.preview import preview
-from eagle3pipe.data.sources import estimate_rows
+from eagle3pipe.data.prepare import preview
+from eagle3pipe.data.readers.sources import estimate_rows
+from eagle3pipe.data.readers.text_formats import read_csv, read_json_rows
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.system.errors import Refusal
 from tests.data.examples import PAIRS, ROWS, alarm, numbered, tokens, turns

@@ -202,14 +202,12 @@ def test_the_target_can_answer_recorded_prompts_anew_and_text_is_preferred_for_t
 def test_ids_of_another_tokenizer_are_refused_with_the_cause_and_the_fix(chatml):
     prompt, answer = asked(chatml, "Tree?"), written(chatml, "An old oak.")
     other = [id + 7 for id in answer]
-    for row in (
-        recorded([*prompt, 163_000], answer, text="An old oak."),
-        recorded(prompt, other, text="An old oak."),
-        recorded([id + 7 for id in prompt], [*other, 2]),
+    for row, reason in (
+        (recorded([*prompt, 163_000], answer, text="An old oak."), "token outside the vocabulary"),
+        (recorded(prompt, other, text="An old oak."), "ids of another tokenizer"),
+        (recorded([id + 7 for id in prompt], [*other, 2]), "ids of another tokenizer"),
     ):
-        with pytest.raises(
-            Refusal, match=r"ids of another tokenizer.*set model\.path to the model that served"
-        ):
+        with pytest.raises(Refusal, match=rf"{reason}.*set model\.path to the model that served"):
             chatml(record(chatml, [row]))
 
 

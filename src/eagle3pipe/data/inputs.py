@@ -1,5 +1,6 @@
 """What decides the content of a SampleSet. Cheap: files are hashed once, and the hub is asked once."""
 
+import hashlib
 import logging
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,14 @@ from typing import Any
 
 import xxhash
 
-from eagle3pipe.data.locations import NotFound, locate
+from eagle3pipe.data.readers.locations import (
+    DATA_PATH,
+    EVALUATE_PATH,
+    GENERAL_PATH,
+    NotFound,
+    latest_commit,
+    locate,
+)
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.inputs import GENERAL, PROMPTS, READING, SAMPLES, TOKENIZING, named_inputs
@@ -18,14 +26,12 @@ from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)
 
-GENERAL_PATH = "data.general_path"
-
 
 def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_dir: Path) -> dict[str, Any]:
     inputs = {"model.path contents": target.fingerprint} | named_inputs(model, "model", TOKENIZING)
     for index, source in enumerate(data.sources):
         name = f"data.mix.{index}" if data.mix else "data"
-        inputs[f"{name}.path contents"] = _contents(source, run_dir, "data.path")
+        inputs[f"{name}.path contents"] = _contents(source, run_dir, DATA_PATH)
         inputs |= named_inputs(source, name, READING)
     if data.general:
         inputs[f"{GENERAL_PATH} contents"] = _contents(data.general, run_dir, GENERAL_PATH)
@@ -34,12 +40,12 @@ def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_
 
 
 def evaluation_inputs(evaluate: EvaluateSettings, run_dir: Path) -> dict[str, Any]:
-    contents = None if evaluate.path is None else _contents(evaluate.source, run_dir, "evaluate.path")
+    contents = None if evaluate.path is None else _contents(evaluate.source, run_dir, EVALUATE_PATH)
     return {"evaluate.path contents": contents} | named_inputs(evaluate, "evaluate", PROMPTS)
 
 
 def prompt_source(evaluate: EvaluateSettings, data: DataSettings) -> Source:
-    """`evaluate.path`, which is read as the data is."""
+    """Return `evaluate.path` as a source that is read as the data is."""
     config = evaluate.config or (data.config if evaluate.path == data.path else None)
     return evaluate.source.model_copy(update={"config": config, "columns": data.columns, "roles": data.roles})
 
@@ -47,21 +53,19 @@ def prompt_source(evaluate: EvaluateSettings, data: DataSettings) -> Source:
 def prompt_reading_inputs(
     evaluate: EvaluateSettings, data: DataSettings, model: ModelSettings, target: Target
 ) -> dict[str, Any]:
-    """In place of `sample_inputs`, where only `evaluate.path` is read."""
+    """Return what stands in for `sample_inputs` where only `evaluate.path` is read."""
     inputs = {"model.path contents": target.fingerprint} | named_inputs(model, "model", TOKENIZING)
     inputs |= named_inputs(prompt_source(evaluate, data), "data", READING)
     return inputs | {"data.max_length": data.max_length}
 
 
-def pinned_commit(source: Source, run_dir: Path, setting: str = "data.path") -> str | None:
-    """The commit of a hub dataset that this run folder reads; None for local files."""
+def pinned_commit(source: Source, run_dir: Path, setting: str) -> str | None:
+    """Return the commit of a hub dataset that this run folder reads; None for local files."""
     if locate(source, setting).files:
         return None
     memory = _recall(run_dir)
     name = str(source.path)
     if name not in memory["commits"]:
-        from eagle3pipe.data.hub import latest_commit
-
         memory["commits"][name] = latest_commit(name, setting)
         write_json(_memory_path(run_dir), memory)
     return str(memory["commits"][name])
@@ -76,7 +80,9 @@ def _recall(run_dir: Path) -> dict[str, Any]:
 
 
 def _contents(source: Source, run_dir: Path, setting: str) -> str:
-    memory, key = _recall(run_dir), f"{setting}={source.path} {source.split}"
+    """Return a digest of the source's files, or its commit on the hub."""
+    memory = _recall(run_dir)
+    key = f"{setting}={source.path} {source.split}"
     try:
         files = locate(source, setting).files
     except NotFound:
@@ -96,7 +102,7 @@ def _contents(source: Source, run_dir: Path, setting: str) -> str:
 
 
 def file_stamps(sources: list[Source], setting: str) -> dict[str, list[int]]:
-    """Of the files that they name now. Any write, replacement, addition or removal changes the result."""
+    """Return the size and times of their files. Any write, replacement, addition or removal changes that."""
     with suppress(Refusal, OSError):
         return {str(file): _stamp(file) for source in sources for file in locate(source, setting).files}
     return {}
@@ -108,13 +114,12 @@ def _stamp(file: Path) -> list[int]:
 
 
 def _digest(file: Path, known: dict[str, Any]) -> str:
+    name = str(file.absolute())
     try:
-        stamp, name = _stamp(file), str(file.absolute())
+        stamp = _stamp(file)
         if name not in known or known[name]["stamp"] != stamp:
-            digest = xxhash.xxh3_128()
             with file.open("rb") as stream:
-                while block := stream.read(2**22):
-                    digest.update(block)
+                digest = hashlib.file_digest(stream, xxhash.xxh3_128)
             known[name] = {"stamp": stamp, "digest": digest.hexdigest()}
     except OSError as error:
         raise Refusal(f"Cannot read {file}: {error.strerror}.", "Check its permissions.") from error

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from itertools import groupby
+from operator import itemgetter
 
 from rich.console import Console
 from rich.text import Text
 
-from eagle3pipe.data.chat import Chat
+from eagle3pipe.data.chat.encoding import Chat
 from eagle3pipe.samples import Sample
 from eagle3pipe.system.redaction import printable
 from eagle3pipe.system.units import counted
@@ -20,13 +21,11 @@ def show_samples(samples: Iterable[Sample], chat: Chat, console: Console) -> Non
         state = "the target writes the answer" if sample.generate else f"{sum(sample.loss_mask)} supervised"
         length = counted(len(sample.input_ids), "token")
         title = f"{sample.source}:{sample.row}  {sample.id}  {side}, {length}, {state}"
-        text, start = Text(), 0
-        for supervised, run in groupby(sample.loss_mask):
-            end = start + len(list(run))
-            piece = printable(chat.decode(sample.input_ids[start:end]))
+        text = Text()
+        for supervised, run in groupby(zip(sample.loss_mask, sample.input_ids, strict=True), itemgetter(0)):
+            piece = printable(chat.decode([token for _, token in run]))
             if supervised:
                 text.append(piece if coloured else f"⟦{piece}⟧", "black on green")
             else:
                 text.append(piece)
-            start = end
         console.print(Text(printable(title), "bold"), text, Text(), sep="\n", soft_wrap=True)

@@ -5,37 +5,121 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Callable, Generator
-from contextlib import closing
-from dataclasses import replace
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
-from eagle3pipe.data.chat import Chat, load_chat
+from eagle3pipe.data.chat.encoding import Chat, load_chat
 from eagle3pipe.data.convert import data_converter, first_prompt, prompt_converter
-from eagle3pipe.data.general import add_general
-from eagle3pipe.data.hold_out import HoldOut
 from eagle3pipe.data.inputs import pinned_commit, prompt_source
-from eagle3pipe.data.rows import Row
-from eagle3pipe.data.sessions import fates_of
-from eagle3pipe.data.shuffle import drawn
-from eagle3pipe.data.sources import interleave, read_in_turns, read_source
-from eagle3pipe.data.tally import Fate, Tally, length_advice, list_reasons, rejection_fix
-from eagle3pipe.samples import Tokens, supervised_spans
-from eagle3pipe.settings.data import DataSettings
+from eagle3pipe.data.readers.locations import DATA_PATH, EVALUATE_PATH, GENERAL_PATH
+from eagle3pipe.data.readers.sources import estimate_rows, interleave, read_in_turns, read_source, shuffled
+from eagle3pipe.data.sessions import row_results
+from eagle3pipe.data.tally import RowResult, Tally, describe, list_reasons, rejection_fix, warn_of_losses
+from eagle3pipe.samples import Sample, Tokens, supervised_spans
+from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.model import ModelSettings
-from eagle3pipe.store.samples import REJECTED, SampleSet, SampleWriter, pack, prompt_digest
+from eagle3pipe.store.samples import REJECTED, Packed, SampleSet, SampleWriter, pack, prompt_digest, unpack
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import atomic
-from eagle3pipe.system.progress import track
+from eagle3pipe.system.progress import Progress, track
 from eagle3pipe.system.units import counted
 from eagle3pipe.target.facts import Target
 
 log = logging.getLogger(__name__)
 
-# From a function that tells how many samples are still lacking.
-_Fates = Callable[[Callable[[], float]], Generator[Fate, None, None]]
+
+class _HoldOut:
+    """Decides each prompt's side when it is first seen, so that later rows change nothing.
+
+    The first prompt trains and the second is held out, which gives the smallest sets both sides.
+    The others go by their digest until `data.max_held_out` samples are held out.
+    """
+
+    def __init__(self, data: DataSettings) -> None:
+        self._data = data
+        self._first: str | None = None
+        self.prompts: set[str] = set()  # that are held out
+
+    def decide(self, prompt: str, held_so_far: int) -> bool:
+        self._first = self._first or prompt
+        drawn = int(prompt, 16) < self._data.held_out * 2**64 and held_so_far < self._data.max_held_out
+        if prompt != self._first and (drawn or not self.prompts):
+            self.prompts.add(prompt)
+        return prompt in self.prompts
+
+
+class _MemoryWriter:
+    """Stands in for a SampleWriter where nothing may be written."""
+
+    def __init__(self) -> None:
+        self.samples: dict[str, Sample] = {}
+        self.counts: Counter[str] = Counter()
+
+    def add(self, packed: Packed, source: str, row: int, held_out: bool) -> None:
+        if packed.id not in self.samples:
+            self.samples[packed.id] = unpack(packed, source, row, held_out)
+            self.counts.update(samples=1, held_out=int(held_out))
+
+
+@dataclass
+class _Collector:
+    """Gives a writer the samples of rows, up to a limit, and counts what became of each row."""
+
+    writer: SampleWriter | _MemoryWriter
+    max_samples: int | None
+    tally: Tally
+    listing: TextIO | None = None  # of the rejected rows
+    progress: Progress | None = None
+
+    def lacking(self) -> float:
+        return (self.max_samples or math.inf) - self.writer.counts["samples"]
+
+    def collect(self, results: Generator[RowResult, None, None], hold_out: _HoldOut | None) -> None:
+        """Without a `hold_out` to decide, all samples are held out."""
+        counts = self.writer.counts
+        with closing(results):
+            for result in results:
+                self.tally.add(result)
+                if self.listing and result.rejection:
+                    why = {"reason": result.rejection.reason, "detail": result.rejection.detail}
+                    self.listing.write(json.dumps({"file": result.file, "line": result.line} | why) + "\n")
+                for packed in result.samples:
+                    if self.lacking():
+                        held_out = hold_out is None or hold_out.decide(result.split_key, counts["held_out"])
+                        self.writer.add(packed, result.file, result.line, held_out)
+                if not self.lacking() or self.tally.limit.is_reached:
+                    break
+                if self.progress and self.tally.limit.rows % 256 == 0:
+                    self.progress.update(counts["samples"])
+
+
+@contextmanager
+def _new_set(
+    folder: Path, label: str, name: str | None, max_samples: int | None, data: DataSettings, chat: Chat
+) -> Iterator[_Collector]:
+    """Write what the block collects to `folder`, under a progress bar called `label`.
+
+    `name` is the setting that the rows come from; without one, an empty set is no error.
+    """
+    tally = Tally(data.max_rejected)
+    with (
+        atomic(folder) as temporary,
+        closing(SampleWriter(temporary)) as writer,
+        track(label, max_samples, "samples") as progress,
+    ):
+        with (temporary / REJECTED).open("w") as listing:
+            yield _Collector(writer, max_samples, tally, listing, progress)
+        progress.update(writer.counts["samples"], total=writer.counts["samples"])
+        if name is not None and (not writer.counts["samples"] or tally.limit.is_reached):
+            raise tally.refusal(name, _show_rejected(temporary / REJECTED, folder))
+        facts = {"stop_token_ids": chat.stop_token_ids, "tokenizer_probe": chat.probe}
+        writer.finish({"summary": tally.summary(writer.counts), "first_rejections": tally.first, **facts})
 
 
 def prepare_samples(
@@ -50,27 +134,77 @@ def prepare_samples(
     `confirm` is called once all rows are read, and may raise to discard the result.
     """
     run_dir = folder.parents[1]
-    converter = data_converter(data, load_chat(model, target))
-    if data.max_samples is None and len({entry.weight for entry in data.mix}) > 1:
+    chat = load_chat(model, target)
+    weights = [entry.weight for entry in data.mix]
+    if data.max_samples is None and len(set(weights)) > 1:
         log.warning("Without data.max_samples every row of data.mix is used, whatever its weight.")
-    streams = [read_source(source, pinned_commit(source, run_dir)) for source in data.sources]
-    if data.shuffle and data.max_samples is not None:
-        labels = [f"shuffle source {index}" for index in range(len(data.mix))] or ["shuffle"]
-        streams = [
-            drawn(stream, data.max_samples, run_dir, label)
-            for stream, label in zip(streams, labels, strict=True)
-        ]
-    rows = interleave(streams, [entry.weight for entry in data.mix] or [1])
-    split, chat = HoldOut(data), converter.chat
-    fates = partial(fates_of, converter, rows, run_dir, max_rejected=data.max_rejected)
-    top_up = partial(add_general, data=data, chat=chat, is_held_out=split.is_held_out, run_dir=run_dir)
-    samples = _store(
-        "prepare", fates, split.holds_out, data.max_samples, data, chat, folder, _name(data), confirm, top_up
-    )
+    streams = []
+    for index, source in enumerate(data.sources):
+        stream = read_source(source, pinned_commit(source, run_dir, DATA_PATH), DATA_PATH)
+        if data.shuffle and data.max_samples is not None:
+            label = f"shuffle source {index}" if data.mix else "shuffle"
+            stream = shuffled(stream, data.max_samples, run_dir, label)
+        streams.append(stream)
+    rows = interleave(streams, weights)
+    hold_out = _HoldOut(data)
+    with _new_set(folder, "prepare", _name(data), data.max_samples, data, chat) as collector:
+        results = row_results(data_converter(data, chat), rows, run_dir, collector.lacking, data.max_rejected)
+        collector.collect(results, hold_out)
+        _add_general(collector.writer, hold_out, data, chat, run_dir)
+        confirm()
+    samples = SampleSet(folder)
     check_rejections(samples, data)
     log.info("Prepared %s.", describe(samples))
-    _warn_of_losses(samples, _name(data))
+    warn_of_losses(samples, _name(data))
     return samples
+
+
+def _add_general(
+    writer: SampleWriter | _MemoryWriter, hold_out: _HoldOut, data: DataSettings, chat: Chat, run_dir: Path
+) -> None:
+    """Add general prompts to the user's samples, so that a fine-tuned draft forgets less.
+
+    They come after those and on top of them. So the user's samples, the held-out ones among them, are the
+    same with any share, and their answers and shards are used again.
+    """
+    source, counts = data.general, writer.counts
+    before = dict(counts)
+    wanted = data.general_samples(counts["samples"] - counts["held_out"])
+    if source is None or not wanted:
+        return
+
+    def lacking() -> int:
+        return before["samples"] + wanted - counts["samples"]
+
+    stream = read_source(source, pinned_commit(source, run_dir, GENERAL_PATH), GENERAL_PATH)
+    rows = interleave([shuffled(stream, wanted, run_dir, "shuffle general")])
+    results = row_results(prompt_converter(source, data, chat), rows, run_dir, lacking, 1, "read general")
+    first_rejection = ""
+    is_usable = False
+    with closing(results):
+        for result in results:
+            if result.rejection and not first_rejection:
+                first_rejection = f" {result.file}:{result.line}: {result.rejection.detail}."
+            for packed in result.samples:  # a prompt to be answered is one sample
+                is_usable = True
+                if packed.prompt not in hold_out.prompts:
+                    writer.add(packed, result.file, result.line, False)
+            if not lacking():
+                break
+    name = f"{GENERAL_PATH}={source.path}" if source.path else "The bundled set"
+    if not is_usable:
+        raise Refusal(
+            f"{name} gives no general prompt.{first_rejection}",
+            f"Set {GENERAL_PATH} to other prompts, or data.general_share=0 to train without any.",
+        )
+    counts["general"] = counts["samples"] - before["samples"]
+    counts["duplicates"] = before["duplicates"]
+    if lacking():
+        log.warning(
+            f"{name} gives only {counts['general']} of the {counted(wanted, 'general prompt')} that "
+            f"data.general_share={data.general_share:g} asks for. For more, set {GENERAL_PATH} to a larger "
+            "dataset."
+        )
 
 
 def prepare_evaluation(
@@ -82,31 +216,84 @@ def prepare_evaluation(
     folder: Path,
     confirm: Callable[[], None] = lambda: None,
 ) -> SampleSet:
-    """Prompts that the target is to answer: those of `evaluate.path`, else the held-out `samples`."""
+    """Write the prompts to evaluate on: those of `evaluate.path`, else the held-out `samples`."""
+    run_dir = folder.parents[1]
     chat = load_chat(model, target)
     if evaluate.path is None:
         assert samples is not None
-        held_out = _held_out_prompts(samples)
-        return _store(
-            "prompts", lambda _: held_out, _always, evaluate.max_samples, data, chat, folder, None, confirm
-        )
+        with _new_set(folder, "prompts", None, evaluate.max_samples, data, chat) as collector:
+            collector.collect(_held_out_prompts(samples), None)
+            confirm()
+        return SampleSet(folder)
+    name = f"{EVALUATE_PATH}={evaluate.path}"
     source = prompt_source(evaluate, data)
-    rows = read_in_turns(source, pinned_commit(source, folder.parents[1], "evaluate.path"), "evaluate.path")
-    converter, name = prompt_converter(source, data, chat), f"evaluate.path={evaluate.path}"
-    fates = partial(
-        fates_of, converter, rows, folder.parents[1], max_rejected=data.max_rejected, label="read prompts"
-    )
-    prompts = _store("prompts", fates, _always, evaluate.max_samples, data, chat, folder, name, confirm)
+    converter = prompt_converter(source, data, chat)
+    rows = interleave([read_in_turns(source, pinned_commit(source, run_dir, EVALUATE_PATH), EVALUATE_PATH)])
+    with _new_set(folder, "prompts", name, evaluate.max_samples, data, chat) as collector:
+        results = row_results(converter, rows, run_dir, collector.lacking, data.max_rejected, "read prompts")
+        collector.collect(results, None)
+        confirm()
+    prompts = SampleSet(folder)
     if prompts.summary["rejected"]:
         log.warning("%s gave %s; see %s.", name, describe(prompts), prompts.rejected_path)
-    _warn_of_losses(prompts, name)
-    if samples and (trained := sum(samples.trains_on(prompt.input_ids) for prompt in prompts)):
+    warn_of_losses(prompts, name)
+    trained = sum(samples.trains_on(prompt.input_ids) for prompt in prompts) if samples else 0
+    if trained:
         log.warning(
-            "The training samples also hold %d of the %s of %s, so the acceptance length will be too high. "
-            "Evaluate on other prompts.",
-            *(trained, counted(len(prompts), "prompt"), name),
+            f"The training samples also hold {trained} of the {counted(len(prompts), 'prompt')} of {name}, "
+            "so the acceptance length will be too high. Evaluate on other prompts."
         )
     return prompts
+
+
+def _held_out_prompts(samples: SampleSet) -> Generator[RowResult, None, None]:
+    """Yield a prompt from each held-out sample.
+
+    A logged session gives one of its requests at random, since the first ones would all be short.
+    """
+    labels, served = samples.labels(), samples.served()
+    for sample in map(samples.get, samples.ids(held_out=True)):
+        ids = sample.input_ids
+        if sample.id in served:
+            spans = supervised_spans(sample.loss_mask)
+            ids = ids[: spans[int(sample.id, 16) % len(spans)][0]]
+        elif not sample.generate:
+            ids = first_prompt(Tokens(ids, sample.loss_mask))
+        packed = pack(ids, None, prompt_digest(ids), sample.conversation)
+        yield RowResult(sample.source, sample.row, [replace(packed, label=labels.get(sample.id))])
+
+
+@dataclass(frozen=True)
+class Preview:
+    rows: int  # that were read
+    samples: list[Sample]
+    tally: Tally
+    mean_prompt_tokens: float  # unsupervised ones; with `generate`, those of the first prompt
+    mean_supervised_tokens: float  # 0 with `generate`
+    estimated_rows: int | None  # in the whole source, whatever data.max_samples says
+
+
+def preview(
+    data: DataSettings, model: ModelSettings, target: Target, rows: int, prompts: Source | None = None
+) -> Preview:
+    """Return what the first rows give: of the data, or else of these evaluation `prompts`. Writes nothing."""
+    chat = load_chat(model, target)
+    converter = prompt_converter(prompts, data, chat) if prompts else data_converter(data, chat)
+    setting = EVALUATE_PATH if prompts else DATA_PATH
+    sources = [options.source for options in converter.options]
+    weights = [] if prompts else [entry.weight for entry in data.mix]
+    first = islice(interleave([read_source(source, None, setting) for source in sources], weights), rows)
+    writer, tally = _MemoryWriter(), Tally(data.max_rejected)
+    collector = _Collector(writer, None if prompts else data.max_samples, tally)
+    results = row_results(converter, first, None, collector.lacking, data.max_rejected, "preview")
+    collector.collect(results, _HoldOut(data))
+    samples = list(writer.samples.values())
+    supervised = sum(sum(sample.loss_mask) for sample in samples)
+    unsupervised = sum(len(sample.input_ids) for sample in samples) - supervised
+    estimates = [estimate_rows(source, setting) for source in sources]
+    total = None if None in estimates else sum(filter(None, estimates))
+    count = max(len(samples), 1)
+    return Preview(tally.limit.rows, samples, tally, unsupervised / count, supervised / count, total)
 
 
 def check_rejections(samples: SampleSet, data: DataSettings) -> None:
@@ -123,135 +310,15 @@ def check_rejections(samples: SampleSet, data: DataSettings) -> None:
         )
 
 
-def _warn_of_losses(samples: SampleSet, name: str) -> None:
-    if losses := samples.summary["losses"]:
-        log.warning(
-            "Rows of %s have text that is in no sample:%s",
-            name,
-            list_reasons(losses, samples.first_rejections),
-        )
-    if altered := samples.summary["altered"]:
-        log.warning(
-            "Requests of %s that could not be merged with the ones before: %d, first at %s. Their history "
-            "differs from what was asked and answered, as when a client drops reasoning or an answer was "
-            "cut off. Each is a sample with its whole history, which takes more tokens but loses nothing.",
-            *(name, altered, samples.first_rejections["altered"]),
-        )
-    if advice := length_advice(samples.summary["fitting"]):
-        log.warning("Rows of %s are cut or rejected for their length. %s", name, advice)
-
-
-def describe(samples: SampleSet) -> str:
-    summary = samples.summary
-    merged, general = summary.get("merged", 0), summary.get("general", 0)
-    sessions = "request merged into its session" if merged == 1 else "requests merged into their sessions"
-    counts = {
-        "held out": summary["held_out"],
-        f"earlier {sessions} (saving {counted(summary.get('saved_tokens', 0), 'token')})": merged,
-        "general prompt added" if general == 1 else "general prompts added": general,
-        "truncated": summary["truncated"],
-        "duplicate removed" if summary["duplicates"] == 1 else "duplicates removed": summary["duplicates"],
-        **{f"rejected ({reason})": count for reason, count in summary["rejected"].items()},
-        **{f"used without {loss}": count for loss, count in summary.get("losses", {}).items()},
-    }
-    details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-    return f"{counted(len(samples), 'sample')} from {counted(summary['rows'], 'row')}{details}"
-
-
-def _name(data: DataSettings) -> str:
-    return "data.mix" if data.mix else f"data.path={data.path}" if data.path else "the bundled prompts"
-
-
-def _always(prompt: str, held_so_far: int) -> bool:
-    return True
-
-
-def _held_out_prompts(samples: SampleSet) -> Generator[Fate, None, None]:
-    """A prompt from each held-out sample.
-
-    A logged session gives one of its requests at random, since the first ones would all be short.
-    """
-    labels, served = samples.labels(), samples.served()
-    for sample in map(samples.get, samples.ids(held_out=True)):
-        ids = sample.input_ids
-        if sample.id in served:
-            spans = supervised_spans(sample.loss_mask)
-            ids = ids[: spans[int(sample.id, 16) % len(spans)][0]]
-        elif not sample.generate:
-            ids = first_prompt(Tokens(ids, sample.loss_mask))
-        packed = pack(ids, None, prompt_digest(ids), sample.conversation)
-        yield Fate(Row(sample.source, sample.row, {}), [replace(packed, label=labels.get(sample.id))])
-
-
-def _store(
-    label: str,
-    fates_for: _Fates,
-    holds_out: Callable[[str, int], bool],
-    limit: int | None,
-    data: DataSettings,
-    chat: Chat,
-    folder: Path,
-    name: str | None,
-    confirm: Callable[[], None],
-    top_up: Callable[[SampleWriter], None] = lambda _: None,
-) -> SampleSet:
-    """Write up to `limit` samples to `folder`, under a progress bar called `label`.
-
-    `name` is the setting that the rows come from; without one, an empty set is no error.
-    `top_up` may add samples once the rows are in.
-    """
-    tally = Tally(data.max_rejected)
-    with (
-        atomic(folder) as temporary,
-        closing(SampleWriter(temporary)) as writer,
-        track(label, limit, "samples") as progress,
-    ):
-        counts = writer.counts
-        with (
-            (temporary / REJECTED).open("w") as listing,
-            closing(fates_for(lambda: (limit or math.inf) - counts["samples"])) as fates,
-        ):
-            for fate in fates:
-                tally.add(fate)
-                row, error = fate.row, fate.rejection
-                if error:
-                    entry = {"file": row.file, "line": row.number, "reason": error.reason}
-                    listing.write(json.dumps(entry | {"detail": error.detail}) + "\n")
-                for packed in fate.samples:
-                    if counts["samples"] != limit:
-                        writer.add(packed, row.file, row.number, holds_out(fate.side, counts["held_out"]))
-                if counts["samples"] == limit or tally.patience.is_lost:
-                    break
-                if tally.patience.rows % 256 == 0:
-                    progress.update(counts["samples"])
-        progress.update(counts["samples"])
-        top_up(writer)
-        progress.update(counts["samples"], total=counts["samples"])
-        confirm()
-        summary = tally.summary(counts)
-        if name is not None and (not counts["samples"] or tally.patience.is_lost):
-            raise _hopeless(name, tally, _show_rejected(temporary / REJECTED, folder))
-        facts = {"stop_token_ids": chat.stop_token_ids, "tokenizer_probe": chat.probe}
-        writer.finish({"summary": summary, "first_rejections": tally.first, **facts})
-    return SampleSet(folder)
-
-
-def _hopeless(name: str, tally: Tally, shown: Path) -> Refusal:
-    rows, rejected, patience = tally.patience.rows, tally.rejected, tally.patience
-    if not rows:
-        return Refusal(f"{name} holds no rows.", "Check that it is the file you meant.")
-    fix = rejection_fix(rejected, sorted(tally.fitting.items()), any_sample=False)
-    which = "its only row was" if rows == 1 else f"all {rows} rows read were"
-    found = f"{name} gave no sample: {which} rejected, so raising data.max_rejected cannot help"
-    if patience.is_lost and not patience.found_nothing:
-        found = f"{rejected.total()} of the first {rows} rows of {name} were rejected, so no more were read"
-        fix += " With data.max_rejected=1 the reading goes on."
-    return Refusal(f"{found}:{list_reasons(rejected, tally.first)}\nAll are listed in {shown}.", fix)
-
-
 def _show_rejected(listing: Path, folder: Path) -> Path:
     shown = folder.parents[1] / REJECTED
     if not shown.exists() or not filecmp.cmp(listing, shown, shallow=False):
         with atomic(shown) as temporary:
             shutil.copyfile(listing, temporary)
     return shown
+
+
+def _name(data: DataSettings) -> str:
+    if data.mix:
+        return "data.mix"
+    return f"data.path={data.path}" if data.path else "the bundled prompts"

@@ -1,28 +1,28 @@
 """The requests of a session, merged. Each repeats the one before, so only the longest is tokenized.
 
-Rows are first entered in a scratch database, under the digests of their answers. A row whose last answer
-another row holds too has joined that one. The others are then converted in input order, and each answer is
-supervised by the first that holds it as it was written. Rows with token ids are merged in token_sessions.py.
+Rows are scanned into a scratch database, where those that another row holds join it. The others are then
+converted in input order.
 """
 
 import heapq
 import pickle
 import sqlite3
 import tempfile
+from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.data.answer_keys import AnswerKey
-from eagle3pipe.data.convert import Converted, Converter, Task, Trace
+import xxhash
+
+from eagle3pipe.data.convert import Converted, Converter, ServedRequest, Task
 from eagle3pipe.data.rows import BadRow, Row
-from eagle3pipe.data.served import ServedRequest
-from eagle3pipe.data.tally import Fate, Patience
-from eagle3pipe.data.token_sessions import TokenSessions
+from eagle3pipe.data.scan import AnswerKey, Scan, scan_row
+from eagle3pipe.data.tally import RejectionLimit, RowResult
 from eagle3pipe.data.workers import Workers
 from eagle3pipe.system.progress import track
 
@@ -30,59 +30,68 @@ from eagle3pipe.system.progress import track
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -131072;
 CREATE TABLE waiting (number INTEGER PRIMARY KEY, place, entry);
-CREATE TABLE rejected (number INTEGER PRIMARY KEY, rejection);
 CREATE TABLE joined (exact, number, place, PRIMARY KEY (exact, number)) WITHOUT ROWID;
-CREATE TABLE exact (key INTEGER PRIMARY KEY, batch, row, written, joined);
-CREATE TABLE written_loosely (key, exact, PRIMARY KEY (key, exact)) WITHOUT ROWID;
+CREATE TABLE answers (exact INTEGER PRIMARY KEY, batch, row, written, joined);
+CREATE TABLE written_loosely (loose, exact, PRIMARY KEY (loose, exact)) WITHOUT ROWID;
 CREATE TABLE supervised (key INTEGER PRIMARY KEY);
-CREATE TABLE sides (key INTEGER PRIMARY KEY, prompt);
+CREATE TABLE sequences (number INTEGER PRIMARY KEY, tokens UNIQUE);
+CREATE TABLE requests (sequence, number, entry, PRIMARY KEY (sequence, number)) WITHOUT ROWID;
+CREATE TABLE seen_requests (digest PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE rejected (number INTEGER PRIMARY KEY, entry);
+CREATE TABLE split_keys (session INTEGER PRIMARY KEY, prompt);
 """
+_NEXT = "SELECT number, tokens FROM sequences WHERE tokens >= ? ORDER BY tokens LIMIT 1"
+_PREVIOUS = "SELECT number, tokens FROM sequences WHERE tokens < ? ORDER BY tokens DESC LIMIT 1"
+
+_Numbered = Iterator[tuple[int, RowResult]]  # with the number by which they are put back into input order
 
 
-def fates_of(
+def row_results(
     converter: Converter,
     rows: Iterator[tuple[int, Row]],
     scratch: Path | None,
     lacking: Callable[[], float],
     max_rejected: float,
     label: str = "read",
-) -> Generator[Fate, None, None]:
-    """What becomes of each row. Close the generator to stop early.
+) -> Generator[RowResult, None, None]:
+    """Yield what becomes of each row, given with the index of its source. Close the generator to stop early.
 
     Rows are read in batches, each only until it promises the samples that are `lacking`. A later batch cannot
     change a sample that is made, so it only leaves out the answers that are supervised already.
     Without a `scratch` folder, rows wait in memory. `label` names the progress bar.
     """
-    with closing(_Sessions(scratch, converter)) as sessions, closing(Workers(converter)) as workers:
-        traced = workers.map(Converter.trace, (Task(source, row) for source, row in rows))
-        patience, more = Patience(max_rejected), True
-        while more:
-            more = False
-            with track(label, None, "rows", patience.rows) as progress:
-                for task, trace in traced:
-                    if isinstance(trace, BadRow) and not sessions.open:
-                        yield Fate(task.row, rejection=trace)
+    with closing(_Batch(scratch, converter)) as batch, closing(Workers(converter)) as workers:
+        scans = workers.map(scan_row, (Task(source, row) for source, row in rows))
+        limit = RejectionLimit(max_rejected)
+        has_more = True
+        while has_more:
+            has_more = False
+            with track(label, None, "rows", limit.rows) as progress:
+                for task, scan in scans:
+                    if isinstance(scan, BadRow) and not batch.size:
+                        yield RowResult(task.row.file, task.row.number, rejection=scan)
                     else:
-                        sessions.enter(task, trace)
-                    patience.count(trace if isinstance(trace, BadRow) else None)
-                    if patience.rows % 256 == 0:
-                        progress.update(patience.rows)
-                    if more := bool(sessions.open) and (sessions.open >= lacking() or patience.is_lost):
+                        batch.add(task, scan)
+                    limit.count(scan if isinstance(scan, BadRow) else None)
+                    if limit.rows % 256 == 0:
+                        progress.update(limit.rows)
+                    if batch.size and (batch.size >= lacking() or limit.is_reached):
+                        has_more = True
                         break
-                progress.update(patience.rows)
-            yield from sessions.drain(workers)
+                progress.update(limit.rows)
+            yield from batch.drain(workers)
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """What is remembered of a row while a worker converts it."""
+class _Batch:
+    """The rows that wait to be converted, and what earlier batches have supervised.
 
-    number: int
-    trace: Trace
-    altered: bool  # its history differs from the earlier requests and their answers
+    Rows of text are entered under the digests of their answers. One whose last answer another row holds too
+    joins that row, and each answer is supervised by the first row that holds it as it was written.
 
+    Of requests with token ids only the longest sequences are kept, in sorted order. None starts with another,
+    so a new one can only be the start of the next, or continue the one before it, in any order of arrival.
+    """
 
-class _Sessions:
     def __init__(self, scratch: Path | None, converter: Converter) -> None:
         if scratch is None:
             self._database = sqlite3.connect(":memory:")
@@ -90,155 +99,217 @@ class _Sessions:
             with tempfile.NamedTemporaryFile(dir=scratch) as file:  # without a name, no crash can leave it
                 self._database = sqlite3.connect(file.name)
         self._database.executescript(_SCHEMA)
-        self._run = self._database.execute
-        self._by_tokens = TokenSessions(self._database, converter, self._side)
-        self._batch = self._entered = 0
-        self.open = 0  # rows that wait to be converted
+        self._converter = converter
+        self._batch = self._last_number = 0
+        self.size = 0  # rows and sequences that will be converted
 
     def close(self) -> None:
         self._database.close()
 
-    def enter(self, task: Task, trace: Trace | list[ServedRequest] | BadRow) -> None:
-        if isinstance(trace, list):
-            for request in trace:
-                self._entered += 1
-                is_new = self._by_tokens.enter(self._entered, task.row, request)
-                if is_new:
-                    self.open += 1
-            return
-        self._entered += 1
-        number, file, line = self._entered, task.row.file, task.row.number
-        if isinstance(trace, BadRow):
-            self._run("INSERT INTO rejected VALUES (?, ?)", (number, pickle.dumps((file, line, trace.args))))
-            return
-        place = pickle.dumps((file, line, trace.losses))
-        if trace.answers and self._is_held(trace, number):
-            self._run("INSERT INTO joined VALUES (?, ?, ?)", (trace.answers[-1].exact, number, place))
-        else:
-            self._run("INSERT INTO waiting VALUES (?, ?, ?)", (number, place, pickle.dumps((task, trace))))
-            self.open += 1
+    def add(self, task: Task, scan: Scan | list[ServedRequest] | BadRow) -> None:
+        if isinstance(scan, list):
+            for request in scan:
+                self._add_ids(task.row, request)
+        elif isinstance(scan, Scan):
+            self._add_text(task, scan)
+        else:  # it waits only to keep the input order
+            result = RowResult(task.row.file, task.row.number, rejection=scan)
+            self._run("INSERT INTO rejected VALUES (?, ?)", self._new_number(), pickle.dumps(result))
 
-    def _is_held(self, trace: Trace, number: int) -> bool:
-        """Record the row's answers, and say whether another row of the batch holds all of them.
+    def drain(self, workers: Workers) -> Iterator[RowResult]:
+        """Convert the batch, and start the next."""
+        entries = self._run("SELECT number, entry FROM rejected ORDER BY number")
+        rejected = ((number, pickle.loads(entry)) for number, entry in entries)
+        for _, result in heapq.merge(
+            self._drain_text(workers), self._drain_ids(), rejected, key=itemgetter(0)
+        ):
+            yield result
+        for table in ("waiting", "joined", "sequences", "requests", "rejected"):
+            self._run(f"DELETE FROM {table}")
+        self._database.commit()
+        self._batch += 1
+        self.size = 0
+
+    def _add_text(self, task: Task, scan: Scan) -> None:
+        number = self._new_number()
+        place = pickle.dumps((task.row.file, task.row.number, scan.losses))
+        if self._add_answers(scan, number):
+            self._run("INSERT INTO joined VALUES (?, ?, ?)", scan.answers[-1].exact, number, place)
+        else:
+            self._run("INSERT INTO waiting VALUES (?, ?, ?)", number, place, pickle.dumps((task, scan)))
+            self.size += 1
+
+    def _add_answers(self, scan: Scan, number: int) -> bool:
+        """Enter a row's answers. Returns whether another row of the batch holds all of them.
 
         It goes from the last answer back: once one is found in another row, all before it are there too.
         """
-        for answer in reversed(trace.answers):
-            last = answer is trace.answers[-1]
-            written = last and trace.ends_with_answer
+        for answer in reversed(scan.answers):
+            exact = answer.exact
+            is_last = answer is scan.answers[-1]
+            written = is_last and scan.ends_with_answer
             if written:
-                self._run("INSERT OR IGNORE INTO written_loosely VALUES (?, ?)", (answer.loose, answer.exact))
-            found = self._one("SELECT batch, row, written FROM exact WHERE key = ?", answer.exact)
+                self._run("INSERT OR IGNORE INTO written_loosely VALUES (?, ?)", answer.loose, exact)
+            found = self._one("SELECT batch, row, written FROM answers WHERE exact = ?", exact)
             batch, row, was_written = found or (None, None, False)
             if batch != self._batch:
-                values = (answer.exact, self._batch, number if last else None, written or was_written)
-                self._run("INSERT OR REPLACE INTO exact VALUES (?, ?, ?, ?, 0)", values)
+                values = (exact, self._batch, number if is_last else None, written or was_written)
+                self._run("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?, 0)", *values)
                 continue
-            self._run(
-                "UPDATE exact SET written = written OR ?, joined = 1 WHERE key = ?", (written, answer.exact)
-            )
-            if row is not None and not last:  # this row goes on from that one
-                query = "INSERT INTO joined SELECT ?, number, place FROM waiting WHERE number = ?"
-                self._run(query, (answer.exact, row))
-                self._run("DELETE FROM waiting WHERE number = ?", (row,))
-                self._run("UPDATE exact SET row = NULL WHERE key = ?", (answer.exact,))
-                self.open -= 1
-            return last
+            self._run("UPDATE answers SET written = written OR ?, joined = 1 WHERE exact = ?", written, exact)
+            if row is not None and not is_last:  # this row goes on from that one
+                self._run(
+                    "INSERT INTO joined SELECT ?, number, place FROM waiting WHERE number = ?", exact, row
+                )
+                self._run("DELETE FROM waiting WHERE number = ?", row)
+                self._run("UPDATE answers SET row = NULL WHERE exact = ?", exact)
+                self.size -= 1
+            return is_last
         return False
 
-    def drain(self, workers: Workers) -> Iterator[Fate]:
-        numbered = [self._converted(workers), self._by_tokens.drain(), self._rejected()]
-        for _, fate in heapq.merge(*numbered, key=itemgetter(0)):
-            yield fate
-        self._database.executescript("DELETE FROM waiting; DELETE FROM joined; DELETE FROM rejected;")
-        self._batch, self.open = self._batch + 1, 0
+    def _drain_text(self, workers: Workers) -> _Numbered:
+        in_work: deque[tuple[int, Scan, bool]] = deque()
 
-    def _converted(self, workers: Workers) -> Iterator[tuple[int, Fate]]:
-        plans: deque[_Plan] = deque()
-        for task, converted in workers.map(Converter.convert, self._tasks(plans)):
-            plan = plans.popleft()
-            for fate in self._fates(task, plan, converted):
-                yield plan.number, fate
+        def tasks() -> Iterator[Task]:
+            for number, entry in self._run("SELECT number, entry FROM waiting ORDER BY number"):
+                task, scan = pickle.loads(entry)
+                task, altered = self._assign_answers(task, scan)
+                in_work.append((number, scan, altered))
+                yield task
 
-    def _rejected(self) -> Iterator[tuple[int, Fate]]:
-        """They were held back only to keep the input order."""
-        for number, rejection in self._run("SELECT number, rejection FROM rejected ORDER BY number"):
-            file, line, arguments = pickle.loads(rejection)
-            yield number, Fate(Row(file, line, {}), rejection=BadRow(*arguments))
+        for task, converted in workers.map(Converter.convert, tasks()):
+            number, scan, altered = in_work.popleft()
+            yield from ((number, result) for result in self._text_results(task, scan, converted, altered))
 
-    def _tasks(self, plans: deque[_Plan]) -> Iterator[Task]:
-        for number, entry in self._run("SELECT number, entry FROM waiting ORDER BY number"):
-            task, plan = self._planned(number, *pickle.loads(entry))
-            plans.append(plan)
-            yield task
-
-    def _planned(self, row: int, task: Task, trace: Trace) -> tuple[Task, _Plan]:
-        supervised, joined, altered = [], [], False
-        elsewhere = "SELECT 1 FROM written_loosely WHERE key = ? AND exact != ?"  # an agent may repeat itself
-        for number, answer in enumerate(trace.answers):
-            written, has_joined = self._one("SELECT written, joined FROM exact WHERE key = ?", answer.exact)
-            is_copy = not written and self._one(elsewhere, answer.loose, trace.answers[-1].exact)
-            supervised.append(not is_copy and self._claims(answer, written))
-            altered |= bool(is_copy)
-            if has_joined:
+    def _assign_answers(self, task: Task, scan: Scan) -> tuple[Task, bool]:
+        """Return the task with the answers that fall to it, and whether its client altered the history."""
+        supervised, joined = [], []
+        altered = False
+        elsewhere = (
+            "SELECT 1 FROM written_loosely WHERE loose = ? AND exact != ?"  # an agent may repeat itself
+        )
+        for number, answer in enumerate(scan.answers):
+            written, is_joined = self._one(
+                "SELECT written, joined FROM answers WHERE exact = ?", answer.exact
+            )
+            is_copy = not written and bool(self._one(elsewhere, answer.loose, scan.answers[-1].exact))
+            supervised.append(not is_copy and self._claim(answer, written))
+            altered = altered or is_copy
+            if is_joined:
                 joined.append(number)
-                self._run("UPDATE exact SET joined = 0 WHERE key = ?", (answer.exact,))
-        return replace(task, supervised=supervised, joined=tuple(joined)), _Plan(row, trace, altered)
+                self._run("UPDATE answers SET joined = 0 WHERE exact = ?", answer.exact)
+        return replace(task, supervised=tuple(supervised), joined=tuple(joined)), altered
 
-    def _claims(self, answer: AnswerKey, written: bool) -> bool:
+    def _claim(self, answer: AnswerKey, written: bool) -> bool:
+        """Return whether to supervise the answer here. That is so at most once."""
         if not written and not answer.supervised:
             return False
-        key = answer.exact if written else answer.in_history
-        return bool(self._run("INSERT OR IGNORE INTO supervised VALUES (?)", (key,)).rowcount)
+        return self._is_new("supervised", answer.exact if written else answer.in_history)
 
-    def _fates(self, task: Task, plan: _Plan, converted: Converted) -> Iterator[Fate]:
-        """The fates of a converted row and of the rows that were merged into it.
+    def _text_results(
+        self, task: Task, scan: Scan, converted: Converted, altered: bool
+    ) -> Iterator[RowResult]:
+        """Yield the results of a converted row and of the rows that joined it.
 
         The one with the samples comes last, since the caller may stop as soon as it has enough.
         """
         fault, samples = converted.fault, converted.samples
-        held = converted.sound if fault else len(plan.trace.answers)
-        own = Fate(task.row, rejection=fault, losses=[] if fault else plan.trace.losses)
+        held = converted.answers_before_fault if fault else len(scan.answers)
+        own = RowResult(task.row.file, task.row.number, rejection=fault, losses=[] if fault else scan.losses)
         if fault and not samples:
             yield own
         for number in task.joined:
             query = "SELECT place FROM joined WHERE exact = ? ORDER BY number"
-            for (place,) in self._run(query, (plan.trace.answers[number].exact,)):
+            for (place,) in self._run(query, scan.answers[number].exact):
                 file, line, losses = pickle.loads(place)
-                fate = Fate(Row(file, line, {}), losses=losses)
                 if number >= held:
-                    yield Fate(fate.row, rejection=fault)
+                    yield RowResult(file, line, rejection=fault)
                 elif number < held - 1:
-                    yield replace(fate, merged=True, saved_tokens=converted.tokens.get(number, 0))
-                elif own.rejection:  # the samples are this row's
+                    saved = converted.tokens_alone.get(number, 0)
+                    yield RowResult(file, line, losses=losses, merged=True, saved_tokens=saved)
+                elif own.rejection:  # the samples end before the fault, so they are this row's
                     yield own
-                    own = fate
+                    own = RowResult(file, line, losses=losses)
                 else:
-                    yield replace(fate, duplicates=len(samples) or 1)
+                    yield RowResult(file, line, losses=losses, duplicates=len(samples) or 1)
         if samples:
-            side, losses = self._side(plan.trace.session, samples[0].prompt), {*converted.losses, *own.losses}
-            yield replace(
-                own,
-                samples=samples,
-                side=side,
-                losses=sorted(losses),
-                fits=converted.fits,
-                altered=plan.altered,
-            )
+            yield self._with_samples(replace(own, altered=altered), converted, scan.session)
         elif not fault:
             yield replace(own, duplicates=1)
 
-    def _side(self, links: list[int], prompt: str) -> str:
-        """The digest that decides whether a session is held out: that of its first sample's prompt.
+    def _add_ids(self, row: Row, request: ServedRequest) -> None:
+        number = self._new_number()
+        tokens = request.tokens.tobytes()
+        sequence = self._join_sequence(tokens)
+        if sequence is None:
+            self._run("INSERT INTO sequences VALUES (?, ?)", number, tokens)
+            self.size += 1
+        is_new = self._is_new("seen_requests", xxhash.xxh3_128_digest(tokens, seed=request.start))
+        entry = (row.file, row.number, replace(request, tokens=array("I")) if is_new else None)
+        self._run("INSERT INTO requests VALUES (?, ?, ?)", sequence or number, number, pickle.dumps(entry))
 
-        Its other samples may differ in tools or system text, and must not land on the other side.
+    def _join_sequence(self, tokens: bytes) -> int | None:
+        """Return the sequence that holds these tokens, after lengthening it if they continue it."""
+        sequence, following = self._one(_NEXT, tokens) or (None, b"")
+        if sequence and following.startswith(tokens):
+            return sequence
+        sequence, previous = self._one(_PREVIOUS, tokens) or (None, b"")
+        if sequence and tokens.startswith(previous):
+            self._run("UPDATE sequences SET tokens = ? WHERE number = ?", tokens, sequence)
+            return sequence
+        return None
+
+    def _drain_ids(self) -> _Numbered:
+        for number, tokens in self._run("SELECT number, tokens FROM sequences ORDER BY number"):
+            yield from ((number, result) for result in self._id_results(number, array("I", tokens).tolist()))
+
+    def _id_results(self, sequence: int, ids: list[int]) -> Iterator[RowResult]:
+        """Yield the results of a sequence's requests. The longest gets the sample, and so comes last."""
+        entries = []
+        for (entry,) in self._run("SELECT entry FROM requests WHERE sequence = ? ORDER BY number", sequence):
+            file, line, request = pickle.loads(entry)
+            if request is None:
+                yield RowResult(file, line, duplicates=1)
+            else:
+                entries.append((RowResult(file, line), request))
+        if not entries:
+            return
+        entries.sort(key=lambda entry: entry[1].stop)
+        try:
+            converted = self._converter.convert_served(ids, [request for _, request in entries])
+        except BadRow as error:
+            yield from (replace(result, rejection=error) for result, _ in entries)
+            return
+        for result, request in entries[:-1]:
+            yield replace(result, merged=True, saved_tokens=min(request.stop, len(ids)))
+        session = [digest for _, request in entries for digest in request.session]
+        yield self._with_samples(entries[-1][0], converted, session)
+
+    def _with_samples(self, result: RowResult, converted: Converted, session: list[int]) -> RowResult:
+        """Return the result with its samples. Their split key is the prompt of the session's first sample.
+
+        The session's other samples may differ in tools or system text, and must not land on the other side.
         """
-        known = (self._one("SELECT prompt FROM sides WHERE key = ?", link) for link in links)
-        (side,) = next(filter(None, known), [prompt])
-        self._database.executemany(
-            "INSERT OR IGNORE INTO sides VALUES (?, ?)", ((link, side) for link in links)
+        known = (self._one("SELECT prompt FROM split_keys WHERE session = ?", digest) for digest in session)
+        (key,) = next(filter(None, known), [converted.samples[0].prompt])
+        for digest in session:
+            self._run("INSERT OR IGNORE INTO split_keys VALUES (?, ?)", digest, key)
+        losses = sorted({*converted.losses, *result.losses})
+        fitting = converted.fitting_length
+        return replace(
+            result, samples=converted.samples, split_key=key, losses=losses, fitting_length=fitting
         )
-        return str(side)
 
-    def _one(self, query: str, *keys: int) -> Any:
-        return self._run(query, keys).fetchone()
+    def _new_number(self) -> int:
+        self._last_number += 1
+        return self._last_number
+
+    def _is_new(self, table: str, key: int | bytes) -> bool:
+        """Add a key to a table of keys. Returns whether it was not there yet."""
+        return bool(self._run(f"INSERT OR IGNORE INTO {table} VALUES (?)", key).rowcount)
+
+    def _run(self, query: str, *values: object) -> sqlite3.Cursor:
+        return self._database.execute(query, values)
+
+    def _one(self, query: str, *values: object) -> Any:
+        return self._database.execute(query, values).fetchone()

@@ -1,15 +1,21 @@
 """What became of each row, counted, and put into words."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
-from eagle3pipe.data.rows import TOO_LARGE, BadRow, Row
-from eagle3pipe.store.samples import Packed
+from eagle3pipe.data.rows import TOO_LARGE, BadRow
+from eagle3pipe.store.samples import Packed, SampleSet
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.units import counted
 
-_MOST_KINDS = 20  # kinds of loss that are listed; each unread field is one, and there may be any number
+log = logging.getLogger(__name__)
+
+_MAX_KINDS = 20  # kinds of loss that are listed; each unread field is one, and there may be any number
 _OTHER_FIELDS = "other fields, which are not read"
 # Reading ends once this many rows are rejected and they are this share of all; after a fifth as many, if no
 # row was usable.
@@ -18,22 +24,23 @@ _ROWS_IN_A_LARGE_ONE = 1000  # a row that is too large takes as long to read as 
 
 
 @dataclass(frozen=True)
-class Fate:
+class RowResult:
     """What became of one row."""
 
-    row: Row
+    file: str
+    line: int
     samples: Sequence[Packed] = ()
-    side: str = ""  # the digest that decides whether they are held out
+    split_key: str = ""  # the digest that decides whether they are held out
     rejection: BadRow | None = None
     losses: Sequence[str] = ()  # what of it is in no sample
-    fits: int = 0  # a data.max_length that would cut nothing off, if this one did
+    fitting_length: int = 0  # a data.max_length that would cut nothing off, if this one did
     duplicates: int = 0  # samples that it would repeat
     merged: bool = False  # a later request of its session holds it
     saved_tokens: int = 0  # that it would have taken by itself
     altered: bool = False  # its client changed the history, which therefore could not be merged
 
 
-class Patience:
+class RejectionLimit:
     """Decides when to give up reading. A small archive may hold more bad rows than there is time for."""
 
     def __init__(self, max_rejected: float) -> None:
@@ -47,10 +54,9 @@ class Patience:
             self._waste += _ROWS_IN_A_LARGE_ONE if rejection.reason == TOO_LARGE else 1
 
     @property
-    def is_lost(self) -> bool:
-        return self.found_nothing or (
-            self._waste >= _HOPELESS_ROWS and self._rejected > self._share * self.rows
-        )
+    def is_reached(self) -> bool:
+        are_most_rejected = self._waste >= _HOPELESS_ROWS and self._rejected > self._share * self.rows
+        return are_most_rejected or self.found_nothing
 
     @property
     def found_nothing(self) -> bool:
@@ -58,39 +64,44 @@ class Patience:
 
 
 class Tally:
+    """Counts the results of rows."""
+
     def __init__(self, max_rejected: float) -> None:
-        self.patience = Patience(max_rejected)
+        self.limit = RejectionLimit(max_rejected)
         self.rejected: Counter[str] = Counter()
         self.losses: Counter[str] = Counter()  # rows, by what they lose
         self.first: dict[str, str] = {}  # where each reason or loss was first met, with a reason's detail
         self.fitting: Counter[int] = Counter()  # rows that lack room, by the data.max_length that has it
         self.duplicates = self.merged = self.saved_tokens = self.altered = 0
 
-    def add(self, fate: Fate) -> None:
-        place, error = f"{fate.row.file}:{fate.row.number}", fate.rejection
-        self.patience.count(error)
-        if error:
-            self.rejected[error.reason] += 1
-            self.first.setdefault(error.reason, f"{place}: {error.detail}")
-        room = len(self.losses) < _MOST_KINDS
-        for loss in {
-            each if room or each in self.losses or "`" not in each else _OTHER_FIELDS for each in fate.losses
-        }:
+    def add(self, result: RowResult) -> None:
+        place = f"{result.file}:{result.line}"
+        rejection = result.rejection
+        self.limit.count(rejection)
+        if rejection:
+            self.rejected[rejection.reason] += 1
+            self.first.setdefault(rejection.reason, f"{place}: {rejection.detail}")
+        for loss in set(map(self._kind_of, result.losses)):
             self.losses[loss] += 1
             self.first.setdefault(loss, place)
-        if fits := error.fits if error else fate.fits:
-            self.fitting[fits] += 1
-        self.duplicates += fate.duplicates
-        self.merged += fate.merged
-        if fate.altered:
+        if length := (rejection or result).fitting_length:
+            self.fitting[length] += 1
+        if result.merged:
+            self.merged += 1
+        if result.altered:
             self.altered += 1
             self.first.setdefault("altered", place)
-        self.saved_tokens += fate.saved_tokens
+        self.duplicates += result.duplicates
+        self.saved_tokens += result.saved_tokens
+
+    def _kind_of(self, loss: str) -> str:
+        is_new_field = "`" in loss and loss not in self.losses
+        return _OTHER_FIELDS if is_new_field and len(self.losses) >= _MAX_KINDS else loss
 
     def summary(self, counts: Mapping[str, int]) -> dict[str, Any]:
-        """The summary of a SampleSet. `counts` are those of the samples that were stored."""
+        """Return the summary of a SampleSet. `counts` are those of the samples that were stored."""
         return {
-            "rows": self.patience.rows,
+            "rows": self.limit.rows,
             **counts,
             "duplicates": counts["duplicates"] + self.duplicates,
             "merged": self.merged,
@@ -101,13 +112,62 @@ class Tally:
             "fitting": sorted(self.fitting.items()),
         }
 
+    def refusal(self, name: str, listing: Path) -> Refusal:
+        """Return the error for data that gave no sample, or reached the limit of rejections."""
+        rows = self.limit.rows
+        if not rows:
+            return Refusal(f"{name} holds no rows.", "Check that it is the file you meant.")
+        fix = rejection_fix(self.rejected, sorted(self.fitting.items()), any_sample=False)
+        if self.limit.is_reached and not self.limit.found_nothing:
+            rejected = self.rejected.total()
+            found = f"{rejected} of the first {rows} rows of {name} were rejected, so no more were read"
+            fix += " With data.max_rejected=1 the reading goes on."
+        else:
+            which = "its only row was" if rows == 1 else f"all {rows} rows read were"
+            found = f"{name} gave no sample: {which} rejected, so raising data.max_rejected cannot help"
+        return Refusal(
+            f"{found}:{list_reasons(self.rejected, self.first)}\nAll are listed in {listing}.", fix
+        )
+
+
+def describe(samples: SampleSet) -> str:
+    summary = samples.summary
+    merged, general = summary.get("merged", 0), summary.get("general", 0)
+    sessions = "request merged into its session" if merged == 1 else "requests merged into their sessions"
+    counts = {
+        "held out": summary["held_out"],
+        f"earlier {sessions} (saving {counted(summary.get('saved_tokens', 0), 'token')})": merged,
+        "general prompt added" if general == 1 else "general prompts added": general,
+        "truncated": summary["truncated"],
+        "duplicate removed" if summary["duplicates"] == 1 else "duplicates removed": summary["duplicates"],
+        **{f"rejected ({reason})": count for reason, count in summary["rejected"].items()},
+        **{f"used without {loss}": count for loss, count in summary.get("losses", {}).items()},
+    }
+    details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+    return f"{counted(len(samples), 'sample')} from {counted(summary['rows'], 'row')}{details}"
+
+
+def warn_of_losses(samples: SampleSet, name: str) -> None:
+    first = samples.first_rejections
+    if losses := samples.summary["losses"]:
+        log.warning(f"Rows of {name} have text that is in no sample:{list_reasons(losses, first)}")
+    if altered := samples.summary["altered"]:
+        log.warning(
+            f"Requests of {name} that could not be merged with the ones before: {altered}, first at "
+            f"{first['altered']}. Their history differs from what was asked and answered, as when a client "
+            "drops reasoning or an answer was cut off. Each is a sample with its whole history, which takes "
+            "more tokens but loses nothing."
+        )
+    if advice := length_advice(samples.summary["fitting"]):
+        log.warning(f"Rows of {name} are cut or rejected for their length. {advice}")
+
 
 def list_reasons(counts: Mapping[str, int], first: Mapping[str, str]) -> str:
     return "".join(f"\n  {count} x {reason}, first at {first[reason]}" for reason, count in counts.items())
 
 
 def length_advice(fitting: Sequence[Sequence[int]]) -> str:
-    """Which data.max_length to set. Empty if no row is too long.
+    """Return which data.max_length to set, or "" if no row is too long.
 
     `fitting` has pairs of a data.max_length and the number of rows that need it, in rising order.
     """
@@ -122,9 +182,10 @@ def length_advice(fitting: Sequence[Sequence[int]]) -> str:
 
 
 def rejection_fix(rejected: Mapping[str, int], fitting: Sequence[Sequence[int]], any_sample: bool) -> str:
-    """What to do about rejected rows. Those that are only too long need no correcting."""
+    """Return what to do about rejected rows. Those that are only too long need no correcting."""
     advice = length_advice(fitting)
+    go_on = "raise data.max_rejected to go on without them"
     if advice and rejected.keys() <= {"prompt too long", "answer truncated away"}:
-        return advice + " Or raise data.max_rejected to go on without them." * any_sample
-    correct = "Correct the other rows" if advice else "Correct the rows"
-    return f"{advice} {correct}{', or raise data.max_rejected to go on without them' * any_sample}.".lstrip()
+        return f"{advice} Or {go_on}." if any_sample else advice
+    correct = f"{advice} Correct the other rows" if advice else "Correct the rows"
+    return f"{correct}, or {go_on}." if any_sample else f"{correct}."

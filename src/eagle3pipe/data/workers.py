@@ -38,9 +38,10 @@ class Workers:
     def map(
         self, method: Callable[[Converter, Task], Result], tasks: Iterator[Task]
     ) -> Iterator[tuple[Task, Result]]:
-        """Each task with its result, in input order."""
+        """Yield each task with its result, in input order."""
         while self._count == 1 or self._done_here < ROWS_BEFORE_POOL:
-            if (task := next(tasks, None)) is None:
+            task = next(tasks, None)
+            if task is None:
                 return
             self._done_here += 1
             yield task, method(self._converter, task)
@@ -71,6 +72,7 @@ class Workers:
 
 
 def _next_batch(tasks: Iterator[Task]) -> tuple[list[Task], Exception | None]:
+    """Return the next tasks, and the error if the reading broke off after them."""
     batch: list[Task] = []
     size = 0
     try:

@@ -1,15 +1,17 @@
-"""Which column of a row holds which part of a conversation, and its values as the types that are needed."""
+"""Which column of a row holds which part of a conversation, in which type, and which are left unread."""
 
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from eagle3pipe.data.rows import BadRow, parse_json, quoted
 from eagle3pipe.settings.data import RowPart
+from eagle3pipe.system.redaction import printable
 
 USUAL_NAMES: dict[RowPart, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
@@ -24,11 +26,18 @@ USUAL_NAMES: dict[RowPart, tuple[str, ...]] = {
     "tools": ("tools", "functions"),
 }
 ROLE_KEYS = ("role", "from", "speaker")  # of a message
-KNOWN_NAMES = {name for names in USUAL_NAMES.values() for name in names} | {
-    "input_ids",
-    "loss_mask",
-    "request",
-}
+KNOWN_NAMES = {"input_ids", "loss_mask", "request"}.union(*USUAL_NAMES.values())
+
+# Fields that describe a request or a row, and were never shown to the model.
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(id|ids|type|signature|reason|effort|time|timestamp|at|date|version|tier|fingerprint|model)"
+    r"|role|from|speaker|object|status|created|ts|method|url|endpoint|headers|user|source|category|uuid"
+    r"|(usage_)?metadata|usage|logprobs|(matched_)?stop(_sequences?)?|tool_choice|cache_control|error"
+    r"|incomplete_details"
+    r"|(generation|function_calling)_config|safety_(settings|ratings)|response_format|include|truncation|prompt_cache_key"
+)
+_MAX_UNREAD = 20  # fields reported for a row; each takes a search through all its text
+_TAG = re.compile(r"</?(?:think|tool_call|tool_response)>")
 
 
 @lru_cache(maxsize=1024)
@@ -38,7 +47,7 @@ def plain_name(name: str) -> str:
 
 
 def is_blank(value: object) -> bool:
-    """Null in any of its spellings; pandas writes NaN."""
+    """Whether it is null in any spelling; pandas writes NaN."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))
@@ -56,7 +65,7 @@ def by_plain_name(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    """The value of the first of `keys` that is not blank, or else of the first that is present."""
+    """Return the value of the first of `keys` that is not blank, or else of the first that is present."""
     present = [fields[key] for key in keys if key in fields]
     if len(present) < 2:
         return present[0] if present else None
@@ -74,7 +83,7 @@ def as_text(value: object, what: str) -> str:
 
 
 def as_list(value: object, what: str) -> list[Any]:
-    """The value as a list. Tables often hold a list, or each of its entries, as JSON text."""
+    """Return the value as a list. Tables often hold a list, or each of its entries, as JSON text."""
     value = parse_json(value, what) if isinstance(value, str) else value
     entries = value if isinstance(value, list) else [value]
     return [
@@ -90,7 +99,7 @@ def as_fields(value: object, what: str) -> dict[str, Any]:
     return by_plain_name(value)
 
 
-def opened(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
     """Parse an object or a list that is given as JSON text. Anything else is returned as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         with suppress(BadRow):
@@ -98,13 +107,15 @@ def opened(value: Any) -> Any:
     return value
 
 
-def along(fields: dict[str, Any], path: str) -> list[Any]:
-    """The values at each step of a path such as `response.choices.0.message`. Empty if it is not there."""
+def values_along(fields: dict[str, Any], path: str) -> list[Any]:
+    """Return the value at each step of a path such as `response.choices.0.message`, if it is there."""
     values: list[Any] = [fields]
     for step in filter(None, re.split(r"[.\[\]]", path)):
-        holder = opened(values[-1])
-        if isinstance(holder, dict) and step in (holder := by_plain_name(holder)):
-            values[-1:] = holder, holder[step]
+        holder = parse_if_json(values[-1])
+        if isinstance(holder, dict):
+            holder = values[-1] = by_plain_name(holder)
+        if isinstance(holder, dict) and step in holder:
+            values.append(holder[step])
         elif isinstance(holder, list) and step.isdecimal() and int(step) < len(holder):
             values.append(holder[int(step)])
         else:
@@ -112,21 +123,21 @@ def along(fields: dict[str, Any], path: str) -> list[Any]:
     return values
 
 
+@dataclass(frozen=True)
 class Columns:
-    """The fields of one row, asked for by part."""
+    """The fields of one row, asked for by part. All names are plain ones."""
 
-    def __init__(self, fields: Mapping[str, Any], named: Mapping[RowPart, str]) -> None:
-        self.fields = by_plain_name(fields)
-        self.named = {part: plain_name(name) for part, name in named.items()}
+    fields: dict[str, Any]
+    named: Mapping[RowPart, str]  # by data.columns
 
     def names(self, part: RowPart) -> list[str]:
-        """The row's columns for this part, blank ones included."""
+        """Return the row's columns for this part, blank ones included."""
         if part in self.named:
             return [self.named[part]] if self.named[part] in self.fields else []
         return [name for name in USUAL_NAMES[part] if name in self.fields and name not in self.named.values()]
 
     def get(self, part: RowPart) -> Any:
-        """The value for this part. None if there is no such column or it is blank."""
+        """Return the value for this part, or None if there is no such column or it is blank."""
         filled = [name for name in self.names(part) if not is_blank(self.fields[name])]
         if any(self.fields[name] != self.fields[filled[0]] for name in filled[1:]):
             raise BadRow(
@@ -135,3 +146,53 @@ class Columns:
                 f"choose one, as in +data.columns.{part}={filled[0]}",
             )
         return self.fields[filled[0]] if filled else None
+
+
+def unread_fields(row: dict[str, Any], read: list[object]) -> list[str]:
+    """Return the paths of the row's fields whose text is nowhere in what was `read`, whatever the layout."""
+    known = set(_texts(read))
+    all_text = "\n".join(known)
+    found: list[str] = []
+
+    def visit(value: Any, path: tuple[str, ...]) -> None:
+        if isinstance(value, dict):
+            for key, entry in value.items():
+                if not (isinstance(entry, str) and entry in known) and not _is_bookkeeping(key):
+                    visit(entry, (*path, key))
+        elif isinstance(value, list):
+            for entry in value:
+                visit(entry, path)
+        elif isinstance(value, str) and value not in known:
+            inner = parse_if_json(value)
+            if inner is not value:
+                return visit(inner, path)
+            name = printable(".".join(path))[:80]
+            if name in found or len(found) == _MAX_UNREAD:
+                return
+            text = value.strip()
+            if text in all_text or json.dumps(text, ensure_ascii=False)[1:-1] in all_text:
+                return
+            if _TAG.search(text):
+                return visit(_TAG.split(text), path)
+            found.append(name)
+
+    visit(row, ())
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _is_bookkeeping(key: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(plain_name(key)))
+
+
+def _texts(level: list[Any]) -> Iterator[str]:
+    while level:
+        deeper: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                yield value
+            elif isinstance(value, dict):
+                deeper += value.values()
+            elif isinstance(value, list):
+                deeper += value
+        level = deeper

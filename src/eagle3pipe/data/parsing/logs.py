@@ -1,7 +1,8 @@
 """The request and the response in a row of a log, however they are wrapped.
 
 Loggers differ in their envelopes far more than the APIs do in what is inside. So both are searched for by
-their own keys, in a row's objects and in objects that it holds as JSON text.
+their own keys, in a row's objects and in objects that it holds as JSON text. `_find_request` and `_response`
+know those keys, and `replies.py` knows where a reply has its token ids.
 """
 
 import re
@@ -10,17 +11,19 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from eagle3pipe.data.columns import (
+from eagle3pipe.data.parsing.columns import (
     ROLE_KEYS,
     USUAL_NAMES,
-    along,
+    Columns,
     by_plain_name,
     first_of,
     is_blank,
-    opened,
+    parse_if_json,
     plain_name,
+    values_along,
 )
-from eagle3pipe.replies import SESSION_FIELDS
+from eagle3pipe.data.rows import BadRow
+from eagle3pipe.replies import SESSION_FIELDS, SGLANG_PROMPT, ServedAnswer, served_answers
 from eagle3pipe.settings.data import RowPart
 
 Fields = dict[str, Any]
@@ -46,6 +49,9 @@ _SWITCHES = {  # of thinking: where each API has it, and the values that turn it
     "thinking_config.thinking_budget": (0,),
 }
 _AMONG_OPTIONS = {"tools", "system_instruction", *(path.partition(".")[0] for path in _SWITCHES)}
+_LISTS_OF_REPLY = ("choices", "prompt_token_ids", "token_ids")
+# At SGLang's log level 2, this mark stands between the first and the last 1,024 items of a long value.
+_CUT_MARK, _CUT_AT = "...", 1024
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Exchange:
-    fields: Fields  # the row's columns, with those of its request among them
+    columns: Columns  # the row's, with those of its request among them
     response: Response | None
     cut: bool  # the answer ended at a limit
     logged: bool  # the row is a request that was really served
@@ -77,27 +83,86 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
     """
     top = by_plain_name(row)
     names = {part: plain_name(name) for part, name in named.items()}
-    ways = {part: [top, top[name]] if name in top else along(top, name) for part, name in names.items()}
-    given = {names[part]: way[-1] for part, way in ways.items() if way}
-    if way := ways.get("messages") or ways.get("prompt"):
-        inner = _find_request({"": way[-1]}) if ways.get("messages") else None
-        request = inner or (way[-2] if isinstance(way[-2], dict) and way[-2] is not top else None)
+    paths = {
+        part: [top, top[name]] if name in top else values_along(top, name) for part, name in names.items()
+    }
+    given = {names[part]: steps[-1] for part, steps in paths.items() if steps}
+    if steps := paths.get("messages") or paths.get("prompt"):
+        inner = _find_request({"": steps[-1]}) if paths.get("messages") else None
+        holder = steps[-2] if isinstance(steps[-2], dict) and steps[-2] is not top else None
+        request = inner or holder
         if inner:
             given[names["messages"]] = first_of(inner, ("messages", "contents", "input"))
     else:
         request = _unnamed_request(top)
-    if "answer" in ways:
-        response = _find_response({"choices": ways["answer"][-1]}) if ways["answer"] else None
+    if "answer" in paths:
+        response = _find_response({"choices": paths["answer"][-1]}) if paths["answer"] else None
     else:
         response = _unnamed_response(top, beside_request=bool(request))
     logged = bool(request or response)
     if request:  # the envelope's own `input` or `user` is no prompt
         top = {name: value for name, value in top.items() if name not in _PROMPTS}
     fields = _in_usual_columns(top | (request or {}), logged) | given
-    holders = [top, *(each for each in ways.get("answer", []) if isinstance(each, dict))]
-    holders += _objects(top) if response else []
+    holders = [top, *(each for each in paths.get("answer", []) if isinstance(each, dict))]
+    if response:
+        holders += _objects(top)
     cut = any(map(is_cut, holders)) or bool(response and response.cut)
-    return Exchange(fields, response, cut, logged, not response and _failed(top, logged))
+    failed = not response and _failed(top, logged)
+    return Exchange(Columns(fields, names), response, cut, logged, failed)
+
+
+def logged_ids(exchange: Exchange) -> list[ServedAnswer]:
+    """Return the row's answers as token ids, if it has them."""
+    columns = exchange.columns
+    if exchange.response:
+        reply = exchange.response.whole
+    elif columns.named:  # the user has chosen the text
+        return []
+    else:
+        reply = {"text": first_of(columns.fields, USUAL_NAMES["answer"])} | columns.fields
+    in_cells = {
+        name: parse_if_json(reply[name]) for name in _LISTS_OF_REPLY if name in reply
+    }  # as in a table
+    try:
+        return served_answers(reply | in_cells)
+    except ValueError as error:
+        raise BadRow("bad tokens", f"{error}; log whole replies, as `eagle3pipe record` does") from None
+
+
+def sglang_reply(event: Fields) -> Fields | None:
+    """Return an event of SGLang's log as a reply. None if it was aborted, a health check or a warm-up."""
+    request, result = event.get("obj") or {}, event.get("out") or {}
+    facts = result.get("meta_info") or {}
+    reason = (facts.get("finish_reason") or {}).get("type")
+    is_health_check = str(event.get("rid")).startswith("HEALTH_CHECK")
+    if reason == "abort" or is_health_check or facts.get("completion_tokens") == 0:
+        return None
+    if (request.get("sampling_params") or {}).get("max_new_tokens") == 0:
+        return None
+    prompt = request.get("input_ids") or result.get("prompt_token_ids") or request.get("text")
+    answer = result.get("output_ids")
+    if not isinstance(prompt, list | str) or not isinstance(answer, list):
+        raise _cut_by_sglang("lacks the prompt or the answer's token ids")
+    if _is_abridged(prompt) or _is_abridged(answer) or len(answer) < (facts.get("completion_tokens") or 0):
+        raise _cut_by_sglang("has only a part of the prompt or the answer")
+    return {
+        SGLANG_PROMPT if isinstance(prompt, str) else "prompt_token_ids": prompt,
+        "token_ids": answer,
+        "text": result.get("text"),
+        "session_id": request.get("session_id"),
+    }
+
+
+def _is_abridged(value: list[Any] | str) -> bool:
+    return value[_CUT_AT:-_CUT_AT] in (_CUT_MARK, [_CUT_MARK])
+
+
+def _cut_by_sglang(finding: str) -> BadRow:
+    return BadRow(
+        "cut by SGLang",
+        f"SGLang's log {finding}; start SGLang with --log-requests-level 3 and without "
+        "--incremental-streaming-output, or put `eagle3pipe record` in front of it",
+    )
 
 
 def _has_plain_prompt(row: Fields) -> bool:
@@ -117,7 +182,8 @@ def _unnamed_response(row: Fields, beside_request: bool) -> Response | None:
 
     Without a request beside it, only columns named like one are searched: others may hold a judge's response.
     """
-    if (flat := _response(row)) or _has_text(row, USUAL_NAMES["answer"]):
+    flat = _response(row)
+    if flat or _has_text(row, USUAL_NAMES["answer"]):
         return flat
     names = [name for name in row if beside_request or _ABOUT_RESPONSE.search(name)]
     plain = _has_plain_prompt(row)
@@ -136,27 +202,30 @@ def _failed(row: Fields, logged: bool) -> bool:
 def thinking_of(fields: Fields) -> bool | None:
     """Whether the request turns thinking on or off. None leaves it to the model, as an effort does."""
     for path, off in _SWITCHES.items():
-        if path.partition(".")[0] in fields and (way := along(fields, path)):
-            if way[-1] in off:
+        if path.partition(".")[0] not in fields:
+            continue
+        for switch in values_along(fields, path)[-1:]:
+            if switch in off:
                 return False
-            if way[-1] is True or way[-1] == "enabled":
+            if switch is True or switch == "enabled":
                 return True
     return None
 
 
 def session_of(fields: Fields) -> str | None:
     for holder in filter(None, [fields, _as_object(fields.get("metadata"))]):
-        if isinstance(name := first_of(holder, SESSION_FIELDS), str | int) and not is_blank(name):
+        name = first_of(holder, SESSION_FIELDS)
+        if isinstance(name, str | int) and not is_blank(name):
             return str(name)
     return None
 
 
 def _in_usual_columns(fields: Fields, logged: bool) -> Fields:
     for options in filter(None, (_as_object(fields.get(name)) for name in _OPTIONS)):
-        fields |= {
-            name: options[name] for name in _AMONG_OPTIONS & options.keys() if is_blank(fields.get(name))
-        }
-    contents = opened(fields.get("contents"))
+        for name in _AMONG_OPTIONS & options.keys():
+            if is_blank(fields.get(name)):
+                fields[name] = options[name]
+    contents = parse_if_json(fields.get("contents"))
     if _has_parts(contents) and is_blank(fields.get("messages")):
         fields["messages"] = contents
     elif logged and isinstance(contents, str):
@@ -171,14 +240,14 @@ def _in_usual_columns(fields: Fields, logged: bool) -> Fields:
 
 
 def _as_object(value: object) -> Fields | None:
-    value = opened(value)
+    value = parse_if_json(value)
     return {plain_name(key): entry for key, entry in value.items()} if isinstance(value, dict) else None
 
 
 def _has_text(fields: Fields, names: tuple[str, ...]) -> bool:
     """Whether one of these columns holds content, and not just another envelope."""
     values = (fields[name] for name in names if name in fields and name != "user")
-    return any(not is_blank(value) and not _is_envelope(opened(value)) for value in values)
+    return any(not is_blank(value) and not _is_envelope(parse_if_json(value)) for value in values)
 
 
 def _is_envelope(value: object) -> bool:
@@ -192,24 +261,22 @@ def _has_parts(contents: object) -> bool:
 
 
 def _objects(fields: Fields) -> Iterator[Fields]:
-    """The objects nested in a row, the shallowest first."""
+    """Yield the objects nested in a row, the shallowest first."""
     level = [fields]
     for _ in range(_DEPTH):
-        level = [found for each in level for value in each.values() if (found := _as_object(value))]
+        level = list(filter(None, (_as_object(value) for each in level for value in each.values())))
         yield from level
 
 
 def _find_request(row: Fields) -> Fields | None:
-    """The nested object that is a request. An `input` counts only beside a `model` or in a `request`."""
+    """Return the nested request. An `input` counts only beside a `model` or in a `request`."""
     found = list(_objects(row))
-    listing = (
-        each
-        for each in found
-        if isinstance(opened(each.get("messages")), list) or _has_parts(each.get("contents"))
-    )
-    named = filter(None, (_as_object(row.get(name)) for name in ("request", "body")))
-    others = chain(named, (each for each in found if "model" in each))
-    return next(chain(listing, (each for each in others if _has_text(each, ("input", "contents")))), None)
+    for each in found:
+        if isinstance(parse_if_json(each.get("messages")), list) or _has_parts(each.get("contents")):
+            return each
+    candidates = [_as_object(row.get(name)) for name in ("request", "body")]
+    candidates += [each for each in found if "model" in each]
+    return next((each for each in candidates if each and _has_text(each, ("input", "contents"))), None)
 
 
 def _find_response(row: Fields) -> Response | None:
@@ -217,16 +284,18 @@ def _find_response(row: Fields) -> Response | None:
 
 
 def _response(fields: Fields) -> Response | None:
-    listed = opened(first_of(fields, ("choices", "candidates")))
+    """Return the response that these fields are, in any API's layout."""
+    listed = parse_if_json(first_of(fields, ("choices", "candidates")))
     choice = (_as_object(listed[0]) if isinstance(listed, list) and listed else None) or fields
-    output, message, content = opened(fields.get("output")), choice.get("message"), choice.get("content")
-    if isinstance(message, dict) and (choice is not fields or message.get("role") == "assistant"):
+    message, content = choice.get("message"), choice.get("content")
+    output = parse_if_json(fields.get("output"))
+    if isinstance(message, dict) and (choice is not fields or message.get("role") == "assistant"):  # chat
         entries = [message]
-    elif choice is not fields and ("finish_reason" in choice or _has_parts(content)):
+    elif choice is not fields and ("finish_reason" in choice or _has_parts(content)):  # completions, Gemini
         entries = [content if isinstance(content, dict) else {"content": choice.get("text")}]
-    elif isinstance(output, list) and output and all(map(_is_output_item, output)):
+    elif isinstance(output, list) and output and all(map(_is_output_item, output)):  # Responses
         entries = output
-    elif "content" in fields and ("stop_reason" in fields or fields.get("type") == "message"):
+    elif "content" in fields and ("stop_reason" in fields or fields.get("type") == "message"):  # Anthropic
         entries = [{"content": content}]
     else:
         return None

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from eagle3pipe.data.messages import CUT, Message
+from eagle3pipe.data.parsing.messages import CUT, Message
 from eagle3pipe.data.rows import BadRow, quoted
 
 # Some templates write today's date, which would give every sample a new id each day.
@@ -35,16 +35,12 @@ class Template:
         self._options: dict[str, Any] = {"strftime_now": _DATE.strftime}
         if thinking is not None:  # templates call the switch one or the other
             self._options |= {"thinking": thinking, "enable_thinking": thinking}
-        self.source = str(tokenizer.chat_template)
-        self.markers: dict[str, int] = {
-            str(token): number
-            for number, token in tokenizer.added_tokens_decoder.items()
-            if str(token).strip()
-        }
-        self.has_think_tags = "<think>" in self.source or "</think>" in self.source
+        added = tokenizer.added_tokens_decoder.items()
+        self.markers: dict[str, int] = {str(token): id for id, token in added if str(token).strip()}
+        self.has_think_tags = any(tag in str(tokenizer.chat_template) for tag in ("<think>", "</think>"))
         self._find_spellings()
-        self.first_prompt = self.render([_QUESTION], prompt=True)
-        self.cue = self.first_prompt.rpartition(_QUESTION["content"])[2]  # from the user's text to the answer
+        self._probe_prompt = self.render([_QUESTION], prompt=True)
+        self.answer_prefix = self._probe_prompt.rpartition(_QUESTION["content"])[2]  # from the user's text on
         self._find_end_of_turn()
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool) -> str:
@@ -53,14 +49,8 @@ class Template:
     def _apply(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
         """Every argument is given, because a model's own tokenizer class may have other defaults."""
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools or None,
-                    tokenize=False,
-                    add_generation_prompt=prompt,
-                    **self._options,
-                )
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **self._options
             )
         except Exception as error:  # a template may raise anything
             raise BadRow("template error", f"the chat template says {quoted(str(error))}") from error
@@ -75,10 +65,8 @@ class Template:
                 return False
             return text in rendered and "'type':" not in rendered  # else it has printed our Python objects
 
-        reasoned, calling = (
-            _ANSWER | {"reasoning_content": _REASONING},
-            _calling("probe", "call00000", {"a": _END}),
-        )
+        reasoned = _ANSWER | {"reasoning_content": _REASONING}
+        calling = _calling("probe", "call00000", {"a": _END})
         in_field = shows(_with_every_name_for_reasoning(reasoned), _REASONING)
         self._reasoning_as_part = not in_field and shows(_with_reasoning_as_part(reasoned), _REASONING)
         self._shows_reasoning = in_field or self._reasoning_as_part
@@ -89,15 +77,14 @@ class Template:
             message = _with_arguments_as_text(message)
         if not message.get("reasoning_content"):
             return message
-        return (_with_reasoning_as_part if self._reasoning_as_part else _with_every_name_for_reasoning)(
-            message
-        )
+        if self._reasoning_as_part:
+            return _with_reasoning_as_part(message)
+        return _with_every_name_for_reasoning(message)
 
     def _find_end_of_turn(self) -> None:
         """It is the first marker after an answer. In some templates that is the start of the next turn."""
-        _, found, self._closing = self.render([_QUESTION, _ANSWER], prompt=False).rpartition(
-            _ANSWER["content"]
-        )
+        history = self.render([_QUESTION, _ANSWER], prompt=False)
+        _, found, self._closing = history.rpartition(_ANSWER["content"])
         if not found:
             raise BadRow("template error", "the chat template leaves out the assistant's text")
         following = self.render([_QUESTION, _ANSWER, _QUESTION], prompt=False).rpartition(found)[2]
@@ -109,7 +96,7 @@ class Template:
         )
 
     def _first_marker(self, text: str) -> tuple[str, str] | None:
-        """The text up to and including its first marker, and that marker."""
+        """Return the text up to and including its first marker, and that marker."""
         places = [(text.index(marker), -len(marker), marker) for marker in self.markers if marker in text]
         if not places:
             return None
@@ -117,10 +104,9 @@ class Template:
         return text[:place] + marker, marker
 
     def _ending_of(self, answer: Message, tools: list[Any]) -> str:
-        """The text that ends this answer.
+        """Return the text that ends this answer.
 
-        In templates where the next turn's marker ends an answer, a tool call ends with the marker of its
-        result.
+        Where the next turn's marker ends an answer, a tool call ends with the marker of its result.
         """
         if "tool_calls" not in answer or self.end_of_turn in self._closing:
             return self._ending
@@ -131,7 +117,7 @@ class Template:
         return found[0] if found else self._ending
 
     @cached_property
-    def joint(self) -> str:
+    def separator(self) -> str:
         """What goes between text parts: a newline as in vLLM, unless the template joins parts itself."""
         parts = [{"type": "text", "text": text} for text in ("Probe one", "Probe two")]
         try:
@@ -160,11 +146,11 @@ class Template:
         return texts[0].count(name) > texts[1].count(name)
 
     @cached_property
-    def names_calls(self) -> bool:
+    def shows_calls(self) -> bool:
         return self._shows_call("probe_tool", "call00000")
 
     @cached_property
-    def names_calls_by_id(self) -> bool:
+    def shows_calls_by_id(self) -> bool:
         """Kimi's template writes only a call's id, where the model writes `functions.NAME:N`."""
         return self._shows_call("probe_tool", "functions.probe_tool:0")
 
@@ -172,7 +158,7 @@ class Template:
     def _empty_thought(self) -> str:
         """The empty reasoning block that some templates put into the generation prompt alone, or ""."""
         history = self.render([_QUESTION, _ANSWER], prompt=False).rpartition(_ANSWER["content"])[0]
-        extra = self.first_prompt.removeprefix(history) if self.first_prompt.startswith(history) else ""
+        extra = self._probe_prompt.removeprefix(history) if self._probe_prompt.startswith(history) else ""
         opening = next((marker for marker in self.markers if extra.lstrip().startswith(marker)), None)
         closed = opening and extra.strip().removeprefix(opening).endswith(tuple(self.markers))
         return extra if closed else ""
@@ -186,9 +172,8 @@ class Template:
     def reasoning_form(self) -> ReasoningForm | None:
         """None if an answer has no place for reasoning."""
         try:
-            plain, reasoned = (
-                self.answer(_ANSWER | {"reasoning_content": each}, []) for each in ("", _REASONING)
-            )
+            plain = self.answer(_ANSWER | {"reasoning_content": ""}, [])
+            reasoned = self.answer(_ANSWER | {"reasoning_content": _REASONING}, [])
         except BadRow:
             return None
         before, found, rest = reasoned.partition(_REASONING)
@@ -196,8 +181,7 @@ class Template:
         return ReasoningForm(before, rest.partition(text)[0], plain.partition(text)[0]) if found else None
 
     def answer(self, message: Message, tools: list[Any]) -> str:
-        """What the target would write after its generation prompt: up to and with its end-of-turn token, or
-        as far as it got.
+        """Return what the target would write after its generation prompt, with the end of turn unless cut.
 
         The answer is rendered after a probe question, so no text of the user can pass for a part of it.
         """
@@ -211,25 +195,27 @@ class Template:
 
     def _whole_answer(self, message: Message, tools: list[Any]) -> str:
         tools = tools if "tool_calls" in message else []
-        prompt = self.render([_QUESTION], tools, prompt=True) if tools else self.first_prompt
+        prompt = self.render([_QUESTION], tools, prompt=True) if tools else self._probe_prompt
         tail = _THINK_AT_END.search(prompt, max(len(prompt) - 64, 0))
         assert tail is not None
-        opened, closed = bool(tail[1] and not tail[2]), bool(tail[2])
+        is_closed = bool(tail[2])
+        is_open = bool(tail[1]) and not is_closed
         plain = {key: value for key, value in message.items() if key != "reasoning_content"}
         whole = self.render([_QUESTION, plain], tools, prompt=False)
-        reasoning = "" if closed or self._thinking is False else message.get("reasoning_content", "")
+        reasoning = "" if is_closed or self._thinking is False else message.get("reasoning_content", "")
         if reasoning:
             reasoned = self.render([_QUESTION, message], tools, prompt=False)
             if reasoned != whole and reasoned.startswith(prompt):
-                whole, reasoning = reasoned, ""
+                whole = reasoned
+                reasoning = ""  # the template has written it
 
         if whole.startswith(prompt):
             text = whole[len(prompt) :]
         elif tail[0] and whole.startswith(prompt[: tail.start()]):  # only the generation prompt has the tag
             text = _EMPTY_THINK.sub("", whole[tail.start() :], count=1)
-            text = "</think>" + text if opened else text
-        elif self._empty_thought and whole.startswith(history := prompt.removesuffix(self._empty_thought)):
-            text = whole[len(history) :]
+            text = "</think>" + text if is_open else text
+        elif self._empty_thought and whole.startswith(prompt.removesuffix(self._empty_thought)):
+            text = whole.removeprefix(prompt.removesuffix(self._empty_thought))
         else:
             raise BadRow(
                 "template error",
@@ -237,7 +223,7 @@ class Template:
                 "write is unknown; use data.responses=generate",
             )
 
-        if reasoning and opened:  # the template dropped it, as Kimi's does
+        if reasoning and is_open:  # the template dropped it, as Kimi's does
             text = (reasoning if prompt.endswith(">") else reasoning.lstrip()) + text
         elif reasoning and self.has_think_tags:
             text = f"<think>{reasoning}</think>" + _EMPTY_THINK.sub("", text, count=1)
