@@ -2,14 +2,12 @@
 
 import json
 import shlex
-import time
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.redaction import hide
-from eagle3pipe.system.units import counted, show_bytes, show_duration
+from eagle3pipe.system.units import counted, show_bytes
 from flows.console import console, say, show_drafts, showing
 
 
@@ -24,7 +22,7 @@ def record(options: Namespace) -> int:
 def train(options: Namespace) -> int:
     from flows.config import sweep
 
-    flags = ["--multirun"] * options.multirun
+    flags = ["--multirun"] if options.multirun else []
     variants = sweep(options.overrides) if options.multirun else [options.overrides]
     return _start(options, ["train", *flags, *options.overrides], variants, [])
 
@@ -49,7 +47,8 @@ def _start(options: Namespace, arguments: list[str], variants: list[list[str]], 
         return 0
     if options.package:
         raise Refusal("--package chooses what --cfg prints.", "Add --cfg job, or leave it out.")
-    if len(every) > 1 and (redo := next(filter(None, (each.redo for each in every)), None)):
+    redo = next((settings.redo for settings in every if settings.redo), None)
+    if redo and len(every) > 1:
         raise Refusal(
             f"With redo={redo}, repeating a sweep would redo its finished runs instead of resuming.",
             "Redo one run at a time, without --multirun.",
@@ -68,7 +67,7 @@ def _own_presets(options: Namespace) -> list[str]:
 
 
 def drafts(options: Namespace) -> int:
-    from eagle3pipe.pipeline.ranking import Ranking
+    from eagle3pipe.report.ranking import Ranking
     from eagle3pipe.store.record import RunRecord
 
     ranking = Ranking(RunRecord.load(options.run_dir))
@@ -80,7 +79,7 @@ def drafts(options: Namespace) -> int:
 
 
 def export(options: Namespace) -> int:
-    from eagle3pipe.pipeline.handing_on import export_to_folder
+    from eagle3pipe.manage.export import export_to_folder
 
     for line in export_to_folder(options.run_dir, options.destination, options.draft, options.format):
         say(line)
@@ -88,7 +87,7 @@ def export(options: Namespace) -> int:
 
 
 def status(options: Namespace) -> int:
-    from eagle3pipe.pipeline.status import run_status
+    from eagle3pipe.manage.status import run_status
 
     found = run_status(options.run_dir)
     if options.json:
@@ -100,23 +99,21 @@ def status(options: Namespace) -> int:
         f"\n{found['samples']:,} samples and {found['tokens']:,} tokens extracted; "
         f"training step {found['step']:,}; model loads: {found['engine_loads']}"
     )
-    if (answers := found["answers"]) and found["stages"]["extract"] != "done":
+    answers = found["answers"]
+    if answers and found["stages"]["extract"] != "done":
         say(f"{answers['done']:,} of {answers['total']:,} samples answered before extraction")
     return 0
 
 
 def inspect(options: Namespace) -> int:
-    from eagle3pipe.pipeline.upkeep import answered_samples, chat_of
+    from eagle3pipe.manage.inspect import answered_samples, chat_of
     from eagle3pipe.store.record import RunRecord
 
     record = RunRecord.load(options.run_dir)
     if options.json:
+        keys = "id", "source", "row", "input_ids", "loss_mask"
         for sample in answered_samples(record):
-            print(
-                json.dumps(
-                    {key: getattr(sample, key) for key in ("id", "source", "row", "input_ids", "loss_mask")}
-                )
-            )
+            print(json.dumps({key: getattr(sample, key) for key in keys}))
         return 0
     from eagle3pipe.data.inspection import show_samples
     from eagle3pipe.data.tokenizer import forgo_torch
@@ -127,7 +124,7 @@ def inspect(options: Namespace) -> int:
 
 
 def verify(options: Namespace) -> int:
-    from eagle3pipe.pipeline.upkeep import verify_shards
+    from eagle3pipe.manage.verify import verify_shards
 
     with showing():
         count, damaged = verify_shards(options.run_dir)
@@ -141,31 +138,25 @@ def verify(options: Namespace) -> int:
 
 
 def clean(options: Namespace) -> int:
-    from eagle3pipe.pipeline.cleaning import Artifact, holdings, named, note_removal
-    from eagle3pipe.pipeline.evaluating import write_down_first_release
+    from eagle3pipe.manage.clean import Cleaning
     from eagle3pipe.store.record import RunRecord, hold
     from eagle3pipe.system.files import size_of
 
-    def show(title: str, listed: list[Artifact]) -> int:
-        sizes = [size_of(each.path) for each in listed]
+    def show(title: str, results: list[Path]) -> int:
         say(title, "bold")
-        for each, size in zip(listed, sizes, strict=True):
-            age = show_duration(max(time.time() - each.path.lstat().st_mtime, 0))
-            why = "; ".join(filter(None, ["in use" * each.in_use, each.kept]))
-            say(f"{show_bytes(size):>10}  {each.name}  {each.what}")
-            say(f"{'':12}{age} old; to make again: {each.cost}" + f"; {why}" * bool(why))
+        sizes = [size_of(result) for result in results]
+        for result, size in zip(results, sizes, strict=True):
+            what, notes = cleaning.describe(result)
+            say(f"{show_bytes(size):>10}  {what}\n{'':12}{notes}")
         return sum(sizes)
 
     RunRecord.load(options.run_dir)
     with hold(options.run_dir) as record:
-        found = holdings(record)
-        if options.names:
-            chosen = named(found, options.names, options.run_dir)
-        else:
-            chosen = [each for each in found if each.is_superseded]
-            if kept := [each for each in found if each.kept and not each.in_use]:
-                folder = shlex.quote(str(options.run_dir))
-                show(f"Kept. These go only when named, as in: eagle3pipe clean {folder} NAME", kept)
+        cleaning = Cleaning(record)
+        chosen = cleaning.named(options.names) if options.names else cleaning.superseded()
+        if cleaning.kept() and not options.names:
+            folder = shlex.quote(str(options.run_dir))
+            show(f"Kept. These go only when named, as in: eagle3pipe clean {folder} NAME", cleaning.kept())
         if not chosen:
             say("Nothing is superseded.")
             return 0
@@ -173,11 +164,7 @@ def clean(options: Namespace) -> int:
         if not (options.yes or _confirmed(f"Remove these {total}? [y/N] ")):
             say("Nothing was removed. Add --yes to remove them without being asked.")
             return 0
-        with suppress(OSError):  # the disk may be full
-            write_down_first_release(record)
-        for each in chosen:
-            each.remove()
-        note_removal(record, chosen)
+        cleaning.remove(chosen)
     say(f"Removed {total}.")
     return 0
 
@@ -191,7 +178,7 @@ def _confirmed(question: str) -> bool:
 
 
 def import_states(options: Namespace) -> int:
-    from eagle3pipe.pipeline.importing import import_hidden_states
+    from eagle3pipe.manage.import_states import import_hidden_states
     from flows.config import load_settings
     from flows.invocation import open_run
 
@@ -199,9 +186,9 @@ def import_states(options: Namespace) -> int:
     if not any(override.lstrip("+").startswith("data.max_samples=") for override in options.overrides):
         implied.append("data.max_samples=null")  # a preset's limit is meant for its own data
     settings = load_settings([*options.overrides, *implied], options.config_dir)
-    with open_run(settings) as (run, owner):
+    with open_run(settings) as (run, notifier):
         taken, left = import_hidden_states(run, options.states)
-        owner.result = f"Imported {taken:,} samples."
+        notifier.result = f"Imported {taken:,} samples."
     say(f"Imported {taken:,} samples; {left:,} others and the evaluation prompts are left for the engine.")
     arguments = [*map(hide, options.overrides), *implied, *_own_presets(options)]
     say(f"To train: eagle3pipe train {shlex.join(arguments)}")
@@ -244,7 +231,7 @@ def engine_stop(options: Namespace) -> int:
 
 def engine_command(options: Namespace) -> int:
     from eagle3pipe.engine.backends import replica_command
-    from eagle3pipe.pipeline.naming import with_drafts
+    from eagle3pipe.pipeline.named_drafts import with_drafts
     from eagle3pipe.target.resolve import resolve_target
     from flows.config import load_settings
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -16,13 +16,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from eagle3pipe.settings import Settings
+from eagle3pipe.settings.effects import FIELDS
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.redaction import hide_in
 from flows.defaults import Defaults
 from flows.presets import GROUPS, WHOLE_RUN, describe_presets, presets
 
@@ -78,18 +78,18 @@ def newer_defaults(overrides: list[str], config_dir: Path | None, settings: Sett
 
 def as_yaml(settings: Settings, package: str | None = None) -> str:
     """Without secrets. `package` is Hydra's word for a dotted part of the settings."""
-    content: Any = hide_in(settings.model_dump(mode="json"))
+    content: Any = settings.public()
     if package not in (None, "_global_"):
         for name in package.split("."):
             if not isinstance(content, dict) or name not in content:
-                raise Refusal(f"There is no setting or section {package}.{_suggest(package, list(_names()))}")
+                raise Refusal(f"There is no setting or section {package}.{_suggest(package, list(FIELDS))}")
             content = content[name]
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True).removesuffix("...\n")
     return f"# @package {package or '_global_'}\n{text}"
 
 
 def _flat(settings: Settings) -> dict[str, Any]:
-    return dict(_leaves(hide_in(settings.model_dump(mode="json")), ""))
+    return dict(_leaves(settings.public(), ""))
 
 
 def _leaves(content: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -109,7 +109,7 @@ def _choose(pairs: list[tuple[str, str]], config_dir: Path | None) -> dict[str, 
         name, known = names[group], presets(group, config_dir)
         if name not in known:
             fix = f"There are: {', '.join(known)}."
-            if f"{group}.path" in _names():
+            if f"{group}.path" in FIELDS:
                 fix += f" For a file, a folder or a hub id, write {group}.path={name}."
             if config_dir is None:
                 fix += " For a preset of your own, add --config-dir DIR."
@@ -170,8 +170,7 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
             sources = " and ".join(map(str, files.values()))
             problems.append(f"These settings come from the command and from {sources}.")
         raise Refusal("\n".join(problems)) from error
-    if "recipe" in chosen and "data.max_length" not in dict(pairs):
-        settings = settings.with_yielding_length()
+    settings = settings.chosen_with(chosen, [pair[0] for pair in pairs if not _names_a_preset(pair)])
     baseline = settings.evaluate.baseline
     optional = baseline == settings.model.public_draft and "evaluate.baseline" not in dict(pairs)
     draft = settings.draft.with_typed(
@@ -207,21 +206,6 @@ def _quoted(text: str) -> str:
     return "'" + text.replace("'", "\\'") + "'"
 
 
-def section_of(annotation: Any) -> type[BaseModel] | None:
-    """The section that a field holds, directly or in a list."""
-    for kind in (annotation, *get_args(annotation)):
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            return kind
-    return None
-
-
-def _names(section: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        if inner := section_of(field.annotation):
-            yield from _names(inner, f"{prefix}{name}.")
-
-
 def _suggest(wrong: str, right: Any) -> str:
     close = difflib.get_close_matches(wrong, right, n=1)
     return f" Did you mean {close[0]}?" if close else ""
@@ -233,7 +217,7 @@ def _explain(error: ErrorDetails) -> str:
         while isinstance(value, dict) and value:
             key, value = next(iter(value.items()))
             name += f".{key}"
-        leaf, names = name.rpartition(".")[2], list(_names())
+        leaf, names = name.rpartition(".")[2], list(FIELDS)
         elsewhere = [each for each in names if each.rpartition(".")[2] == leaf]
         hint = _suggest(name, elsewhere or names) or (f" Did you mean {elsewhere[0]}?" if elsewhere else "")
         return f"There is no setting {name}.{hint or ' --help lists the common ones, and --cfg job all.'}"
@@ -245,7 +229,7 @@ def _explain(error: ErrorDetails) -> str:
     if name.startswith("notify"):  # its value is a secret
         return f"{name}: {problem[0].lower()}{problem[1:]}. {_NOTIFY_FIX}"
     if error["type"] == "model_type":
-        inner = next((each for each in _names() if each.startswith(f"{name}.")), None)
+        inner = next((each for each in FIELDS if each.startswith(f"{name}.")), None)
         fix = f"Name one of them, such as {inner}." if inner else f"Write it like {{path:{value}}}."
         return f"{name}={value} is one value, but {name} holds several settings. {fix}"
     if error["type"] == "list_type":

@@ -17,8 +17,8 @@ from eagle3pipe.system.redaction import hide, printable
 from eagle3pipe.system.units import show_duration
 
 if TYPE_CHECKING:
-    from eagle3pipe.pipeline.ranking import Ranking
     from eagle3pipe.preflight.check import Check
+    from eagle3pipe.report.ranking import Ranking
 
 log = logging.getLogger(__name__)
 
@@ -167,14 +167,14 @@ def show_checks(checks: "list[Check]") -> None:
 
 
 def show_drafts(ranking: "Ranking") -> None:
-    from eagle3pipe.pipeline.report.verdict import caveats, describe_measurement, verdict
+    from eagle3pipe.report.verdict import caveats, describe_measurement, verdict
 
-    if ranking.contenders:
+    if ranking.drafts:
         say(f"{'name':<18}{'length':<8}{'95% interval':<15}what differs", "bold")
-    for each in ranking.contenders:
+    for each in ranking.drafts:
         length = interval = ""
         if each.score:
-            length = f"{each.score.length:.3f}"
+            length = f"{each.score.acceptance_length:.3f}"
             interval = "{:.2f} to {:.2f}".format(*each.score.figures["confidence_interval"])
         marks = ranking.marks(each)
         what = [each.origin.source or ranking.overrides(each), *(f"[{mark}]" for mark in marks)]
@@ -183,12 +183,6 @@ def show_drafts(ranking: "Ranking") -> None:
             "green" if "best" in marks else None,
         )
     if ranking.latest:
-        say(
-            " ".join(
-                [
-                    f"\nAcceptance lengths on {describe_measurement(ranking.latest.figures)}.",
-                    *caveats(ranking.ranked[0]),
-                ]
-            )
-        )
+        measurement = f"\nAcceptance lengths on {describe_measurement(ranking.latest.figures)}."
+        say(" ".join([measurement, *caveats(ranking.ranked[0])]))
     say(verdict(ranking))

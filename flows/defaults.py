@@ -14,14 +14,11 @@ import yaml
 from pydantic import BaseModel
 
 from eagle3pipe.settings import Settings
-from eagle3pipe.settings.inputs import NEUTRAL
-from eagle3pipe.store.record import KEEPS_DEFAULTS
-from eagle3pipe.system.files import read_if_whole, read_json, write_json
+from eagle3pipe.settings.effects import NEUTRAL
+from eagle3pipe.store.migrate import unrecorded_defaults
+from eagle3pipe.system.files import read_if_whole, write_json
 from eagle3pipe.system.redaction import hide
 from flows.presets import CONF
-
-# For folders from before they kept their own. Never write it anew.
-_FORMAT_1 = Path(__file__).with_name("defaults_of_format_1.json")
 
 
 @dataclass(frozen=True)
@@ -38,15 +35,12 @@ class Defaults:
     def of_folder(run_dir: Path) -> Defaults:
         """With this release's for whatever is newer than the folder, at its neutral value if it has one."""
         present = Defaults.of_this_release()
-        path, latest = run_dir / "defaults.json", run_dir / "settings.json"
         if not any(run_dir.glob("samples/*/summary.json")):  # not begun, so a preset may still be mended
             return present
-        if stored := read_if_whole(path):
-            kept = Defaults(**stored)
-        elif (last := read_if_whole(latest)) and KEEPS_DEFAULTS not in last:
-            kept = Defaults(**read_json(_FORMAT_1))
-        else:
+        stored = read_if_whole(run_dir / "defaults.json") or unrecorded_defaults(run_dir)
+        if stored is None:
             return present
+        kept = Defaults(**stored)
         settings = present.settings | NEUTRAL | kept.settings
         return Defaults({name: settings[name] for name in present.settings}, present.conf | kept.conf)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from eagle3pipe.engine.registry import in_use, list_engines
 from eagle3pipe.pipeline.explaining import explaining
-from eagle3pipe.pipeline.ranking import Ranking
-from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run
+from eagle3pipe.report.ranking import Ranking
+from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.record import RunRecord, hold
@@ -43,28 +43,28 @@ def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Ru
         hold(settings.run_dir) as record,
         logging_to_file(log_path(settings)),
         showing(),
-        notifying(settings) as owner,
+        notifying(settings) as notifier,
         explaining(settings),  # again, while the log can take a traceback
     ):
         log.info("Run folder: %s", settings.run_dir)
         keep_defaults(settings.run_dir)
         run = Run(settings, record, named)
-        run.on_stall = owner.stalled
+        run.on_stall = notifier.stalled
         for slip in run.slips:
             log.warning("%s", slip)
         try:
-            yield run, owner
+            yield run, notifier
         except Refusal as refusal:  # such as for a disk that the work left behind fills
             refusal.fix = "\n".join([refusal.fix, *run.slips])
             raise
 
 
-def conclude(run: Run, owner: Notifier, stage: StageName, error: BaseException | None) -> None:
+def conclude(run: Run, notifier: Notifier, stage: StageName, error: BaseException | None) -> None:
     """After the flow. Raises its error."""
-    owner.stage = stage
+    notifier.stage = stage
     if error is not None:
         raise error
-    owner.result = "\n".join(f"{label + ':':<20}{value}" for label, value in summary_lines(run))
+    notifier.result = "\n".join(f"{label + ':':<20}{value}" for label, value in summary_lines(run))
 
 
 def run_all(variants: list[tuple[Settings, list[str]]], named: list[str]) -> int:
@@ -117,9 +117,9 @@ def _run_one(
     stop_on_signals()
     stage: StageName | None = None
     try:
-        with open_run(settings, named) as (run, owner):
+        with open_run(settings, named) as (run, notifier):
             server = find_or_start()  # it starts while preflight works
-            owner.stage = "preflight"
+            notifier.stage = "preflight"
             if run.checks:
                 show_checks(run.checks)
             if any(check.status == "fail" for check in run.checks) and not server.answers():
@@ -131,8 +131,8 @@ def _run_one(
 
             outcome = run_as_flow(run, overrides, varied, server)
             stage = outcome.stage
-            conclude(run, owner, outcome.stage, outcome.error)
-            say(f"\n{owner.result}")
+            conclude(run, notifier, outcome.stage, outcome.error)
+            say(f"\n{notifier.result}")
             return 0, stage
     except KeyboardInterrupt as stopped:
         say("Stopped. Finished work is kept.", "bold", errors)

@@ -13,10 +13,9 @@ from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
 from eagle3pipe.pipeline.explaining import explained
-from eagle3pipe.pipeline.report.findings import Findings
-from eagle3pipe.pipeline.report.page import write_report
-from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.pipeline.run import Run
+from eagle3pipe.report.page import write_report
+from eagle3pipe.report.summary import Findings, summary_lines
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.system.errors import Explained, GpusTaken, StageFailure
 from eagle3pipe.system.interrupts import left_when
@@ -46,10 +45,9 @@ class Outcome:
 
 def run_as_flow(run: Run, overrides: list[str], varied: str, server: Server) -> Outcome:
     """`varied` is what sets this run apart in a sweep."""
-    outcome, named = Outcome(), run.artifacts.named
-    name = " ".join(
-        filter(None, [run.settings.model_name, varied, *["evaluate"] * bool(named), *map(hide, named[:1])])
-    )
+    outcome = Outcome()
+    named = run.artifacts.named
+    name = _title(run, hide(named[0]) if named else varied)
 
     @flow(name=FLOW_NAME, flow_run_name=run_name(name), persist_result=False)
     def train(overrides: list[str]) -> State:
@@ -83,10 +81,13 @@ def _scored_name(run: Run, varied: str) -> str:
     found = Findings(run)
     draft = found.measured
     what = draft.origin.source or varied or found.ranking.overrides(draft)
-    score = f"acceptance {draft.score.length:.3f}" if draft.score else ""
-    return " ".join(
-        filter(None, [run.settings.model_name, "evaluate" * (not run.artifacts.trains), what, score])
-    )
+    score = f"acceptance {draft.score.acceptance_length:.3f}" if draft.score else ""
+    return _title(run, what, score)
+
+
+def _title(run: Run, *details: str) -> str:
+    command = "" if run.artifacts.trains else "evaluate"
+    return " ".join(filter(None, [run.settings.model_name, command, *details]))
 
 
 def run_stages(run: Run, outcome: Outcome, varied: str = "") -> State:
@@ -135,7 +136,7 @@ def _needs_gpus(taken: GpusTaken) -> State:
 def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -> Callable[..., State]:
     settings = run.settings
     retries = Retries(settings.retries.get(name, 0), settings.retry_delay)
-    timeout = settings.timeouts.get(name) or None
+    timeout = None if name == "preflight" else settings.timeouts.get(name)  # preflight watches its own
 
     def failed(error: Explained) -> None:
         """Prefect counts all of a task's retries, so it is allowed one at a time."""
@@ -149,7 +150,7 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
         name=name,
         task_run_name=name,
         retries=0,
-        timeout_seconds=timeout,
+        timeout_seconds=timeout or None,
         cache_policy=NO_CACHE,
         persist_result=False,
     )

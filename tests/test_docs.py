@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from eagle3pipe.settings import Settings
+from eagle3pipe.settings.effects import section_of
 from flows.cli import build_parser
-from flows.config import load_settings, section_of
+from flows.config import load_settings
 from scripts.tools import guide, settings_page
 
 ROOT = Path(__file__).parents[1]

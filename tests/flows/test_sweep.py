@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.system.errors import Refusal
 from flows.config import sweep
 from tests import tiny

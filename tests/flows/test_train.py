@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.metrics import read_metrics

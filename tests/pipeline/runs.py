@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.naming import with_drafts
-from eagle3pipe.pipeline.report.summary import summary_lines
+from eagle3pipe.pipeline.named_drafts import with_drafts
 from eagle3pipe.pipeline.run import Run
+from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.record import hold
 from eagle3pipe.system import progress

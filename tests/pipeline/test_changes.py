@@ -1,23 +1,31 @@
 """A message about changed settings names what the user changed, and nothing that followed from it."""
 
-import pytest
-import yaml
+import re
+import shutil
 
-from eagle3pipe.pipeline.changes import SET_BY_RECIPE, changed_by_user
-from eagle3pipe.pipeline.reruns import SETTINGS, reasons_to_rerun, settings_to_note
+import pytest
+
 from eagle3pipe.pipeline.stages import STAGE_TYPES
-from flows.presets import CONF
 from tests import tiny
+from tests.training.runs import edit_json
 
 RECIPE = "+recipe=finetune"
 
 
-def reasons(job, stage, *overrides):
-    """Without the stage's work."""
-    with job.but(*overrides).opened() as run:
-        at = run.artifacts
-        now = STAGE_TYPES[stage](at).inputs() | {SETTINGS: settings_to_note(stage, at)}
-        return reasons_to_rerun(stage, run.entries[stage].inputs, now)
+@pytest.fixture
+def reasons(caplog, monkeypatch):
+    """What the log gives for running a stage again, without the stage's work."""
+
+    def logged(job, stage, *overrides):
+        record = (job.folder / "run.json").read_bytes()
+        monkeypatch.setattr(STAGE_TYPES[stage], "work", lambda _: pytest.skip("far enough"))
+        caplog.clear()
+        with job.but(*overrides).opened() as run, pytest.raises(pytest.skip.Exception):
+            run.run_stage(stage)
+        (job.folder / "run.json").write_bytes(record)
+        return re.search(f"{stage} runs again, since (.*)[.]", caplog.text)[1].split(" and ")
+
+    return logged
 
 
 @pytest.mark.parametrize(
@@ -30,15 +38,15 @@ def reasons(job, stage, *overrides):
         ("extract", "model.layer_ids=[1,4,5]", "model.layer_ids changed from null to [1,4,5]"),
     ],
 )
-def test_one_changed_setting_is_the_only_one_named(copy, stage, change, said):
+def test_one_changed_setting_is_the_only_one_named(copy, reasons, stage, change, said):
     assert reasons(copy, stage, change) == [said]
 
 
-def test_a_later_stage_names_the_earlier_result(copy):
-    assert reasons(copy, "train", "data.temperature=0.5") == ["the extracted training samples changed"]
+def test_a_later_stage_names_the_earlier_result(copy, reasons):
+    assert reasons(copy, "train", "data.temperature=0.5") == ["the extracted states changed"]
 
 
-def test_the_recipe_stands_for_all_that_it_sets_and_a_start_for_its_shape(copy):
+def test_the_recipe_stands_for_all_that_it_sets_and_a_start_for_its_shape(copy, reasons):
     start = (copy.folder / "draft").resolve()
     chosen, said = f"train.init_from={start}", f"train.init_from changed from null to {start}"
     assert reasons(copy, "train", chosen) == [said]
@@ -46,28 +54,25 @@ def test_the_recipe_stands_for_all_that_it_sets_and_a_start_for_its_shape(copy):
     job = copy.but(RECIPE, "data.general_share=0")
     assert reasons(job, "train", chosen) == [f"{RECIPE} was added", said]
     assert reasons(job, "train", f"model.public_draft={start}") == [f"{RECIPE} was added"]
-    assert reasons(job, "extract", chosen) == [f"{RECIPE} was added"]
 
 
-def test_a_start_that_the_recipe_filled_in_is_not_the_users_change():
-    def tuning(start):
-        names = "model.public_draft", "train.init_from", "evaluate.baseline"
-        return {"train.finetune": True} | dict.fromkeys(names, start)
-
-    measuring = {"train.finetune": True, "model.public_draft": "a/b", "evaluate.baseline": None}
-    assert changed_by_user(measuring, tuning("a/b"), ["evaluate.baseline"]) == {}
-    assert changed_by_user(tuning("a/b"), measuring, ["evaluate.baseline"]) == {}
-    assert changed_by_user(tuning("a/b"), tuning("c/d"), tuning("")) == {"model.public_draft": ("a/b", "c/d")}
-
-
-def test_the_list_of_what_the_recipe_sets_is_complete():
-    contents = [yaml.safe_load(path.read_text()) for path in (CONF / "recipe").rglob("finetune*/*.yaml")]
-    contents.append(yaml.safe_load((CONF / "recipe/finetune.yaml").read_text()))
-    sections = [(name, keys) for each in contents for name, keys in each.items() if name != "defaults"]
-    assert {f"{name}.{key}" for name, keys in sections for key in keys} == SET_BY_RECIPE
+def test_a_start_that_the_recipe_filled_in_is_not_the_users_change(copy, reasons, tmp_path):
+    first = (copy.folder / "draft").resolve()
+    second = shutil.copytree(first, tmp_path / "second")
+    edit_json(second / "config.json", lambda config: config.update(note="so that it is another draft"))
+    job = copy.but(RECIPE, "data.general_share=0", "train.max_steps=1")
+    job.run(f"model.public_draft={first}", "until=train")
+    assert reasons(job, "train", f"model.public_draft={second}") == [
+        f"model.public_draft changed from {first} to {second}"
+    ]
 
 
-def test_a_changed_file_is_named_by_its_path_and_an_entry_of_a_mix_by_its_field(job, tmp_path):
+def test_a_setting_that_an_edited_preset_changed_is_named(copy, reasons, tmp_path):
+    edit_json(copy.folder / "defaults.json", lambda kept: kept["settings"].update({"train.seed": 7}))
+    assert reasons(copy, "train") == ["train.seed changed from 0 to 7"]
+
+
+def test_a_changed_file_is_named_by_its_path_and_an_entry_of_a_mix_by_its_field(job, reasons, tmp_path):
     first, second = (tiny.save_conversations(tmp_path / f"{n}.jsonl", 30, seed=n) for n in (1, 2))
     job = job.but("data.path=null", f"data.mix=[{{path:'{first}'}},{{path:'{second}'}}]")
     job.run("until=prepare")
@@ -76,6 +81,6 @@ def test_a_changed_file_is_named_by_its_path_and_an_entry_of_a_mix_by_its_field(
     assert reasons(job, "prepare") == [f"the contents of {second} changed"]
 
 
-def test_a_folder_of_the_first_release_names_no_setting_that_is_newer(stored):
+def test_a_folder_of_the_first_release_names_no_setting_that_is_newer(stored, reasons):
     assert reasons(stored, "train", "train.epochs=3") == ["train.epochs changed from 2 to 3"]
     assert reasons(stored, "prepare", "data.max_samples=5") == ["data.max_samples changed from null to 5"]

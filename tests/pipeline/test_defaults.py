@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from eagle3pipe.settings import Settings, inputs
+from eagle3pipe.settings import Settings
+from eagle3pipe.settings.effects import FIELDS, NEUTRAL, settings_affecting
+from eagle3pipe.settings.fields import RESOLVED, Affects
 from eagle3pipe.system.files import read_json, write_json
 from flows import defaults
 from flows.config import load_settings, newer_defaults
@@ -35,17 +37,11 @@ def later_release(tmp_path):
     for part in ("src", "flows", "conf"):
         shutil.copytree(ROOT / part, root / part, ignore=shutil.ignore_patterns("__pycache__"))
     for name, old, new in [
-        ("src/eagle3pipe/settings/train.py", "warmup: float = Field(0.02", "warmup: float = Field(0.5"),
+        ("src/eagle3pipe/settings/train.py", "Field(0.02, ge=0", "Field(0.5, ge=0"),
         (
             "src/eagle3pipe/settings/train.py",
             "    norm_output:",
-            "    layers: int | None = 8\n    norm_output:",
-        ),
-        ("src/eagle3pipe/settings/inputs.py", '    "norm_output",', '    "norm_output", "layers",'),
-        (
-            "src/eagle3pipe/settings/inputs.py",
-            "NEUTRAL: dict[str, Any] = {",
-            "NEUTRAL = {'draft.layers': None, ",
+            "    layers: Annotated[int | None, Affects.WEIGHTS, Neutral(None)] = 8\n    norm_output:",
         ),
         ("conf/model/custom.yaml", "model:", "data: {seed: 7, temperature: 1}\nmodel:"),
     ]:
@@ -89,28 +85,27 @@ def test_ones_own_preset_may_change_while_the_bundled_one_beneath_it_is_kept(tmp
     assert newer_defaults(*command, settings) == ["train.epochs=9"]
 
 
-def test_every_setting_that_may_decide_a_result_is_an_input_or_is_known_not_to():
-    listed = {
-        "data": [*inputs.READING, *inputs.SAMPLES, *inputs.ANSWERS, "path", "mix", "max_rejected"],
-        "draft": inputs.SHAPE,
-        "model": [*inputs.TOKENIZING, "name", "path", "revision", "layer_ids"],
-        "train": [*inputs.STEPS, "init_from", "micro_batch_tokens", "max_skipped_steps", "nproc", "devices"],
+def test_every_setting_that_may_decide_a_result_says_so_or_is_known_not_to():
+    harmless = {
+        "data": ["max_rejected"],
+        "draft": [],
+        "evaluate": [],
+        "model": ["name"],
+        "train": ["micro_batch_tokens", "max_skipped_steps", "checkpoint_every", "keep_checkpoints"],
     }
-    listed["train"] += ["checkpoint_every", "keep_checkpoints", "nnodes", "rendezvous", "finetune"]
-    listed["data"] += [*inputs.GENERAL, "general_path"]
-    listed["model"] += ["public_draft"]
-    for section, names in listed.items():
-        assert not Settings.model_fields[section].annotation.model_fields.keys() - set(names)
+    harmless["train"] += ["nproc", "devices", "nnodes", "rendezvous"]
+    for section, names in harmless.items():
+        fields = Settings.model_fields[section].annotation.model_fields
+        assert {name for name in fields if f"{section}.{name}" not in settings_affecting(Affects)} == set(
+            names
+        )
 
 
 def test_an_input_that_came_after_format_1_has_a_neutral_value():
-    released = read_json(ROOT / "flows/defaults_of_format_1.json")["settings"].keys() | {"data.weight"}
-    sections = {"model": inputs.TOKENIZING, "data": inputs.READING + inputs.SAMPLES + inputs.ANSWERS}
-    sections["data"] += inputs.GENERAL
-    sections |= {"train": inputs.STEPS, "draft": inputs.SHAPE}
-    assert {
-        f"{section}.{name}" for section, names in sections.items() for name in names
-    } - released <= inputs.NEUTRAL.keys()
+    released = read_json(ROOT / "src/eagle3pipe/store/defaults_of_format_1.json")["settings"]
+    in_ids = set(Affects) - {Affects.EVALUATION_ANSWERS, Affects.SCORES}
+    by_value = {name for name in settings_affecting(in_ids) if RESOLVED not in FIELDS[name].metadata}
+    assert by_value - released.keys() <= NEUTRAL.keys()
 
 
 def test_a_secret_in_a_preset_stays_out_of_the_folder(tmp_path, monkeypatch):

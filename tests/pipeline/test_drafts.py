@@ -12,8 +12,8 @@ from eagle3pipe.drafts.given import find_draft, find_warm_start
 from eagle3pipe.drafts.layer_ids import KEY
 from eagle3pipe.drafts.stored import Draft
 from eagle3pipe.pipeline import evaluating
-from eagle3pipe.pipeline.report.summary import summary_lines
 from eagle3pipe.preflight.window import check_window
+from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.store.peer_to_peer import DISABLE, ON, PeerChoice
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_json, write_json
@@ -157,9 +157,18 @@ def test_an_export_overwrites_nothing_but_finishes_itself(two, listed, command, 
 
 
 def test_an_export_is_served_with_the_moved_folders_choice_of_peer_to_peer(copy, command, tmp_path):
-    edit_json(copy.folder / "settings.json", lambda kept: kept["hardware"].update(env={DISABLE: "auto"}))
+    assert copy.run(f"hardware.env.{DISABLE}=auto") == []
     PeerChoice(ON, "It worked.").save(copy.folder)
     assert "NCCL_P2P_LEVEL=SYS vllm serve" in command("export", copy.folder, tmp_path / "out")[1]
+
+
+def test_a_refused_command_changes_neither_the_export_nor_the_stored_settings(copy, command, tmp_path):
+    before = (copy.folder / "settings.json").read_text()
+    with pytest.raises(Refusal, match="nowhere"):
+        copy.run("engine.tensor_parallel_size=8", "data.path=./nowhere.jsonl")
+    assert (copy.folder / "settings.json").read_text() == before
+    said = command("export", copy.folder, tmp_path / "out")[1]
+    assert "vllm serve" in said and "--tensor-parallel-size 8" not in said
 
 
 def test_an_export_for_sglang_is_the_same_draft_with_its_command(copy, command, tmp_path):

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from eagle3pipe.engine.client import Client, Request
 from eagle3pipe.evaluation.timing import Trial, run_trial
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.pipeline.evaluating import sources_of
-from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_json
@@ -190,7 +190,8 @@ def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(l
     assert (
         job.but(f"evaluate.baseline={draft}").summary()["Verdict"].startswith("These 24 prompts cannot tell")
     )
-    assert "Serve no draft" in job.but("hardware.step_costs={1:{1:9}}").summary()["Verdict"]
+    costly = job.but("hardware.step_costs={1:{1:9}}")
+    assert costly.run() == [] and "Serve no draft" in costly.summary()["Verdict"]
     assert (
         "Not known"
         in job.but("hardware.step_costs={1:{1:9}}", "hardware.step_costs=null").summary()["Its speed"]

@@ -8,9 +8,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from eagle3pipe.engine.backends import launch_for
-from eagle3pipe.pipeline.ranking import Ranking
-from eagle3pipe.pipeline.report.page import write_report
-from eagle3pipe.pipeline.report.verdict import verdict
+from eagle3pipe.report.page import write_report
+from eagle3pipe.report.ranking import Ranking
+from eagle3pipe.report.verdict import verdict
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_json
@@ -144,7 +144,7 @@ def test_a_presets_baseline_is_measured_once_the_hub_gives_it(copy, preset, draf
             with pytest.raises(HubTrouble, match="The hub did not give model"):
                 attempt(job.but(f"evaluate.baseline={NAME}"))
         assert job.run() == ["evaluate"] and "could not be measured" in job.summary()["WARNING"]
-        assert len(Ranking(RunRecord.load(job.folder)).contenders) == 1
+        assert len(Ranking(RunRecord.load(job.folder)).drafts) == 1
         hub.transfer = None
         assert job.run() == ["evaluate"]
         hub.shutdown()

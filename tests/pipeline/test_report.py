@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 import pytest
 
 from eagle3pipe.evaluation.examples import readable_example
-from eagle3pipe.pipeline.report.charts import line_chart
-from eagle3pipe.pipeline.report.page import write_report
+from eagle3pipe.report.charts import line_chart
+from eagle3pipe.report.page import write_report
 
 MARKUP = "<script>document.title='x'</script><img src=x><b>&amp;</pre>"
 

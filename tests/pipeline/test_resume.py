@@ -3,15 +3,18 @@
 import json
 import os
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 
 import pytest
 
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
+from eagle3pipe.pipeline.stages import Extract
 from eagle3pipe.store.checkpoints import newest_checkpoint
 from eagle3pipe.store.record import hold, loads_of
-from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.files import FP8_FORMAT
 from eagle3pipe.system.processes import free_port
 from tests import tiny
@@ -109,6 +112,26 @@ def test_redo_runs_a_done_stage_again_each_time_it_is_asked(job):
     assert job.run("redo=evaluate") == job.run("redo=evaluate") == ["evaluate"]
     assert job.run("redo=extract") == ["extract"]
     job.assert_each_sample_is_stored_once()
+
+
+def test_verify_does_not_undo_an_interrupted_redo(job, command):
+    before = job.shard_files()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # as during the load
+        patch.setattr(Extract, "work", lambda _: signal.raise_signal(signal.SIGINT))
+        job.run("redo=extract")
+    assert command("verify", job.folder)[0] == 0
+    assert job.run("redo=extract") == ["extract"]
+    assert not before.items() & job.shard_files().items()
+
+
+def test_the_checks_before_the_flow_have_their_time_limit(job):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        slow = [f"engine.urls=['http://127.0.0.1:{silent.getsockname()[1]}']", "redo=preflight"]
+        with (
+            job.but(*slow, "timeouts.preflight=0.5").opened() as run,
+            pytest.raises(StageFailure, match=r"longer than timeouts\.preflight"),
+        ):
+            run.run_stage("preflight")
 
 
 def flip_a_bit(path):

@@ -20,8 +20,7 @@ from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
 from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS, our_name
 from eagle3pipe.drafts.window import with_window
-from eagle3pipe.settings.inputs import WARM_SHAPE
-from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.settings.train import WARM_SHAPE, DraftSettings, TrainSettings
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import file_digest, fingerprint, read_if_whole, write_json
 from eagle3pipe.system.hub import download, hub_errors

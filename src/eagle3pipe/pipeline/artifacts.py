@@ -21,18 +21,19 @@ from eagle3pipe.samples import Sample
 from eagle3pipe.scheduler import Rules, Schedule
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings
-from eagle3pipe.settings.inputs import ANSWERS, SHAPE, STEPS, WARM_SHAPE, named_inputs
-from eagle3pipe.settings.train import DraftSettings, TrainSettings
+from eagle3pipe.settings.effects import id_inputs
+from eagle3pipe.settings.fields import Affects
+from eagle3pipe.settings.train import WARM_SHAPE, DraftSettings, TrainSettings
 from eagle3pipe.store.answers import Answers, answers_path, under_other_limits
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.lost_answers import recover_answers
+from eagle3pipe.store.manifest import contents_in
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.split import Sampling, Split
 from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import fingerprint, read_if_whole
-from eagle3pipe.system.redaction import hide_in
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 
@@ -45,10 +46,12 @@ _GREEDY: Inputs = {"temperature": 0.0, "top_p": 1.0, "seed": 0}
 
 def training_inputs(train: TrainSettings, draft: DraftSettings, run_dir: Path) -> Inputs:
     """The settings that decide the weights."""
-    inputs = named_inputs(train, "train", STEPS)
+    inputs = id_inputs(train, "train", Affects.WEIGHTS)
+    shape = id_inputs(draft, "draft", Affects.WEIGHTS)
     if train.init_from is not None:
         inputs["train.init_from contents"] = find_warm_start(train.init_from, run_dir).digest
-    return inputs | named_inputs(draft, "draft", SHAPE if train.init_from is None else WARM_SHAPE)
+        shape = {name: value for name, value in shape.items() if name.removeprefix("draft.") in WARM_SHAPE}
+    return inputs | shape
 
 
 def draft_inputs(training: Path) -> Inputs:
@@ -80,7 +83,8 @@ class Artifacts:
     """Of a training; or, with `named` drafts, of their evaluation alone."""
 
     def __init__(self, settings: Settings, named: Sequence[str] = ()) -> None:
-        self.settings, self.named = settings, named
+        self.settings = settings
+        self.named = named
         self.root = settings.run_dir
         self.trains = not named
         self.reads_data = self.trains or settings.evaluate.path is None
@@ -99,12 +103,16 @@ class Artifacts:
     @cached_property
     def prompt_inputs(self) -> Inputs:
         evaluate, data, model = self.settings.evaluate, self.settings.data, self.settings.model
-        read = (
-            self.sample_inputs
-            if self.reads_data
-            else prompt_reading_inputs(evaluate, data, model, self.target)
-        )
-        return read | evaluation_inputs(evaluate, self.root) | {"for": "evaluation"}
+        if self.reads_data:
+            reading = self.sample_inputs
+        else:
+            reading = prompt_reading_inputs(evaluate, data, model, self.target)
+        return reading | evaluation_inputs(evaluate, self.root) | {"for": "evaluation"}
+
+    def contents(self) -> dict[str, str]:
+        """Return a digest of what each of the user's paths holds, by its setting."""
+        start = training_inputs(self.settings.train, self.settings.draft, self.root)
+        return contents_in(self.prompt_inputs | start)
 
     @property
     def samples_folder(self) -> Path:
@@ -117,9 +125,8 @@ class Artifacts:
     @property
     def sample_sets(self) -> dict[str, Path]:
         """By role."""
-        return ({"samples": self.samples_folder} if self.reads_data else {}) | {
-            "prompts": self.prompts_folder
-        }
+        samples = {"samples": self.samples_folder} if self.reads_data else {}
+        return samples | {"prompts": self.prompts_folder}
 
     @property
     def is_prepared(self) -> bool:
@@ -127,14 +134,8 @@ class Artifacts:
 
     def hash_again(self) -> None:
         """Forget all that depends on the user's files, so that they are hashed again."""
-        for name in (
-            "sample_inputs",
-            "prompt_inputs",
-            "training",
-            "evaluations",
-            "training_inputs",
-            "rounds",
-        ):
+        hashed = ("sample_inputs", "prompt_inputs", "training", "evaluations", "training_inputs", "rounds")
+        for name in hashed:
             vars(self).pop(name, None)
 
     @cached_property
@@ -163,7 +164,7 @@ class Artifacts:
     def unscheduled(self) -> list[Work]:
         """What the evaluation prompts lack, except in the split that a training's scheduler looks after."""
         works = []
-        for split in self.evaluations[self.trains :]:
+        for split in self.evaluations[1:] if self.trains else self.evaluations:
             ledger, usable = split.index.ledger(), split.usable()
             works.append(Work.of(split, ledger.lost(usable), ledger.unrecorded(usable)))
         return list(filter(None, works))
@@ -180,16 +181,18 @@ class Artifacts:
     @property
     def to_answer(self) -> list[Split]:
         """A training that train.max_steps has ended never needs the samples of its later rounds."""
-        return (
-            self.evaluations if self.trains and read_position(self.training_folder).finished else self.splits
-        )
+        return self.splits if self.will_train else self.evaluations
+
+    @property
+    def will_train(self) -> bool:
+        return self.trains and not read_position(self.training_folder).finished
 
     def store_inputs(self, purpose: str, layer_ids: list[int] | None) -> Inputs:
         """Samples are kept by id, so the data itself is no input: more of it adds to the same shards."""
         data = self._answering(purpose)
         inputs: Inputs = {"for": purpose, "model": self.target.identity}
         if purpose == "evaluation" or data.generates:
-            inputs |= named_inputs(data, "data", ANSWERS)
+            inputs |= id_inputs(data, "data", Affects.ANSWERS)
         return inputs | {"model.layer_ids": self.target.layout(layer_ids).draft_layers}
 
     def _answering(self, purpose: str) -> DataSettings:
@@ -200,23 +203,17 @@ class Artifacts:
         return data if data.temperature else data.model_copy(update=_GREEDY)  # no nucleus, no seed
 
     def _split(self, purpose: str, samples: Path, layer_ids: list[int] | None) -> Split:
-        target, data, inputs = self.target, self._answering(purpose), self.store_inputs(purpose, layer_ids)
-        folder, layout = self.root / "shards" / fingerprint(inputs), target.layout(layer_ids)
+        target, data = self.target, self._answering(purpose)
+        inputs = self.store_inputs(purpose, layer_ids)
+        folder = self.root / "shards" / fingerprint(inputs)
+        layout = target.layout(layer_ids)
         if purpose == "training":  # the replay needs the very states that a server would give the draft
             layout = replace(layout, dtype=self.settings.shards.dtype)
-        store = ShardStore.of(
-            folder, layout, target.path, target.revision, inputs=inputs, responses=self.responses
-        )
+        store = ShardStore.of(folder, layout, target.path, target.revision, inputs=inputs)
         sampling = Sampling(data.max_length, data.max_new_tokens, data.temperature, data.top_p, data.seed)
         answers = Answers(answers_path(self.root, inputs))
         others = partial(under_other_limits, self.root, inputs, target.max_positions)
         return Split(SampleSet(samples), purpose == "evaluation", sampling, answers, store, others)
-
-    @property
-    def responses(self) -> Inputs:
-        """The settings that decide whether the target answers any training prompt."""
-        values = self.settings.data.model_dump(mode="json", include={"responses", "mix", "general_share"})
-        return {f"data.{name}": value for name, value in hide_in(values).items()}
 
     def under_the_old_limit(self, purpose: str) -> Split | None:
         """The split as an earlier data.max_length prepared it, for the plan until prepare runs again."""
@@ -248,7 +245,7 @@ class Artifacts:
             recover_rounds(self.rounds, self.settings.train)
         for split in self.splits:
             if loss := recover_answers(split):
-                if (self.trains and not read_position(self.training_folder).finished) or self.needs_engine:
+                if self.will_train or self.needs_engine:
                     raise loss
                 log.warning("%s This run does not need them.", loss.cause)
 

@@ -25,11 +25,12 @@ from eagle3pipe.evaluation.replay import replay_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
-from eagle3pipe.pipeline.optional_baseline import BASELINE_TROUBLES, warn_of_absence
+from eagle3pipe.pipeline.named_drafts import BASELINE_TROUBLES, warn_of_absence
 from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
-from eagle3pipe.pipeline.ranking import Ranking, Score, lead_of
+from eagle3pipe.pipeline.run_folder import Score
 from eagle3pipe.pipeline.stage import Stage
 from eagle3pipe.settings import Settings
+from eagle3pipe.settings.fields import Affects
 from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
@@ -68,9 +69,11 @@ def measurements(at: Artifacts) -> list[Measurement]:
 
 def _measurement(at: Artifacts, given: GivenDraft | None) -> Measurement:
     if given is None:
-        name, split = at.draft_folder.name, at.evaluation
+        name = at.draft_folder.name
+        split = at.evaluation
     else:
-        name, layers = own_name(given.source, at.root) or given.digest, given.layer_ids(at.target)
+        name = own_name(given.source, at.root) or given.digest
+        layers = given.layer_ids(at.target)
         split = next(each for each in at.evaluations if each.store.layout.draft_layers == layers)
     states = fingerprint([split.store.folder.name, list(split.ids)])
     inputs = evaluation_id_inputs(name, states, at.settings.evaluate.draft_tokens)
@@ -112,26 +115,17 @@ def _holds(entry: str, file: Path) -> bool:
     )
 
 
-def write_down_first_release(record: RunRecord) -> None:
-    """Give the first release's drafts and scores records of their own.
-
-    Until then they are known only through their trainings and run.json, which `clean` or this run may change.
-    """
-    ranking = Ranking(record)
-    for name, origin in ranking.origins.items():
-        if origin.target:
-            write_origin(record.folder, name, origin)
-    for score in ranking.scores:
-        if not read_if_whole(score.evaluation.about):
-            write_json(score.evaluation.about, score.about)
-
-
 class Evaluate(Stage):
+    effects = (Affects.SCORES,)
+
     def inputs(self) -> Inputs:
-        every, evaluate = measurements(self.at), self.settings.evaluate
-        baseline = {"the baseline": every[-1].name} if evaluate.baseline else {}
-        start = {"the start": every[1].name} if self._is_a_finetune else {}
-        return every[0].inputs | {"evaluate.serve": evaluate.serve} | baseline | start
+        every = measurements(self.at)
+        inputs = every[0].inputs | {"evaluate.serve": self.settings.evaluate.serve}
+        if self.settings.evaluate.baseline:
+            inputs["the baseline"] = every[-1].name
+        if self._is_a_finetune:
+            inputs["the start"] = every[1].name
+        return inputs
 
     @property
     def _is_a_finetune(self) -> bool:
@@ -140,14 +134,16 @@ class Evaluate(Stage):
     def outputs(self) -> dict[str, Path]:
         return {"evaluation": measurements(self.at)[0].stored.folder}
 
-    def tidy(self) -> None:
-        write_down_first_release(RunRecord.load(self.at.root))
+    def parents(self) -> dict[Path, list[Path]]:
+        return {each.stored.folder: [each.split.store.folder] for each in measurements(self.at)}
 
     def done(self) -> bool:
         first, *others = measurements(self.at)
         if self.settings.evaluate.serve and not read_if_whole(first.stored.served):
             return False
-        if self.at.trains and not others:  # the first release's figures will do
+        if (
+            self.at.trains and not others
+        ):  # with nothing to compare, the figures for each prompt are not needed
             return bool(read_if_whole(first.stored.replayed))
         return all(map(_is_replayed, (first, *others)))
 
@@ -194,7 +190,8 @@ class Evaluate(Stage):
             raise UpstreamDamaged(
                 "extract", f"{damaged}.", "Repeat the command: it prefills that shard again."
             ) from damaged
-        decode, figures = load_chat(self.settings.model, at.target).decode, summarise(answers, count)
+        decode = load_chat(self.settings.model, at.target).decode
+        figures = summarise(answers, count)
         shown = islice(zip(split.turns(), answers, strict=True), EXAMPLES)
         figures["examples"] = [readable_example(example_of(*each, count), decode) for each in shown]
         sampling = {"temperature": split.sampling.temperature, "top_p": split.sampling.top_p}
@@ -206,13 +203,15 @@ class Evaluate(Stage):
         return answers
 
     def _record(self, measurement: Measurement) -> None:
-        if (given := measurement.given) and measurement.name == given.digest:
+        given = measurement.given
+        if given and measurement.name == given.digest:
             write_origin(self.at.root, measurement.name, origin_of_given(given, self.at.target))
         if read_if_whole(measurement.stored.about) != measurement.about:
             write_json(measurement.stored.about, measurement.about)
 
     def _serve(self, measurement: Measurement) -> None:
-        at, split, answers = self.at, measurement.split, load_replayed(measurement.stored.depths) or []
+        at, split = self.at, measurement.split
+        answers = load_replayed(measurement.stored.depths) or []
         if [each.digest for each in answers] != [fingerprint(answer) for _, answer in split.turns()]:
             answers = self._replay(measurement)  # the answers were lost, and have been generated again
         folder = at.draft_folder
@@ -242,7 +241,7 @@ class Evaluate(Stage):
         if evaluate.baseline and _is_replayed(every[-1]):
             theirs = every[-1].score()
             own = {name: theirs.figures[name] for name in ("acceptance_length", "confidence_interval")}
-            figures["baseline"] = {"name": every[-1].name, **own, **lead_of(ours, theirs)}
+            figures["baseline"] = {"name": every[-1].name, **own, **ours.lead_over(theirs)}
         if speed := speed_of(figures, self.settings.hardware.step_costs):
             figures["speed"] = speed
         return figures
@@ -252,15 +251,17 @@ class Evaluate(Stage):
         for each in every:
             if each.stored.figures():  # an optional baseline may have none
                 self._record(each)
-        if self._is_a_finetune and (ours := every[0].score().length) <= (start := every[1].score().length):
-            log.warning(
-                "No checkpoint beats %s, which training started from: its acceptance length is %.3f, and "
-                "the best checkpoint's %.3f.",
-                *(self.settings.train.init_from, start, ours),
-            )
+        if self._is_a_finetune:
+            ours, start = (each.score().acceptance_length for each in every[:2])
+            if ours <= start:
+                log.warning(
+                    "No checkpoint beats %s, which training started from: its acceptance length is %.3f, "
+                    "and the best checkpoint's %.3f.",
+                    *(self.settings.train.init_from, start, ours),
+                )
         write_json(self.at.root / "evaluation.json", self._figures())
 
-    def reset(self) -> None:
+    def reset(self, record: RunRecord) -> None:
         for each in measurements(self.at):
             discard(each.stored.folder)
         discard(self._without_draft())

@@ -1,6 +1,5 @@
 """`origins/<name>.json`: where each draft of a run folder came from. It outlives the training's folder."""
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,33 +7,18 @@ from typing import Any
 from eagle3pipe.drafts.card import Facts, training_facts
 from eagle3pipe.drafts.given import RECORD_FILE, GivenDraft
 from eagle3pipe.drafts.layer_ids import read_layer_ids
-from eagle3pipe.pipeline.inventory import StoredTraining
+from eagle3pipe.pipeline.changes import OF_DRAFT
 from eagle3pipe.settings.data import DataSettings
-from eagle3pipe.settings.inputs import (
-    ANSWERS,
-    GENERAL,
-    NEUTRAL,
-    READING,
-    SAMPLES,
-    SHAPE,
-    STEPS,
-    TOKENIZING,
-    WARM_SHAPE,
-)
-from eagle3pipe.settings.train import TrainSettings
+from eagle3pipe.settings.effects import NEUTRAL, settings_affecting
+from eagle3pipe.settings.train import WARM_SHAPE, TrainSettings
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.trained_length import trained_length
-from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.files import read_if_whole, write_json
+from eagle3pipe.system.files import read_if_whole, read_json, write_json
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 
-_DECIDING = {
-    "model": ("path", *TOKENIZING),
-    "data": ("path", "mix", *READING, *SAMPLES, *GENERAL, *ANSWERS),
-    "draft": SHAPE,
-    "train": (*STEPS, "init_from"),
-}
+# These decide a draft only through other settings.
+_INDIRECT = ("model.revision", "model.public_draft")
 
 
 @dataclass(frozen=True)
@@ -44,9 +28,7 @@ class DraftOrigin:
     # Of a draft that was trained here:
     settings: dict[str, Any] = field(default_factory=dict)  # that decided it, by dotted name
     started_from: str | None = None  # a draft of this folder by its name, or another as it was given
-    chosen_on: list[str] = field(
-        default_factory=list
-    )  # the prompts on which its checkpoint was chosen as the best
+    chosen_on: list[str] = field(default_factory=list)  # the prompts that chose its best checkpoint
     facts: Facts = field(default_factory=dict)
     trained_length: int | None = None  # of its samples, in tokens; not known of a warm start
     # Of one that was only measured:
@@ -80,68 +62,62 @@ def origin_of_given(draft: GivenDraft, target: Target) -> DraftOrigin:
     )
 
 
-def origin_of_trained(training: StoredTraining, config: dict[str, Any]) -> DraftOrigin:
-    run_dir, job = training.folder.parents[1], training.job
-    target, sections = stored_target(training.folder / job["target"]), job["settings"]
-    start = job["train"]["init_from"]
-    settings = {
-        f"{section}.{name}": sections.get(section, {}).get(name, NEUTRAL.get(f"{section}.{name}"))
-        for section, names in _DECIDING.items()
-        for name in names
-        if not (start and section == "draft") or name in WARM_SHAPE
-    }
+def origin_of_trained(training: Path, config: dict[str, Any]) -> DraftOrigin:
+    run_dir = training.parents[1]
+    job = read_json(training / "job.json")
+    target = stored_target(training / job["target"])
+    settings = _deciding_settings(training, job, target)
     settings["model.layer_ids"] = read_layer_ids(config, target)  # also where they are the default
-    store = ShardStore(training.folder / job["shards"], target.layout(None), {})
-    fp8 = any(shard.dtype == "fp8" for shard in store.some_shards())  # they may be older than the setting
-    settings["shards.dtype"] = "fp8" if fp8 else "bfloat16"
-    data = DataSettings(**sections["data"])
-    if data.general:
-        settings["data.general_path"] = data.general_path
-    else:
-        settings["data.general_share"] = 0.0
-    if settings["train.lr"] is None:
-        settings["train.lr"] = _default_lr(settings, target)
-    facts = training_facts(training.folder, target) | {"data": _describe_data(data, run_dir)}
-    known = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
-    if commit := known.get(start, {}).get("commit"):
-        facts["started from"] = f"`{start}`, revision `{commit}`"
-    settings["train.init_from"] = start = start and (own_name(start, run_dir) or start)
-    length = trained_length(training.folder)
-    if not job.get("validation_prompts"):  # the first release exported the last weights, at another time
+    facts = training_facts(training, target)
+    facts["data"] = _describe_data(DataSettings(**job["settings"]["data"]), run_dir)
+    if start := job["train"]["init_from"]:
+        named = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
+        if commit := named.get(start, {}).get("commit"):
+            facts["started from"] = f"`{start}`, revision `{commit}`"
+        settings["train.init_from"] = own_name(start, run_dir) or start
+    chosen_on = job["validation_ids"]
+    if not job.get("validation_prompts"):  # an earlier release exported its last weights, unmeasured
         del facts["made with"]
-        return DraftOrigin(config, target.folder.name, settings, start, [], facts, length)
-    return DraftOrigin(config, target.folder.name, settings, start, job["validation_ids"], facts, length)
+        chosen_on = []
+    started_from, length = settings["train.init_from"], trained_length(training)
+    return DraftOrigin(config, target.folder.name, settings, started_from, chosen_on, facts, length)
 
 
-def chosen_settings(origin: DraftOrigin, run_dir: Path) -> dict[str, Any]:
-    """Its settings, with a learning rate that is the default as null, as the user left it."""
-    with suppress(OSError, Refusal):  # its target has been cleaned away
-        if origin.settings and origin.target:
-            target = stored_target(run_dir / "target" / origin.target)
-            if origin.settings["train.lr"] == _default_lr(origin.settings, target):
-                return origin.settings | {"train.lr": None}
-    return origin.settings
-
-
-def _default_lr(settings: dict[str, Any], target: Target) -> float:
-    train = TrainSettings(
-        optimizer=settings["train.optimizer"], finetune=bool(settings.get("train.finetune"))
-    )
-    return float(f"{train.peak_lr(target.hidden_size):.3g}")
+def _deciding_settings(training: Path, job: dict[str, Any], target: Target) -> dict[str, Any]:
+    """Return the values that took effect, by dotted name."""
+    train = TrainSettings(**job["train"])
+    settings = {}
+    for name in settings_affecting(OF_DRAFT):
+        section, key = name.split(".")
+        is_ignored = train.init_from and section == "draft" and key not in WARM_SHAPE
+        if not is_ignored and name not in _INDIRECT:
+            settings[name] = job["settings"][section].get(key, NEUTRAL.get(name))
+    settings["train.lr"] = train.lr or float(f"{train.peak_lr(target.hidden_size):.3g}")
+    shards = ShardStore(training / job["shards"], target.layout(None), {}).some_shards()
+    has_fp8 = any(shard.dtype == "fp8" for shard in shards)  # they may be older than the setting
+    settings["shards.dtype"] = "fp8" if has_fp8 else "bfloat16"
+    if not DataSettings(**job["settings"]["data"]).general:
+        settings["data.general_share"] = 0.0
+        del settings["data.general_path"]
+    return settings
 
 
 def _describe_data(data: DataSettings, run_dir: Path) -> str:
     """For a card that may be published, so only a dataset on the hub is named."""
     on_hub = (read_if_whole(run_dir / "samples" / "sources.json") or {}).get("commits", {})
-    paths = [source.path for source in (*data.sources, data.general) if source]
-    names = dict.fromkeys(
-        f"`{path}`" if path in on_hub else "local files" if path else "eagle3pipe's model-written prompts"
-        for path in paths
-    )
+
+    def name_of(path: str | None) -> str:
+        if path in on_hub:
+            return f"`{path}`"
+        return "local files" if path else "eagle3pipe's model-written prompts"
+
+    names = dict.fromkeys(name_of(source.path) for source in (*data.sources, data.general) if source)
     answers = describe_answers(data)
     return f"{' and '.join(names)}, with {answers}, in samples of up to {data.max_length:,} tokens"
 
 
 def describe_answers(data: DataSettings) -> str:
-    generated = f"the target's answers at temperature {data.temperature:g}"
-    return " and ".join(["the data's own answers"] * data.keeps + [generated] * data.generates)
+    kinds = ["the data's own answers"] if data.keeps else []
+    if data.generates:
+        kinds.append(f"the target's answers at temperature {data.temperature:g}")
+    return " and ".join(kinds)

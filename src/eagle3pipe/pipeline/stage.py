@@ -2,23 +2,33 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import ClassVar
 
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs
+from eagle3pipe.settings.fields import Affects
+from eagle3pipe.store.record import RunRecord
 
 
 class Stage(ABC):
+    effects: ClassVar[tuple[Affects, ...]] = ()  # of the settings that make it run again
+
     def __init__(self, artifacts: Artifacts) -> None:
         self.at = artifacts
         self.settings = artifacts.settings
 
     @abstractmethod
     def inputs(self) -> Inputs:
-        """What decides its result, by name. reruns.py puts a change of these into the user's terms."""
+        """What decides its result, by name."""
 
     @abstractmethod
-    def outputs(self) -> dict[str, Path]: ...
+    def outputs(self) -> dict[str, Path]:
+        """Its results, by role."""
 
-    def tidy(self) -> None:  # noqa: B027
+    def parents(self) -> dict[Path, list[Path]]:
+        """Each of its results with those that it is made from, for their manifests."""
+        return {result: [] for result in self.outputs().values()}
+
+    def repair(self) -> None:  # noqa: B027
         """Repair what a kill, a copy or the user has left behind, so that `done` can trust the records."""
 
     @abstractmethod
@@ -34,7 +44,7 @@ class Stage(ABC):
         return ()
 
     @abstractmethod
-    def reset(self) -> None:
+    def reset(self, record: RunRecord) -> None:
         """Discard its result, for `redo`."""
 
     def present(self) -> None:  # noqa: B027

@@ -1,6 +1,7 @@
 """What each stage after preflight takes, makes, and counts as done. No stage calls another."""
 
 import json
+import logging
 import secrets
 from dataclasses import replace
 from functools import partial
@@ -14,17 +15,20 @@ from eagle3pipe.extraction.authorship import discards_refuted, forget_refuted
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.extraction.work import Work
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, draft_inputs
+from eagle3pipe.pipeline.changes import OF_SAMPLES, OF_SHARDS
 from eagle3pipe.pipeline.evaluating import Evaluate
-from eagle3pipe.pipeline.inventory import stored_training
 from eagle3pipe.pipeline.origins import origin_of_trained, read_origin, write_origin
 from eagle3pipe.pipeline.rounds import OverBudget
+from eagle3pipe.pipeline.run_folder import RunFolder
 from eagle3pipe.pipeline.stage import Stage
 from eagle3pipe.pipeline.training import job_of, train_in_rounds
+from eagle3pipe.settings.fields import Affects
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.job import save_job
 from eagle3pipe.store.ledger import READY
 from eagle3pipe.store.lost_answers import recover_answers
+from eagle3pipe.store.manifest import read_manifest, result_name, write_manifest
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.rounds import count_published
 from eagle3pipe.store.samples import SampleSet
@@ -33,8 +37,13 @@ from eagle3pipe.system.files import discard, has_content, link, read_if_whole, s
 from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
 
+log = logging.getLogger(__name__)
+
+REDO_ASKED = "redo=extract asked for it"  # why a whole shard is to be prefilled again
+
 
 class Prepare(Stage):
+    effects = (*OF_SAMPLES, Affects.PROMPTS)
     _stamps: dict[str, list[int]] | None = None  # of the user's files, from just before they were hashed
 
     def inputs(self) -> Inputs:
@@ -43,7 +52,7 @@ class Prepare(Stage):
     def outputs(self) -> dict[str, Path]:
         return self.at.sample_sets | {"target": self.at.target.folder}
 
-    def tidy(self) -> None:
+    def repair(self) -> None:
         self._stamps = self._stamps_now()
         if not self.at.is_prepared:  # preflight has hashed the files, and may have taken minutes since
             self.at.hash_again()
@@ -56,15 +65,13 @@ class Prepare(Stage):
 
         at, data, model = self.at, self.settings.data, self.settings.model
         if self._stamps is None:
-            self.tidy()
+            self.repair()
         try:
             if at.reads_data and not SampleSet.exists(at.samples_folder):
                 prepare_samples(data, model, at.target, at.samples_folder, self._confirm)
             if not SampleSet.exists(at.prompts_folder):
-                samples, evaluate = (
-                    SampleSet(at.samples_folder) if at.reads_data else None,
-                    self.settings.evaluate,
-                )
+                samples = SampleSet(at.samples_folder) if at.reads_data else None
+                evaluate = self.settings.evaluate
                 prepare_evaluation(
                     evaluate, data, model, at.target, samples, at.prompts_folder, self._confirm
                 )
@@ -73,11 +80,12 @@ class Prepare(Stage):
             raise
 
     def _stamps_now(self) -> dict[str, list[int]]:
-        prompts = [self.settings.evaluate.source] if self.settings.evaluate.path else []
-        stamps, data = file_stamps(prompts, "evaluate.path"), self.settings.data
+        data, evaluate = self.settings.data, self.settings.evaluate
+        stamps = file_stamps([evaluate.source], "evaluate.path") if evaluate.path else {}
         if self.at.reads_data:
             stamps |= file_stamps(data.sources, "data.path")
-            stamps |= file_stamps([data.general] if data.general else [], GENERAL_PATH)
+        if self.at.reads_data and data.general:
+            stamps |= file_stamps([data.general], GENERAL_PATH)
         return stamps
 
     def _confirm(self) -> None:
@@ -95,12 +103,14 @@ class Prepare(Stage):
         if self.at.reads_data:
             check_rejections(SampleSet(self.at.samples_folder), self.settings.data)
 
-    def reset(self) -> None:
+    def reset(self, record: RunRecord) -> None:
         for folder in self.at.sample_sets.values():
             discard(folder)
 
 
 class Fetch(Stage):
+    effects = (Affects.TARGET,)
+
     def inputs(self) -> Inputs:
         return {"model": self.at.target.fingerprint}
 
@@ -120,7 +130,7 @@ class Fetch(Stage):
     def saved(self) -> tuple[int, ...]:
         return (-len(missing_weights(self.at.target)),)
 
-    def reset(self) -> None:
+    def reset(self, record: RunRecord) -> None:
         self.at.target.tensors.unlink(missing_ok=True)
 
     def _loads(self) -> bool:
@@ -131,6 +141,8 @@ class Fetch(Stage):
 
 class Extract(Stage):
     """Under a disk budget this makes the first round, and the train stage asks for the others."""
+
+    effects = (*OF_SHARDS, Affects.EVALUATION_ANSWERS)
 
     def inputs(self) -> Inputs:
         self.at.require_both_splits()
@@ -154,7 +166,12 @@ class Extract(Stage):
             "evaluation_answers": at.evaluation.answers.path,
         }
 
-    def tidy(self) -> None:
+    def parents(self) -> dict[Path, list[Path]]:
+        at = self.at
+        stores = {split.store.folder: [split.samples.folder, at.target.folder] for split in at.splits}
+        return super().parents() | stores
+
+    def repair(self) -> None:
         self.at.mend()
         if discards_refuted(self.settings):  # not in `reset`, since a resumed redo skips that
             forget_refuted(self.at.splits)
@@ -188,31 +205,51 @@ class Extract(Stage):
     def saved(self) -> tuple[int, ...]:
         return _extracted(self.at)
 
-    def reset(self) -> None:
+    def reset(self, record: RunRecord) -> None:
         for split in self.at.splits:
             split.check_shards()
             recover_answers(split, give_up=True)
             split.record_set_aside({})
             for shard in split.store.shards():
                 if shard.state == "ready":
-                    split.store.invalidate(shard, "redo=extract asked for it")
+                    split.store.invalidate(shard, REDO_ASKED)
+        if record.distrusted:
+            self._discard_what_was_made_from_them(RunFolder(record))
+            record.distrusted = not self.at.trains  # `evaluate` has not redone the training shards
+
+    def _discard_what_was_made_from_them(self, folder: RunFolder) -> None:
+        log.warning("The canary has doubted these states, so what was trained or measured on them is redone.")
+        stores = {result_name(split.store.folder) for split in self.at.splits}
+        for evaluation in folder.results("evaluations"):
+            if stores & set(folder.manifest(evaluation).parents):
+                discard(evaluation)
+        for training in folder.trainings_on(self.at.training.store.folder) if self.at.trains else []:
+            _set_aside(training.folder)
 
 
 def _extracted(at: Artifacts) -> tuple[int, int]:
     """The count of answers and extracted sequences; and that of shards on disk, which a repair raises."""
-    stores = [(split, split.index.ledger()) for split in at.splits]
-    new = sum(split.answers.count() + len(ledger.sequences) for split, ledger in stores)
-    return new, sum(int(ledger.where(READY).sum()) for _, ledger in stores)
+    new = on_disk = 0
+    for split in at.splits:
+        ledger = split.index.ledger()
+        new += split.answers.count() + len(ledger.sequences)
+        on_disk += int(ledger.where(READY).sum())
+    return new, on_disk
 
 
 class Train(Stage):
+    effects = (Affects.WEIGHTS,)
+
     def inputs(self) -> Inputs:
         return self.at.training_inputs
 
     def outputs(self) -> dict[str, Path]:
         return {"training": self.at.training_folder}
 
-    def tidy(self) -> None:
+    def parents(self) -> dict[Path, list[Path]]:
+        return {self.at.training_folder: [self.at.training.store.folder, self.at.evaluation.store.folder]}
+
+    def repair(self) -> None:
         folder = self.at.training_folder
         if not read_if_whole(folder / "started.json"):
             write_json(folder / "started.json", {"id": secrets.token_hex(8), "inputs": self.inputs()})
@@ -229,10 +266,17 @@ class Train(Stage):
         position = read_position(self.at.training_folder)
         return position.step, position.round, count_published(self.at.training_folder), *_extracted(self.at)
 
-    def reset(self) -> None:
-        folder = self.at.training_folder
-        if folder.exists():  # it stays until `eagle3pipe clean` removes it
-            folder.rename(folder.with_name(f"{folder.name}-{secrets.token_hex(3)}"))
+    def reset(self, record: RunRecord) -> None:
+        _set_aside(self.at.training_folder)
+
+
+def _set_aside(training: Path) -> None:
+    """Give a training a name that no run looks for. It stays until `eagle3pipe clean` removes it."""
+    if training.exists():
+        aside = training.with_name(f"{training.name}-{secrets.token_hex(3)}")
+        if manifest := read_manifest(training):
+            write_manifest(aside, manifest)
+        training.rename(aside)
 
 
 class Export(Stage):
@@ -241,6 +285,9 @@ class Export(Stage):
 
     def outputs(self) -> dict[str, Path]:
         return {"draft": self.at.draft_folder}
+
+    def parents(self) -> dict[Path, list[Path]]:
+        return {self.at.draft_folder: [self.at.target.folder]}  # `eagle3pipe export` reads it
 
     def done(self) -> bool:
         return all(has_content(self.at.draft_folder / name) for name in (*DRAFT_FILES, "README.md"))
@@ -255,12 +302,10 @@ class Export(Stage):
         at = self.at
         if read_origin(at.root, at.draft_folder.name) is None:
             config = json.loads((at.draft_folder / CONFIG_FILE).read_bytes())
-            write_origin(
-                at.root, at.draft_folder.name, origin_of_trained(stored_training(at.training_folder), config)
-            )
+            write_origin(at.root, at.draft_folder.name, origin_of_trained(at.training_folder, config))
         link(at.root / "draft", at.draft_folder)
 
-    def reset(self) -> None:
+    def reset(self, record: RunRecord) -> None:
         discard(self.at.draft_folder)
         discard(self.at.root / "origins" / f"{self.at.draft_folder.name}.json")
 

@@ -9,14 +9,14 @@ from eagle3pipe.store.rounds import read_round
 from eagle3pipe.store.token_counts import load_counts, save_counts
 from eagle3pipe.system.errors import StageFailure
 from eagle3pipe.system.interrupts import left_when
-from eagle3pipe.system.redaction import hide_in
 from eagle3pipe.training.launch import TrainerProcess, given_to_ranks, running_trainer
 
 _IDLE_STARTS = 4  # of the trainer in a row without a new checkpoint
 
 
 def train_in_rounds(at: Artifacts) -> None:
-    rounds, folder, idle_starts = at.rounds, at.training_folder, 0
+    rounds, folder = at.rounds, at.training_folder
+    idle_starts = 0
     ending: Ending | None = None
     with at.engines() as engines:
         while not (before := read_position(folder)).finished:
@@ -44,20 +44,18 @@ def train_in_rounds(at: Artifacts) -> None:
 def count_later_tokens(at: Artifacts) -> None:
     """So that the draft's vocabulary comes from all that is known, and not from the first round alone."""
     split, folder = at.training, at.training_folder
-    if (
-        at.rounds.rules.budget is None
-        or load_counts(folder) is not None
-        or not (first := read_round(folder, 0))
-    ):
+    if at.rounds.rules.budget is None or load_counts(folder) is not None:
         return
-    save_counts(folder, split, split.ids[~split.ids.among(first.samples)], at.target.vocab_size)
+    if first := read_round(folder, 0):
+        save_counts(folder, split, split.ids[~split.ids.among(first.samples)], at.target.vocab_size)
 
 
 def _beside(trainer: TrainerProcess, rounds: Rounds, engines: Engines) -> Ending:
     """Extract one round ahead of the trainer. Its checkpoints make the room, which is the back-pressure."""
     supplied_at = None
     while (ending := trainer.wait(0.2)) is None:
-        if (now := read_position(rounds.folder).round) != supplied_at or not rounds.has_live_round:
+        now = read_position(rounds.folder).round
+        if now != supplied_at or not rounds.has_live_round:
             supplied_at = now
             with left_when(lambda: trainer.has_exited):  # a round takes hours
                 while rounds.advance(engines):
@@ -79,7 +77,7 @@ def job_of(at: Artifacts) -> Job:
         draft=settings.draft,
         wandb=settings.wandb,
         env=given_to_ranks(settings),
-        settings=hide_in(settings.model_dump(mode="json")),
+        settings=settings.public(),
         wait_for_rounds=at.rounds.rules.together,
         validation_prompts=answers_id(at.evaluation),
         start_digest=at.training_inputs.get("train.init_from contents"),

@@ -1,7 +1,7 @@
 """The typed settings of a run, one file for each section."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PrivateAttr
 
@@ -16,6 +16,7 @@ from eagle3pipe.settings.preflight import PreflightSettings
 from eagle3pipe.settings.shards import ShardSettings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
 from eagle3pipe.stage_names import StageName
+from eagle3pipe.system.redaction import hide_in
 
 
 class RunSettings(Section):
@@ -47,18 +48,33 @@ class Settings(Section):
     evaluate: EvaluateSettings = EvaluateSettings()
     wandb: WandbSettings = WandbSettings()
     notify: NotifySettings = NotifySettings()
-    _length_yields: bool = PrivateAttr(False)
+    _presets: dict[str, str] = PrivateAttr(default_factory=dict)
+    _overrides: list[str] = PrivateAttr(default_factory=list)
 
-    def with_yielding_length(self) -> Self:
-        """A recipe chose data.max_length for all models, and the user did not. No setting gives this."""
+    def chosen_with(self, presets: dict[str, str], overrides: list[str]) -> Self:
+        """Return a copy that knows how the command chose these settings."""
         settings = self.model_copy()
-        settings._length_yields = True
+        settings._presets = presets
+        settings._overrides = overrides
         return settings
 
-    def within_context(self, context: int) -> Self:
-        if not self._length_yields or self.data.max_length <= context:
-            return self
-        return self.model_copy(update={"data": self.data.model_copy(update={"max_length": context})})
+    @property
+    def presets(self) -> dict[str, str]:
+        """The presets that the command named, by group."""
+        return self._presets
+
+    @property
+    def overrides(self) -> list[str]:
+        """The dotted names of the settings that the command gave, rather than a preset or a default."""
+        return self._overrides
+
+    def changed(self, section: str, **values: object) -> Self:
+        """Return a copy with these values in one section."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def public(self) -> dict[str, Any]:
+        """Return the values as JSON, without secrets."""
+        return hide_in(self.model_dump(mode="json"))
 
     @property
     def model_name(self) -> str:

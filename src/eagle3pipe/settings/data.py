@@ -1,8 +1,8 @@
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from eagle3pipe.settings.fields import Section
+from eagle3pipe.settings.fields import RESOLVED, Affects, Neutral, Section
 
 RowPart = Literal["messages", "prompt", "context", "answer", "system", "reasoning", "tools"]
 Responses = Literal["generate", "keep"]
@@ -12,60 +12,62 @@ Role = Literal["system", "user", "assistant", "tool", "function_call"]
 class Source(Section):
     """One dataset, and how to read it."""
 
-    path: str | None = None
+    path: Annotated[str | None, Affects.ROWS, RESOLVED] = None
     """File, folder, glob or hub dataset. Default: the bundled prompts."""
-    config: str | None = None
+    config: Annotated[str | None, Affects.ROWS] = None
     """Configuration (subset) of a hub dataset."""
-    split: str | None = None
+    split: Annotated[str | None, Affects.ROWS] = None
     """Split of a hub dataset or of a dataset folder. Default: `train` or the only one; in a folder
     of plain files, all of them."""
-    columns: dict[RowPart, str] = {}  # noqa: RUF012
+    columns: Annotated[dict[RowPart, str], Affects.ROWS] = {}  # noqa: RUF012
     """`data.columns.<part>`: the column that holds `messages`, `prompt`, `context`, `answer`, `system`,
     `reasoning` or `tools`, or a dotted path such as `request.messages`. Default: found by its name."""
-    roles: dict[str, Role] = {}  # noqa: RUF012
+    roles: Annotated[dict[str, Role], Affects.ROWS] = {}  # noqa: RUF012
     """`data.roles.<name>`: what a speaker of the dataset is: `system`, `user`, `assistant`, `tool` or
     `function_call`."""
 
 
 class MixedSource(Source):
-    path: str
+    path: Annotated[str, Affects.ROWS, RESOLVED]
     """File, folder, glob or hub dataset."""
-    weight: PositiveFloat = 1.0
+    weight: Annotated[PositiveFloat, Affects.ROWS] = 1.0
     """Its share of the rows read, relative to the other weights."""
-    responses: Responses | None = None
+    responses: Annotated[Responses | None, Affects.ROWS, Neutral(None)] = None
     """`keep` or `generate`, for this source. Default: `data.responses`."""
 
 
 class DataSettings(Source):
-    mix: list[MixedSource] = []  # noqa: RUF012
+    mix: Annotated[list[MixedSource], Affects.ROWS, Affects.STATES, RESOLVED] = []  # noqa: RUF012
     """Several datasets in place of `data.path`, each with `path` and optionally `weight`,
     `responses`, `config`, `split`, `columns` and `roles`."""
-    max_samples: PositiveInt | None = None
+    max_samples: Annotated[PositiveInt | None, Affects.SAMPLES] = None
     """Most samples to use, the held-out split included."""
-    shuffle: bool = False
+    shuffle: Annotated[bool, Affects.SAMPLES] = False
     """Draw those from the whole dataset instead of taking its first rows."""
-    general_share: float = Field(0.0, ge=0, lt=1)
+    general_share: Annotated[float, Affects.GENERAL_SAMPLES, Affects.STATES, Neutral(0.0)] = Field(
+        0.0, ge=0, lt=1
+    )
     """Share of the training samples that are general prompts, against forgetting. They come on top of
     `data.max_samples`, and none is held out."""
-    general_path: str | None = None
+    general_path: Annotated[str | None, Affects.GENERAL_SAMPLES, RESOLVED] = None
     """Where those come from: a file, folder, glob or hub dataset. Default: the bundled prompts."""
-    max_length: int = Field(2048, ge=8)
+    max_length: Annotated[int, Affects.SAMPLES, Affects.ANSWERS] = Field(2048, ge=8)
     """Most tokens in a sample, prompt and answer together."""
-    responses: Responses = "generate"
+    responses: Annotated[Responses, Affects.SAMPLES, Affects.STATES] = "generate"
     """`generate`: the target writes the answers (better drafts). `keep`: use the dataset's."""
-    held_out: float = Field(0.1, gt=0, lt=1)
+    held_out: Annotated[float, Affects.SAMPLES] = Field(0.1, gt=0, lt=1)
     """Share of the prompts that is kept out of training."""
-    max_held_out: PositiveInt = 512
+    max_held_out: Annotated[PositiveInt, Affects.SAMPLES] = 512
     """Most samples to hold out. Once there are that many, every new prompt is used for training."""
     max_rejected: float = Field(0.2, ge=0, le=1)
     """Share of rejected rows above which the run stops."""
-    max_new_tokens: PositiveInt = 512
+    max_new_tokens: Annotated[PositiveInt, Affects.ANSWERS] = 512
     """Most tokens in one generated answer."""
-    temperature: NonNegativeFloat = 0.0
+    temperature: Annotated[NonNegativeFloat, Affects.ANSWERS] = 0.0
     """Sampling temperature of generated training answers; 0 is greedy."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: Annotated[float, Affects.ANSWERS] = Field(1.0, gt=0, le=1)
     """Nucleus of that sampling."""
-    seed: int = 0
+    seed: Annotated[int, Affects.ANSWERS] = 0
     """Seed of that sampling."""
 
     @model_validator(mode="after")

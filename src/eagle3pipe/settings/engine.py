@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, JsonValue, NonNegativeInt, PositiveInt
 
-from eagle3pipe.settings.fields import Duration, Section
+from eagle3pipe.settings.fields import Duration, Neutral, Section
 
 USUAL_CONCURRENCY = 64
 
@@ -37,7 +37,7 @@ class EngineSettings(Section):
     the GPUs only to prefill them."""
     answer_concurrency: PositiveInt = 8
     """Requests in flight to each server of `engine.answer_urls`."""
-    answer_first: bool | Literal["auto"] = "auto"
+    answer_first: Annotated[bool | Literal["auto"], Neutral(False)] = "auto"
     """Whether a plain vLLM writes all answers before the engine prefills them, for one more model load.
     `auto`: if the plan finds it faster."""
     keep: bool = False

@@ -1,29 +1,29 @@
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, PrivateAttr, model_validator
 
 from eagle3pipe.settings.data import Source
-from eagle3pipe.settings.fields import Section
+from eagle3pipe.settings.fields import RESOLVED, Affects, Neutral, Section
 
 
 class EvaluateSettings(Section):
-    path: str | None = None
+    path: Annotated[str | None, Affects.PROMPTS, RESOLVED] = None
     """Prompts to measure on: a file, folder, glob or hub dataset. Default: the held-out split."""
-    config: str | None = None
+    config: Annotated[str | None, Affects.PROMPTS, Neutral(None)] = None
     """Configuration (subset) of that hub dataset."""
-    split: str | None = None
+    split: Annotated[str | None, Affects.PROMPTS, Neutral(None)] = None
     """Its split. Default: `test`, `validation` or the only one."""
-    max_samples: PositiveInt = 256
+    max_samples: Annotated[PositiveInt, Affects.PROMPTS] = 256
     """Most prompts to measure on."""
-    temperature: NonNegativeFloat = 0.0
+    temperature: Annotated[NonNegativeFloat, Affects.EVALUATION_ANSWERS] = 0.0
     """Sampling temperature of their answers; 0 is greedy. Use the one that you serve at."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: Annotated[float, Affects.EVALUATION_ANSWERS] = Field(1.0, gt=0, le=1)
     """Nucleus of that sampling."""
-    draft_tokens: PositiveInt = 3
+    draft_tokens: Annotated[PositiveInt, Affects.SCORES] = 3
     """Tokens that the draft proposes at a time."""
-    baseline: str | None = None
+    baseline: Annotated[str | None, Affects.SCORES] = None
     """A draft to measure on the same prompts, local or on the hub, such as the one that you serve now."""
-    serve: bool = False
+    serve: Annotated[bool, Affects.SCORES] = False
     """Also measure in a real vLLM, which loads the model twice more: with and without the draft."""
     _optional: bool = PrivateAttr(False)
 

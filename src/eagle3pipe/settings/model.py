@@ -1,25 +1,27 @@
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PrivateAttr
 
-from eagle3pipe.settings.fields import Section
+from eagle3pipe.settings.fields import RESOLVED, Affects, Section
 
 
 class ModelSettings(Section):
     name: str = "custom"
     """The preset's name; it names the run and its folder. `custom` takes the last part of `model.path`."""
-    path: str
+    path: Annotated[str, Affects.TARGET, RESOLVED]
     """The target: a hub id or a local folder."""
-    revision: str | None = None
+    revision: Annotated[str | None, Affects.TARGET, RESOLVED] = None
     """Hub branch, tag or commit. It is resolved once and kept for the run folder."""
-    layer_ids: list[NonNegativeInt] | None = Field(None, min_length=3, max_length=3)
+    layer_ids: Annotated[list[NonNegativeInt] | None, Affects.STATES, RESOLVED] = Field(
+        None, min_length=3, max_length=3
+    )
     """The three layers that feed the draft; id i is the input of layer i. Default: 2, n // 2, n - 3."""
-    public_draft: str | None = None
+    public_draft: Annotated[str | None, Affects.WEIGHTS, RESOLVED] = None
     """The best draft that is published for this target. `+recipe=finetune` starts from it. As the baseline
     of a preset, it is left out with a warning if it cannot be had."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Affects.SAMPLES] = False
     """Run the Python code that comes with the model."""
-    thinking: bool | None = None
+    thinking: Annotated[bool | None, Affects.SAMPLES] = None
     """Turn the chat template's reasoning on or off. Default: the template's own choice."""
     _more_layer_ids: list[int] = PrivateAttr(default_factory=list)
 

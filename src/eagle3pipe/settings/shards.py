@@ -1,13 +1,13 @@
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import ByteSize, PositiveInt
 
-from eagle3pipe.settings.fields import Section
+from eagle3pipe.settings.fields import Neutral, Section
 from eagle3pipe.states import Dtype
 
 
 class ShardSettings(Section):
-    dtype: Dtype = "bfloat16"
+    dtype: Annotated[Dtype, Neutral("bfloat16")] = "bfloat16"
     """How new training shards store states. `fp8` takes half the disk. Changing it redoes no work."""
     max_tokens: PositiveInt = 16384
     """Size of one shard. A longer sample gets a shard to itself."""

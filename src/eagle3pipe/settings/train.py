@@ -1,41 +1,43 @@
 import math
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 
-from eagle3pipe.settings.fields import Section
+from eagle3pipe.settings.fields import RESOLVED, Affects, Neutral, Section
 from eagle3pipe.settings.step import StepSettings
+
+WARM_SHAPE = ("window",)  # the settings of `draft` that apply to a warm start too
 
 
 class DraftSettings(Section):
     """One layer of the target's width. With `train.init_from`, that draft's own kind and shape are kept, and
     only `window` applies."""
 
-    kind: Literal["llama", "mla"] = "llama"
+    kind: Annotated[Literal["llama", "mla"], Affects.WEIGHTS, Neutral("llama")] = "llama"
     """The layer's attention: Llama's, or latent attention (MLA) as in Kimi and DeepSeek."""
-    vocab_size: PositiveInt | None = 32000
+    vocab_size: Annotated[PositiveInt | None, Affects.WEIGHTS] = 32000
     """Tokens that the draft can propose, the most frequent ones. `null`: the target's whole vocabulary."""
-    heads: PositiveInt | None = None
+    heads: Annotated[PositiveInt | None, Affects.WEIGHTS] = None
     """Attention heads. Default: as many as the target has."""
-    kv_heads: PositiveInt | None = None
+    kv_heads: Annotated[PositiveInt | None, Affects.WEIGHTS] = None
     """Key and value heads of a Llama draft. Default: as many as the target has, but at most 8."""
-    head_dim: PositiveInt | None = Field(None, multiple_of=2)
+    head_dim: Annotated[PositiveInt | None, Affects.WEIGHTS] = Field(None, multiple_of=2)
     """Size of a Llama draft's heads. Default: the target's, and 128 for a target with latent attention."""
-    mlp_size: PositiveInt | None = None
+    mlp_size: Annotated[PositiveInt | None, Affects.WEIGHTS] = None
     """Inner size of the MLP. Default: the target's, but at most four times its width."""
-    window: PositiveInt | Literal["auto"] | None = "auto"
+    window: Annotated[PositiveInt | Literal["auto"] | None, Affects.WEIGHTS, Neutral(None)] = "auto"
     """The last tokens that a Llama draft [attends to](training.md#the-window); `null` is all. `auto` suits it
     to the samples' lengths, or keeps that of `train.init_from`."""
-    rope_theta: PositiveFloat = 1e6
+    rope_theta: Annotated[PositiveFloat, Affects.WEIGHTS] = 1e6
     """Experimental. Base of the draft's own rotary embedding, which is never scaled. An MLA draft for an MLA
     target takes the target's rotary embedding instead."""
-    input_norm: Literal["per_layer", "joint", "none"] = "per_layer"
+    input_norm: Annotated[Literal["per_layer", "joint", "none"], Affects.WEIGHTS] = "per_layer"
     """Experimental. RMS norm of the three layers' states: each alone (speculators' `fc_norm`), all
     together (`norm_before_fc`), or not at all."""
-    norm_before_residual: bool = False
+    norm_before_residual: Annotated[bool, Affects.WEIGHTS] = False
     """Experimental. The residual stream starts from the normalised state. SGLang cannot serve that."""
-    norm_output: bool = True
+    norm_output: Annotated[bool, Affects.WEIGHTS] = True
     """Experimental. Each draft position hands the next its state after the final norm."""
     _typed: frozenset[str] = PrivateAttr(frozenset())
 
@@ -51,28 +53,28 @@ class DraftSettings(Section):
 
 
 class TrainSettings(StepSettings):
-    epochs: PositiveInt = 4
+    epochs: Annotated[PositiveInt, Affects.WEIGHTS] = 4
     """Passes over the samples."""
-    max_steps: PositiveInt | None = None
+    max_steps: Annotated[PositiveInt | None, Affects.WEIGHTS] = None
     """Stop after this many optimizer steps, even within an epoch. The schedule ends there too."""
-    lr: PositiveFloat | None = None
+    lr: Annotated[PositiveFloat | None, Affects.WEIGHTS] = None
     """Peak learning rate. Default: 0.1 / sqrt(the target's width) for Muon, 0.5 / width for AdamW.
     A fine-tune has [a lower one](finetuning.md#the-learning-rate)."""
-    warmup: float = Field(0.02, ge=0, lt=1)
+    warmup: Annotated[float, Affects.WEIGHTS] = Field(0.02, ge=0, lt=1)
     """Experimental. Share of the training over which the learning rate rises; it then falls linearly."""
-    batch_tokens: PositiveInt = 8192
+    batch_tokens: Annotated[PositiveInt, Affects.WEIGHTS] = 8192
     """Tokens in one optimizer step, over all ranks and whatever their number."""
     micro_batch_tokens: PositiveInt = 8192
     """Most tokens that a rank works on at once; lower it to save memory, also on a resume. A longer
     sample goes alone, and whole."""
-    train_head: bool = False
+    train_head: Annotated[bool, Affects.WEIGHTS] = False
     """Experimental. Train the draft's output head, which starts as the target's or the warm start's.
     With little data, a frozen head did better."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, Affects.WEIGHTS] = 0
     """Decides the first weights and the order of samples."""
-    init_from: str | None = None
+    init_from: Annotated[str | None, Affects.WEIGHTS, RESOLVED] = None
     """A draft to start from, local or on the hub. Its shape, vocabulary and layers are kept."""
-    finetune: bool = False
+    finetune: Annotated[bool, Affects.WEIGHTS, Neutral(False)] = False
     """Start from `train.init_from`, or else from `model.public_draft`, at a lower default learning rate. That
     draft is measured too: as the baseline, unless another is named. [`+recipe=finetune`](finetuning.md) sets
     this."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eagle3pipe.store.migrate import with_later_figures
 from eagle3pipe.system.files import fingerprint, read_if_whole
 
 
@@ -21,7 +22,7 @@ class StoredEvaluation:
 
     @property
     def about(self) -> Path:
-        """Says which draft was measured on which answers. The first release lacks this and `depths`."""
+        """Says which draft was measured on which answers."""
         return self.folder / "about.json"
 
     @property
@@ -42,10 +43,5 @@ class StoredEvaluation:
             return None
         del figures["examples"]
         if served := read_if_whole(self.served):
-            # The first release recorded a comparison that was inconclusive as agreement.
-            served["agrees"] &= not any("inconclusive" in each for each in served["warnings"])
-            alone = {
-                name: served.get(name) for name in ("tokens_per_second", "tokens_per_second_without_draft")
-            }
-            figures["served"] = {"by_streams": {"1": alone}} | served  # the first release lacks by_streams
-        return {"temperature": 0.0, "top_p": 1.0} | figures
+            figures["served"] = served
+        return with_later_figures(figures)

@@ -15,10 +15,9 @@ from typing import Any, Literal
 import filelock
 
 from eagle3pipe.stage_names import STAGES
+from eagle3pipe.store.manifest import Command
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_if_whole, read_json, write_json
-
-KEEPS_DEFAULTS = "keeps_defaults"  # a key of settings.json, unless the folder is older than defaults.json
 
 StageStatus = Literal["pending", "running", "failed", "done"]
 
@@ -29,6 +28,7 @@ class StageRecord:
     inputs: dict[str, Any] = field(default_factory=dict)
     artifacts: dict[str, str] = field(default_factory=dict)  # by role, relative to the run folder
     seconds: float = 0.0  # of work on these inputs, over all attempts
+    command: Command | None = None  # that last began it
 
 
 @dataclass
@@ -38,6 +38,7 @@ class RunRecord:
     holder: str = ""
     flow_run: str | None = None  # Prefect's id for the latest invocation
     redoing: str | None = None  # the stage of a `redo` that has not succeeded yet
+    distrusted: bool = False  # the canary has cast doubt on the stored states since the last redo=extract
 
     @staticmethod
     def load(folder: Path) -> "RunRecord":
@@ -52,7 +53,10 @@ class RunRecord:
                 f"{folder} is not a run folder: it has no run.json.", f"Give a run's run.dir{hint}."
             )
         content = read_json(folder / "run.json")
-        stages = {name: StageRecord(**stage) for name, stage in content.pop("stages").items()}
+        stages = {}
+        for name, stage in content.pop("stages").items():
+            command = stage.pop("command", None)
+            stages[name] = StageRecord(**stage, command=Command(**command) if command else None)
         return RunRecord(folder, stages, **content)
 
     @staticmethod
@@ -73,6 +77,11 @@ class RunRecord:
 
     def save(self) -> None:
         write_json(self.folder / "run.json", {k: v for k, v in asdict(self).items() if k != "folder"})
+
+    @property
+    def current(self) -> set[str]:
+        """The results that the latest settings use, by their paths within the folder."""
+        return {path for stage in self.stages.values() for path in stage.artifacts.values()}
 
     def artifact(self, role: str) -> Path | None:
         found = (stage.artifacts[role] for stage in self.stages.values() if role in stage.artifacts)
@@ -98,12 +107,11 @@ def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise Refusal(f"Cannot write to run.dir={folder}: {error.strerror}.", "Choose another.") from error
     try:
-        record = (
-            RunRecord.load(folder).abandoned() if read_if_whole(folder / "run.json") else RunRecord(folder)
-        )
-        record.holder = (
-            f"pid {os.getpid()} on {socket.gethostname()}, since {time.strftime('%Y-%m-%d %H:%M')}"
-        )
+        record = RunRecord(folder)
+        if read_if_whole(folder / "run.json"):
+            record = RunRecord.load(folder).abandoned()
+        since = time.strftime("%Y-%m-%d %H:%M")
+        record.holder = f"pid {os.getpid()} on {socket.gethostname()}, since {since}"
         with suppress(OSError):  # `clean` must work on a full disk
             record.save()
         yield record

@@ -2,13 +2,13 @@
 
 import re
 import shutil
+import signal
 
 import pytest
 
-from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.pipeline.training import job_of
+from eagle3pipe.manage.status import run_status
+from eagle3pipe.pipeline.stages import Train
 from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
-from eagle3pipe.store.job import save_job
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import size_of
 from tests import tiny
@@ -21,7 +21,7 @@ def artifacts(job):
     return {path for kind in KINDS for path in (job.folder / kind).glob("*")}
 
 
-def slips(job, *overrides):
+def warnings_of(job, *overrides):
     with job.but(*overrides).opened() as run:
         return run.slips
 
@@ -29,7 +29,7 @@ def slips(job, *overrides):
 def preflight(job, *overrides):
     """Its bookkeeping, without the checks' minutes."""
     with pytest.MonkeyPatch.context() as patch, job.but(*overrides, "until=preflight").opened() as run:
-        patch.setattr("eagle3pipe.pipeline.run.run_preflight", lambda _: [])
+        patch.setattr("eagle3pipe.pipeline.checking.run_preflight", lambda *_: [])
         run.run_stage("preflight")
 
 
@@ -69,41 +69,42 @@ def job(halfway, tmp_path):
 def test_a_slip_is_named_with_its_cost_and_the_way_back(job, slip, back, extraction_too):
     step = read_position(job.artifacts().training_folder).step
     for _ in ("before its samples are prepared", "and after"):
-        [warning] = slips(job, slip)
+        [warning] = warnings_of(job, slip)
         assert re.search(rf"a training at step {step}\b.*, about \d+ s of work", warning)
         assert warning.endswith(f"repeat the command with {back}.")
         assert ("extracted samples" in warning) == extraction_too
         job.run(slip, "until=prepare")
-    assert slips(job, slip, back) == []
+    assert warnings_of(job, slip, back) == []
 
 
 def test_a_recipe_is_one_slip_and_not_a_list_of_its_settings(job, finished):
-    [warning] = slips(job, "+recipe=finetune", f"model.public_draft={finished.folder / 'draft'}")
+    [warning] = warnings_of(job, "+recipe=finetune", f"model.public_draft={finished.folder / 'draft'}")
     assert "because +recipe=finetune was added. " in warning
     assert warning.endswith("repeat the earlier command without +recipe=finetune.")
 
 
 def test_a_changed_file_is_a_slip_and_what_decides_nothing_is_none(job, tmp_path):
     data = tiny.save_conversations(tmp_path / "moved.jsonl", 120)
-    assert slips(job, f"data.path={data}", "engine.concurrency=3", "evaluate.max_samples=2") == []
+    assert warnings_of(job, f"data.path={data}", "engine.concurrency=3", "evaluate.max_samples=2") == []
     [original] = [each.removeprefix("data.path=") for each in job.overrides if each.startswith("data.path=")]
     tiny.save_conversations(data, 120, seed=1)
-    assert slips(job, f"data.path={data}")[0].endswith(f"with data.path={original}.")
+    assert warnings_of(job, f"data.path={data}")[0].endswith(f"with data.path={original}.")
     shutil.copy(original, data)
     job = job.but(f"data.path={data}")
-    at = job.artifacts()
-    save_job(at.training_folder, job_of(at))  # as its next start would
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # so that it begins there
+        patch.setattr(Train, "work", lambda _: signal.raise_signal(signal.SIGINT))
+        job.run()
     tiny.save_conversations(data, 120, seed=1)
     assert re.search(
-        f"the contents of {data} changed.*restore {data}, and repeat the command.$", slips(job)[0]
+        f"the contents of {data} changed.*restore {data}, and repeat the command.$", warnings_of(job)[0]
     )
 
 
 def test_extraction_alone_is_work_too_and_finished_work_is_not_left_behind(job, copy):
     shutil.rmtree(job.folder / "checkpoints")
-    [warning] = slips(job, "data.temperature=6")
+    [warning] = warnings_of(job, "data.temperature=6")
     assert re.search(r"behind: \d+ extracted samples, about", warning)
-    assert slips(job, "data.max_samples=42") == slips(copy, "data.temperature=6") == []
+    assert warnings_of(job, "data.max_samples=42") == warnings_of(copy, "data.temperature=6") == []
 
 
 @pytest.mark.parametrize("slip", ["data.temperature=6", "data.max_samples=42", "train.lr=1"])
@@ -168,13 +169,13 @@ def test_without_run_json_clean_offers_nothing_and_status_is_true(copy, command,
 
 def test_another_model_is_named(job, llama, tmp_path):
     other = tiny.save_llama(tmp_path / "other", seed=1)
-    assert slips(job, f"model.path={other}")[0].endswith(f"repeat the command with model.path={llama}.")
+    assert warnings_of(job, f"model.path={other}")[0].endswith(f"repeat the command with model.path={llama}.")
 
 
 def test_an_extraction_that_goes_on_after_a_finished_pilot_is_unfinished_work(copy, command):
     job = copy.but("data.max_samples=60")
     job.run("until=extract")
-    assert "extracted samples" in slips(job, "data.temperature=6")[0]
+    assert "extracted samples" in warnings_of(job, "data.temperature=6")[0]
     (job.folder / "draft").unlink()  # as if a later experiment had taken the link
     preflight(job, "data.temperature=6")
     command("clean", job.folder, "--yes")
@@ -183,9 +184,9 @@ def test_an_extraction_that_goes_on_after_a_finished_pilot_is_unfinished_work(co
 
 def test_a_slip_that_was_taken_back_is_not_warned_of_by_later_experiments(copy):
     copy.run("data.temperature=6", "data.max_samples=10", "until=extract")
-    assert slips(copy) == []
+    assert warnings_of(copy) == []
     copy.artifacts().training_folder.touch()  # as its next checkpoint would
-    assert slips(copy, "data.temperature=0.7") == []
+    assert warnings_of(copy, "data.temperature=0.7") == []
 
 
 def test_naming_what_is_in_use_says_what_it_costs_and_leaves_status_true(copy, command):

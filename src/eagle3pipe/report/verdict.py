@@ -5,7 +5,8 @@ from typing import Any
 
 from eagle3pipe.evaluation.figures import FEWEST_PROMPTS, Figures
 from eagle3pipe.evaluation.speed import may_pay, speed_of
-from eagle3pipe.pipeline.ranking import RankedDraft, Ranking, Score, lead_of
+from eagle3pipe.pipeline.run_folder import Score
+from eagle3pipe.report.ranking import RankedDraft, Ranking
 from eagle3pipe.system.units import counted
 
 FROM_STEP_COSTS = "from hardware.step_costs (the presets' are for Kimi on eight SM120 cards)"
@@ -22,13 +23,16 @@ def verdict(ranking: Ranking) -> str:
     return " ".join([*said, *_also_ran(ranking)])
 
 
-def too_slow(contender: RankedDraft, ranking: Ranking) -> str | None:
+def too_slow(draft: RankedDraft, ranking: Ranking) -> str | None:
     """The rest of a sentence about a draft that would not make serving faster."""
-    if (score := contender.score) is None or may_pay(score.figures, ranking.step_costs):
+    score = draft.score
+    if score is None or may_pay(score.figures, ranking.step_costs):
         return None
-    speed = speed_of(score.figures, ranking.step_costs)
-    how = "" if not speed else ", by the estimate" if speed["estimate"] else ", as measured in vLLM"
-    return f"has an acceptance length of {score.length:.3f}, too low to pay for its own drafting time{how}"
+    how = ""
+    if speed := speed_of(score.figures, ranking.step_costs):
+        how = ", by the estimate" if speed["estimate"] else ", as measured in vLLM"
+    length = score.acceptance_length
+    return f"has an acceptance length of {length:.3f}, too low to pay for its own drafting time{how}"
 
 
 def _also_ran(ranking: Ranking) -> list[str]:
@@ -36,7 +40,7 @@ def _also_ran(ranking: Ranking) -> list[str]:
     return [
         f"The last command measured {ranking.title(each)}, which ranks {place} of {len(ranking.ranked)}."
         for place, each in enumerate(ranking.ranked[1:], 2)
-        if ranking.latest and each.name == ranking.latest.about["draft"] and each is not _rival(ranking)
+        if ranking.latest and each.name == ranking.latest.draft and each is not _rival(ranking)
     ]
 
 
@@ -47,15 +51,16 @@ def _rival(ranking: Ranking) -> RankedDraft:
 
 def _fruitless(ranking: Ranking) -> list[str]:
     """Said of a fine-tune that is no better than its start."""
-    order, tuned = [each.name for each in ranking.ranked], ranking.latest and ranking.latest.about["draft"]
+    order = [draft.name for draft in ranking.ranked]
+    tuned = ranking.latest and ranking.latest.draft
     if ranking.start not in order or tuned not in order[order.index(ranking.start) :]:
         return []
-    stays = ", so that one stays the best" * (order[0] == ranking.start)
+    stays = ", so that one stays the best" if order[0] == ranking.start else ""
     return [f"No checkpoint of this fine-tune beats the draft that it started from{stays}."]
 
 
-def served_doubts(contender: RankedDraft) -> list[str]:
-    served = contender.score and contender.score.figures.get("served")
+def served_doubts(draft: RankedDraft) -> list[str]:
+    served = draft.score and draft.score.figures.get("served")
     if not served or served["agrees"]:
         return []
     return [
@@ -72,8 +77,8 @@ def _comparison(ranking: Ranking, serve: bool) -> str:
     if not others:
         return f"{choice}, the only ranked draft. To compare it with another, set evaluate.baseline."
     rival = _rival(ranking)
-    theirs, lead = _score(rival), lead_of(ours, _score(rival))
-    found = f"acceptance length {ours.length:.3f} against {theirs.length:.3f}"
+    lead = ours.lead_over(_score(rival))
+    found = f"acceptance length {ours.acceptance_length:.3f} against {_score(rival).acceptance_length:.3f}"
     if lead["samples"] < FEWEST_PROMPTS:
         return (
             f"There are too few prompts to compare {title} with {ranking.title(rival)}: {found}, on "
@@ -87,24 +92,24 @@ def _comparison(ranking: Ranking, serve: bool) -> str:
             f"{'Serve either, or measure' if serve else 'Measure'} on more prompts. {_DEFAULT}"
         )
     said = f"{choice}. On the same {lead['samples']:,} prompts, it beats {ranking.title(rival)}: {found}."
-    if rival is not others[0] and lead_of(ours, _score(others[0]))["difference_interval"][0] <= 0:
+    if rival is not others[0] and ours.lead_over(_score(others[0]))["difference_interval"][0] <= 0:
         said += f" The prompts cannot tell it from {ranking.title(others[0])}."
     return said
 
 
-def _score(contender: RankedDraft) -> Score:
-    assert contender.score is not None
-    return contender.score
+def _score(draft: RankedDraft) -> Score:
+    assert draft.score is not None
+    return draft.score
 
 
-def caveats(contender: RankedDraft) -> list[str]:
+def caveats(draft: RankedDraft) -> list[str]:
     said = []
-    if contender.is_flattered:
+    if draft.is_flattered:
         said.append(
             "The exported weights were chosen on these same prompts, which flatters the figure a little. "
             "For an unbiased one, set evaluate.path to new prompts; nothing is trained again."
         )
-    looping = _score(contender).figures.get("looping", {})
+    looping = _score(draft).figures.get("looping", {})
     if looping.get("answers"):
         said.append(
             f"{looping['answers']:,} of the answers got stuck in a loop. Their {looping['tokens']:,} "
@@ -141,7 +146,10 @@ def describe_rates(served: Mapping[str, Any]) -> str:
 
 
 def describe_advice(row: Mapping[str, Any], draft_tokens: int) -> str:
-    if (count := row["recommended_draft_tokens"]) is None:
+    count = row["recommended_draft_tokens"]
+    if count is None:
         return "use no draft"
-    estimate = f", for an estimated {row['recommended_speedup']:.2f} times" * (count != draft_tokens)
-    return f"use {counted(count, 'draft token')}{estimate}"
+    advice = f"use {counted(count, 'draft token')}"
+    if count != draft_tokens:
+        advice += f", for an estimated {row['recommended_speedup']:.2f} times"
+    return advice

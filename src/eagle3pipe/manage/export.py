@@ -8,13 +8,12 @@ from eagle3pipe.drafts.given import GivenDraft, still_holds
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE
 from eagle3pipe.drafts.window import overreach
 from eagle3pipe.engine.vllm import served_length
-from eagle3pipe.pipeline.export_formats import EXPORT_FORMATS, ExportFormat
-from eagle3pipe.pipeline.ranking import RankedDraft, Ranking, lead_of
-from eagle3pipe.pipeline.report.verdict import describe_measurement, served_doubts, too_slow
+from eagle3pipe.manage.export_formats import EXPORT_FORMATS, ExportFormat
+from eagle3pipe.report.ranking import RankedDraft, Ranking
+from eagle3pipe.report.verdict import describe_measurement, served_doubts, too_slow
 from eagle3pipe.settings import Settings
-from eagle3pipe.store.record import KEEPS_DEFAULTS, RunRecord
+from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.files import read_json
 from eagle3pipe.system.units import counted
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import read_header
@@ -25,25 +24,23 @@ _CARD = "README.md"
 def export_to_folder(run_dir: Path, destination: Path, name: str | None, format_name: str) -> list[str]:
     """Returns what to tell the user."""
     record = RunRecord.load(run_dir)
-    ranking, destination = Ranking(record), destination.expanduser().absolute()
+    ranking = Ranking(record)
+    destination = destination.expanduser().absolute()
     chosen = ranking.named(name) if name else _best(ranking, run_dir)
     folder = run_dir / "target" / chosen.origin.target if chosen.origin.target else record.artifact("target")
     if folder is None or not folder.exists():
         raise Refusal(
             f"{run_dir} no longer has its target's files.", "Repeat the run's command with until=prepare."
         )
-    stored = {
-        key: value for key, value in read_json(run_dir / "settings.json").items() if key != KEEPS_DEFAULTS
-    }
-    stored["run"] = {"dir": str(run_dir)}  # it may have been relative, or the folder may have moved
-    settings, target = Settings(**stored), stored_target(folder)
+    settings, target = _serving_settings(chosen, ranking), stored_target(folder)
     export = EXPORT_FORMATS[format_name](_as_measured(chosen, ranking.title(chosen)), target)
     command = export.command(settings, destination)  # first, since it may refuse
     write_copy(destination, {_CARD: _card(export, chosen, ranking, settings).encode()} | export.contents())
     said = [f"Exported {ranking.title(chosen)} to {destination}.", *served_doubts(chosen)]
     if slow := too_slow(chosen, ranking):
         said.append(f"Serving it is not recommended: it {slow}.")
-    if not name and (unranked := len(ranking.contenders) - len(ranking.ranked)) and ranking.ranked:
+    unranked = len(ranking.drafts) - len(ranking.ranked)
+    if unranked and ranking.ranked and not name:
         said.append(
             f"{counted(unranked, 'draft is', 'drafts are')} not ranked; `eagle3pipe drafts` says why."
         )
@@ -56,12 +53,21 @@ def export_to_folder(run_dir: Path, destination: Path, name: str | None, format_
 
 
 def _best(ranking: Ranking, run_dir: Path) -> RankedDraft:
-    if ranking.ranked or len(ranking.contenders) == 1:
-        return ranking.contenders[0]
-    if not ranking.contenders:
+    if ranking.ranked or len(ranking.drafts) == 1:
+        return ranking.drafts[0]
+    if not ranking.drafts:
         raise Refusal(f"{run_dir} has no draft yet.", "Let a `train` or `evaluate` there run to its end.")
-    names = ", ".join(each.name for each in ranking.contenders)
+    names = ", ".join(each.name for each in ranking.drafts)
     raise Refusal(f"None of the drafts of {run_dir} has been measured.", f"Choose with --draft: {names}.")
+
+
+def _serving_settings(chosen: RankedDraft, ranking: Ranking) -> Settings:
+    """Return the settings of the last command that ranked, measured or made the draft."""
+    score = ranking.latest if chosen.is_ranked else chosen.score
+    stored = ranking.folder.manifest(score.evaluation.folder if score else chosen.folder).command.settings
+    if not stored:
+        raise Refusal(f"{ranking.folder.root} has lost its settings.", "Repeat the run's command.")
+    return Settings(**stored | {"run": {"dir": str(ranking.folder.root)}})  # the folder may have moved
 
 
 def _as_measured(chosen: RankedDraft, title: str) -> GivenDraft:
@@ -83,12 +89,12 @@ def _as_measured(chosen: RankedDraft, title: str) -> GivenDraft:
 
 def _card(export: ExportFormat, chosen: RankedDraft, ranking: Ranking, settings: Settings) -> str:
     origin, draft, target = chosen.origin, export.draft, export.target
-    source = "trained with eagle3pipe"
-    if origin.source:
-        copied = (
-            f"`{origin.source}`, revision `{origin.commit}`" if origin.commit else "a draft from elsewhere"
-        )
-        source = f"a copy of {copied}, measured with eagle3pipe"
+    if origin.commit:
+        source = f"a copy of `{origin.source}`, revision `{origin.commit}`, measured with eagle3pipe"
+    elif origin.source:
+        source = "a copy of a draft from elsewhere, measured with eagle3pipe"
+    else:
+        source = "trained with eagle3pipe"
     facts = shape_facts(draft.shape(target), draft.layer_ids(target), target)
     facts |= {"origin": source} | origin.facts | export.facts()
     # The user's own flags may hold paths, so the command has only what the target needs.
@@ -105,7 +111,8 @@ def _card(export: ExportFormat, chosen: RankedDraft, ranking: Ranking, settings:
 
 def _scores(chosen: RankedDraft, ranking: Ranking) -> str:
     """Sources are left out, since their names come from the data."""
-    if (score := chosen.score) is None:
+    score = chosen.score
+    if score is None:
         return "\nIt has not been measured.\n"
     figures = score.figures
     rows = {"all": figures} | {
@@ -122,13 +129,13 @@ def _scores(chosen: RankedDraft, ranking: Ranking) -> str:
         text += f"**Serving it is not recommended:** it {slow}.\n"
     if chosen.is_flattered:
         text += "These weights were chosen on the same prompts, which flatters the figures a little.\n"
-    for other in ranking.ranked if chosen.ranked else []:
+    for other in ranking.ranked if chosen.is_ranked else []:
         if other.name == ranking.baseline != chosen.name and other.score:
-            lead = lead_of(score, other.score)
+            lead = score.lead_over(other.score)
             low, high = lead["difference_interval"]
             name = f"`{other.origin.source}`" if other.origin.commit else "draft"
             text += (
-                f"The baseline {name} has {other.score.length:.3f}; the difference is "
+                f"The baseline {name} has {other.score.acceptance_length:.3f}; the difference is "
                 f"{lead['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f}).\n"
             )
     text += "\n| | acceptance length | 95% interval | prompts |\n| --- | --- | --- | --- |\n"

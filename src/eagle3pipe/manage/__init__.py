@@ -1,0 +1,1 @@
+"""The commands that look at a run folder or tend it, a file for each."""

@@ -1,0 +1,140 @@
+"""`report.html`: one page that needs no network, no script and no other file."""
+
+from typing import Any
+
+import jinja2
+
+from eagle3pipe.drafts.card import versions
+from eagle3pipe.pipeline.evaluating import measurements
+from eagle3pipe.pipeline.origins import describe_answers
+from eagle3pipe.pipeline.run import Run
+from eagle3pipe.preflight.check import Check, by_importance
+from eagle3pipe.report.charts import training_charts
+from eagle3pipe.report.ranking import RankedDraft
+from eagle3pipe.report.summary import UNKNOWN_SPEED, Findings, describe_extraction
+from eagle3pipe.report.verdict import (
+    FROM_STEP_COSTS,
+    caveats,
+    describe_advice,
+    describe_measurement,
+    verdict,
+)
+from eagle3pipe.store.ledger import READY, RETIRED
+from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.system.files import atomic, read_if_whole, read_json
+from eagle3pipe.system.redaction import hide_in, printable
+from eagle3pipe.system.units import show_duration
+
+
+def write_report(run: Run) -> None:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("eagle3pipe.report", "."),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+    )
+    at = run.artifacts
+    found = Findings(run)
+    metrics = read_metrics(at.training_folder, sample_ids=False) if at.trains else []
+    figures = read_json(at.root / "evaluation.json")
+    checks = (read_if_whole(at.root / "preflight.json") or {}).get("checks", [])
+    ranking = found.ranking
+    content = {
+        "name": run.settings.model_name,
+        "verdict": verdict(ranking),
+        "drafts": [_row(each, found) for each in ranking.drafts],
+        "measurement": describe_measurement(figures),
+        "speed": found.speed,
+        "unknown_speed": UNKNOWN_SPEED,
+        "from_step_costs": FROM_STEP_COSTS,
+        "served_rates": found.served_rates,
+        "title": ranking.title(found.measured),
+        "evaluation": figures,
+        "caveats": caveats(found.measured),
+        "examples": read_json(measurements(at)[0].stored.replayed)["examples"],
+        "serve_label": found.serve_label,
+        "serve": found.serve_command,
+        "sglang": found.sglang_command,
+        "length_warnings": found.length_warnings,
+        "stages": _stages(run, metrics),
+        "data": _samples(run).summary,
+        "extraction": describe_extraction(run),
+        "checks": by_importance([Check(**check) for check in checks]),
+        "provenance": _provenance(run, found.measured),
+    }
+    page = templates.get_template("page.html").render(
+        hide_in(content), charts=training_charts(metrics) if metrics else [], advice=describe_advice
+    )
+    with atomic(at.root / "report.html") as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _shown(value: object) -> object:
+    """Every value passes here, so none of the user's text reaches the page with its control characters."""
+    return value if hasattr(value, "__html__") else printable(str(value))  # a macro's have passed already
+
+
+def _samples(run: Run) -> SampleSet:
+    return SampleSet(run.artifacts.samples_folder if run.artifacts.trains else run.artifacts.prompts_folder)
+
+
+def _row(draft: RankedDraft, found: Findings) -> dict[str, Any]:
+    """Return what the table of drafts in page.html shows of one."""
+    score, best = draft.score, found.best.score
+    is_behind = draft.is_ranked and draft is not found.best
+    marks = found.ranking.marks(draft)
+    if draft is found.measured:
+        marks.append("this run")
+    return {
+        "name": draft.origin.source or draft.name,
+        "settings": found.ranking.overrides(draft),
+        "figures": score and score.figures,
+        "lead": score.lead_over(best) if is_behind and score and best else None,
+        "marks": marks,
+    }
+
+
+def _stages(run: Run, metrics: list[dict[str, Any]]) -> list[dict[str, str]]:
+    at = run.artifacts
+    amounts = {
+        "prepare": (_samples(run).summary["rows"], "rows"),
+        "train": (max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0), "tokens"),
+        "evaluate": (read_json(at.root / "evaluation.json")["tokens"], "tokens"),
+    }
+    if at.trains and run.settings.shards.disk_budget is None:  # else most extraction falls in the train stage
+        ledgers = [split.index.ledger() for split in (at.training, at.evaluation)]
+        amounts["extract"] = (
+            sum(ledger.tokens_in(ledger.where(READY, RETIRED)) for ledger in ledgers),
+            "tokens",
+        )
+    rows = []
+    for name in run.stage_names:
+        stage = run.entries[name]
+        amount, unit = amounts.get(name, (0, ""))
+        rate = f"{amount / stage.seconds:,.0f} {unit}/s" if amount and stage.seconds else ""
+        rows.append({"name": name, "time": show_duration(stage.seconds), "rate": rate})
+    return rows
+
+
+def _provenance(run: Run, draft: RankedDraft) -> dict[str, str]:
+    at, data, train = run.artifacts, run.settings.data, run.settings.train
+    layers = at.evaluation.store.layout
+    recipe = train.model_dump(mode="json", exclude={"devices"}) | {
+        "lr": f"{train.peak_lr(at.target.hidden_size):.2g}"
+    }
+    of_training = {
+        "Data": ", ".join(each.path or "the bundled prompts" for each in data.sources),
+        "Answers": describe_answers(data),
+        "Training": ", ".join(f"{name}={value}" for name, value in recipe.items() if value is not None),
+        "Steps": draft.origin.facts.get("training", ""),
+    }
+    return {
+        "Target": f"{at.target.path} at {at.target.revision}",
+        "Layers": f"{layers.draft_layers} feed the draft, and {layers.last_layer} gives its training targets "
+        "(id i is the input of layer i)",
+        **(of_training if at.trains else {}),
+        "Evaluation prompts": run.settings.evaluate.path or "the held-out split",
+        "Draft": draft.path,
+        "Versions": versions(),
+    }

@@ -1,0 +1,195 @@
+"""The closing summary as labelled lines, and the findings that it shares with the report page."""
+
+import shlex
+from collections import Counter
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from eagle3pipe.data.prepare import describe
+from eagle3pipe.drafts.kinds import kind_reading
+from eagle3pipe.drafts.layer_ids import read_layer_ids, sglang_layer_ids, vllm_layer_ids
+from eagle3pipe.drafts.stored import speculation_of
+from eagle3pipe.drafts.window import overreach
+from eagle3pipe.engine.sglang import sglang_command
+from eagle3pipe.engine.vllm import serve_command, served_length
+from eagle3pipe.evaluation.speed import speed_of
+from eagle3pipe.pipeline.evaluating import measurements
+from eagle3pipe.pipeline.run import Run
+from eagle3pipe.report.ranking import Ranking
+from eagle3pipe.report.verdict import (
+    caveats,
+    describe_measurement,
+    describe_rates,
+    describe_speed,
+    too_slow,
+    verdict,
+)
+from eagle3pipe.store.answers import CutOff
+from eagle3pipe.store.ledger import READY, RETIRED
+from eagle3pipe.store.record import loads_of
+from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.files import read_json
+from eagle3pipe.system.units import counted
+
+UNKNOWN_SPEED = "Not known. evaluate.serve=true measures it, and hardware.step_costs gives an estimate."
+_SOURCES = 6  # that are shown
+# By reason: what ended early, and the rest of the clause.
+_ENDED_EARLY = {
+    CutOff.BY_LENGTH: ("answer", "stopped at data.max_new_tokens or data.max_length (still used)"),
+    CutOff.AT_MAX_NEW_TOKENS: ("answer", "stopped at data.max_new_tokens={max_new_tokens} (still used)"),
+    CutOff.AT_MAX_LENGTH: ("answer", "stopped at data.max_length={max_length} (still used)"),
+    CutOff.NO_ROOM: ("conversation", "ended early at data.max_length={max_length}"),
+    CutOff.BY_TEMPLATE: ("conversation", "ended early, since the chat template refused the target's answer"),
+}
+
+
+class Findings:
+    """What a finished evaluation comes to."""
+
+    def __init__(self, run: Run) -> None:
+        self._settings = run.settings
+        self._target = run.artifacts.target
+        self._root = run.artifacts.root
+        self.ranking = Ranking(run.record)
+        self.measured = self.ranking.named(measurements(run.artifacts)[0].name)  # that of evaluation.json
+        self.best = self.ranking.ranked[0]
+
+    @cached_property
+    def speed(self) -> dict[str, Any] | None:
+        """Of the best draft."""
+        score = self.best.score
+        return speed_of(score.figures, self._settings.hardware.step_costs) if score else None
+
+    @property
+    def served_rates(self) -> str | None:
+        """The tokens per second in vLLM with this run's draft, unless `speed` shows them already."""
+        served = self.measured.score and self.measured.score.figures.get("served")
+        if not served or (self.measured is self.best and "agreement" in served):
+            return None
+        return describe_rates(served)
+
+    @property
+    def serve_label(self) -> str:
+        return "To try it anyway" if too_slow(self.best, self.ranking) else "Serve it"
+
+    @property
+    def serve_command(self) -> str:
+        config = self.best.origin.config
+        kind = kind_reading(config)
+        layers = read_layer_ids(config, self._target)
+        if vllm_layer_ids(config, self._target) != layers or kind.mended_for_vllm(config) != config:
+            export = shlex.join(["eagle3pipe", "export", str(self._root), "DEST", "--draft", self.best.name])
+            return f"{export}  # and serve that: vLLM would misread the config in its own folder"
+        speculation = kind.speculation(kind.read_shape(config, self._target), self.best.folder, self._target)
+        return serve_command(self._settings, self._target, speculation)
+
+    @property
+    def sglang_command(self) -> str | None:
+        """If the best draft is an export for SGLang. Only its card tells, since vLLM reads its config too."""
+        ours, best = self.measured.score, self.best.score
+        # An export ranks just behind the draft that it is a copy of.
+        draft = (
+            self.measured if ours and best and ours.acceptance_length == best.acceptance_length else self.best
+        )
+        config, folder = draft.origin.config, draft.folder
+        with suppress(OSError, Refusal):
+            for_sglang = b"sglang serve" in (folder / "README.md").read_bytes()
+            if for_sglang and sglang_layer_ids(config, self._target) == read_layer_ids(config, self._target):
+                shape = kind_reading(config).read_shape(config, self._target)
+                return sglang_command(self._settings, self._target, folder, shape.uses_mla, shape.window)
+        return None
+
+    @property
+    def length_warnings(self) -> list[str]:
+        """Of the draft that `serve_command` serves."""
+        origin = self.best.origin
+        shape = kind_reading(origin.config).read_shape(origin.config, self._target)
+        found = overreach(shape, origin.trained_length, served_length(self._settings, self._target))
+        return [" ".join(found)] if found else []
+
+
+def summary_lines(run: Run) -> list[tuple[str, str]]:
+    at, ran = run.artifacts, run.stage_names
+    lines = []
+    if "prepare" in ran:
+        lines.append(("Data", describe(SampleSet(at.samples_folder if at.trains else at.prompts_folder))))
+    if "extract" in ran:
+        lines.append(("Extracted", describe_extraction(run)))
+    if "export" in ran:
+        lines.append(("Draft", f"{at.root / 'draft'} (now {at.draft_folder.name})"))
+    if "evaluate" in ran:
+        return lines + _evaluation_lines(run)
+    if "export" in ran:
+        lines.append(
+            ("Serve it", serve_command(run.settings, at.target, speculation_of(at.draft_folder, at.target)))
+        )
+    return [*lines, ("Stopped after", f"{ran[-1]}; repeat the command without until= to go on")]
+
+
+def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
+    figures = read_json(run.artifacts.root / "evaluation.json")
+    found = Findings(run)
+    low, high = figures["confidence_interval"]
+    details = f"95%: {low:.2f} to {high:.2f}; {describe_measurement(figures)}"
+    lines = [("Acceptance length", f"{figures['acceptance_length']:.3f} ({details})")]
+    sources = [
+        f"{name} {each['acceptance_length']:.2f}" for name, each in figures.get("by_source", {}).items()
+    ]
+    if len(sources) > _SOURCES:
+        sources[_SOURCES:] = ["…"]
+    if len(sources) > 1:
+        lines.append(("By source", ", ".join(sources)))
+    lines += [("Note", caveat) for caveat in caveats(found.measured)]
+    baseline = run.settings.evaluate.baseline
+    if baseline and "baseline" not in figures:
+        lines.append(("WARNING", f"The baseline, {baseline}, could not be measured; the log says why."))
+    if served := figures.get("served"):
+        lines.append(("Served by vLLM", _describe_served(served, found.served_rates)))
+        lines += [("WARNING", warning) for warning in served["warnings"]]
+    lines.append(("Verdict", verdict(found.ranking)))
+    speed = describe_speed(found.speed, figures["draft_tokens"]) if found.speed else [UNKNOWN_SPEED]
+    lines.append(("Its speed", "\n  ".join(speed)))
+    lines.append(("Report", str(run.artifacts.root / "report.html")))
+    lines += [("WARNING", warning) for warning in found.length_warnings]
+    lines.append((found.serve_label, found.serve_command))
+    if command := found.sglang_command:
+        lines.append(("Or in SGLang", command))
+    return lines
+
+
+def _describe_served(served: dict[str, Any], rates: str | None) -> str:
+    parts = [f"{served['acceptance_length']:.3f}"]
+    agreement = served.get("agreement")
+    if agreement and served["agrees"]:
+        parts.append(
+            f"{agreement['rate']:.1%} of {agreement['drafts']:,} proposals were accepted as in the replay"
+        )
+    if rates:
+        parts.append(rates)
+    return "; ".join(parts)
+
+
+def describe_extraction(run: Run) -> str:
+    at = run.artifacts
+    samples = tokens = set_aside = 0
+    ended_early = Counter[CutOff]()
+    for split in [at.training, at.evaluation] if at.trains else [at.evaluation]:
+        ledger = split.index.ledger()
+        shards = ledger.where(READY, RETIRED)
+        extracted = ledger.held_by(shards)
+        samples += int(extracted.sum())
+        tokens += ledger.tokens_in(shards)
+        set_aside += int((~split.usable()).sum())
+        for reason, ids in split.answers.cut_off_ids().items():
+            ended_early[reason] += int((split.ids.among(ids) & extracted).sum())
+    parts = [f"{counted(samples, 'sample')}, {counted(tokens, 'token')}"]
+    for reason, (noun, clause) in _ENDED_EARLY.items():
+        if ended_early[reason]:
+            parts.append(
+                f"{counted(ended_early[reason], noun)} {clause.format(**vars(at.evaluation.sampling))}"
+            )
+    if set_aside:
+        parts.append(f"{counted(set_aside, 'sample')} left out (shards/*/set_aside.json says why)")
+    return "; ".join([*parts, f"model loads: {len(loads_of(run.record.folder))} in this folder"])

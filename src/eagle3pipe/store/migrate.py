@@ -1,0 +1,114 @@
+"""What earlier releases did not write down, worked out from what they did.
+
+Nothing here writes. A run stores these answers as new files once it holds the folder, and the commands that
+only read ask again each time. A record that was lost is made again in the same way.
+
+Format 1 has no defaults.json, and its evaluations do not describe themselves. Formats 1 and 2 have no
+manifests.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from eagle3pipe.store.manifest import Command, Manifest, contents_in, result_name
+from eagle3pipe.store.record import RunRecord
+from eagle3pipe.system.files import file_digest, fingerprint, read_if_whole, read_json
+
+KEEPS_DEFAULTS = "keeps_defaults"  # a key of every settings.json after format 1
+_FORMAT_1_DEFAULTS = Path(__file__).with_name("defaults_of_format_1.json")  # never write it anew
+# What each kind of result may have been made from. All of those count, so that `clean` keeps enough.
+_MADE_FROM = {
+    "shards": ("samples", "target"),
+    "checkpoints": ("shards",),
+    "drafts": ("target",),
+    "evaluations": ("shards",),
+}
+
+
+def unrecorded_defaults(run_dir: Path) -> dict[str, Any] | None:
+    """Return the defaults.json that a folder of format 1 would have."""
+    settings = read_if_whole(run_dir / "settings.json")
+    return read_json(_FORMAT_1_DEFAULTS) if settings and KEEPS_DEFAULTS not in settings else None
+
+
+def unrecorded_manifest(result: Path, record: RunRecord) -> Manifest:
+    kinds = _MADE_FROM.get(result.parent.name, ())
+    parents = [path for kind in kinds for path in record.folder.glob(f"{kind}/*/")]
+    job = read_if_whole(result / "job.json") if result.is_dir() else None
+    if job:
+        parents = [(result / job[name]).resolve() for name in ("shards", "validation_shards")]
+    settings = job["settings"] if job else _settings_of(result, record.folder)
+    model, train = settings.get("model", {}), settings.get("train", {})
+    if train.get("init_from"):  # a command does not hold what its starting draft has filled in
+        model.pop("layer_ids", None)
+        if train.get("finetune") and train["init_from"] == model.get("public_draft"):
+            train["init_from"] = None
+    # Any setting may have been an override.
+    command = Command(settings, overrides=list(settings), contents=_contents(result, record))
+    return Manifest(command, sorted(map(result_name, parents)))
+
+
+def _settings_of(result: Path, run_dir: Path) -> dict[str, Any]:
+    """Return the last command's settings, but with those that the result itself tells of."""
+    settings = read_if_whole(run_dir / "settings.json") or {}
+    settings.pop(KEEPS_DEFAULTS, None)
+    own: dict[str, Any] = {}
+    if result.parent.name == "drafts":
+        own = (read_if_whole(run_dir / "origins" / f"{result.name}.json") or {}).get("settings", {})
+        own.pop("model.layer_ids", None)
+    elif result.parent.name == "shards":
+        about = read_if_whole(result / "store.json", newest=2) or {}
+        if about.get("inputs", {}).get("for") == "training":
+            own = {name: value for name, value in about["inputs"].items() if name.startswith("data.")}
+    for name, value in own.items():
+        section, key = name.split(".")
+        if key in settings.get(section, {}):
+            settings[section][key] = value
+    return settings
+
+
+def _contents(result: Path, record: RunRecord) -> dict[str, str]:
+    """Return the digests of the user's files. They are known only for the last command's results."""
+    if result_name(result) not in record.current:
+        return {}
+    return contents_in(record.stages["prepare"].inputs)
+
+
+def unrecorded_about(evaluation: Path, drafts: list[str], record: RunRecord) -> dict[str, Any] | None:
+    """Return the about.json of an evaluation of format 1, if it is of one of `drafts` on the last prompts."""
+    last = record.stages["evaluate"].inputs
+    for draft in drafts if last else []:
+        states, draft_tokens = last["the evaluation prompts"], last["evaluate.draft_tokens"]
+        inputs = {"the draft": draft, "the evaluation prompts": states, "evaluate.draft_tokens": draft_tokens}
+        if fingerprint(inputs) == evaluation.name:
+            return {"draft": draft, "states": states, "answers": None}
+    return None
+
+
+def drop_noted_settings(record: RunRecord) -> None:
+    """Format 2 kept some settings among each stage's inputs, where they would look like a change."""
+    for stage in record.stages.values():
+        stage.inputs.pop("settings", None)
+
+
+def with_later_figures(figures: dict[str, Any]) -> dict[str, Any]:
+    """Return an evaluation's figures with the keys that format 1 lacks."""
+    if served := figures.get("served"):
+        # It recorded an inconclusive comparison as agreement.
+        served["agrees"] &= not any("inconclusive" in warning for warning in served["warnings"])
+        rates = {name: served.get(name) for name in ("tokens_per_second", "tokens_per_second_without_draft")}
+        served.setdefault("by_streams", {"1": rates})
+    return {"temperature": 0.0, "top_p": 1.0} | figures
+
+
+def unrecorded_start(run_dir: Path, link: str) -> str | None:
+    """Return the draft that the folder's `draft` link pointed to when format 1 began a warm start from it."""
+    named = (read_if_whole(run_dir / "init_from.json") or {}).get("drafts", {})
+    if link not in named:
+        return None
+    for weights in run_dir.glob(f"drafts/{'?' * 16}/model.safetensors"):
+        config = json.loads(weights.with_name("config.json").read_bytes())
+        if fingerprint([config, file_digest(weights)]) == named[link]["digest"]:
+            return weights.parent.name
+    return None
