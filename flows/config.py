@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -60,9 +60,8 @@ def _choices(override: str) -> list[str]:
         return [override]
     if not parsed.is_sweep_override():
         return [override]
-    if not (parsed.is_choice_sweep() or parsed.is_range_sweep()) or not (
-        values := list(parsed.sweep_string_iterator())
-    ):
+    values = list(parsed.sweep_string_iterator()) if parsed.is_discrete_sweep() else []
+    if not values:
         raise Refusal(f"{override} lists no values.", f"List them, as in {key}=1,2,3.")
     return [f"{override.partition('=')[0]}={each}" for each in dict.fromkeys(values)]
 
@@ -72,7 +71,8 @@ def newer_defaults(overrides: list[str], config_dir: Path | None, settings: Sett
     present = Defaults.of_this_release()
     if Defaults.of_folder(settings.run_dir) == present:
         return []
-    kept, new = _flat(settings), _flat(_compose(overrides, config_dir, present))
+    kept = dict(_leaves(settings.public()))
+    new = dict(_leaves(_compose(overrides, config_dir, present).public()))
     return [f"{name}={json.dumps(value)}" for name, value in new.items() if kept.get(name) != value]
 
 
@@ -88,13 +88,12 @@ def as_yaml(settings: Settings, package: str | None = None) -> str:
     return f"# @package {package or '_global_'}\n{text}"
 
 
-def _flat(settings: Settings) -> dict[str, Any]:
-    return dict(_leaves(settings.public(), ""))
-
-
-def _leaves(content: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _leaves(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in content.items():
-        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def _choose(pairs: list[tuple[str, str]], config_dir: Path | None) -> dict[str, Path]:
@@ -105,16 +104,17 @@ def _choose(pairs: list[tuple[str, str]], config_dir: Path | None) -> dict[str, 
     if "model" not in names:
         raise Refusal(f"Choose a model with +model=NAME:\n{describe_presets('model', config_dir)}")
     files = {}
-    for group in filter(names.__contains__, GROUPS):
-        name, known = names[group], presets(group, config_dir)
+    for group in [group for group in GROUPS if group in names]:
+        name = names[group]
+        known = presets(group, config_dir)
+        if "," in name and name not in known:
+            raise Refusal(f"{group}={name} is several presets.", "To run with each, add --multirun.")
         if name not in known:
             fix = f"There are: {', '.join(known)}."
             if f"{group}.path" in FIELDS:
                 fix += f" For a file, a folder or a hub id, write {group}.path={name}."
             if config_dir is None:
                 fix += " For a preset of your own, add --config-dir DIR."
-            if "," in name:
-                raise Refusal(f"{group}={name} is several presets.", "To run with each, add --multirun.")
             raise Refusal(f"There is no {group} preset {name!r}.{_suggest(name, known)}", fix)
         if group in WHOLE_RUN and "@package" not in known[name].read_text():
             raise Refusal(f"{known[name]} must begin with the line `# @package _global_`, which Hydra reads.")
@@ -206,20 +206,20 @@ def _quoted(text: str) -> str:
     return "'" + text.replace("'", "\\'") + "'"
 
 
-def _suggest(wrong: str, right: Any) -> str:
-    close = difflib.get_close_matches(wrong, right, n=1)
+def _suggest(wrong: str, right: Iterable[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(wrong, right, n=1, cutoff=cutoff)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def _explain(error: ErrorDetails) -> str:
-    name, value = ".".join(str(part) for part in error["loc"] if part != "[key]"), error["input"]
+    name = ".".join(str(part) for part in error["loc"] if part != "[key]")
+    value = error["input"]
     if error["type"] == "extra_forbidden":
         while isinstance(value, dict) and value:
             key, value = next(iter(value.items()))
             name += f".{key}"
-        leaf, names = name.rpartition(".")[2], list(FIELDS)
-        elsewhere = [each for each in names if each.rpartition(".")[2] == leaf]
-        hint = _suggest(name, elsewhere or names) or (f" Did you mean {elsewhere[0]}?" if elsewhere else "")
+        namesakes = [each for each in FIELDS if each.split(".")[-1] == name.split(".")[-1]]
+        hint = _suggest(name, namesakes, cutoff=0) or _suggest(name, FIELDS)
         return f"There is no setting {name}.{hint or ' --help lists the common ones, and --cfg job all.'}"
     if error["type"] == "missing":
         return f"{name} is not set. Add {name}=… to the command."

@@ -39,10 +39,13 @@ def say(text: str, style: str | None = None, to: Console = console) -> None:
         to.print(plain(text), style=style, soft_wrap=True)
 
 
+def _say_with_time(text: str, style: str | None = None) -> None:
+    say(f"{time.strftime('%H:%M:%S')} {text}", style)
+
+
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        say(f"{time.strftime('%H:%M:%S')} {record.getMessage()}", "yellow" if warning else None)
+        _say_with_time(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
 
 
 class _PlainFormatter(logging.Formatter):
@@ -94,7 +97,7 @@ class _Bars:
                 if not self._tasks:
                     self._display.stop()
                 if _deserves_a_last_line(work):
-                    say(f"{time.strftime('%H:%M:%S')} {work.label}: {describe(work)}")
+                    _say_with_time(f"{work.label}: {describe(work)}")
 
 
 class _Lines:
@@ -106,7 +109,7 @@ class _Lines:
         due = now - self._shown.setdefault(id(work), now) >= _LINE_SECONDS
         if due or (work.ended and _deserves_a_last_line(work)):
             self._shown[id(work)] = now
-            say(f"{time.strftime('%H:%M:%S')} {work.label}: {describe(work)}")
+            _say_with_time(f"{work.label}: {describe(work)}")
         if work.ended:
             self._shown.pop(id(work), None)
 
@@ -154,7 +157,8 @@ def show_checks(checks: "list[Check]") -> None:
 
     for check in checks:
         log.debug("preflight: %s: %s. %s %s", check.id, check.status, check.message, check.fix)
-    for check in (shown := worth_reading(checks)):
+    shown = worth_reading(checks)
+    for check in shown:
         warns = check.status == "warn"
         say(f"\nWarning ({check.id}):" if warns else f"\n{check.id.capitalize()}:", "bold")
         text = check.message + (f"\nFix: {check.fix}" if warns and check.fix else "")

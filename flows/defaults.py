@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel
 
-from eagle3pipe.settings import Settings
-from eagle3pipe.settings.effects import NEUTRAL
+from eagle3pipe.settings.effects import FIELDS, NEUTRAL
+from eagle3pipe.settings.fields import Section
 from eagle3pipe.store.migrate import unrecorded_defaults
 from eagle3pipe.system.files import read_if_whole, write_json
 from eagle3pipe.system.redaction import hide
@@ -29,7 +28,12 @@ class Defaults:
     @staticmethod
     def of_this_release() -> Defaults:
         conf = {str(path.relative_to(CONF)): path.read_text() for path in sorted(CONF.rglob("*.yaml"))}
-        return Defaults(_schema_defaults(Settings, ""), conf)
+        settings = {
+            name: field.get_default(call_default_factory=True)
+            for name, field in FIELDS.items()
+            if name.count(".") < 2 and not field.is_required() and not isinstance(field.default, Section)
+        }
+        return Defaults(settings, conf)
 
     @staticmethod
     def of_folder(run_dir: Path) -> Defaults:
@@ -57,7 +61,8 @@ class Defaults:
 
 def keep_defaults(run_dir: Path) -> None:
     """Before the folder's first settings.json is written."""
-    path, defaults = run_dir / "defaults.json", asdict(Defaults.of_folder(run_dir))
+    path = run_dir / "defaults.json"
+    defaults = asdict(Defaults.of_folder(run_dir))
     defaults["conf"] = {name: text for name, text in defaults["conf"].items() if not _holds_a_secret(text)}
     if read_if_whole(path) != defaults:
         write_json(path, defaults)
@@ -65,13 +70,3 @@ def keep_defaults(run_dir: Path) -> None:
 
 def _holds_a_secret(preset: str) -> bool:
     return hide(preset) != preset or "://" in str((yaml.safe_load(preset) or {}).get("notify"))
-
-
-def _schema_defaults(section: type[BaseModel], prefix: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            found |= _schema_defaults(field.annotation, f"{prefix}{name}.")
-        elif not field.is_required():
-            found[prefix + name] = field.get_default(call_default_factory=True)
-    return found

@@ -27,7 +27,8 @@ def train(overrides: list[str], config_dir: str | None = None) -> State:
         with get_client(sync_client=True) as client:
             client.update_flow_run(flow_run.id, name=run_name(settings.model_name))
         with open_run(settings) as (run, notifier):
-            state = run_stages(run, outcome := Outcome())
+            outcome = Outcome()
+            state = run_stages(run, outcome)
             conclude(run, notifier, outcome.stage, outcome.error)
     except (Explained, KeyboardInterrupt) as error:
         return state if state and not state.is_completed() else Failed(message=plain(str(error)))

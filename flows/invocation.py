@@ -5,7 +5,7 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -69,45 +69,42 @@ def conclude(run: Run, notifier: Notifier, stage: StageName, error: BaseExceptio
 
 def run_all(variants: list[tuple[Settings, list[str]]], named: list[str]) -> int:
     """One after the other. A variant that fails, as by too high a learning rate, does not end a sweep."""
-    servers: list[Server] = []
-    statuses, failed = [], []
-    if len(variants) > 1 and any(
-        each.shards.disk_budget and not (each.engine_stays or each.engine.urls) for each, _ in variants
-    ):
+    is_sweep = len(variants) > 1
+    if is_sweep and any(_loads_again(settings) for settings, _ in variants):
         say(
-            "Shards beyond shards.disk_budget are made again for each run, which takes model loads.",
-            "yellow",
+            "Shards beyond shards.disk_budget are made again for each run, which takes model loads.", "yellow"
         )
+    shared = set.intersection(*(set(overrides) for _, overrides in variants))
+    servers: list[Server] = []
+    worst, failed, folders = 0, [], []
     for number, (settings, overrides) in enumerate(variants, 1):
-        varied = " ".join(hide(each) for each in overrides if any(each not in other for _, other in variants))
+        varied = " ".join(hide(override) for override in overrides if override not in shared)
         if varied:
             say(f"\nRun {number} of {len(variants)}: {varied}", "bold")
         status, stage = _run_one(settings, overrides, named, varied, servers)
-        statuses.append(status)
-        failed += [varied] if status else []
+        worst = max(worst, status)
+        if status:
+            failed.append(varied)
+        elif settings.run_dir not in folders:
+            folders.append(settings.run_dir)
         if status > 128:  # stopped
             break
         if status and stage in _SHARED and number < len(variants):
             say(f"The sweep ends here, since its other runs need the {stage} stage too.", "bold red", errors)
             break
     else:
-        if len(variants) > 1 or len(named) > 1:
-            _compare(
-                dict.fromkeys(
-                    each.run_dir for (each, _), status in zip(variants, statuses, strict=True) if not status
-                )
-            )
-        if failed and len(variants) > 1:
+        for folder in folders if is_sweep or len(named) > 1 else []:
+            say(f"\nThe drafts of {folder}:")
+            show_drafts(Ranking(RunRecord.load(folder)))
+        if failed and is_sweep:
             say(f"{len(failed)} of {len(variants)} runs failed: {'; '.join(failed)}.", "bold red", errors)
-    for server in servers[-1:]:
-        server.exit_even_if_gone(max(statuses))
-    return max(statuses)
+    if servers:
+        servers[-1].exit_even_if_gone(worst)
+    return worst
 
 
-def _compare(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        say(f"\nThe drafts of {folder}:")
-        show_drafts(Ranking(RunRecord.load(folder)))
+def _loads_again(settings: Settings) -> bool:
+    return bool(settings.shards.disk_budget) and not (settings.engine_stays or settings.engine.urls)
 
 
 def _run_one(
@@ -139,7 +136,8 @@ def _run_one(
         _say_how_to_resume(settings)
         return 128 + (stopped.number if isinstance(stopped, Stopped) else signal.SIGINT), stage
     except StageFailure as failure:
-        say(f"{f'Stage {stage}' if stage else 'The run'} failed: {failure}", "bold red", errors)
+        what = f"Stage {stage}" if stage else "The run"
+        say(f"{what} failed: {failure}", "bold red", errors)
         say(f"Log: {log_path(settings)}" + (f" and {failure.log}" if failure.log else ""), to=errors)
         _say_how_to_resume(settings)
         return 1, stage

@@ -3,9 +3,7 @@
 from pathlib import Path
 
 # A wheel carries conf/ inside this package; a checkout has it beside.
-CONF = next(
-    path for path in (Path(__file__).parent / "conf", Path(__file__).parents[1] / "conf") if path.is_dir()
-)
+CONF = next(folder / "conf" for folder in Path(__file__).parents if (folder / "conf").is_dir())
 
 # How each is chosen, and what it is for. Of the first four, the later wins; `hardware` yields to them.
 GROUPS = {
