@@ -16,6 +16,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("PREFECT_API_URL", None)  # the user's own server gets no test runs
 
+SLOW_TIERS = ("slow", "gpu", "sglang", "vllm")
+
 
 @contextmanager
 def at_home(folder):
@@ -30,6 +32,10 @@ def at_home(folder):
                 engine.stop()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow tiers")
+
+
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         os.environ["TEST_PREFECT_HOME"] = tempfile.mkdtemp(prefix="eagle3pipe-tests-")
@@ -37,8 +43,14 @@ def pytest_configure(config):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
-def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no worker is left alone with one at the end."""
+def pytest_collection_modifyitems(config, items):
+    """The slow tiers run with --slow, and when files or markers are named."""
+    names_files = config.args_source == pytest.Config.ArgsSource.ARGS
+    if not (config.option.slow or config.option.markexpr or names_files):
+        slow = {item for item in items if any(map(item.get_closest_marker, SLOW_TIERS))}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
+    # The longest files start first, so that no worker is left alone with one at the end.
     longest = (
         "vllm/test_kimi_flow",
         "flows/test_train",
