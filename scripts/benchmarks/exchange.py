@@ -24,14 +24,13 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from eagle3pipe.drafts.llama.kind import LLAMA
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.system.children import LOOPBACK
-from eagle3pipe.training.exchange import RankExchange
-from eagle3pipe.training.learner import Learner
-from eagle3pipe.training.optimizer import share_out
+from eagle3pipe.training.optimizer import RankExchange, share_out
+from eagle3pipe.training.step import TrainStep
 from scripts.benchmarks import mla_step as benchmark_mla_step
 from scripts.benchmarks.step import GPU, LR, REDUCED, TOKENS, make_batch, make_model, now, release, timed
+from tests.drafts.models import from_speculators
 
 RANKS, SUPERVISED, REPEATS = 8, 0.9, 5
 MICRO_BATCHES = (1, 2, 4, 8)  # of each rank in a step
@@ -54,13 +53,13 @@ class Afterwards(RankExchange):
         super().spread(lambda _: None)
 
 
-def make_learner(kind):
+def make_step(kind):
     if kind == "mla":
-        return benchmark_mla_step.make_learner(optimizer="muon", ttt_steps=4)
+        return benchmark_mla_step.make_step(optimizer="muon", ttt_steps=4)
     release()
     model = make_model(REDUCED, fc_norm=True)
     model.lm_head.requires_grad_(False)
-    return Learner(LLAMA, model, StepSettings())
+    return TrainStep(from_speculators(model), StepSettings())
 
 
 def read_trace(path):
@@ -89,7 +88,7 @@ def read_trace(path):
     return sum(call["ts"] < ended for call in calls), len(calls), beside / sum(each["dur"] for each in work)
 
 
-def traced_step(learner, batch, path):
+def traced_step(train_step, batch, path):
     """The bytes given to each kind of collective."""
     sent = Counter()
 
@@ -104,7 +103,7 @@ def traced_step(learner, batch, path):
         for name in ("reduce", "broadcast", "all_reduce"):
             stack.enter_context(patch.object(dist, name, counting(name, getattr(dist, name))))
         profile = stack.enter_context(torch.profiler.profile())
-        assert not learner.step([batch], LR).skipped
+        assert not train_step.step([batch], LR).skipped
         if GPU:
             torch.cuda.synchronize()
     profile.export_chrome_trace(str(path))
@@ -120,16 +119,16 @@ def trace_rank(rank, kinds, meeting, folder):
     dist.init_process_group("nccl" if GPU else "gloo", meeting.as_uri(), rank=rank, world_size=2)
     batch = make_batch(SUPERVISED)
     for kind in kinds:
-        learner = make_learner(kind)
-        optimizer = learner.optimizer
-        learner.step([batch], LR)  # compiles the kernels
+        train_step = make_step(kind)
+        optimizer = train_step.optimizer
+        train_step.step([batch], LR)  # compiles the kernels
         for name, way in {"ours": RankExchange, "afterwards": Afterwards}.items():
-            optimizer.exchange = way(optimizer.pieces, learner.weights.completion_order())
-            sent = traced_step(learner, batch, path := folder / f"{kind}-{name}-{rank}.json")
+            optimizer.exchange = way(optimizer.pieces, train_step.weights.completion_order())
+            sent = traced_step(train_step, batch, path := folder / f"{kind}-{name}-{rank}.json")
             early, count, beside = read_trace(path)
             sizes = " | ".join(f"{size:,}" for size in (sent["reduce"], sent["broadcast"], sent.total()))
             print(f"| {kind} | {name} | {rank} | {sizes} | {early} of {count} | {beside:.0%} |", flush=True)
-        del learner, optimizer
+        del train_step, optimizer
     dist.destroy_process_group()
 
 
@@ -142,7 +141,7 @@ def trace(arguments):
         torch.multiprocessing.spawn(trace_rank, (arguments.kinds, Path(scratch, "meeting"), folder), nprocs=2)
 
 
-def head_starts(learner, batch):
+def head_starts(train_step, batch):
     """Seconds from when each gradient is complete to the end of the backward pass."""
 
     def once():
@@ -151,8 +150,8 @@ def head_starts(learner, batch):
         def note(complete):
             marks.update(dict.fromkeys(complete - marks.keys(), now()))
 
-        with patch.object(learner.optimizer.exchange, "send", note):
-            learner.backward([batch])
+        with patch.object(train_step.optimizer.exchange, "send", note):
+            train_step.backward([batch])
         end = marks["norm.weight"]  # a norm's is sent only after the pass
         return {name: at.elapsed_time(end) / 1e3 if GPU else end - at for name, at in marks.items()}
 
@@ -160,9 +159,9 @@ def head_starts(learner, batch):
     return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 
-def updated_at(learner):
+def updated_at(train_step):
     """The pieces that eight ranks would have, each with the second at which its owner is done with it."""
-    optimizer, busy, done = learner.optimizer, [0.0] * RANKS, []
+    optimizer, busy, done = train_step.optimizer, [0.0] * RANKS, []
     whole = {piece.name: piece for piece in optimizer.pieces}
     for piece in sorted(share_out(optimizer.parameters, optimizer.by_muon, RANKS), key=lambda each: each.due):
         same = whole[piece.name]  # with Muon and a frozen head, nothing is cut
@@ -182,11 +181,11 @@ def arrival(transfers, rate):
 def share(arguments):
     batch, rows = make_batch(SUPERVISED), []
     for kind in arguments.kinds:
-        learner = make_learner(kind)
-        learner.step([batch], LR)
-        trained, order = learner.weights.trained, learner.weights.completion_order()
-        passes = timed(lambda learner=learner: learner.backward([batch], upcoming=batch), REPEATS)[0]
-        ahead, updated = head_starts(learner, batch), updated_at(learner)
+        train_step = make_step(kind)
+        train_step.step([batch], LR)
+        trained, order = train_step.weights.trained, train_step.weights.completion_order()
+        passes = timed(lambda train_step=train_step: train_step.backward([batch], upcoming=batch), REPEATS)[0]
+        ahead, updated = head_starts(train_step, batch), updated_at(train_step)
         busiest = max(done for _, done in updated)
         print(
             f"{kind}: forward and backward over {TOKENS:,} tokens {1e3 * passes:.1f} ms; the first gradient "
@@ -205,7 +204,7 @@ def share(arguments):
                 }.items():
                     shares = (f"{rest / (rest + count * slower * passes):.1%}" for count in MICRO_BATCHES)
                     rows.append([kind, f"{slower:g}x", f"{rate:g}", name, f"{1e3 * rest:.0f}", *shares])
-        del learner, trained, updated
+        del train_step, trained, updated
     batches = [f"share at {RANKS * TOKENS * count:,}" for count in MICRO_BATCHES]
     header = ["draft", "card slower", "GB/s", "exchange", "ms beyond the passes", *batches]
     print("", *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), sep="\n")

@@ -14,13 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
-from eagle3pipe.drafts.mla.formats import shape_in
-from eagle3pipe.drafts.mla.kind import MLA
-from eagle3pipe.drafts.mla.model import assemble
-from eagle3pipe.drafts.mla.reference import project
-from eagle3pipe.drafts.step.batch import find_rows
+from eagle3pipe.drafts.eagle3.batch import find_rows
+from eagle3pipe.drafts.eagle3.draft import assemble
+from eagle3pipe.drafts.eagle3.mla import MlaShape
 from eagle3pipe.settings.step import StepSettings
-from eagle3pipe.training.learner import Learner
+from eagle3pipe.training.step import TrainStep
 from scripts.benchmarks.step import (
     DEVICE,
     GPU,
@@ -35,7 +33,7 @@ from scripts.benchmarks.step import (
     release,
     their_inputs,
     timed_autograd,
-    timed_learner,
+    timed_step,
 )
 
 YARN = {"type": "yarn", "factor": 64, "original_max_position_embeddings": 4096}
@@ -46,7 +44,8 @@ PUBLIC = {
     "rope_theta": 50000,
     "rope_scaling": YARN | {"beta_fast": 1, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 1},
 }
-SHAPE = shape_in(PUBLIC | ({} if GPU else {"intermediate_size": 256, "num_attention_heads": 2}))
+SMALL = {"intermediate_size": 256, "num_attention_heads": 2}
+SHAPE = MlaShape.from_config(PUBLIC if GPU else PUBLIC | SMALL, VOCABULARY, WIDTH)
 
 
 def make_model():
@@ -59,9 +58,10 @@ def make_model():
         for name, size in SHAPE.tensors(WIDTH).items()
     }
     embedding, head = torch.randn(2, VOCABULARY, WIDTH, device=DEVICE).mul_(0.02).bfloat16()
-    frozen = {"embed_tokens.weight": embedding, "lm_head.weight": head, "verifier_lm_head.weight": head}
-    frozen["verifier_norm.weight"] = torch.ones(WIDTH, device=DEVICE)
-    model = assemble(SHAPE, tensors | frozen)
+    frozen = {"embed_tokens.weight": embedding, "lm_head.weight": head}
+    model = assemble(SHAPE, tensors | frozen, TOKENS).requires_grad_()
+    model.target_norm = torch.ones(WIDTH, device=DEVICE)
+    model.target_head = head if GPU else head.float()
     for name in frozen:
         model.get_parameter(name).requires_grad_(False)
     return model if GPU else model.float()
@@ -88,15 +88,16 @@ def attend(query, key, value, mask, scale):
 def plain_loss(model, inputs, masks):
     """On all tokens, as the other trainers do. The target's distribution is computed once."""
     layer, ids, documents = model.layers[0], inputs["input_ids"], inputs["document_ids"]
-    last = model.verifier_norm(inputs["verifier_last_hidden_states"].float())
-    taught = model.verifier_lm_head(last).float().log_softmax(-1)
+    last = F.rms_norm(
+        inputs["verifier_last_hidden_states"].float(), (WIDTH,), model.target_norm, SHAPE.norm_eps
+    )
+    taught = F.linear(last, model.target_head).float().log_softmax(-1)
     hidden, keys, values, total = model.fc(inputs["hidden_states"]).float(), [], [], 0
     for k, mask in enumerate(masks):
         embedded = model.embed_tokens(F.pad(ids[k:], (0, k))).float()
         joined = torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(hidden)], -1)
         query, key, value = (
-            each.transpose(0, 1)
-            for each in project(SHAPE, layer.self_attn, joined, inputs["position_ids"] + k)
+            each.transpose(0, 1) for each in layer.self_attn.project(joined, inputs["position_ids"] + k)
         )
         keys.append(key)
         values.append(value)
@@ -120,8 +121,8 @@ def run_plain(batch):
     return timed_autograd(model, loss)
 
 
-def make_learner(**settings):
-    return Learner(MLA, make_model(), StepSettings(**SETTINGS | settings))
+def make_step(**settings):
+    return TrainStep(make_model(), StepSettings(**SETTINGS | settings))
 
 
 def needed_flops(batch):
@@ -143,7 +144,7 @@ def needed_flops(batch):
 def long_sample():
     """The most that a rank of the Kimi fine-tune gets at once. Alone, it holds the whole optimizer too."""
     batch = make_batch(1, [4 * TOKENS])
-    result = timed_learner(make_learner(optimizer="muon", ttt_steps=4), batch, 2)
+    result = timed_step(make_step(optimizer="muon", ttt_steps=4), batch, 2)
     print(
         f"\nOne sample of {4 * TOKENS:,} tokens, all supervised, with Muon and 4 positions: "
         f"{1e3 * result.seconds:.0f} ms, {result.memory:.1f} GiB."
@@ -159,9 +160,9 @@ def main():
     print("tensor's gradient from the plain step's.\n")
     print("| step | ms | speed | floor / time | GiB | difference |\n" + "| --- " * 6 + "|", flush=True)
     plain, floor = run_plain(batch), needed_flops(batch) / peak
-    results = {"plain, compiled": plain, "ours": timed_learner(make_learner(), batch)}
+    results = {"plain, compiled": plain, "ours": timed_step(make_step(), batch)}
     if GPU and torch.cuda.get_device_capability() >= (8, 9):
-        results["ours, FP8"] = timed_learner(make_learner(fp8=True), batch)
+        results["ours, FP8"] = timed_step(make_step(fp8=True), batch)
     for name, result in results.items():
         print(
             f"| {name} | {1e3 * result.seconds:.1f} | {plain.seconds / result.seconds:.2f}x "

@@ -26,12 +26,10 @@ from speculators.models.eagle3 import Eagle3DraftModel
 from speculators.train.config.schema import OptimizerArgs
 from speculators.train.optimizers import build_optimizers
 
-from eagle3pipe.drafts.blueprint import DraftSpec, checkpoint_weights, first_weights
-from eagle3pipe.drafts.kinds import shape_of
-from eagle3pipe.drafts.llama.kind import LLAMA
-from eagle3pipe.drafts.llama.model import config_of
-from eagle3pipe.drafts.step.batch import Batch
-from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.eagle3.batch import Batch
+from eagle3pipe.drafts.eagle3.draft import Draft, DraftSpec, checkpoint_weights, first_weights
+from eagle3pipe.drafts.eagle3.kinds import shape_of
+from eagle3pipe.drafts.eagle3.model import DraftModel
 from eagle3pipe.evaluation.figures import MOST_DRAFT_TOKENS, summarise
 from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
@@ -41,10 +39,11 @@ from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import TargetTensors
-from eagle3pipe.training.learner import Learner
 from eagle3pipe.training.loader import Loader
 from eagle3pipe.training.packing import learning_rate, plan_steps, row_tokens
-from eagle3pipe.training.vocabulary import choose_vocabulary
+from eagle3pipe.training.start import choose_vocabulary
+from eagle3pipe.training.step import TrainStep
+from tests.drafts.models import as_speculators, from_speculators
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 clock = time.monotonic if DEVICE.type == "cuda" else time.process_time
@@ -67,7 +66,7 @@ class Data:
         self.held_out_ids = SampleSet(folders["prompts"]).ids(True)
         self.tokens = sum(map(row_tokens, self.located.values()))
 
-    def blueprint(self, draft: DraftSettings) -> DraftSpec:
+    def spec(self, draft: DraftSettings) -> DraftSpec:
         shape = shape_of(draft, self.target)
         token_ids = choose_vocabulary(self.store, self.located, shape.vocab_size, self.target.vocab_size)
         return DraftSpec(shape, self.store.layout.draft_layers, token_ids)
@@ -76,28 +75,28 @@ class Data:
 @dataclass(frozen=True)
 class Side:
     step: Callable[[list[Batch], float], Any]  # given the share of the time that is used
-    trained: Callable[[], Eagle3DraftModel]
+    trained: Callable[[], DraftModel]
 
 
 def ours(data: Data, train: TrainSettings, draft: DraftSettings) -> Side:
-    blueprint, width = data.blueprint(draft), data.target.hidden_size
+    spec, width = data.spec(draft), data.target.hidden_size
 
-    def model_of(weights: dict[str, torch.Tensor]) -> Eagle3DraftModel:
-        return blueprint.build(data.target, data.frozen, weights, train.train_head)
+    def model_of(weights: dict[str, torch.Tensor]) -> DraftModel:
+        return spec.build(data.target, data.frozen, weights, train.train_head)
 
-    learner = Learner(LLAMA, model_of(first_weights(blueprint.shape, data.frozen, train.seed)), train, DEVICE)
+    train_step = TrainStep(model_of(first_weights(spec.shape, data.frozen, train.seed)), train, DEVICE)
 
-    def trained() -> Eagle3DraftModel:
+    def trained() -> DraftModel:
         with TemporaryDirectory() as folder:
-            learner.save(Path(folder))
+            train_step.save(Path(folder))
             return model_of(checkpoint_weights(Path(folder)))
 
-    return Side(lambda batches, done: learner.step(batches, learning_rate(train, width, done)), trained)
+    return Side(lambda batches, done: train_step.step(batches, learning_rate(train, width, done)), trained)
 
 
 def theirs(data: Data, train: TrainSettings, draft: DraftSettings) -> Side:
     target, on_gpu = data.target.text_config, DEVICE.type == "cuda"
-    blueprint = data.blueprint(
+    spec = data.spec(
         DraftSettings(
             vocab_size=draft.vocab_size,
             rope_theta=(target.get("rope_parameters") or target)["rope_theta"],
@@ -106,12 +105,19 @@ def theirs(data: Data, train: TrainSettings, draft: DraftSettings) -> Side:
             norm_output=True,
         )
     )
-    config = config_of(blueprint.shape, data.target, blueprint.layer_ids)
+    config = spec.shape.speculators_config(data.target, spec.layer_ids)
     config.transformer_layer_config.initializer_range = target["initializer_range"]
     torch.manual_seed(train.seed)
     initial = Eagle3DraftModel(config).state_dict()
-    names = blueprint.shape.tensors(data.target.hidden_size).keys() - {"lm_head.weight"}
-    model = blueprint.build(data.target, data.frozen, {name: initial[name] for name in names}, False)
+    names = spec.shape.tensors(data.target.hidden_size).keys() - {"lm_head.weight"}
+    tensors = spec.tensors({name: initial[name] for name in names}, data.frozen)
+    of_target = {
+        "verifier_norm.weight": data.frozen.norm,
+        "verifier_lm_head.weight": tensors["lm_head.weight"],
+    }
+    model = as_speculators(config, tensors | of_target)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in names)
     model.to(DEVICE, torch.float32).train()
     defaults = OptimizerArgs()
     optimizers = build_optimizers(model, SimpleNamespace(**defaults.model_dump() | {"muon_lr": defaults.lr}))
@@ -140,7 +146,7 @@ def theirs(data: Data, train: TrainSettings, draft: DraftSettings) -> Side:
                 group["lr"] = learning_rate(schedule, data.target.hidden_size, done)
             optimizer.step()
 
-    return Side(step, lambda: model)
+    return Side(step, lambda: from_speculators(model))
 
 
 def train_for(side: Side, data: Data, train: TrainSettings, seconds: float) -> tuple[int, int]:
@@ -163,7 +169,7 @@ def train_for(side: Side, data: Data, train: TrainSettings, seconds: float) -> t
 def measure(side: Side, data: Data) -> dict[str, Any]:
     model = side.trained().to(DEVICE, torch.float32).eval()
     sequences = data.held_out.sequences(data.held_out_ids)
-    draft = Draft(LLAMA, {}, model)
+    draft = Draft(type(model.shape), {}, model)
     return summarise(
         [answer for each in sequences for answer in replay_sequence(draft, each, MOST_DRAFT_TOKENS)], 3
     )

@@ -21,10 +21,10 @@ from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import LlamaConfig
 
-from eagle3pipe.drafts.llama.kind import LLAMA
-from eagle3pipe.drafts.step.batch import Batch, find_rows
+from eagle3pipe.drafts.eagle3.batch import Batch, find_rows
 from eagle3pipe.settings.step import StepSettings
-from eagle3pipe.training.learner import Learner
+from eagle3pipe.training.step import TrainStep
+from tests.drafts.models import from_speculators
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -188,23 +188,23 @@ def exact_gradients(vocabulary, batch):
     return sample((name, p.grad) for name, p in model.named_parameters())
 
 
-def make_learner(vocabulary, train_head=False, **settings):
+def make_step(vocabulary, train_head=False, **settings):
     release()
     model = make_model(vocabulary)
     model.lm_head.requires_grad_(train_head)
-    return Learner(LLAMA, model, StepSettings(**SETTINGS | settings))
+    return TrainStep(from_speculators(model), StepSettings(**SETTINGS | settings))
 
 
 def run_ours(vocabulary, batch, count=TIMED, **options):
-    return timed_learner(make_learner(vocabulary, **options), batch, count)
+    return timed_step(make_step(vocabulary, **options), batch, count)
 
 
-def timed_learner(learner, batch, count=TIMED):
-    learner.backward([batch])
-    gradients = sample((name, p.grad) for name, p in learner.weights.trained.items())
+def timed_step(train_step, batch, count=TIMED):
+    train_step.backward([batch])
+    gradients = sample((name, p.grad) for name, p in train_step.weights.trained.items())
 
     def step():
-        assert not learner.step([batch], LR, upcoming=batch).skipped
+        assert not train_step.step([batch], LR, upcoming=batch).skipped
 
     return Result(*timed(step, count), gradients)
 

@@ -20,8 +20,8 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from eagle3pipe.drafts.llama.formats import window_in
-from eagle3pipe.drafts.window import share_beyond
+from eagle3pipe.drafts.eagle3.llama import window_in
+from eagle3pipe.drafts.eagle3.window import share_beyond
 from eagle3pipe.system.files import read_if_whole, read_json, write_json
 from scripts.benchmarks.smollm2_runs import (
     copy_run,

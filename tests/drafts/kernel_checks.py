@@ -9,15 +9,14 @@ from functools import partial
 import pytest
 import torch
 
-from eagle3pipe.drafts.llama.kind import LLAMA
-from eagle3pipe.drafts.mla.kind import MLA
-from eagle3pipe.drafts.step import kernels, plain
-from eagle3pipe.drafts.step.batch import Rows, find_rows
-from eagle3pipe.drafts.step.kernels import attention, fp8, loss
+from eagle3pipe.drafts.eagle3.batch import find_rows
+from eagle3pipe.drafts.ops import kernels, plain
+from eagle3pipe.drafts.ops.kernels import attention, fp8, loss
+from eagle3pipe.drafts.ops.plain import Rows
 from eagle3pipe.settings.step import StepSettings
-from eagle3pipe.training import muon
-from eagle3pipe.training.learner import Learner
-from tests.drafts.models import conversations, distance, make_batch, make_mla, make_model, sliding
+from eagle3pipe.training import optimizer
+from eagle3pipe.training.step import TrainStep
+from tests.drafts.models import conversations, distance, make_batch, make_llama, make_mla, sliding
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 1e-2) if GPU else ("cpu", torch.float32, 1e-5)
@@ -77,22 +76,22 @@ def test_rope(added):
 
 
 @pytest.mark.parametrize(
-    ("kind", "sizes"),
+    ("make", "sizes"),
     [
-        (MLA, {"num_attention_heads": 2}),
-        (MLA, {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "num_attention_heads": 1}),
-        (LLAMA, {"layer": {"model_type": "qwen3", "num_attention_heads": 2, "num_key_value_heads": 1}}),
+        (make_mla, {"num_attention_heads": 2}),
+        (make_mla, {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "num_attention_heads": 1}),
+        (make_llama, {"layer": {"model_type": "qwen3", "num_attention_heads": 2, "num_key_value_heads": 1}}),
     ],
 )
-def test_a_whole_step_that_slices_its_heads(kind, sizes, monkeypatch):
+def test_a_whole_step_that_slices_its_heads(make, sizes, monkeypatch):
     """The kernels need contiguous tensors, and the plain operations would not show a slip."""
     monkeypatch.setattr(attention, "shared_memory", lambda _: 0)
-    model, results = (make_mla if kind is MLA else make_model)(**sizes), []
+    model, results = make(**sizes), []
     for ops, device in ((kernels, DEVICE), (plain, "cpu")):
-        learner = Learner(kind, model, StepSettings(ttt_steps=2), torch.device(device))
-        learner.ops = ops
-        learner.backward([make_batch([[0, 0, 1, 1, 1, 1], [0, 1, 1]])])
-        results.append({name: each.grad.cpu() for name, each in learner.weights.trained.items()})
+        train_step = TrainStep(model, StepSettings(ttt_steps=2), torch.device(device))
+        train_step.ops = ops
+        train_step.backward([make_batch([[0, 0, 1, 1, 1, 1], [0, 1, 1]])])
+        results.append({name: each.grad.cpu() for name, each in train_step.weights.trained.items()})
     assert max(distance(grad, results[1][name]) for name, grad in results[0].items()) < 8 * TOLERANCE
 
 
@@ -162,12 +161,12 @@ def test_adamw():
 
 @pytest.mark.parametrize("shape", [(150, 170), (170, 150)])
 def test_muon(shape, monkeypatch):
-    monkeypatch.setattr(muon, "NARROWEST_BAND", 128)
+    monkeypatch.setattr(optimizer, "NARROWEST_BAND", 128)
     master, grad, momentum = random(3, *shape, dtype=torch.float32)
     results = []
     for ops, dtype in ((kernels, DTYPE), (plain, torch.float32)):
         state = [master.to(dtype, copy=True), master.clone(), momentum.clone()]
-        muon.update(*state[:2], grad.clone(), state[2], 0.5, 0.1, 0.3, ops)
+        optimizer.muon(*state[:2], grad.clone(), state[2], 0.5, 0.1, 0.3, ops)
         assert torch.equal(state[0], state[1].to(dtype))
         results.append([state[1] - master, state[2]])
     assert distance(results[0][0], results[1][0]) < 5 * TOLERANCE
@@ -176,21 +175,21 @@ def test_muon(shape, monkeypatch):
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 @pytest.mark.parametrize(
-    ("kind", "options", "settings"),
+    ("make", "options", "settings"),
     [
-        (LLAMA, {"fc_norm": True, "norm_output": True, "train_head": True}, {"loss": "lk_hybrid"}),
+        (make_llama, {"fc_norm": True, "norm_output": True, "train_head": True}, {"loss": "lk_hybrid"}),
         (
-            LLAMA,
+            make_llama,
             {"norm_before_fc": True, "norm_before_residual": True},
             {"optimizer": "adamw", "ttt_steps": 4},
         ),
-        (LLAMA, {"fc_norm": True, "layer": sliding(6)}, {"ttt_steps": 4}),
-        (MLA, {"fc_norm": True, "rope_scaling": None}, {"ttt_steps": 4}),
+        (make_llama, {"fc_norm": True, "layer": sliding(6)}, {"ttt_steps": 4}),
+        (make_mla, {"fc_norm": True, "rope_scaling": None}, {"ttt_steps": 4}),
     ],
 )
-def test_a_gpu_follows_the_cpu_and_resumes_on_it(kind, options, settings, tmp_path):
-    model, settings = (make_mla if kind is MLA else make_model)(**options), StepSettings(**settings)
-    cpu, gpu = (Learner(kind, model, settings, torch.device(device)) for device in ("cpu", "cuda"))
+def test_a_gpu_follows_the_cpu_and_resumes_on_it(make, options, settings, tmp_path):
+    model, settings = make(**options), StepSettings(**settings)
+    cpu, gpu = (TrainStep(model, settings, torch.device(device)) for device in ("cpu", "cuda"))
     tolerance = 0.1 if settings.loss == "lk_hybrid" else 0.05  # its gradient jumps where q passes p
     for step in range(3):
         batches = [conversations(step), make_batch([[0, 0]]), conversations(step + 5)]
@@ -222,9 +221,9 @@ def test_fp8_products():
 def test_an_mla_draft_learns_in_fp8_as_in_bf16():
     batches, losses = [conversations(0), conversations(1)], []
     for fp8_products in (False, True):
-        learner = Learner(MLA, make_mla(), StepSettings(fp8=fp8_products), torch.device("cuda"))
-        first = learner.measure(batches).loss
-        assert not any(learner.step(batches, 0.01).skipped for _ in range(20))
-        losses.append(learner.measure(batches).loss)
-    assert type(learner.weights.kv_up) is fp8.Fp8Matrix and losses[0] < 0.7 * first
+        train_step = TrainStep(make_mla(), StepSettings(fp8=fp8_products), torch.device("cuda"))
+        first = train_step.measure(batches).loss
+        assert not any(train_step.step(batches, 0.01).skipped for _ in range(20))
+        losses.append(train_step.measure(batches).loss)
+    assert type(train_step.weights.kv_up) is fp8.Fp8Matrix and losses[0] < 0.7 * first
     assert losses[1] == pytest.approx(losses[0], rel=0.1)

@@ -2,16 +2,17 @@
 
 import torch
 
-from eagle3pipe.drafts.mla.formats import shape_in
-from eagle3pipe.drafts.mla.model import assemble
-from eagle3pipe.drafts.step.batch import Batch
-from eagle3pipe.drafts.vocabulary import vocabulary_maps
+from eagle3pipe.drafts.eagle3.batch import Batch
+from eagle3pipe.drafts.eagle3.draft import assemble
+from eagle3pipe.drafts.eagle3.llama import LlamaShape
+from eagle3pipe.drafts.eagle3.mla import MlaShape
+from eagle3pipe.drafts.eagle3.model import vocabulary_maps
 
 WIDTH, VOCABULARY = 32, 96
 
 
 def make_model(seed=0, vocabulary=48, train_head=False, layer=None, **options):
-    """No weight is at its default, and the draft's head is not the target's."""
+    """speculators' model. No weight is at its default, and the draft's head is not the target's."""
     from speculators.config import SpeculatorsConfig, VerifierConfig
     from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
     from speculators.proposals.greedy import GreedyTokenProposalConfig
@@ -47,6 +48,33 @@ def make_model(seed=0, vocabulary=48, train_head=False, layer=None, **options):
             parameter.data.normal_(0, parameter.shape[1] ** -0.5, generator=generator)
     model.lm_head.weight.requires_grad_(train_head)
     return model
+
+
+def from_speculators(theirs):
+    """Our model around the same tensors."""
+    tensors, config = theirs.state_dict(), theirs.config.to_dict()
+    target = tensors.pop("verifier_norm.weight"), tensors.pop("verifier_lm_head.weight")
+    shape = LlamaShape.from_config(config, *theirs.embed_tokens.weight.shape)
+    model = assemble(shape, tensors, LlamaShape.max_positions(config))
+    model.target_norm, model.target_head = target
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(theirs.get_parameter(name).requires_grad)
+    return model
+
+
+def as_speculators(config, tensors):
+    """speculators' model around these tensors, from its own config."""
+    from speculators.models.eagle3 import Eagle3DraftModel
+
+    config.transformer_layer_config._attn_implementation = "sdpa"
+    model = Eagle3DraftModel(config)
+    missing, unexpected = model.load_state_dict(tensors, strict=False)
+    assert not unexpected and all(name.startswith("verifier_") for name in missing)
+    return model
+
+
+def make_llama(**options):
+    return from_speculators(make_model(**options))
 
 
 def sliding(window):
@@ -88,16 +116,19 @@ def random_weights(sizes, seed):
 
 
 def make_mla(seed=0, vocabulary=48, train_head=False, **config):
-    shape = shape_in(MLA_CONFIG | {"draft_vocab_size": vocabulary} | config)
+    shape = MlaShape.from_config(MLA_CONFIG | {"draft_vocab_size": vocabulary} | config, VOCABULARY, WIDTH)
     frozen = {
         "embed_tokens.weight": (VOCABULARY, WIDTH),
-        "verifier_norm.weight": (WIDTH,),
-        "verifier_lm_head.weight": (vocabulary, WIDTH),
+        "target_norm": (WIDTH,),
+        "target_head": (vocabulary, WIDTH),
     }
-    maps = vocabulary_maps(list(range(vocabulary)), VOCABULARY)
-    model = assemble(shape, random_weights(shape.tensors(WIDTH) | frozen, seed) | maps)
-    for name in frozen:
-        model.get_parameter(name).requires_grad_(False)
+    tensors = random_weights(shape.tensors(WIDTH) | frozen, seed)
+    target = tensors.pop("target_norm"), tensors.pop("target_head")
+    model = assemble(
+        shape, tensors | vocabulary_maps(list(range(vocabulary)), VOCABULARY), 4096
+    ).requires_grad_()
+    model.target_norm, model.target_head = target
+    model.embed_tokens.requires_grad_(False)
     model.lm_head.weight.requires_grad_(train_head)
     return model
 

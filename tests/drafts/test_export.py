@@ -8,10 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from speculators import SpeculatorModel
 
-from eagle3pipe.drafts.blueprint import DraftSpec, first_weights
-from eagle3pipe.drafts.export import check_export
-from eagle3pipe.drafts.kinds import shape_of
-from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.eagle3.draft import Draft, DraftSpec, first_weights
+from eagle3pipe.drafts.eagle3.kinds import shape_of
+from eagle3pipe.drafts.io.export import check_export
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
 from eagle3pipe.system.errors import StageFailure
@@ -85,8 +84,8 @@ def test_a_scaled_rope_that_transformers_completes_is_exported(target, tmp_path)
         shape_of(DraftSettings(vocab_size=None), target),
         rope={"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4},
     )
-    blueprint, frozen = DraftSpec(shape, [2, 4, 5], list(range(272))), TargetTensors.load(target)
-    blueprint.kind.write_config(shape, target, blueprint.layer_ids, "float32", tmp_path / "config.json")
-    save_file(blueprint.tensors(first_weights(shape, frozen, 0), frozen), tmp_path / "model.safetensors")
-    check_export(tmp_path, target, blueprint)
+    spec, frozen = DraftSpec(shape, [2, 4, 5], list(range(272))), TargetTensors.load(target)
+    shape.write_config(target, spec.layer_ids, "float32", tmp_path / "config.json")
+    save_file(spec.tensors(first_weights(shape, frozen, 0), frozen), tmp_path / "model.safetensors")
+    check_export(tmp_path, target, spec)
     assert Draft.load(tmp_path).kind.read_shape(Draft.load(tmp_path).config, target).rope != shape.rope

@@ -9,19 +9,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eagle3pipe.drafts.llama.kind import LLAMA
-from eagle3pipe.drafts.mla.kind import MLA
-
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from eagle3pipe.drafts.step import kernels  # noqa: E402
-from eagle3pipe.drafts.step.batch import find_rows  # noqa: E402
-from eagle3pipe.drafts.step.kernels import attention, fp8  # noqa: E402
+from eagle3pipe.drafts.eagle3.batch import find_rows  # noqa: E402
+from eagle3pipe.drafts.ops import kernels  # noqa: E402
+from eagle3pipe.drafts.ops.kernels import attention, fp8  # noqa: E402
 from eagle3pipe.settings.step import StepSettings  # noqa: E402
-from eagle3pipe.training.learner import Learner  # noqa: E402
-from tests.drafts.models import conversations, make_batch, make_mla, make_model  # noqa: E402
+from eagle3pipe.training.step import TrainStep  # noqa: E402
+from tests.drafts.models import conversations, make_batch, make_llama, make_mla  # noqa: E402
 
 SM120_SHARED_MEMORY = 101_376
 
@@ -87,8 +84,8 @@ def test_every_kernel_fits_sm120_at_kimis_size(compiled):
     assert 32_768 < max(size for _, size in needs) <= SM120_SHARED_MEMORY, needs
 
 
-@pytest.mark.parametrize(("kind", "make"), [(LLAMA, make_model), (MLA, make_mla)], ids=["llama", "mla"])
-def test_batches_of_other_shapes_compile_nothing(compiled, monkeypatch, kind, make):
+@pytest.mark.parametrize("make", [make_llama, make_mla])
+def test_batches_of_other_shapes_compile_nothing(compiled, monkeypatch, make):
     asked = set()
 
     def note_and_skip(*, fn, key, **_):
@@ -96,12 +93,12 @@ def test_batches_of_other_shapes_compile_nothing(compiled, monkeypatch, kind, ma
         return True
 
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note_and_skip)
-    learner = Learner(kind, make(train_head=True, fc_norm=True), StepSettings())
-    learner.ops = kernels
+    train_step = TrainStep(make(train_head=True, fc_norm=True), StepSettings())
+    train_step.ops = kernels
 
     def train(*batches):
-        learner.backward(batches)
-        learner.measure(batches)
+        train_step.backward(batches)
+        train_step.measure(batches)
         for batch in batches:
             fp8.quantise(batch.states, fp8.VALUES, transpose=True)
 

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import pytest
 
-from eagle3pipe.drafts.layer_ids import (
+from eagle3pipe.drafts.eagle3.layer_ids import (
     KEY,
     disagreement,
     read_layer_ids,

@@ -7,12 +7,11 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file
 
-from eagle3pipe.drafts.blueprint import DraftSpec
-from eagle3pipe.drafts.copies import for_vllm
-from eagle3pipe.drafts.export import check_export
+from eagle3pipe.drafts.eagle3.draft import Draft, DraftSpec
+from eagle3pipe.drafts.eagle3.kinds import shape_of
 from eagle3pipe.drafts.given import find_draft
-from eagle3pipe.drafts.kinds import shape_of
-from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.io.copies import for_vllm
+from eagle3pipe.drafts.io.export import check_export
 from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.store.checkpoints import newest_checkpoint

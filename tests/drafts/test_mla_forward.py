@@ -13,13 +13,12 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
     DeepseekV3RotaryEmbedding,
 )
 
-from eagle3pipe.drafts.mla.formats import shape_in
-from eagle3pipe.drafts.mla.kind import MLA
-from eagle3pipe.drafts.mla.rope import softmax_scale
-from eagle3pipe.drafts.step import plain
-from eagle3pipe.drafts.step.batch import find_rows
+from eagle3pipe.drafts.eagle3.batch import find_rows
+from eagle3pipe.drafts.eagle3.mla import MlaShape
+from eagle3pipe.drafts.eagle3.mla_attention import softmax_scale
+from eagle3pipe.drafts.ops import plain
 from eagle3pipe.settings.step import StepSettings
-from eagle3pipe.training.learner import COUNT_EPS, Learner
+from eagle3pipe.training.step import COUNT_EPS, TrainStep
 from tests.drafts.models import MLA_CONFIG, VOCABULARY, WIDTH, YARN, distance, make_batch, make_mla
 from tests.drafts.test_forward import documents
 
@@ -47,8 +46,10 @@ def readable_loss(model, batch, settings):
     tensors = batch.states, batch.last_states.float(), batch.input_ids
     for states, last, ids in zip(*(each.split(batch.lengths) for each in tensors), strict=True):
         rows, tokens = torch.arange(len(ids)), F.pad(ids, (1, 0))  # a batch is shifted
-        drafted = model.lm_head(MLA.forward(model, states, tokens, rows + 1, steps)).log_softmax(-1)
-        taught = model.verifier_lm_head(model.verifier_norm(last)).log_softmax(-1)
+        drafted = model.lm_head(model(states, tokens, rows + 1, steps)).log_softmax(-1)
+        taught = (
+            F.rms_norm(last, (WIDTH,), model.target_norm, model.shape.norm_eps) @ model.target_head.T
+        ).log_softmax(-1)
         ahead = (rows[:, None] + torch.arange(steps)).clamp(max=len(ids) - 1)
         losses.append(F.kl_div(drafted, taught[ahead], reduction="none", log_target=True).sum(-1))
     rows = find_rows(batch, steps)
@@ -65,17 +66,19 @@ def test_the_fast_steps_loss_and_gradients_equal_the_readable_pass(masks, option
     model, batch = make_mla(**options), make_batch(masks)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plain, "QUERIES_AT_ONCE", 11)
-        learner = Learner(MLA, model, settings)
-        result = learner.backward([batch])
+        train_step = TrainStep(model, settings)
+        result = train_step.backward([batch])
     (loss := readable_loss(model, batch, settings)).backward()
 
     assert result.loss == pytest.approx(loss.item(), rel=1e-5)
     expected = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    assert learner.weights.trained.keys() == expected.keys()
+    assert train_step.weights.trained.keys() == expected.keys()
     norm = float(torch.nn.utils.get_total_norm(expected.values()))
     for name, grad in expected.items():
         # With a single key, the gradients of queries and keys are zero but for rounding.
-        assert (learner.weights.trained[name].grad - grad).norm() < 1e-5 * max(grad.norm(), norm / 20), name
+        assert (train_step.weights.trained[name].grad - grad).norm() < 1e-5 * max(grad.norm(), norm / 20), (
+            name
+        )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +101,7 @@ def test_the_readable_attention_equals_deepseek_v3s_in_transformers(rope, length
     ours.q_a_proj.register_forward_hook(lambda _, inputs, __: seen["input"].append(inputs[0]))
     ours.o_proj.register_forward_hook(lambda _, __, output: seen["output"].append(output))
     batch = make_batch([[1] * length])
-    MLA.forward(model, batch.states, F.pad(batch.input_ids, (1, 0)), torch.arange(length) + 1, 1)
+    model(batch.states, F.pad(batch.input_ids, (1, 0)), torch.arange(length) + 1, 1)
     joined, positions = torch.cat(seen["input"])[None, :length], torch.arange(length)[None]
 
     stretched = rope["factor"] * rope["original_max_position_embeddings"] if rope else 4096
@@ -114,7 +117,5 @@ def test_the_readable_attention_equals_deepseek_v3s_in_transformers(rope, length
 
 
 def test_the_public_drafts_softmax_scale():
-    shape = shape_in(
-        MLA_CONFIG | {"rope_scaling": PUBLIC_YARN, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-    )
-    assert softmax_scale(shape.rope, shape.key_dim) == pytest.approx(0.144680, abs=1e-6)
+    config = MLA_CONFIG | {"rope_scaling": PUBLIC_YARN, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    assert softmax_scale(MlaShape.from_config(config, VOCABULARY, WIDTH)) == pytest.approx(0.144680, abs=1e-6)

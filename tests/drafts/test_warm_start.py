@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from eagle3pipe.drafts.eagle3.draft import Draft
+from eagle3pipe.drafts.eagle3.shape import EMBEDDING
 from eagle3pipe.drafts.given import find_draft, find_warm_start, planned_shape
-from eagle3pipe.drafts.sglang import for_sglang
-from eagle3pipe.drafts.stored import Draft
-from eagle3pipe.drafts.tensor_names import EMBEDDING
+from eagle3pipe.drafts.io.sglang import for_sglang
 from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.pipeline.naming import with_drafts
@@ -182,6 +182,7 @@ def in_tensors(change):
         (in_config(hidden_size=128), "hidden_size=128, and 64 is needed"),
         (in_config(num_hidden_layers=2), "num_hidden_layers=2"),
         (in_config(architectures=["BertModel"]), "neither.*but .'BertModel'"),
+        (in_config(hidden_act="gelu"), "hidden_act='gelu'"),
         (in_config(attention_bias=True), "attention_bias=True"),
         (in_config(logit_scale=-1), "logit_scale=-1"),
         (in_config(layer_types=5), "incomplete"),

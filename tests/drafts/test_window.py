@@ -6,18 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from eagle3pipe.drafts.eagle3.batch import find_rows
+from eagle3pipe.drafts.eagle3.kinds import shape_of
+from eagle3pipe.drafts.eagle3.window import length_warning, window_for
 from eagle3pipe.drafts.given import find_draft, planned_shape
-from eagle3pipe.drafts.kinds import shape_of
-from eagle3pipe.drafts.llama.kind import LLAMA
-from eagle3pipe.drafts.step.batch import find_rows
-from eagle3pipe.drafts.window import overreach, window_for
 from eagle3pipe.engine.vllm import serve_command
 from eagle3pipe.pipeline.artifacts import Artifacts, training_inputs
 from eagle3pipe.preflight.window import check_window
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.system.errors import Refusal
-from tests.drafts.models import WIDTH, make_batch, make_model, sliding
+from tests.drafts.models import WIDTH, make_batch, make_llama, sliding
 from tests.preflight.bench import case_of
 from tests.sglang.stored import as_published, save_draft
 from tests.training.runs import Run, edit_json
@@ -25,12 +24,12 @@ from tests.training.runs import Run, edit_json
 
 @pytest.mark.parametrize("window", [1, 2, 5])
 def test_each_draft_position_sees_the_states_of_its_own_window_and_no_others(window):
-    model, after, count = make_model(layer=sliding(window)), 12, 4
+    model, after, count = make_llama(layer=sliding(window)), 12, 4
     states, ids = torch.randn(19, 3 * WIDTH, requires_grad=True), torch.arange(20)
-    outputs = LLAMA.forward(model, states, ids, torch.tensor([after]), count)[0]
+    outputs = model(states, ids, torch.tensor([after]), count)[0]
     (gradient,) = torch.autograd.grad(outputs[0].sum(), states)
     assert gradient.any(1).nonzero().flatten().tolist() == list(range(after - window, after))
-    in_company = LLAMA.forward(model, states, ids, torch.tensor([1, after, 16]), count)[1]
+    in_company = model(states, ids, torch.tensor([1, after, 16]), count)[1]
     torch.testing.assert_close(in_company, outputs)
 
 
@@ -72,14 +71,14 @@ def published(target, tmp_path):
 def test_a_window_is_read_where_vllm_reads_it(published, target, tmp_path, change, window):
     edit_json(published, lambda config: config.update(change))
     draft = find_draft(str(published.parent), tmp_path)
-    assert draft.shape(target).window == draft.load(target).model.sliding_window == window
+    assert draft.shape(target).window == draft.load(target).model.shape.window == window
 
 
 def test_a_qwen3_layer_keeps_its_window_in_both_formats(target, tmp_path):
     shape = replace(shape_of(DraftSettings(), target), qk_norm=True, window=6)
-    LLAMA.write_config(shape, target, [2, 4, 5], "float32", tmp_path / "config.json")
-    configs = json.loads((tmp_path / "config.json").read_text()), LLAMA.flat_config(shape, target, "float32")
-    assert [LLAMA.read_shape(each, target).window for each in configs] == [6, 6]
+    shape.write_config(target, [2, 4, 5], "float32", tmp_path / "config.json")
+    configs = json.loads((tmp_path / "config.json").read_text()), shape.flat_config(target, "float32")
+    assert [shape.read_shape(each, target).window for each in configs] == [6, 6]
 
 
 @pytest.mark.parametrize(("asked", "window"), [("auto", 6), (9, 9), (None, None)])
@@ -129,7 +128,7 @@ def test_only_a_target_of_one_kind_of_cache_is_served_without_the_hybrid_manager
         replace(shape_of(DraftSettings(), target), window=window),
         replace(target, folder=tmp_path),
     )
-    speculation = LLAMA.speculation(shape, tmp_path, changed)
+    speculation = shape.speculation(tmp_path, changed)
     command = serve_command(Settings(model={"path": target.path}), changed, speculation)
     assert command.count("--disable-hybrid-kv-cache-manager") == one_cache
 
@@ -146,7 +145,7 @@ def test_only_a_target_of_one_kind_of_cache_is_served_without_the_hybrid_manager
 )
 def test_only_attending_far_beyond_the_samples_is_warned_of(target, window, trained, served, warns):
     shape = replace(shape_of(DraftSettings(), target), window=window)
-    assert bool(overreach(shape, trained, served)) == warns
+    assert bool(length_warning(shape, trained, served)) == warns
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.drafts.acceptance import before_loop, depths_of, drafts_in
-from eagle3pipe.evaluation.examples import example_of
-from eagle3pipe.evaluation.figures import Replayed, by_source, load_replayed, paired, save_replayed, summarise
+from eagle3pipe.evaluation.figures import (
+    Replayed,
+    by_source,
+    example_of,
+    load_replayed,
+    paired,
+    save_replayed,
+    summarise,
+)
 from eagle3pipe.evaluation.speed import may_pay, speed_of, step_cost
 from eagle3pipe.system.errors import Refusal
 from flows.config import load_settings

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from speculators.models.eagle3 import Eagle3SpeculatorConfig
 from transformers import DynamicCache
 
-from eagle3pipe.drafts import reference
-from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.eagle3.draft import Draft
 from eagle3pipe.evaluation.figures import summarise
 from eagle3pipe.evaluation.replay import replay_devices, replay_draft, replay_sequence
 from eagle3pipe.settings import Settings
@@ -19,6 +19,7 @@ from eagle3pipe.store.shard_file import HEADER_BYTES, DamagedShard
 from eagle3pipe.system import progress
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.processes import Process, end
+from tests.drafts.models import as_speculators
 from tests.pipeline.runs import wait_for
 from tests.training.runs import TRAIN_IDS, Run, flip_bit, sequences, states_of, target_model
 
@@ -74,17 +75,16 @@ def draft_and_verify(model, draft, prompt, max_tokens, count):
     ],
 )
 def test_replay_equals_a_literal_draft_and_verify_loop(target, tmp_path, monkeypatch, count, shape):
-    monkeypatch.setattr(reference, "_ROWS", 7)
-    monkeypatch.setattr(reference, "_STATE_ROWS", 11)
+    monkeypatch.setattr("eagle3pipe.drafts.eagle3.model._ROWS", 7)
+    monkeypatch.setattr("eagle3pipe.drafts.eagle3.model._STATE_ROWS", 11)
     run = Run(tmp_path, target, draft=shape, epochs=25, lr=1e-2)
     run.train()
     folder, chosen, runs = run.export(), sequences(target.path)[:6], []
     draft = Draft.load(folder)
+    theirs = as_speculators(Eagle3SpeculatorConfig.from_pretrained(folder), draft.model.state_dict())
     for sequence in chosen:
         ids = sequence.input_ids.tolist()
-        answer, literal = draft_and_verify(
-            target_model(target.path), draft.model, ids[:5], len(ids) - 5, count
-        )
+        answer, literal = draft_and_verify(target_model(target.path), theirs, ids[:5], len(ids) - 5, count)
         (replayed,) = replay_sequence(draft, sequence, 7)  # fewer draft tokens follow from the same pass
         assert (answer, literal) == (ids[5:], [accepted for _, accepted in replayed.drafts(count)])
         runs += literal

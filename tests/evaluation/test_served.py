@@ -5,10 +5,9 @@ import random
 import pytest
 
 from eagle3pipe.drafts.acceptance import drafts_in
-from eagle3pipe.evaluation.agreement import PROBE_TOKENS, probe_starts
+from eagle3pipe.evaluation.agreement import PROBE_TOKENS, compare, probe_starts
 from eagle3pipe.evaluation.figures import Replayed, summarise
-from eagle3pipe.evaluation.served import compare, measure_served, require_drafts
-from eagle3pipe.evaluation.timing import Trial, rate_of_a_stream
+from eagle3pipe.evaluation.served import Trial, measure_served, rate_of_a_stream, require_drafts
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.store.evaluations import StoredEvaluation

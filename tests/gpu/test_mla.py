@@ -7,7 +7,7 @@ from multiprocessing import get_context
 
 import pytest
 
-from eagle3pipe.drafts.stored import speculation_of
+from eagle3pipe.drafts.eagle3.draft import speculation_of
 from eagle3pipe.evaluation.figures import load_replayed
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.pipeline.artifacts import Artifacts

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file, save_file
 
-from eagle3pipe.drafts.blueprint import DraftSpec
+from eagle3pipe.drafts.eagle3.draft import DraftSpec
+from eagle3pipe.drafts.eagle3.kinds import shape_of
+from eagle3pipe.drafts.eagle3.layer_ids import KEY
 from eagle3pipe.drafts.given import find_draft
-from eagle3pipe.drafts.kinds import KINDS, shape_of
-from eagle3pipe.drafts.layer_ids import KEY
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.weights import TargetTensors
 
@@ -25,17 +25,17 @@ def save_draft(folder, target, layer_ids=(2, 4, 5), rope=None, window=None, **se
         for name, size in shape.tensors(target.hidden_size).items()
     }
     token_ids = sorted(torch.randperm(target.vocab_size, generator=generator)[: shape.vocab_size].tolist())
-    blueprint = DraftSpec(shape, list(layer_ids), token_ids)
+    spec = DraftSpec(shape, list(layer_ids), token_ids)
     folder.mkdir(parents=True)
-    save_file(blueprint.as_served(weights, TargetTensors.load(target)), folder / "model.safetensors")
-    blueprint.kind.write_config(shape, target, blueprint.layer_ids, "float32", folder / "config.json")
+    save_file(spec.as_served(weights, TargetTensors.load(target)), folder / "model.safetensors")
+    shape.write_config(target, spec.layer_ids, "float32", folder / "config.json")
     return find_draft(str(folder), folder.parent)
 
 
 def as_published(draft, folder, target, nested_ids):
     """Flat, in two files under `model.midlayer.`, without embedding or head, and with SGLang's ids alone."""
     shape, stored = draft.shape(target), load_file(draft.path("model.safetensors"))
-    config = KINDS[shape.kind].flat_config(shape, target, "float32") | {"eagle_config": {KEY: nested_ids}}
+    config = shape.flat_config(target, "float32") | {"eagle_config": {KEY: nested_ids}}
     del config["max_position_embeddings"], stored["embed_tokens.weight"], stored["lm_head.weight"]
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))

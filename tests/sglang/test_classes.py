@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from eagle3pipe.drafts.copies import write_copy
+from eagle3pipe.drafts.io.copies import write_copy
 from eagle3pipe.pipeline.export_formats import SglangFormat
 from eagle3pipe.system.children import LOOPBACK
 from eagle3pipe.target.weights import TargetTensors
@@ -65,8 +65,8 @@ def outcomes(target, deepseek, tmp_path_factory):
             "after": torch.tensor(AFTER),
             "count": COUNT,
         }
-        logits = draft.kind.forward(draft.model, **inputs) @ draft.head.T
-        ours[name] = logits, draft.propose(**inputs), given.layer_ids(model)
+        logits = draft.model(**inputs) @ draft.head.T
+        ours[name] = logits, draft.model.propose(**inputs), given.layer_ids(model)
         case = {"arguments": words[2:], "embedding": frozen.embedding, "head": frozen.head}
         torch.save(case | inputs, folder / "case.pt")
     env = {"PYTHONPATH": str(INSTALLED), "HOME": str(root), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}

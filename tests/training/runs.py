@@ -131,13 +131,13 @@ class Run:
         return train(self.folder, self.job, Group(torch.device("cpu")), stop, on_step)
 
     def export(self):
-        from eagle3pipe.drafts.export import export_draft
+        from eagle3pipe.drafts.io.export import export_draft
 
         export_draft(self.folder, self.target, self.dir / "draft", lambda _: "vllm serve tiny")
         return self.dir / "draft"
 
     def weights(self):
-        from eagle3pipe.drafts.blueprint import checkpoint_weights
+        from eagle3pipe.drafts.eagle3.draft import checkpoint_weights
 
         return checkpoint_weights(newest_checkpoint(self.folder).path)
 

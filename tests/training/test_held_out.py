@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from eagle3pipe.drafts.blueprint import checkpoint_weights
-from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.eagle3.draft import Draft, checkpoint_weights
 from eagle3pipe.evaluation.figures import summarise
 from eagle3pipe.evaluation.replay import replay_draft
 from eagle3pipe.store.checkpoints import best_weights

@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
-from eagle3pipe.drafts.kinds import shape_of
-from eagle3pipe.drafts.llama.model import config_of
+from eagle3pipe.drafts.eagle3.kinds import shape_of
 from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.store.training import (
@@ -24,7 +23,13 @@ from tests.training.runs import Run
 
 
 def test_the_pipeline_can_ask_about_a_training_without_torch():
-    modules = ["store.training", "training.launch", "training.sizes", "drafts.export", "evaluation.replay"]
+    modules = [
+        "store.training",
+        "training.launch",
+        "training.packing",
+        "drafts.io.export",
+        "evaluation.replay",
+    ]
     code = "".join(f"import eagle3pipe.{module}\n" for module in modules)
     code += "import sys; print({'torch', 'transformers', 'wandb'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
@@ -70,7 +75,7 @@ def kimi(tmp_path):
 
 
 def test_kimis_draft_is_a_plain_llama_layer(kimi):
-    config = config_of(shape_of(DraftSettings(), kimi), kimi, [2, 30, 58])
+    config = shape_of(DraftSettings(), kimi).speculators_config(kimi, [2, 30, 58])
     layer = config.transformer_layer_config
     assert (layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim) == (64, 8, 128)
     assert (layer.max_position_embeddings, layer.rope_parameters["rope_type"]) == (262144, "default")

@@ -9,8 +9,8 @@ import pytest
 import torch
 from speculators.models.eagle3.data import shift_batch
 
-from eagle3pipe.drafts.blueprint import DraftSpec
-from eagle3pipe.drafts.kinds import shape_of
+from eagle3pipe.drafts.eagle3.draft import DraftSpec, checkpoint_bytes
+from eagle3pipe.drafts.eagle3.kinds import shape_of
 from eagle3pipe.store.checkpoints import Cursor, newest_checkpoint, read_position
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.shard_file import HEADER_BYTES
@@ -19,7 +19,6 @@ from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.files import fingerprint, read_json, size_of, write_json
 from eagle3pipe.training.loader import Loader
 from eagle3pipe.training.optimizer import WEIGHTS
-from eagle3pipe.training.sizes import checkpoint_bytes
 from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same, edit_json, flip_bit, rebuild, sequences
 
 HALVES = [Round(0, 0, 1, TRAIN_IDS[:12], 0, 0.5), Round(1, 0, 1, TRAIN_IDS[12:], 0.5, 1)]

@@ -6,31 +6,36 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from eagle3pipe.drafts.llama.kind import LLAMA
-from eagle3pipe.drafts.mla.kind import MLA
-from eagle3pipe.drafts.step import plain
-from eagle3pipe.drafts.step.weights import Parameter
+from eagle3pipe.drafts.ops import plain
+from eagle3pipe.drafts.ops.weights import Parameter
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.training import muon
-from eagle3pipe.training.exchange import RankExchange
-from eagle3pipe.training.learner import Learner
-from eagle3pipe.training.optimizer import MOMENTS, WEIGHTS, share_out
-from tests.drafts.models import conversations, distance, make_batch, make_mla, make_model, speculators_step
+from eagle3pipe.training.optimizer import MOMENTS, WEIGHTS, RankExchange, orthogonalise, share_out
+from eagle3pipe.training.step import TrainStep
+from tests.drafts.models import (
+    conversations,
+    distance,
+    from_speculators,
+    make_batch,
+    make_llama,
+    make_mla,
+    make_model,
+    speculators_step,
+)
 
 LR = 0.01
 optimizers = pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 
 
-def make_learner(optimizer, kind=LLAMA, shift=0):
-    model = (make_model if kind is LLAMA else make_mla)(train_head=True, fc_norm=True)
+def make_step(optimizer, make=make_llama, shift=0):
+    model = make(train_head=True, fc_norm=True)
     model.fc.weight.data += shift
-    return Learner(kind, model, StepSettings(optimizer=optimizer, input_noise=0.05))
+    return TrainStep(model, StepSettings(optimizer=optimizer, input_noise=0.05))
 
 
-def saved(learner, folder):
+def saved(train_step, folder):
     folder.mkdir(exist_ok=True)
-    learner.save(folder)
+    train_step.save(folder)
     return read(folder)
 
 
@@ -46,9 +51,9 @@ def identical(a, b):
 def test_updates_equal_those_of_torchs_optimizers(optimizer, tmp_path):
     settings = StepSettings(optimizer=optimizer, weight_decay=0.3, max_grad_norm=0.5, input_noise=0)
     model = make_model(train_head=True)
-    learner = Learner(LLAMA, model, settings)
-    start = saved(learner, tmp_path / "start")
-    parameters = {name: model.get_parameter(name) for name in learner.weights.trained}
+    train_step = TrainStep(from_speculators(model), settings)
+    start = saved(train_step, tmp_path / "start")
+    parameters = {name: model.get_parameter(name) for name in train_step.weights.trained}
     head, norms = parameters["lm_head.weight"], [p for p in parameters.values() if p.ndim == 1]
     matrices = [p for p in parameters.values() if p.ndim == 2 and p is not head]
     theirs = [
@@ -58,14 +63,14 @@ def test_updates_equal_those_of_torchs_optimizers(optimizer, tmp_path):
         else torch.optim.Muon(matrices, LR, weight_decay=0.3, adjust_lr_fn="match_rms_adamw"),
     ]
     for step in range(3):
-        assert learner.step([conversations(step)], LR).grad_norm > settings.max_grad_norm
+        assert train_step.step([conversations(step)], LR).grad_norm > settings.max_grad_norm
         model.zero_grad()
         speculators_step(model, conversations(step), settings)
         torch.nn.utils.clip_grad_norm_(parameters.values(), settings.max_grad_norm)
         for each in theirs:
             each.step()
 
-    end = saved(learner, tmp_path / "end")
+    end = saved(train_step, tmp_path / "end")
     tolerance = 1e-3 if optimizer == "adamw" else 0.05  # torch's Muon iterates in bf16
     for name, parameter in parameters.items():
         assert distance(end[name] - start[name], parameter.detach() - start[name]) < tolerance, name
@@ -73,17 +78,17 @@ def test_updates_equal_those_of_torchs_optimizers(optimizer, tmp_path):
 
 @pytest.mark.parametrize("shape", [(270, 300), (300, 270), (5, 5)])
 def test_orthogonalising_acts_on_singular_values_alone(shape, monkeypatch):
-    monkeypatch.setattr(muon, "NARROWEST_BAND", 128)
+    monkeypatch.setattr("eagle3pipe.training.optimizer.NARROWEST_BAND", 128)
     x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     left, values, right = torch.linalg.svd(x / x.norm(), full_matrices=False)
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    assert distance(muon.orthogonalise(x, plain), left * values @ right) < 1e-10
+    assert distance(orthogonalise(x, plain), left * values @ right) < 1e-10
 
 
 @optimizers
-def test_a_resumed_learner_goes_on_bit_for_bit(optimizer, tmp_path):
-    straight, resumed = make_learner(optimizer), make_learner(optimizer)
+def test_a_resumed_step_goes_on_bit_for_bit(optimizer, tmp_path):
+    straight, resumed = make_step(optimizer), make_step(optimizer)
     for step in range(2):
         straight.step([conversations(step)], LR)
     straight.save(tmp_path)
@@ -95,29 +100,27 @@ def test_a_resumed_learner_goes_on_bit_for_bit(optimizer, tmp_path):
 
 @pytest.mark.parametrize("fault", ["states", "last_states", "unsupervised", "no batch"])
 def test_a_useless_step_changes_nothing(fault, tmp_path):
-    hit, spared = make_learner("muon"), make_learner("muon")
+    hit, spared = make_step("muon"), make_step("muon")
     bad = make_batch([[0, 0, 0]]) if fault == "unsupervised" else conversations(9)
     if fault.endswith("states"):
         getattr(bad, fault)[5, 0] = torch.inf
-    for learner in (hit, spared):
-        learner.step([conversations(0)], LR)
+    for train_step in (hit, spared):
+        train_step.step([conversations(0)], LR)
     assert hit.step([] if fault == "no batch" else [bad], LR).skipped
-    for learner in (hit, spared):
-        assert not learner.step([conversations(1)], LR).skipped
+    for train_step in (hit, spared):
+        assert not train_step.step([conversations(1)], LR).skipped
     assert identical(saved(hit, tmp_path / "a"), saved(spared, tmp_path / "b"))
 
 
 def test_a_foreign_or_cut_checkpoint_is_refused(tmp_path):
-    make_learner("adamw").save(tmp_path)
+    make_step("adamw").save(tmp_path)
     with pytest.raises(Refusal, match="momentum"):
-        make_learner("muon").load(tmp_path)
+        make_step("muon").load(tmp_path)
     with pytest.raises(Refusal, match=r"lm_head\.weight has shape"):
-        Learner(LLAMA, make_model(vocabulary=40, train_head=True), StepSettings(optimizer="adamw")).load(
-            tmp_path
-        )
+        TrainStep(make_llama(vocabulary=40, train_head=True), StepSettings(optimizer="adamw")).load(tmp_path)
     os.truncate(tmp_path / MOMENTS, 5000)
     with pytest.raises(Refusal, match="damaged"):
-        make_learner("adamw").load(tmp_path)
+        make_step("adamw").load(tmp_path)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8, 64])
@@ -136,7 +139,7 @@ def test_every_row_has_one_owner_and_muon_is_spread(ranks):
 
 # Each step's micro-batches, by rank: uneven, none, without a row to score, and one that skips the step.
 SCHEDULE = [([0], [1, 2]), ([3, 4], []), ([7], ["infinite"]), ([5, "unsupervised"], [6])]
-TRAININGS = {"adamw": ("adamw", LLAMA), "muon": ("muon", LLAMA), "mla": ("muon", MLA)}
+TRAININGS = {"adamw": ("adamw", make_llama), "muon": ("muon", make_llama), "mla": ("muon", make_mla)}
 
 
 def scheduled(entry):
@@ -162,14 +165,14 @@ def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=2)
     for name, training in TRAININGS.items():
-        learner = make_learner(*training, shift=rank)  # rank 0's weights must win
+        train_step = make_step(*training, shift=rank)  # rank 0's weights must win
         for step, entries in enumerate(SCHEDULE):
             if step == 2:
-                learner = make_learner(*training)
-                learner.load(folder / f"{name}-1")
-            assert learner.step(list(map(scheduled, entries[rank])), LR).skipped == (step == 2)
-            saved(learner, folder / f"{name}-{step}")
-        loss = learner.measure([conversations(10 + rank)]).loss
+                train_step = make_step(*training)
+                train_step.load(folder / f"{name}-1")
+            assert train_step.step(list(map(scheduled, entries[rank])), LR).skipped == (step == 2)
+            saved(train_step, folder / f"{name}-{step}")
+        loss = train_step.measure([conversations(10 + rank)]).loss
         (folder / f"{name}-loss-{rank}").write_text(repr(loss))
     exchange_in_bfloat16(rank)
     dist.destroy_process_group()
@@ -194,15 +197,15 @@ def two_ranks(tmp_path_factory):
 @pytest.mark.parametrize("training", TRAININGS)
 @pytest.mark.parametrize("resumed", [False, True], ids=["from the start", "from their checkpoint"])
 def test_one_rank_reaches_the_weights_of_two(two_ranks, training, resumed, tmp_path):
-    learner = make_learner(*TRAININGS[training])
+    train_step = make_step(*TRAININGS[training])
     if resumed:
-        learner.load(two_ranks / f"{training}-0")
+        train_step.load(two_ranks / f"{training}-0")
     for first, second in SCHEDULE[resumed:]:
-        learner.step(list(map(scheduled, first + second)), LR)
+        train_step.step(list(map(scheduled, first + second)), LR)
 
-    one, two = saved(learner, tmp_path), read(two_ranks / f"{training}-3")
+    one, two = saved(train_step, tmp_path), read(two_ranks / f"{training}-3")
     assert one.keys() == two.keys()
     assert max(distance(two[name], one[name]) for name in one) < 2e-5
-    loss = learner.measure([conversations(10), conversations(11)]).loss
+    loss = train_step.measure([conversations(10), conversations(11)]).loss
     for rank in range(2):
         assert float((two_ranks / f"{training}-loss-{rank}").read_text()) == pytest.approx(loss, rel=1e-5)

@@ -1,1 +1,1 @@
-"""Draft models: a folder for each kind, and what the kinds share."""
+"""Draft models: EAGLE-3, its files for the servers, and the operations of its training step."""

@@ -8,18 +8,22 @@ those are the stored ones, each of its drafts must be accepted exactly as far as
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import chain
+from typing import Any
 
-from eagle3pipe.evaluation.figures import Replayed
+from eagle3pipe.drafts.acceptance import before_loop
+from eagle3pipe.evaluation.figures import Figures, Replayed, Runs, lead, runs_of
 from eagle3pipe.samples import Turn
+from eagle3pipe.settings.evaluate import EvaluateSettings
 
 PROBE_TOKENS = 16
 _PLACES = 400  # that are probed, twice each
 # Shares of the drafts that differ. docs/benchmarks.md has what was measured.
-BY_ROUNDING, BY_WRONG_LAYERS = 0.03, 0.07
+BY_ROUNDING = 0.03
+BY_WRONG_LAYERS = 0.07
 _SURE = 1.645  # standard errors, for 95% on one side
-
-Verdict = Literal["agrees", "disagrees", "inconclusive"]
+_APART = 0.05  # accepted tokens for each draft, by which served and replayed may differ without a warning
+_TO_CHECK = "vLLM's version and engine.args, and measure again with redo=evaluate."
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,15 @@ def probe_starts(replayed: list[Replayed]) -> list[tuple[int, int]]:
 def _comparable(probe: Probe, stored: list[int]) -> Iterator[tuple[int, int, int]]:
     """For each draft on the stored answer: the token that it follows, how many of it were accepted, and
     for how many tokens after that the server's answer is still the stored one."""
-    pairs = zip(probe.answer, stored[probe.start :], strict=False)
-    shared = next((n for n, same in enumerate([*(a == b for a, b in pairs), False]) if not same))
+    shared = 0
+    for served, expected in zip(probe.answer, stored[probe.start :], strict=False):
+        if served != expected:
+            break
+        shared += 1
     newest = 0
     for accepted in probe.accepted:
-        if (ahead := shared - 1 - newest) < 1:
+        ahead = shared - 1 - newest
+        if ahead < 1:
             return
         yield probe.start + newest, accepted, ahead
         newest += accepted + 1
@@ -58,24 +66,25 @@ def judge(
 ) -> dict[str, Any]:
     """Drafts that both sides reject at once do not count: a useless draft would agree on all of those."""
     first: dict[tuple[int, int], tuple[int, int]] = {}
-    with_replay, with_itself = [], []
+    with_replay: list[bool] = []
+    with_itself: list[bool] = []
 
-    def compare(one: int, other: int, ahead: int) -> list[bool]:
-        return [min(one, ahead) == min(other, ahead)] if one or other else []
+    def note(outcomes: list[bool], one: int, other: int, ahead: int) -> None:
+        if one or other:
+            outcomes.append(min(one, ahead) == min(other, ahead))
 
     for probe in probes:
         stored = turns[probe.turn][1][: replayed[probe.turn].before_loop]
         for newest, accepted, ahead in _comparable(probe, stored):
             if earlier := first.get((probe.turn, newest)):
-                with_itself += compare(accepted, earlier[0], min(ahead, earlier[1]))
+                note(with_itself, accepted, earlier[0], min(ahead, earlier[1]))
             else:
                 first[probe.turn, newest] = accepted, ahead
-                with_replay += compare(
-                    accepted, replayed[probe.turn].depths[newest], min(ahead, draft_tokens)
-                )
-    count, own = len(with_replay), sum(with_itself) / len(with_itself) if with_itself else 1.0
+                note(with_replay, accepted, replayed[probe.turn].depths[newest], min(ahead, draft_tokens))
+    count = len(with_replay)
+    own = sum(with_itself) / len(with_itself) if with_itself else 1.0
     low, high = _interval(count - sum(with_replay), count)
-    verdict: Verdict = "inconclusive"
+    verdict = "inconclusive"
     if low > BY_ROUNDING + 2 * (1 - own):  # experts are not routed alike in any two passes
         verdict = "disagrees"
     elif high < BY_WRONG_LAYERS:
@@ -93,5 +102,104 @@ def _interval(hits: int, count: int) -> tuple[float, float]:
     if not count:
         return 0, 1
     spread = _SURE * math.sqrt(hits * (count - hits) / count + _SURE**2 / 4)
-    middle, total = hits + _SURE**2 / 2, count + _SURE**2
+    middle = hits + _SURE**2 / 2
+    total = count + _SURE**2
     return (middle - spread) / total, (middle + spread) / total
+
+
+def compare(
+    drafted: dict[str, Any],
+    plain: dict[str, Any],
+    turns: list[Turn],
+    replayed: list[Replayed],
+    evaluate: EvaluateSettings,
+) -> Figures:
+    """`served` of evaluation.json, from the trials with the draft and without it."""
+    replies = drafted["replies"]
+    kept = [before_loop(each["answer"]) for each in replies]
+    by_sample: Runs = {}
+    for each, length, stored in zip(replies, kept, replayed, strict=True):
+        for run in _runs(each["accepted"], length):
+            by_sample.setdefault(stored.sample_id, []).append(run)
+    runs = list(chain(*by_sample.values()))
+    starts = zip(probe_starts(replayed), drafted["probes"], strict=True)
+    probes = [Probe(*start, **reply) for start, reply in starts]
+    agreement = judge(probes, turns, replayed, evaluate.draft_tokens)
+    pairs = zip(replies, plain["replies"], strict=True)
+    identical = sum(ours["answer"] == theirs["answer"] for ours, theirs in pairs)
+    warnings = _doubts(agreement) or _gap(by_sample, replayed, evaluate.draft_tokens)
+    agrees = not warnings
+    if identical < len(turns) and not evaluate.temperature:
+        warnings.append(
+            f"{len(turns) - identical} of {len(turns)} answers differ from those without the draft. In "
+            "16 bits that is expected, since rounding depends on the batch; in float32 it is a fault."
+        )
+    rates = {
+        streams: {"tokens_per_second": rate, "tokens_per_second_without_draft": plain["rates"][streams]}
+        for streams, rate in drafted["rates"].items()
+    }
+    positions = range(evaluate.draft_tokens)
+    return {
+        "acceptance_length": 1 + sum(runs) / len(runs),
+        "acceptance_by_position": [sum(run > position for run in runs) / len(runs) for position in positions],
+        "samples": len({each.sample_id for each in replayed}),
+        "answers": len(turns),
+        "tokens": sum(kept),
+        "drafts": len(runs),
+        "accepted": sum(runs),
+        **rates["1"],
+        **{f"batched_{name}": rate for name, rate in rates[max(rates, key=int)].items()},
+        "by_streams": rates,
+        "identical_answers": identical,
+        "agrees": agrees,
+        "agreement": agreement,
+        "warnings": warnings,
+    }
+
+
+def _runs(accepted: list[int], length: int) -> list[int]:
+    """Within so many tokens of the answer. vLLM also counts what it accepts past the end."""
+    runs = []
+    left = length - 1
+    for run in accepted:
+        if left > 0:
+            runs.append(min(run, left))
+            left -= run + 1
+    return runs
+
+
+def _doubts(agreement: dict[str, Any]) -> list[str]:
+    found = "no proposal could be compared"
+    if count := agreement["drafts"]:
+        found = f"{agreement['rate']:.1%} of {count:,} proposals were accepted as in the replay"
+    if agreement["verdict"] == "disagrees":
+        return [
+            f"THE SERVED DRAFT DISAGREES WITH THE REPLAY: only {found}. Trust the served figure. vLLM gives "
+            "the draft other layers than the replay does, or computes it differently: check the layer ids in "
+            f"its config.json, {_TO_CHECK}"
+        ]
+    if agreement["verdict"] == "agrees":
+        return []
+    own = agreement["rate_with_itself"] or 1
+    why = (
+        f"The server agrees with itself on only {own:.1%}, so wrong layers would not stand out."
+        if 1 - own > BY_ROUNDING
+        else "That is too few to rule out wrong layers; raise evaluate.max_samples."
+    )
+    return [f"The comparison with the replay is inconclusive: {found}. {why}"]
+
+
+def _gap(served: Runs, replayed: list[Replayed], draft_tokens: int) -> list[str]:
+    """The probes are greedy and short, so they miss a server that goes wrong in whole or sampled answers."""
+    stored = runs_of(replayed, draft_tokens)
+    if served.keys().isdisjoint(stored):
+        return []
+    found = lead(served, stored, draft_tokens)
+    low, high = found["difference_interval"]
+    if low < _APART and high > -_APART:
+        return []
+    return [
+        f"The served acceptance length differs from the replay's by {found['difference']:+.3f} (95%: "
+        f"{low:+.3f} to {high:+.3f}), although single greedy proposals agree. With the draft, vLLM writes "
+        f"other answers than the target did in extraction: check {_TO_CHECK}"
+    ]

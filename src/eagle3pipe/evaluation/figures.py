@@ -1,4 +1,4 @@
-"""From replayed answers to acceptance lengths, each with its interval and its count."""
+"""From replayed answers to acceptance lengths, each with its interval and its count, and to examples."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ import numpy as np
 import numpy.typing as npt
 
 from eagle3pipe.drafts.acceptance import drafts_in
+from eagle3pipe.samples import Turn
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_if_whole, write_json
 
 MOST_DRAFT_TOKENS = 7  # that are always replayed
 FEWEST_PROMPTS = 5  # for an interval: one of two equal drafts wins on so many in a row once in 32 times
+EXAMPLES = 6  # answers that the report shows
 _RESAMPLES = 2000
 _SHORTEST_CONTEXT = 128
 
@@ -41,20 +43,15 @@ class Replayed:
 
 
 def save_replayed(path: Path, answers: list[Replayed]) -> None:
-    write_json(
-        path, {"answers": [vars(each) | {"depths": " ".join(map(str, each.depths))} for each in answers]}
-    )
+    rows = [vars(each) | {"depths": " ".join(map(str, each.depths))} for each in answers]
+    write_json(path, {"answers": rows})
 
 
 def load_replayed(path: Path) -> list[Replayed] | None:
     stored = read_if_whole(path)
-    return (
-        stored
-        and [
-            Replayed(**each | {"depths": list(map(int, each["depths"].split()))})
-            for each in stored["answers"]
-        ]
-    ) or None
+    if not stored or not stored["answers"]:
+        return None
+    return [Replayed(**row | {"depths": list(map(int, row["depths"].split()))}) for row in stored["answers"]]
 
 
 def summarise(answers: list[Replayed], draft_tokens: int) -> Figures:
@@ -64,12 +61,9 @@ def summarise(answers: list[Replayed], draft_tokens: int) -> Figures:
             "No evaluation prompt has an answer of two tokens or more, so there is nothing to draft.",
             "Give other prompts in evaluate.path, or raise data.max_length.",
         )
-    runs, shares = np.concatenate(list(by_sample.values())), _resampled_shares(by_sample, draft_tokens)
-
-    def context(answer: Replayed, newest: int) -> int:
-        return max(2 ** (answer.prompt_tokens + newest + 1).bit_length(), _SHORTEST_CONTEXT)
-
-    by_context = _grouped(answers, draft_tokens, context)
+    runs = np.concatenate(list(by_sample.values()))
+    shares = _resampled_shares(by_sample, draft_tokens)
+    by_context = _grouped(answers, draft_tokens, _context_range)
     counts = sorted({*range(1, MOST_DRAFT_TOKENS + 1), draft_tokens})
     return _length(by_sample, draft_tokens) | {
         "acceptance_by_position": [float((runs > position).mean()) for position in range(draft_tokens)],
@@ -79,12 +73,20 @@ def summarise(answers: list[Replayed], draft_tokens: int) -> Figures:
         "accepted": int(runs.sum()),
         "draft_tokens": draft_tokens,
         "by_context_length": {
-            f"{end // 2 * (end > _SHORTEST_CONTEXT)}-{end - 1}": _length(by_context[end], draft_tokens)
-            for end in sorted(by_context)
+            f"{low}-{high}": _length(by_context[low, high], draft_tokens) for low, high in sorted(by_context)
         },
         "by_draft_tokens": {str(count): _length(runs_of(answers, count), count) for count in counts},
         "looping": _looping(answers, draft_tokens),
     }
+
+
+def _context_range(answer: Replayed, newest: int) -> tuple[int, int]:
+    """The range between two powers of two that holds the length of a draft's context."""
+    length = answer.prompt_tokens + newest + 1
+    if length < _SHORTEST_CONTEXT:
+        return 0, _SHORTEST_CONTEXT - 1
+    end = 2 ** length.bit_length()
+    return end // 2, end - 1
 
 
 def by_source(answers: list[Replayed], sources: Mapping[str, str], draft_tokens: int) -> dict[str, Figures]:
@@ -161,3 +163,29 @@ def _resampled_shares(by_sample: Runs, draft_tokens: int) -> npt.NDArray[np.floa
     size = len(counts)
     sums = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), _RESAMPLES) @ counts
     return sums[:, 1:] / sums[:, :1]
+
+
+def example_of(turn: Turn, replayed: Replayed, draft_tokens: int) -> dict[str, Any]:
+    """A prompt and its answer, with whether each token of the answer came from the draft."""
+    prompt, answer = turn
+    marks = [False]
+    for _, accepted in drafts_in(replayed.depths, draft_tokens):
+        marks += [True] * accepted + [False]
+    return {"prompt_ids": prompt, "answer_ids": answer, "accepted": marks[: len(answer)]}
+
+
+def readable_example(example: dict[str, Any], decode: Callable[[list[int]], str]) -> dict[str, Any]:
+    """An example as text, so that showing it needs no tokenizer. The answer is in pieces, each marked."""
+    pieces: list[tuple[str, bool]] = []
+    ids = example["answer_ids"]
+    start = 0
+    shown = ""
+    for end, accepted in enumerate(example["accepted"], 1):
+        text = decode(ids[start:end])
+        if text.endswith("\ufffd") and end < len(ids):  # a character that the next token completes
+            continue
+        pieces.append((text[len(shown) :], bool(accepted)))
+        # Decoding goes on from a whole token, since some tokenizers drop the space at the start of a text.
+        start = end - 1 if "\ufffd" not in decode(ids[end - 1 : end]) else start
+        shown = decode(ids[start:end])
+    return {"prompt": decode(example["prompt_ids"]), "answer": pieces}

@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from eagle3pipe.drafts.acceptance import before_loop, depths_of
-from eagle3pipe.drafts.layer_ids import read_layer_ids
-from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.eagle3.draft import Draft
+from eagle3pipe.drafts.eagle3.layer_ids import read_layer_ids
 from eagle3pipe.evaluation.figures import MOST_DRAFT_TOKENS, Replayed
 from eagle3pipe.samples import supervised_spans
 from eagle3pipe.settings import Settings
@@ -69,7 +69,9 @@ def replay_sequence(draft: Draft, sequence: Sequence, draft_tokens: int) -> list
     ids = sequence.input_ids.tolist()
     after = [index for start, stop in spans for index in range(start, stop)]
     states = sequence.states_tensor()[:, :-1].flatten(1)
-    proposals = draft.propose(states, torch.tensor(ids), torch.tensor(after), draft_tokens).cpu().numpy()
+    proposals = (
+        draft.model.propose(states, torch.tensor(ids), torch.tensor(after), draft_tokens).cpu().numpy()
+    )
     answers = []
     for start, stop in spans:
         answer = ids[start:stop]

@@ -56,7 +56,10 @@ def find_head_rule(target: Target, trust_remote_code: bool) -> HeadRule | None:
 
 
 def _ways_to_read(target: Target, trust_remote_code: bool) -> list[tuple[Callable[[], Any], bool]]:
-    """Ways to load the config. transformers' own come first: a model's code is often for an older one."""
+    """Ways to load the config, each with whether it runs the model's own code.
+
+    transformers' own come first: a model's code is often for an older transformers.
+    """
     import transformers
 
     def of_the_named_class() -> Any:
@@ -65,11 +68,10 @@ def _ways_to_read(target: Target, trust_remote_code: bool) -> list[tuple[Callabl
         return getattr(transformers, text["architectures"][0]).config_class(**own)
 
     read = partial(transformers.AutoConfig.from_pretrained, target.folder)
-    return [
-        (lambda: read(trust_remote_code=False).get_text_config(), False),
-        (of_the_named_class, False),
-        *[(lambda: read(trust_remote_code=True), True)] * trust_remote_code,
-    ]
+    ways = [(lambda: read(trust_remote_code=False).get_text_config(), False), (of_the_named_class, False)]
+    if trust_remote_code:
+        ways.append((lambda: read(trust_remote_code=True), True))
+    return ways
 
 
 def _fit(model: Any, target: Target) -> HeadRule:
@@ -77,7 +79,8 @@ def _fit(model: Any, target: Target) -> HeadRule:
 
     from eagle3pipe.target.miniature import decoder_of
 
-    norm, head = decoder_of(model).norm, model.get_output_embeddings().weight
+    norm = decoder_of(model).norm
+    head = model.get_output_embeddings().weight
     norm.weight.uniform_(0.5, 2)
     head.normal_(std=50 * target.hidden_size**-0.5)  # large logits, so that a cap on them shows
     # Small states show the norm's epsilon, and their mean whether it is subtracted.

@@ -47,7 +47,10 @@ def miniature(config: Any, trust_remote_code: bool, length: int | None) -> Any:
     Without a `length` it has no layers at all, which leaves the way from the last state to the logits.
     """
     text = config.get_text_config()
-    _shrink(text, length or 0)
+    for key, value in list(vars(text).items()):
+        small = _smaller(key, value, length or 0)
+        if small != value:
+            setattr(text, key, small)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
@@ -55,17 +58,12 @@ def miniature(config: Any, trust_remote_code: bool, length: int | None) -> Any:
     decoder = decoder_of(model)
     types = getattr(text, "layer_types", None) or [None] * len(decoder.layers)
     kinds = [(kind, list(layer.state_dict())) for kind, layer in zip(types, decoder.layers, strict=False)]
-    decoder.layers = decoder.layers[: 1 + max(map(kinds.index, kinds)) if length else 0]
+    needed = 1 + max(map(kinds.index, kinds)) if length else 0  # up to the first layer of the last kind
+    decoder.layers = decoder.layers[:needed]
     model.to_empty(device="cpu").initialize_weights()
     for parameter in model.parameters():  # a gate or a bias that starts at zero would hide what it does
         parameter.add_(torch.randn_like(parameter), alpha=0.02)
     return model.eval()
-
-
-def _shrink(config: Any, length: int) -> None:
-    for key, value in list(vars(config).items()):
-        if (small := _smaller(key, value, length)) != value:
-            setattr(config, key, small)
 
 
 def _smaller(key: str, value: Any, length: int) -> Any:

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 _DECIDES_STATES = re.compile(r"(generation_|hf_quant_)?config\.json|modeling_.*\.py|.*\.safetensors")
 _MAY_BE_EMPTY = (".py", ".txt")
-_PROBES, _PROBE_BYTES = 16, 4096
+_PROBES = 16
+_PROBE_BYTES = 4096
 
 
 def resolve_target(model: ModelSettings, run_dir: Path) -> Target:
@@ -54,7 +55,8 @@ def stored_target(folder: Path) -> Target:
 
 
 def _pins(run_dir: Path) -> dict[str, str]:
-    return dict((read_if_whole(run_dir / "target" / "pins.json") or {}).get("pins", {}))
+    stored = read_if_whole(run_dir / "target" / "pins.json")
+    return stored["pins"] if stored else {}
 
 
 def _recall(model: ModelSettings, run_dir: Path) -> Target | None:
@@ -63,7 +65,8 @@ def _recall(model: ModelSettings, run_dir: Path) -> Target | None:
 
 
 def _remember(target: Target, model: ModelSettings, run_dir: Path) -> Target:
-    pins, key = _pins(run_dir), f"{model.path}@{model.revision}"
+    pins = _pins(run_dir)
+    key = f"{model.path}@{model.revision}"
     if pins.get(key) != target.fingerprint:
         write_json(run_dir / "target" / "pins.json", {"pins": {**pins, key: target.fingerprint}})
     return target
@@ -72,6 +75,7 @@ def _remember(target: Target, model: ModelSettings, run_dir: Path) -> Target:
 def _keep(
     path: str, revision: str, name: str, small: list[Path], weights: dict[str, int], run: Path
 ) -> Target:
+    """Copy the small files into the run folder, or repair the copies."""
     folder = run / "target" / name
     record = {"path": path, "revision": revision, "fingerprint": name, "weight_files": weights}
     if not folder.exists():
@@ -99,11 +103,9 @@ def _from_folder(folder: Path, run_dir: Path) -> Target:
         digests |= {path.name: _weights_digest(path) for path in weights}
     except OSError as error:
         raise Refusal(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from error
-    revision = fingerprint(
-        {name: digest for name, digest in digests.items() if _DECIDES_STATES.fullmatch(name)}
-    )
+    decisive = {name: digest for name, digest in digests.items() if _DECIDES_STATES.fullmatch(name)}
     sizes = {path.name: path.stat().st_size for path in weights}
-    return _keep(str(folder), revision, fingerprint(digests), small, sizes, run_dir)
+    return _keep(str(folder), fingerprint(decisive), fingerprint(digests), small, sizes, run_dir)
 
 
 def _weights_digest(path: Path) -> str:
@@ -137,7 +139,6 @@ def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
     weights = {name: size for name, size in top.items() if name.endswith(".safetensors")}
     with suppress(Exception):  # some mirrors list no sizes; only the plan needs them
         for name in [name for name, size in weights.items() if not size]:
-            weights[name] = (
-                hub.get_hf_file_metadata(hub.hf_hub_url(model.path, name, revision=commit)).size or 0
-            )
+            url = hub.hf_hub_url(model.path, name, revision=commit)
+            weights[name] = hub.get_hf_file_metadata(url).size or 0
     return _keep(model.path, commit, fingerprint([model.path, commit]), small, weights, run_dir)

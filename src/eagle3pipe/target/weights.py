@@ -76,7 +76,8 @@ def weight_map(target: Target) -> dict[str, str]:
 
 def needed_tensors(target: Target, may_tie: bool = True) -> dict[str, tuple[str, str]]:
     """`embed_tokens`, `lm_head` and `norm`, each to its name in the checkpoint and its file."""
-    files, found = weight_map(target), {}
+    files = weight_map(target)
+    found = {}
     tied = may_tie and target.text_config.get("tie_word_embeddings", True)
     for role in _ROLES:
         names = [name for name in files if re.fullmatch(rf"{_PREFIX}{role}\..+", name)]
@@ -143,11 +144,13 @@ def download_weights(target: Target, whole: bool = True) -> Path:
         track("download", total / 1e6, "MB", (total - sum(missing.values())) / 1e6) as progress,
     ):
         # A file takes minutes, so its bytes count as they come. Otherwise a slow line would be a stall.
-        fetching, blobs = pool.map_async(fetch, missing, 1), cache_folder(target.path) / "blobs"
+        blobs = cache_folder(target.path) / "blobs"
         before = size_of(blobs)
+        fetching = pool.map_async(fetch, missing, 1)
         while not fetching.ready():
             fetching.wait(1)
-            if (done := progress.done_at_start + (size_of(blobs) - before) / 1e6) > progress.done:
+            done = progress.done_at_start + (size_of(blobs) - before) / 1e6
+            if done > progress.done:
                 progress.update(done)
         fetching.get()
         progress.update(total / 1e6)
@@ -206,6 +209,11 @@ class TargetTensors:
 
         tensors = load_file(target.tensors)
         return TargetTensors(tensors["embed_tokens"], tensors["lm_head"], tensors["norm"])
+
+    @property
+    def dtype_name(self) -> str:
+        """The type in which a server runs the target and its draft, as a config names it."""
+        return str(self.embedding.dtype).removeprefix("torch.")
 
     def head_rows(self, token_ids: list[int]) -> Tensor:
         return self.head if len(token_ids) == len(self.head) else self.head[token_ids]

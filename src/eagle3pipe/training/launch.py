@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 
 ATTEMPT_FILE = "attempt.json"  # there while the first node wants the others to run
 _MEETING_SECONDS = 3600  # for the user to start the other nodes
-_LOST = re.compile(r"gloo|NCCL|by peer")  # an error in talking to another rank
 _KILLED_RANK = re.compile(rb"exitcode\s*: -(\d+)")  # in torchrun's words
 
 
@@ -81,25 +80,28 @@ class TrainerProcess:
 
     def _root_cause(self, status: int) -> Exception:
         """The error to show. When one rank fails or is killed, the others fail only for having lost it."""
-        errors = sorted(
-            self._errors, key=lambda error: (not error["named"], bool(_LOST.search(error["text"])))
-        )
-        if errors and errors[0]["kind"] == "refusal":
-            return Refusal(errors[0]["text"], errors[0]["fix"])
-        if not errors or (not errors[0]["named"] and _LOST.search(errors[0]["text"])):
-            with self.log_path.open("rb") as file:
-                file.seek(self._log_start)
-                reported = [int(number) for number in _KILLED_RANK.findall(file.read())]
-            if status < 0 or reported:
-                who, number = ("The trainer", -status) if status < 0 else ("A training rank", min(reported))
-                hint = " The system does that when memory runs out." if number == signal.SIGKILL else ""
-                return StageFailure(
-                    f"{who} was killed by {signal.Signals(number).name}.{hint}", log=self.log_path
-                )
-        cause = (
-            f"Training failed: {errors[0]['text']}" if errors else f"The trainer exited with status {status}."
-        )
-        return StageFailure(cause, errors[0]["fix"] if errors else "", self.log_path)
+        error = min(self._errors, key=lambda each: (not each["named"], _lost_a_rank(each)), default=None)
+        if error and error["kind"] == "refusal":
+            return Refusal(error["text"], error["fix"])
+        unexplained = error is None or (not error["named"] and _lost_a_rank(error))
+        killing = self._killing(status) if unexplained else None
+        if killing:
+            return StageFailure(killing, log=self.log_path)
+        if error:
+            return StageFailure(f"Training failed: {error['text']}", error["fix"], self.log_path)
+        return StageFailure(f"The trainer exited with status {status}.", log=self.log_path)
+
+    def _killing(self, status: int) -> str | None:
+        """A sentence, if a signal killed the trainer or one of its ranks."""
+        with self.log_path.open("rb") as file:
+            file.seek(self._log_start)
+            reported = [int(number) for number in _KILLED_RANK.findall(file.read())]
+        if status >= 0 and not reported:
+            return None
+        who = "The trainer" if status < 0 else "A training rank"
+        killer = signal.Signals(-status if status < 0 else min(reported))
+        hint = " The system does that when memory runs out." if killer == signal.SIGKILL else ""
+        return f"{who} was killed by {killer.name}.{hint}"
 
     def close(self) -> None:
         _end_training(self.process.mark, 0 if self._rehearsal else rank.GRACE)
@@ -129,11 +131,16 @@ class TrainerProcess:
                     self._errors.append(event)
 
 
+def _lost_a_rank(error: dict[str, Any]) -> bool:
+    return re.search("gloo|NCCL|by peer", error["text"]) is not None
+
+
 def _event(line: bytes) -> dict[str, Any] | None:
     """The event on a line of a rank's output. None for anything else that a library prints."""
     text = line.decode(errors="replace")
-    with suppress(ValueError):
-        return json.loads(text.removeprefix(rank.EVENT)) if text.startswith(rank.EVENT) else None
+    if text.startswith(rank.EVENT):
+        with suppress(ValueError):
+            return json.loads(text.removeprefix(rank.EVENT))
     return None
 
 
@@ -157,21 +164,14 @@ def running_trainer(folder: Path, job: Job) -> Iterator[TrainerProcess]:
 
 @contextmanager
 def running_node(folder: Path, job: Job, node: int, rehearsal: bool = False) -> Iterator[TrainerProcess]:
-    mark, log_path = training_mark(folder, node), folder / (f"train-node{node}.log" if node else "train.log")
+    log_path = folder / (f"train-node{node}.log" if node else "train.log")
+    mark = training_mark(folder, node)
     _end_training(mark)
     # A rehearsal has a time limit of its own, and the first node watches for all.
     patience = math.inf if rehearsal or node else USUAL_SECONDS
     first = _MEETING_SECONDS if job.train.nnodes > 1 else 0
-    watch = Watch(
-        "The trainer",
-        "starting",
-        "slow",
-        patience,
-        mark.processes,
-        partial(mark.end, 0),
-        log_path,
-        first=first,
-    )
+    kill = partial(mark.end, 0)
+    watch = Watch("The trainer", "starting", "slow", patience, mark.processes, kill, log_path, first=first)
     with tempfile.TemporaryDirectory(prefix="eagle3pipe-") as scratch, log_path.open("ab") as log_file, watch:
         launcher, env = _launcher(job, node, Path(scratch))
         command = [sys.executable, *launcher, "-m", rank.__name__, str(folder)]
@@ -206,13 +206,14 @@ def training_environment(
 
 def _launcher(job: Job, node: int, scratch: Path) -> tuple[list[str], dict[str, str]]:
     """What goes between `python` and the rank's module, and the environment."""
-    train, env = job.train, training_environment(job.train, job.env, os.environ)
-    host, _, port = (train.rendezvous or "").partition(":")
+    train = job.train
+    env = training_environment(train, job.env, os.environ)
     if train.nnodes == train.nproc == 1:  # torchrun would only add its own start-up time
         return [], env | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     torchrun = ["-m", "torch.distributed.run", f"--nnodes={train.nnodes}", f"--nproc-per-node={train.nproc}"]
     torchrun.append(f"--log-dir={scratch}")
     if train.nnodes > 1:
+        host, _, port = (train.rendezvous or "").partition(":")
         meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
         return [*torchrun, *meeting, f"--rdzv-conf=timeout={_MEETING_SECONDS}"], env
     meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch / 'agent'}"]
@@ -234,6 +235,6 @@ def _end_training(mark: Mark, grace: float = rank.GRACE) -> None:
 
 def _is_rank(process: Process) -> bool:
     with suppress(psutil.Error):
-        found = psutil.Process(process.pid)
-        return rank.__name__ in found.cmdline() and "torch.distributed.run" not in found.cmdline()
+        words = psutil.Process(process.pid).cmdline()
+        return rank.__name__ in words and "torch.distributed.run" not in words
     return False

@@ -32,7 +32,8 @@ def _attempt(folder: Path) -> str | None:
 def serve(folder: Path, node: int) -> None:
     if not (folder / "job.json").exists():
         raise Refusal(f"{folder} holds no training.", "Give the folder that the pipeline's log names.")
-    if not 0 < node < (nodes := load_job(folder).train.nnodes):
+    nodes = load_job(folder).train.nnodes
+    if not 0 < node < nodes:
         raise Refusal(
             f"train.nnodes={nodes} has no further node {node}.",
             f"Give a number below {nodes}; the pipeline itself is node 0.",

@@ -2,6 +2,7 @@
 ranks, nor on the size of a micro-batch: so each of these may change between a checkpoint and its resume."""
 
 import heapq
+import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from itertools import islice
 
 import xxhash
 
+from eagle3pipe.drafts.eagle3.shape import UNTRAINED_TOKENS
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.rounds import Round
 from eagle3pipe.store.shards import Location, Shard
@@ -22,9 +24,8 @@ _STEPS_AT_ONCE = 4  # whose rows are sorted by size, so that a step's rows are a
 
 
 def positions(at: Location) -> int:
-    """Training positions in a sequence. Each pairs state t with token t + 1 and learns from state t + 1,
-    and the last token has no state."""
-    return max(at.length - 2, 0)
+    """Training positions in a sequence."""
+    return max(at.length - UNTRAINED_TOKENS, 0)
 
 
 def row_tokens(row: PackedRow) -> int:
@@ -52,7 +53,8 @@ class _Queue:
 
     def take_row(self, capacity: int) -> PackedRow:
         """The next row: the oldest sequences, and last one that fills it well. Empty if none is left."""
-        waiting, by_size, room = self._waiting, self._by_size, capacity
+        waiting, by_size = self._waiting, self._by_size
+        room = capacity
         row: PackedRow = []
         while True:
             for number, size in islice(self._coming, _LOOKAHEAD - len(waiting)):
@@ -96,7 +98,8 @@ def pack_steps(
 
     `fixed_rows` asks for that size however badly they do, as a checkpoint of the first release needs it.
     """
-    count, longest = -(-batch_tokens // _ROW_TOKENS), max(map(positions, sequences), default=0)
+    longest = max(map(positions, sequences), default=0)
+    count = math.ceil(batch_tokens / _ROW_TOKENS)
     capacity = batch_tokens // count
     if fixed_rows or count == 1 or longest <= capacity:
         rows = list(pack(sequences, capacity))
@@ -110,7 +113,8 @@ def _fitted_steps(sequences: list[Location], batch_tokens: int, longest: int) ->
     """Steps of equal rows that can hold the longest sequence. Later steps make up for short ones."""
     most = max(batch_tokens // max(longest, _ROW_TOKENS), 1)
     count = 2 ** (most.bit_length() - 1)  # as ranks usually are
-    queue, at_once = _Queue(sequences), count * _STEPS_AT_ONCE
+    queue = _Queue(sequences)
+    at_once = count * _STEPS_AT_ONCE
     allowed = asked = batch_tokens * _STEPS_AT_ONCE
     while rows := list(filter(None, (queue.take_row(allowed // at_once) for _ in range(at_once)))):
         rows.sort(key=row_tokens, reverse=True)
@@ -130,18 +134,20 @@ def plan_steps(
 ) -> Iterator[Step]:
     """Every sequence of the round once in each of its passes."""
     total = round_.passes * sum(map(row_tokens, located.values()))
-    per_token, done = (round_.stop - round_.start) / max(total, 1), 0
+    per_token = (round_.stop - round_.start) / max(total, 1)
+    done = 0
     for epoch in range(round_.epoch, round_.epoch + round_.passes):
         sequences = shuffled(located, f"{train.seed} {round_.index} {epoch}")
         for rows in pack_steps(sequences, train.batch_tokens, fixed_rows):
-            before, done = done, done + sum(map(row_tokens, rows))
+            before = done
+            done += sum(map(row_tokens, rows))
             yield Step(rows, epoch, round_.start + before * per_token, round_.start + done * per_token)
 
 
 def share_of(rows: list[PackedRow], rank: int, ranks: int) -> list[PackedRow]:
     """One rank's rows. Rows that do not go round evenly are dealt anew, so that no rank idles."""
     if len(rows) % ranks:
-        dealt: list[PackedRow] = [[] for _ in range(len(rows) + -len(rows) % ranks)]
+        dealt: list[PackedRow] = [[] for _ in range(math.ceil(len(rows) / ranks) * ranks)]
         lightest = [(0, number) for number in range(len(dealt))]
         for at in sorted((at for row in rows for at in row), key=positions, reverse=True):
             load, number = lightest[0]

@@ -75,7 +75,8 @@ def explain(error: Exception) -> Explained:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         fix = "Checkpoints are intact; free some space and repeat the command."
         return StageFailure(f"The disk is full ({error}).", fix)
-    cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:500]}"
+    first_line = str(error).strip().partition("\n")[0]
+    cause = f"{type(error).__name__}: {first_line[:500]}"
     if isinstance(error, MemoryError) or "out of memory" in cause:
         return StageFailure(
             cause,
@@ -87,7 +88,8 @@ def explain(error: Exception) -> Explained:
 
 def main(folder: Path) -> int:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    rank, first = os.environ["RANK"], os.environ["LOCAL_RANK"] == "0"
+    rank = os.environ["RANK"]
+    first = os.environ["LOCAL_RANK"] == "0"  # on its node
     logging.basicConfig(format=f"%(asctime)s rank {rank} %(levelname)s %(message)s")
     log.setLevel(logging.INFO if first else logging.ERROR)
     if first:
@@ -95,11 +97,10 @@ def main(folder: Path) -> int:
     try:
         ending = _run(folder, first)
     except Exception as error:
-        told = explain(error)
-        _send(
-            "refusal" if is_lasting(error) else "failure", text=told.cause, fix=told.fix, named=told is error
-        )
-        logging.getLogger().error("%s", told, exc_info=told is not error)
+        explained = explain(error)
+        kind = "refusal" if is_lasting(error) else "failure"
+        _send(kind, text=explained.cause, fix=explained.fix, named=explained is error)
+        logging.getLogger().error("%s", explained, exc_info=explained is not error)
         return 1
     _send("ending", ending=ending)
     return 0

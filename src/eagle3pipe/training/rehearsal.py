@@ -36,7 +36,8 @@ def rehearse(
     Each rank gets as much as it ever will at once: the longest samples, every token of them supervised.
     Returns the last step's metrics, with `longest_step` in tokens.
     """
-    folder, length = training_folder(scratch), settings.data.max_length
+    folder = training_folder(scratch)
+    length = settings.data.max_length
     own = {"nnodes": 1, "rendezvous": None, "max_steps": None, "keep_checkpoints": 1, "max_skipped_steps": 0}
     train = settings.train.model_copy(update=own | {"checkpoint_every": 10**6})
     step_tokens = min(train.batch_tokens, train.nproc * train.micro_batch_tokens)
@@ -81,7 +82,8 @@ def _stand_in(target: Target, folder: Path) -> Target:
     folder.mkdir(parents=True)
     for name in ("target.json", "config.json"):
         shutil.copy(target.folder / name, folder)
-    stand_in, width = replace(target, folder=folder), target.hidden_size
+    stand_in = replace(target, folder=folder)
+    width = target.hidden_size
     rows = torch.randn(64, width, generator=torch.Generator().manual_seed(0)).mul(width**-0.5).bfloat16()
     tables = {name: rows[torch.arange(target.vocab_size) % 64] for name in ("embed_tokens", "lm_head")}
     save_tensors(stand_in, tables | {"norm": torch.ones(width)})
@@ -89,7 +91,8 @@ def _stand_in(target: Target, folder: Path) -> Target:
 
 
 def _write_random_shard(store: ShardStore, ids: list[str], length: int, vocab_size: int) -> None:
-    random, writer = np.random.default_rng(0), store.writer(0)
+    random = np.random.default_rng(0)
+    writer = store.writer(0)
     values = random.standard_normal((length - 1, *store.layout.shape), np.float32)
     states = (values.view(np.uint32) >> 16).astype(np.uint16)  # bfloat16
     for sample_id in ids:

@@ -1,53 +1,73 @@
 """The draft in training, from where it starts: nothing, another draft, or a checkpoint."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from safetensors.torch import save_file
 from torch import Tensor
 
-from eagle3pipe.drafts.blueprint import DraftSpec, checkpoint_weights, first_weights
+from eagle3pipe.drafts.eagle3.draft import FROZEN_HEAD_FILE, DraftSpec, checkpoint_weights, first_weights
+from eagle3pipe.drafts.eagle3.shape import HEAD
 from eagle3pipe.drafts.given import find_warm_start, planned_shape
-from eagle3pipe.drafts.tensor_names import HEAD
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
-from eagle3pipe.store.training import Job, load_counts, save_trained_length
+from eagle3pipe.store.training import Counts, Job, count_into, load_counts, save_trained_length
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import TargetTensors
 from eagle3pipe.training.group import Group
-from eagle3pipe.training.learner import Learner
-from eagle3pipe.training.vocabulary import choose_vocabulary
+from eagle3pipe.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Trainee:
-    blueprint: DraftSpec
-    learner: Learner
-    frozen_head: Tensor | None  # a warm start's own, if it is not trained
+class TrainState:
+    """All that a checkpoint holds of the draft."""
+
+    def __init__(self, spec: DraftSpec, weights: dict[str, Tensor], job: Job, ranks: Group) -> None:
+        target = stored_target(job.target)
+        model = spec.build(target, TargetTensors.load(target), weights, job.train.train_head)
+        millions = sum(each.numel() for each in model.parameters() if each.requires_grad) / 1e6
+        log.info("Training %.1f million parameters on %d x %s.", millions, ranks.count, ranks.device.type)
+        self.spec = spec
+        self.train_step = TrainStep(model, job.train, ranks.device)
+        self._frozen_head = None if job.train.train_head else weights.get(HEAD)  # a warm start's own
+
+    def save_fixed(self, checkpoint: Path) -> None:
+        """Write what training does not change. `train_step` writes the rest."""
+        self.spec.save(checkpoint)
+        if self._frozen_head is not None:
+            save_file({HEAD: self._frozen_head}, checkpoint / FROZEN_HEAD_FILE)
 
 
-def first_trainee(
+def resumed_state(checkpoint: Path, job: Job, ranks: Group) -> TrainState:
+    state = TrainState(DraftSpec.load(checkpoint), checkpoint_weights(checkpoint), job, ranks)
+    state.train_step.load(checkpoint)
+    return state
+
+
+def first_state(
     folder: Path, job: Job, store: ShardStore, located: Mapping[str, list[Location]], ranks: Group
-) -> Trainee | dict[str, str]:
-    """The draft before its first step. If a shard is damaged, {its name: the reason} instead."""
-    target, layer_ids = stored_target(job.target), store.layout.draft_layers
-    weights: dict[str, Tensor] = {}  # a warm start's, on rank 0, from which the Learner takes them
+) -> TrainState:
+    """The draft before its first step. Raises DamagedShard on all ranks alike."""
+    target = stored_target(job.target)
+    run_dir = folder.parents[1]
+    layer_ids = store.layout.draft_layers
+    weights: dict[str, Tensor] = {}  # a warm start's, on rank 0, from which the other ranks get them
 
-    def plan() -> DraftSpec | dict[str, str]:
+    def plan() -> DraftSpec | DamagedShard:
         lengths = [at.length for sequences in located.values() for at in sequences]
-        shape = planned_shape(job.draft, job.train, target, folder.parents[1], lengths)
+        shape = planned_shape(job.draft, job.train, target, run_dir, lengths)
         if shape.window:
             log.info("The draft attends to the last %d tokens.", shape.window)
         if job.train.init_from is not None:
-            warm = find_warm_start(job.train.init_from, folder.parents[1])
+            warm = find_warm_start(job.train.init_from, run_dir)
             warm.check_layers(layer_ids, target)
             found, token_ids = warm.weights(target)
-            if job.start_digest not in (None, find_warm_start(warm.source, folder.parents[1]).digest):
+            if job.start_digest not in (None, find_warm_start(warm.source, run_dir).digest):
                 raise Refusal(
                     f"train.init_from={warm.source} has changed since the run began.",
                     "Repeat the command to start from it as it is now.",
@@ -61,29 +81,45 @@ def first_trainee(
                 store, located, shape.vocab_size, target.vocab_size, load_counts(folder)
             )
         except DamagedShard as damaged:
-            return {damaged.path.stem: damaged.reason}
+            return damaged
         return DraftSpec(shape, layer_ids, token_ids)
 
-    blueprint = ranks.on_first(plan)
-    if isinstance(blueprint, dict):
-        return blueprint
-    head = None if job.train.train_head else ranks.on_first(lambda: weights.get(HEAD))
-    start = weights or first_weights(blueprint.shape, TargetTensors.load(target), job.train.seed)
-    return _trainee(blueprint, target, start if head is None else start | {HEAD: head}, job, ranks)
+    spec = ranks.on_first(plan)
+    if isinstance(spec, DamagedShard):
+        raise spec
+    frozen_head = None if job.train.train_head else ranks.on_first(lambda: weights.get(HEAD))
+    start = weights or first_weights(spec.shape, TargetTensors.load(target), job.train.seed)
+    if frozen_head is not None:
+        start[HEAD] = frozen_head
+    return TrainState(spec, start, job, ranks)
 
 
-def resumed_trainee(checkpoint: Path, job: Job, ranks: Group) -> Trainee:
-    target = stored_target(job.target)
-    trainee = _trainee(DraftSpec.load(checkpoint), target, checkpoint_weights(checkpoint), job, ranks)
-    trainee.learner.load(checkpoint)
-    return trainee
+def choose_vocabulary(
+    store: ShardStore,
+    located: Mapping[str, list[Location]],
+    size: int,
+    target_size: int,
+    later: Counts | None = None,
+) -> list[int]:
+    """The most frequent supervised tokens of these samples and of `later` ones, in rising order.
 
-
-def _trainee(
-    blueprint: DraftSpec, target: Target, weights: dict[str, Tensor], job: Job, ranks: Group
-) -> Trainee:
-    model = blueprint.build(target, TargetTensors.load(target), weights, job.train.train_head)
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    log.info("Training %.1f million parameters on %d x %s.", trained / 1e6, ranks.count, ranks.device.type)
-    frozen_head = None if job.train.train_head else weights.get(HEAD)
-    return Trainee(blueprint, Learner(blueprint.kind, model, job.train, ranks.device), frozen_head)
+    Where those are too few, the prompts' tokens follow, then the lowest ids: tokenizers number the
+    common tokens first.
+    """
+    if size == target_size:
+        return list(range(size))
+    by_shard = defaultdict(list)
+    for sequences in located.values():
+        for at in sequences:
+            by_shard[at.shard.name].append(at)
+    counts = np.zeros((2, target_size), np.int64) if later is None else later.copy()
+    for sequences in by_shard.values():
+        reader = store.reader(sequences[0].shard)
+        for at in sequences:
+            span = slice(*reader.offsets[at.index : at.index + 2])
+            count_into(counts, reader.input_ids[span], reader.loss_mask[span])
+    supervised, anywhere = counts
+    chosen = np.sort(np.lexsort((-anywhere, -supervised))[:size])
+    covered = supervised[chosen].sum() / max(supervised.sum(), 1)
+    log.info("The draft's %d tokens cover %.1f%% of the supervised ones.", size, 100 * covered)
+    return chosen.tolist()

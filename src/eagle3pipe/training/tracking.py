@@ -57,7 +57,8 @@ def following_metrics(folder: Path, job: Job) -> Iterator[None]:
     if mode == "disabled":
         yield
         return
-    mark, log_path = Mark("tracking", str(folder.resolve())), folder / "wandb.log"
+    log_path = folder / "wandb.log"
+    mark = Mark("tracking", str(folder.resolve()))
     mark.end(2)
     with log_path.open("ab") as log_file:
         env = {**os.environ, **_QUIET, "WANDB_MODE": mode}
@@ -120,9 +121,12 @@ def _open_run(folder: Path, run_id: str, online: bool) -> Any:
 
 
 def _follow(folder: Path, closed: threading.Event) -> None:
-    record_path, online = folder / "wandb.json", os.environ["WANDB_MODE"] == "online"
-    if (record := read_if_whole(record_path)) is None:
-        write_json(record_path, record := {"id": secrets.token_hex(8), "offline_lines": 0})
+    online = os.environ["WANDB_MODE"] == "online"
+    record_path = folder / "wandb.json"
+    record = read_if_whole(record_path)
+    if record is None:
+        record = {"id": secrets.token_hex(8), "offline_lines": 0}
+        write_json(record_path, record)
     while True:
         try:
             run = _open_run(folder, record["id"], online)
@@ -134,17 +138,20 @@ def _follow(folder: Path, closed: threading.Event) -> None:
     # Just after a resume `run.step` may still read 0. W&B then drops the steps that it already has.
     known = run.step if online else record["offline_lines"]
     metrics_path(folder).touch()
-    number, last_look = 0, False
+    number = 0
+    last_look = False
     with metrics_path(folder).open("rb") as file:
         while not last_look:
             last_look = closed.wait(1)
-            while (line := file.readline()).endswith(b"\n"):
+            for line in file:
+                if not line.endswith(b"\n"):  # it is still being written
+                    file.seek(-len(line), os.SEEK_CUR)
+                    break
                 values = parse_line(line) if number >= known else None
                 if values and values["kind"] != "start":
                     step = values.pop("step")
                     run.log({"step": step, **_flat(values["kind"], values)}, step=number, commit=True)
                 number += 1
-            file.seek(-len(line), os.SEEK_CUR)  # a line that is still being written
     run.finish()
     if not online:
         write_json(record_path, {**record, "offline_lines": number})

@@ -1,1 +1,0 @@
-"""The draft of one Llama layer, in speculators' format."""
