@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.data.prepare import prepare_evaluation
-from eagle3pipe.recorder.options import CHAT
+from eagle3pipe.recorder.rows import CHAT
 from eagle3pipe.samples import Tokens, turns_of
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.recorder.options import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from eagle3pipe.recorder.rows import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from eagle3pipe.recorder.tap import Tap
 from tests.recorder.servers import ANSWER, PROMPT, asking, chat_events, chat_reply, event
 

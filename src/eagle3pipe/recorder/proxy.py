@@ -7,9 +7,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from eagle3pipe.recorder.options import ID_OPTIONS
 from eagle3pipe.recorder.status import Traffic
-from eagle3pipe.recorder.tap import Tap
+from eagle3pipe.recorder.tap import ID_OPTIONS, Tap
 from eagle3pipe.recorder.writer import RowWriter
 
 # These describe one connection, so each side writes its own.
@@ -22,7 +21,10 @@ WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 class Proxy:
     def __init__(self, url: str, client: aiohttp.ClientSession, writer: RowWriter, traffic: Traffic) -> None:
-        self._url, self._client, self._writer, self._traffic = url, client, writer, traffic
+        self._url = url
+        self._client = client
+        self._writer = writer
+        self._traffic = traffic
         self._refused: dict[tuple[str, bool], set[str]] = {}  # options, by the kind of request
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -36,11 +38,10 @@ class Proxy:
                 tap = Tap(request.path, body, request.headers)
                 self._traffic.requests += 1
             upstream = await (self._ask_for_ids(request, tap) if tap else self._send(request, body, {}))
+            succeeded = upstream.status == 200
             async with upstream:
-                response = await self._relay(request, upstream, tap if upstream.status == 200 else None)
-            if_no_row = "the reply lacked its end or its ids"
-            if upstream.status != 200:
-                if_no_row = "the server gave an error"
+                response = await self._relay(request, upstream, tap if succeeded else None)
+            if_no_row = "the reply lacked its end or its ids" if succeeded else "the server gave an error"
             return response
         except aiohttp.ClientError as error:
             if_no_row = "the server did not answer"
@@ -66,7 +67,7 @@ class Proxy:
 
         So an error that reaches the client is the one that its own request gets.
         """
-        tap.refused = set(self._refused.get(tap.kind, ()))
+        tap.take_back(self._refused.get(tap.kind, set()))
         while True:
             upstream = await self._send(request, tap.request_body(), {"accept-encoding": "identity"})
             if upstream.status not in _BAD_REQUEST or not tap.added:
@@ -74,7 +75,7 @@ class Proxy:
             async with upstream:
                 error = await upstream.read()
             named = {option for option in tap.added if option.encode() in error}
-            tap.refused |= named or tap.added
+            tap.take_back(named or set(tap.added))
 
     async def _relay(
         self, request: web.Request, upstream: aiohttp.ClientResponse, tap: Tap | None

@@ -1,11 +1,18 @@
-"""What is kept of a request and its reply. Fields are kept by name, so a key in a body stays out."""
+"""What is kept of a request and its reply, which a stream gives in chunks."""
 
+import json
 import re
 from collections.abc import Mapping
+from typing import Any
 
-from eagle3pipe.recorder.options import COMPLETIONS, Json
 from eagle3pipe.replies import SESSION_FIELDS, served_answers
 
+Json = dict[str, Any]
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+
+# Fields are kept by name, so a key in a body stays out.
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "stop_sequences"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -21,6 +28,8 @@ _REPLY = ("type", "role", "content", "output", "stop_reason", "status", "usage")
 _CHOICE = ("message", "finish_reason", "stop_reason", "matched_stop")
 _SESSION_HEADERS = ("x-session-id", "x-claude-code-session-id", "session_id")
 _SESSION_IN_USER_ID = re.compile(r'session(?:_id": ?"|_)([\w-]+)')  # Claude Code's two spellings
+_REASONING = ("reasoning", "reasoning_content", "thinking")
+_GROWING = {"text", "content", *_REASONING, "arguments", "partial_json", "token_ids"}  # with each chunk
 
 
 def is_complete(reply: Json) -> bool:
@@ -89,3 +98,59 @@ def _session_id(request: Json, headers: Mapping[str, str]) -> str | None:
 
 def _only(names: tuple[str, ...], fields: Json) -> Json:
     return {name: fields[name] for name in names if fields.get(name) is not None}
+
+
+def add_chunk(reply: Json, chunk: Json) -> None:
+    """Add a chunk of any recorded route to `reply`, which becomes what an unstreamed request would get."""
+    match chunk.get("type"):
+        case None:  # chat and completions
+            _merge(reply, chunk)
+        case "response.completed" | "response.incomplete":
+            reply.update(chunk["response"])
+        case "message_start":
+            reply.update(chunk["message"], content=[])
+        case "content_block_start":
+            _merge(_entry(reply["content"], chunk), chunk["content_block"])
+        case "content_block_delta":
+            block = _entry(reply["content"], chunk)
+            _merge(block, chunk["delta"] | {"type": block["type"]})
+        case "message_delta":
+            _merge(reply, chunk["delta"] | {"usage": chunk.get("usage")})
+            _parse_tool_inputs(reply)
+        case "error":
+            reply["error"] = chunk
+
+
+def _parse_tool_inputs(message: Json) -> None:
+    for block in [block for block in message["content"] if block.get("partial_json")]:
+        try:
+            block["input"] = json.loads(block.pop("partial_json"))
+        except ValueError:
+            if message["stop_reason"] != "max_tokens":
+                raise
+            message["content"].remove(block)  # the answer was cut off within this call
+
+
+def _merge(whole: Json, piece: Json) -> None:
+    for name, value in piece.items():
+        if value is None or name == "logprobs":
+            continue
+        if name in ("choices", "tool_calls"):  # their pieces interleave
+            for item in value:
+                _merge(_entry(whole.setdefault(name, []), item), item)
+        elif isinstance(value, dict):
+            _merge(whole.setdefault("message" if name == "delta" else name, {}), value)
+        elif name in _GROWING and name in whole:
+            whole[name] += value
+        else:
+            whole[name] = value
+
+
+def _entry(entries: list[Json], piece: Json) -> Json:
+    """Return the entry that has the piece's index, and add it if it is new."""
+    index = piece.get("index", 0)
+    for entry in entries:
+        if entry["index"] == index:
+            return entry
+    entries.append({"index": index})
+    return entries[-1]

@@ -50,9 +50,8 @@ def _server_url(address: str, host: str, port: int) -> str:
         )
     both_local = url.host in _LOCAL_HOSTS and host in _LOCAL_HOSTS
     if url.port == port and (url.host == host or both_local):
-        raise Refusal(
-            f"The recorder would listen on the server's own port, {port}.", "Choose another --port."
-        )
+        finding = f"The recorder would listen on the server's own port, {port}."
+        raise Refusal(finding, "Choose another --port.")
     return str(url).rstrip("/").removesuffix("/v1")
 
 
@@ -81,7 +80,8 @@ def _is_not_about_a_malformed_request(record: logging.LogRecord) -> bool:
 
 
 async def _serve(url: str, folder: Path, host: str, port: int, writer: RowWriter, traffic: Traffic) -> None:
-    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+    stopping = asyncio.Event()
+    loop = asyncio.get_running_loop()
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stopping.set)
     in_flight = 0
@@ -116,9 +116,8 @@ async def _serve(url: str, folder: Path, host: str, port: int, writer: RowWriter
         try:
             await site.start()
         except (OSError, OverflowError) as error:
-            raise Refusal(
-                f"Cannot listen on {host}, port {port} ({error}).", "Choose another --port or --host."
-            ) from error
+            finding = f"Cannot listen on {host}, port {port} ({error})."
+            raise Refusal(finding, "Choose another --port or --host.") from error
         log.info("Recording %s to %s. Point your clients at %s", url, folder, site.name)
         with showing_status(traffic, url), closing(writer):
             await stopping.wait()

@@ -10,7 +10,7 @@ from statistics import fmean
 import httpx
 
 from eagle3pipe.engine.metrics import metric_samples
-from eagle3pipe.recorder.options import Json
+from eagle3pipe.recorder.rows import Json
 from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
@@ -32,18 +32,17 @@ class Traffic:
     def count_row(self, row: Json) -> None:
         self.rows += 1
         if "token_ids" in row:
-            self._count_tokens(len(row["prompt_token_ids"]), len(row["token_ids"]))
+            self._prompt_tokens += len(row["prompt_token_ids"])
+            self._answer_tokens += len(row["token_ids"])
             return
         self._text_rows += 1
         match row["response"].get("usage"):  # a streamed chat has none, unless the client asked
-            case {"input_tokens": int(prompt), "output_tokens": int(answer)}:
-                self._count_tokens(prompt, answer)
-            case {"prompt_tokens": int(prompt), "completion_tokens": int(answer)}:
-                self._count_tokens(prompt, answer)
-
-    def _count_tokens(self, prompt: int, answer: int) -> None:
-        self._prompt_tokens += prompt
-        self._answer_tokens += answer
+            case {"input_tokens": int(prompt), "output_tokens": int(answer)} | {
+                "prompt_tokens": int(prompt),
+                "completion_tokens": int(answer),
+            }:
+                self._prompt_tokens += prompt
+                self._answer_tokens += answer
 
     def drop(self, reason: str, rows: int = 1) -> None:
         with self._lock:
@@ -88,7 +87,8 @@ def showing_status(traffic: Traffic, url: str) -> Iterator[None]:
     stopped = threading.Event()
 
     def show() -> None:
-        shown, is_last = "", False
+        shown = ""
+        is_last = False
         with httpx.Client(base_url=url, timeout=_METRICS_SECONDS, trust_env=False) as client:
             while not is_last:
                 is_last = stopped.wait(_LINE_SECONDS)

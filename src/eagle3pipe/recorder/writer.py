@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from eagle3pipe.recorder.options import Json
+from eagle3pipe.recorder.rows import Json
 from eagle3pipe.recorder.status import Traffic
 from eagle3pipe.store.recordings import RECORDING_SUFFIX, RecordingFile
 from eagle3pipe.system.errors import Refusal
@@ -22,16 +22,17 @@ _CLOSING_SECONDS = 10
 
 class RowWriter:
     def __init__(self, folder: Path, max_bytes: int, traffic: Traffic) -> None:
-        self._folder, self._max_bytes, self._traffic = folder, max_bytes, traffic
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._traffic = traffic
         self._file_bytes = min(max_bytes // _FILES_IN_CAP, _MOST_FILE_BYTES)
         self._file: RecordingFile | None = None
         self._waiting: queue.SimpleQueue[list[Json] | None] = queue.SimpleQueue()
         try:
             self._make_private_folder()
         except OSError as error:
-            raise Refusal(
-                f"Cannot record to {folder}: {error.strerror}.", "Name a folder of your own."
-            ) from error
+            finding = f"Cannot record to {folder}: {error.strerror}."
+            raise Refusal(finding, "Name a folder of your own.") from error
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -46,7 +47,7 @@ class RowWriter:
         self._thread.join(_CLOSING_SECONDS)
 
     def _work(self) -> None:
-        while (rows := self._waiting.get()) is not None:
+        for rows in iter(self._waiting.get, None):
             for row in rows:
                 try:
                     self._current_file().append(row)
@@ -72,10 +73,10 @@ class RowWriter:
         return self._file
 
     def _close_file(self, finish: bool = True) -> None:
-        file, self._file = self._file, None
-        if file:
+        if self._file:
             with suppress(OSError):
-                file.close(finish)
+                self._file.close(finish)
+        self._file = None
 
     def _make_private_folder(self) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
