@@ -101,7 +101,8 @@ def synthetic(job: Job, samples: int, budget: bool) -> Job:
         for stage in ("extract", "train"):
             run.note_artifacts(stage)
         run.record.save()
-        run.artifacts.check_shards()  # as the run that made the shards would have left the index
+        for split in (at.training, at.evaluation):
+            split.check_shards()  # as the run that made the shards would have left the index
     os.sync()
     return job
 
