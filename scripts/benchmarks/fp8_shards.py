@@ -56,7 +56,8 @@ def acceptance_length(folder: Path, overrides: list[str], work: Path) -> float:
 
 
 def run(options: argparse.Namespace) -> dict[str, float]:
-    work, running = options.work, {}
+    work = options.work
+    running = {}
     results = read_if_whole(work / "results.json") or {}
     tests = [f"evaluate.path={work / 'data/test' / ALONE}.jsonl", f"evaluate.max_samples={10**6}"]
 
@@ -80,11 +81,12 @@ def run(options: argparse.Namespace) -> dict[str, float]:
                 states, size = extract(work, dtype, own)
                 note(f"{dtype} bytes", size)
                 for seed in options.seeds:
-                    if (name := f"{dtype}-{seed}") not in results:
-                        copy_run(states, folder := work / "runs" / name)
-                        running[
-                            workers.submit(acceptance_length, folder, [*own, f"train.seed={seed}"], work)
-                        ] = name
+                    name = f"{dtype}-{seed}"
+                    if name not in results:
+                        folder = work / "runs" / name
+                        copy_run(states, folder)
+                        future = workers.submit(acceptance_length, folder, [*own, f"train.seed={seed}"], work)
+                        running[future] = name
         finally:
             stop_engines()
         for done in as_completed(running):

@@ -32,7 +32,7 @@ from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import Client
 from eagle3pipe.engine.likeness import StateTolerance
 from eagle3pipe.engine.pool import Pool
-from eagle3pipe.extraction.feed import Feed
+from eagle3pipe.extraction.extractor import Extractor
 from eagle3pipe.extraction.work import Work
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.states import Dtype, Layout
@@ -111,7 +111,7 @@ def extract(dtype: Dtype, folder: Path, samples: int, url: str) -> float:
         canary = Canary(head, StateTolerance(store.layout.layer_ids, np.zeros(4), engine.min_cosine))
         works = [Work(split, [], split.ids)]
         async with client:
-            await Feed(
+            await Extractor(
                 Pool([client], [0]), works, engine, SHARD_TOKENS, lambda *_: None, canary, captured
             ).run()
 
@@ -148,15 +148,19 @@ def main() -> None:
     parser.add_argument("--large", type=int, default=10, help="times the size of the small runs; 0 for none")
     parser.add_argument("--dtype", choices=["bfloat16", "fp8"], default="bfloat16", help="of the shards")
     options = parser.parse_args()
-    samples, fresh = round(options.gigabytes * 1e9 / SAMPLE_BYTES), multiprocessing.get_context("spawn")
+    samples = round(options.gigabytes * 1e9 / SAMPLE_BYTES)
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as handover,
-        ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as apart,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart,
     ):
         apart.submit(save_states, Path(handover, "ready.safetensors")).result()
-        url, ratios = serve(Path(handover, "ready.safetensors")), []
+        url = serve(Path(handover, "ready.safetensors"))
+        ratios = []
         print("| data | plain writes | shards | ratio | peak memory |\n| --- | --- | --- | --- | --- |")
-        for count in [samples] * options.pairs + [options.large * samples] * bool(options.large):
+        counts = [samples] * options.pairs
+        if options.large:
+            counts.append(options.large * samples)
+        for count in counts:
             plain, _ = apart.submit(measure, write_plainly, options.folder, count, url).result()
             ours, memory = apart.submit(
                 measure, partial(extract, options.dtype), options.folder, count, url

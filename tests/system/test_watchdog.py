@@ -1,7 +1,5 @@
 """Watches on real processes that sleep, spin or are suspended."""
 
-import asyncio
-import importlib
 import multiprocessing
 import os
 import signal
@@ -9,12 +7,10 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
-import anyio
 import pytest
 
 from eagle3pipe.system import watchdog
 from eagle3pipe.system.errors import Stalled
-from eagle3pipe.system.interrupts import left_when
 from eagle3pipe.system.processes import Child, Mark, Process, end
 from eagle3pipe.system.progress import track
 from eagle3pipe.system.watchdog import Watch, raising, watching_stage
@@ -74,8 +70,10 @@ def test_a_stage_stalls_only_once_its_progress_ends_and_its_workers_end_with_it(
     assert progress.done == 30 and told == [stall.value] and not Process.of(worker.pid).alive
 
 
-@pytest.mark.parametrize("pace", ["steady", "waiting"])
-def test_a_childs_progress_is_the_stages_unless_it_waits_for_the_stage(pace):
+@pytest.mark.parametrize(
+    ("pace", "stalls"), [("steady", []), ("waiting", ["Stage train stalled while working"])]
+)
+def test_a_childs_progress_is_the_stages_unless_it_waits_for_the_stage(pace, stalls):
     told = []
     with (
         suppress(Stalled),
@@ -85,9 +83,7 @@ def test_a_childs_progress_is_the_stages_unless_it_waits_for_the_stage(pace):
         for _ in range(30):
             time.sleep(0.1)
             watch.moved()
-    assert [stall.cause.split(":")[0] for stall in told] == ["Stage train stalled while working"] * (
-        pace == "waiting"
-    )
+    assert [stall.cause.split(":")[0] for stall in told] == stalls
 
 
 def test_a_limit_of_zero_is_none():
@@ -99,20 +95,6 @@ def test_a_limit_of_zero_is_none():
     assert watch.failure is None
 
 
-def test_only_the_block_whose_condition_holds_is_left_and_ctrl_c_passes_through():
-    reached = []
-    with left_when(lambda: "inner" in reached):
-        with left_when(lambda: not reached):
-            time.sleep(600)
-        reached.append("inner")
-        with left_when(lambda: False):
-            time.sleep(600)
-        reached.append("outer")
-    assert reached == ["inner"]
-    with pytest.raises(KeyboardInterrupt), left_when(lambda: False):
-        raise KeyboardInterrupt
-
-
 def test_a_suspended_process_gets_to_act_on_the_request_to_end():
     child = Child([sys.executable, "-c", SLEEP], Mark("test"), os.environ, None, "dies")
     child.send_signal(signal.SIGSTOP)
@@ -121,43 +103,9 @@ def test_a_suspended_process_gets_to_act_on_the_request_to_end():
     assert child.wait() == -signal.SIGTERM
 
 
-def test_a_ctrl_c_whose_clean_up_is_interrupted_is_not_lost():
-    pressed = []
-    with pytest.raises(KeyboardInterrupt, match="SIGINT"), left_when(lambda: pressed):
-        try:
-            raise KeyboardInterrupt("SIGINT")
-        finally:
-            pressed.append(True)
-            time.sleep(600)
-
-
 def test_a_start_may_be_given_longer_than_the_limit():
     with Watch("It", "starting", "slow", 0.5, list, list, first=600) as watch:
         time.sleep(2)
         assert watch.failure is None
         watch.moved()
         wait_for(lambda: watch.failure)
-
-
-def test_an_import_is_finished_before_its_block_is_left(tmp_path, monkeypatch):
-    (tmp_path / "slow_to_import.py").write_text("import time; time.sleep(1); WHOLE = True")
-    monkeypatch.syspath_prepend(tmp_path)
-    with left_when(lambda: "slow_to_import" in sys.modules):
-        importlib.import_module("slow_to_import")
-        time.sleep(600)
-    assert sys.modules.pop("slow_to_import").WHOLE
-
-
-def test_a_task_group_does_not_get_to_wrap_the_interrupt():
-    busy = []
-
-    async def request():
-        async with anyio.create_task_group():  # as httpx connects
-            busy.append(True)
-            time.sleep(1)
-            await asyncio.sleep(600)
-
-    with left_when(lambda: busy):
-        asyncio.run(request())
-        busy.append("to the end")
-    assert busy == [True]

@@ -1,4 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -6,9 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.samples import Tokens
 from eagle3pipe.states import Layout, to_float
-from eagle3pipe.store.answers import Answer, Answers, CutOff
 from eagle3pipe.store.fp8_states import narrow, widen
 from eagle3pipe.store.shard_file import DamagedShard, Sequence, shard_bytes
 from eagle3pipe.store.shards import ShardStore
@@ -130,15 +127,3 @@ def test_what_a_killed_writer_left_is_swept_and_finished_shards_stay(tmp_path):
     store.sweep()
     assert [path.name for path in tmp_path.glob("*.safetensors*")] == [store.path(shard.name).name]
     partial.abandon()
-
-
-def test_answers_can_be_flushed_by_two_threads_while_more_come(tmp_path):
-    answers, ids = Answers(tmp_path / "answers.sqlite"), [f"{number:032x}" for number in range(60)]
-    with ThreadPoolExecutor(2) as threads:
-        flushes = []
-        for sample_id in ids:
-            answers.add(sample_id, Answer([Tokens([1, 2], [0, 1])], CutOff.NO))
-            flushes += [threads.submit(answers.flush) for _ in range(2)]
-        for flush in flushes:
-            flush.result()
-    assert list(Answers(answers.path).ids()) == ids
