@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.system.children import LOOPBACK
-from eagle3pipe.training.optimizer import RankExchange, share_out
+from eagle3pipe.training.optimizer import RankExchange, assign_owners
 from eagle3pipe.training.step import TrainStep
 from scripts.benchmarks import mla_step as benchmark_mla_step
 from scripts.benchmarks.step import GPU, LR, REDUCED, TOKENS, make_batch, make_model, now, release, timed
@@ -46,11 +46,11 @@ class Afterwards(RankExchange):
     def to_send(self, piece):
         return piece.grad
 
-    def spread(self, update):
+    def update_and_broadcast(self, update):
         for piece in self._by_update:
             if piece.owner == self.rank:
                 update(piece)
-        super().spread(lambda _: None)
+        super().update_and_broadcast(lambda _: None)
 
 
 def make_step(kind):
@@ -163,7 +163,8 @@ def updated_at(train_step):
     """The pieces that eight ranks would have, each with the second at which its owner is done with it."""
     optimizer, busy, done = train_step.optimizer, [0.0] * RANKS, []
     whole = {piece.name: piece for piece in optimizer.pieces}
-    for piece in sorted(share_out(optimizer.parameters, optimizer.by_muon, RANKS), key=lambda each: each.due):
+    pieces = assign_owners(optimizer.parameters, optimizer.by_muon, RANKS)
+    for piece in sorted(pieces, key=lambda each: each.due):
         same = whole[piece.name]  # with Muon and a frozen head, nothing is cut
         busy[piece.owner] += timed(lambda same=same: optimizer.update_piece(same, 1.0, LR), REPEATS)[0]
         done.append((piece, busy[piece.owner]))

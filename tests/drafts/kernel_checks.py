@@ -139,12 +139,15 @@ def test_loss(hybrid):
 
 
 @pytest.mark.parametrize("add", [False, True])
-def test_unfold(add):
+def test_split_gradient(add):
     product, weight = random(40, 150, dtype=torch.float32), random(150, dtype=torch.float32)
     matrix, ours = random(40, 300), random(40, 300, dtype=torch.float32)
     expected = ours.clone()
-    dweight = kernels.unfold(product, matrix[:, 150:], weight, ours[:, 150:], add)
-    assert distance(dweight, plain.unfold(product, matrix[:, 150:], weight, expected[:, 150:], add)) < 1e-5
+    dweight = kernels.split_gradient(product, matrix[:, 150:], weight, ours[:, 150:], add)
+    assert (
+        distance(dweight, plain.split_gradient(product, matrix[:, 150:], weight, expected[:, 150:], add))
+        < 1e-5
+    )
     assert distance(ours, expected) < 1e-5
 
 

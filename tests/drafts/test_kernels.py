@@ -72,7 +72,7 @@ def test_every_kernel_fits_sm120_at_kimis_size(compiled):
     target = kernels.summarise(empty(2, vocabulary))
     kernels.compare(empty(2, vocabulary), target, torch.empty(2), hybrid=True)
     matrix, (master, grad, *moments) = empty(16, width), torch.empty(4, 16, width)
-    kernels.unfold(master, matrix, weight, grad, add=True)
+    kernels.split_gradient(master, matrix, weight, grad, add=True)
     kernels.adamw(matrix, master, grad, moments, 1.0, 1e-3, 0.1, 1)
     kernels.descend(matrix, master, kernels.nesterov(grad, master, 1.0, 0.95, matrix.dtype), 1.0, 1e-3)
     kernels.mirror(empty(width, width), 896)

@@ -10,7 +10,7 @@ from eagle3pipe.drafts.ops import plain
 from eagle3pipe.drafts.ops.weights import Parameter
 from eagle3pipe.settings.step import StepSettings
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.training.optimizer import MOMENTS, WEIGHTS, RankExchange, orthogonalise, share_out
+from eagle3pipe.training.optimizer import MOMENTS, WEIGHTS, RankExchange, assign_owners, orthogonalise
 from eagle3pipe.training.step import TrainStep
 from tests.drafts.models import (
     conversations,
@@ -128,7 +128,7 @@ def test_every_row_has_one_owner_and_muon_is_spread(ranks):
     shapes = {f"matrix {i}": (20 + i, 30) for i in range(6)} | {"head": (50, 30), "norm": (30,)}
     parameters = {name: Parameter(torch.zeros(shape), torch.zeros(shape)) for name, shape in shapes.items()}
     whole = {name for name in shapes if name.startswith("matrix")}
-    pieces = share_out(parameters, whole, ranks)
+    pieces = assign_owners(parameters, whole, ranks)
     for piece in pieces:
         piece.value.add_(1)
         assert 0 <= piece.owner < ranks
@@ -155,9 +155,9 @@ def exchange_in_bfloat16(rank):
     """As on a GPU: working weights in bf16, and gradients in float32."""
     grads = torch.randn(2, 6, 5, generator=torch.Generator().manual_seed(0))
     parameter = Parameter(torch.zeros(6, 5, dtype=torch.bfloat16), grads[rank].clone())
-    exchange = RankExchange(share_out({"matrix": parameter}, set(), 2), ["matrix"])
+    exchange = RankExchange(assign_owners({"matrix": parameter}, set(), 2), ["matrix"])
     exchange.collect()
-    exchange.spread(lambda piece: piece.value.copy_(piece.grad))
+    exchange.update_and_broadcast(lambda piece: piece.value.copy_(piece.grad))
     assert torch.equal(parameter.value, grads[0].bfloat16() + grads[1].bfloat16())
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 # An answer loops if it ends with the same tokens at least so often in a row, over at least so many tokens.
-_LOOP_REPEATS, _LOOP_TOKENS = 3, 48
+_LOOP_REPEATS = 3
+_LOOP_TOKENS = 48
 
 
 def depths_of(answer: npt.ArrayLike, proposals: npt.NDArray[np.integer]) -> list[int]:
@@ -19,11 +20,11 @@ def depths_of(answer: npt.ArrayLike, proposals: npt.NDArray[np.integer]) -> list
     `proposals[i]` is the draft that follows `answer[i]`. Any number of draft tokens up to its length can be
     replayed from the result.
     """
-    tokens, count = np.asarray(answer, np.int64), proposals.shape[1]
-    truth = np.pad(tokens, (0, count), constant_values=-1)[
-        np.arange(1, len(tokens))[:, None] + np.arange(count)
-    ]
-    return list((proposals[: len(truth)] == truth).cumprod(axis=1).sum(axis=1).tolist())
+    tokens = np.asarray(answer, np.int64)
+    count = proposals.shape[1]
+    padded = np.pad(tokens, (0, count), constant_values=-1)
+    truth = padded[np.arange(1, len(tokens))[:, None] + np.arange(count)]  # [tokens - 1, count]
+    return (proposals[: len(truth)] == truth).cumprod(axis=1).sum(axis=1).tolist()
 
 
 def drafts_in(depths: Sequence[int], draft_tokens: int) -> Iterator[tuple[int, int]]:
@@ -34,7 +35,8 @@ def drafts_in(depths: Sequence[int], draft_tokens: int) -> Iterator[tuple[int, i
     """
     newest = 0
     while newest < len(depths):
-        yield newest, (accepted := min(depths[newest], draft_tokens))
+        accepted = min(depths[newest], draft_tokens)
+        yield newest, accepted
         newest += accepted + 1
 
 

@@ -127,7 +127,7 @@ def compare(
     agreement = judge(probes, turns, replayed, evaluate.draft_tokens)
     pairs = zip(replies, plain["replies"], strict=True)
     identical = sum(ours["answer"] == theirs["answer"] for ours, theirs in pairs)
-    warnings = _doubts(agreement) or _gap(by_sample, replayed, evaluate.draft_tokens)
+    warnings = _probe_warnings(agreement) or _length_warnings(by_sample, replayed, evaluate.draft_tokens)
     agrees = not warnings
     if identical < len(turns) and not evaluate.temperature:
         warnings.append(
@@ -158,7 +158,7 @@ def compare(
 
 
 def _runs(accepted: list[int], length: int) -> list[int]:
-    """Within so many tokens of the answer. vLLM also counts what it accepts past the end."""
+    """The accepted counts within `length` tokens. vLLM also counts what it accepts past the answer's end."""
     runs = []
     left = length - 1
     for run in accepted:
@@ -168,7 +168,7 @@ def _runs(accepted: list[int], length: int) -> list[int]:
     return runs
 
 
-def _doubts(agreement: dict[str, Any]) -> list[str]:
+def _probe_warnings(agreement: dict[str, Any]) -> list[str]:
     found = "no proposal could be compared"
     if count := agreement["drafts"]:
         found = f"{agreement['rate']:.1%} of {count:,} proposals were accepted as in the replay"
@@ -189,7 +189,7 @@ def _doubts(agreement: dict[str, Any]) -> list[str]:
     return [f"The comparison with the replay is inconclusive: {found}. {why}"]
 
 
-def _gap(served: Runs, replayed: list[Replayed], draft_tokens: int) -> list[str]:
+def _length_warnings(served: Runs, replayed: list[Replayed], draft_tokens: int) -> list[str]:
     """The probes are greedy and short, so they miss a server that goes wrong in whole or sampled answers."""
     stored = runs_of(replayed, draft_tokens)
     if served.keys().isdisjoint(stored):

@@ -157,9 +157,8 @@ def _resampled_shares(by_sample: Runs, draft_tokens: int) -> npt.NDArray[np.floa
     The draws depend on the number of samples alone, which is what pairs two drafts.
     """
     # [samples, 1 + positions]: the drafts with at least 0, 1, ... accepted tokens
-    counts = np.array(
-        [(np.c_[runs] >= np.arange(draft_tokens + 1)).sum(axis=0) for runs in by_sample.values()]
-    )
+    least = np.arange(draft_tokens + 1)
+    counts = np.array([(np.array(runs)[:, None] >= least).sum(axis=0) for runs in by_sample.values()])
     size = len(counts)
     sums = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), _RESAMPLES) @ counts
     return sums[:, 1:] / sums[:, :1]

@@ -24,19 +24,19 @@ def step_cost(known: Mapping[int, float], draft_tokens: int) -> float:
 def advise(costs: StepCosts, figures: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """By streams: the speed-up as measured, and the best number of draft tokens, if any number helps."""
     chosen = figures["draft_tokens"]
-    lengths = {
-        int(count): each["acceptance_length"] for count, each in figures.get("by_draft_tokens", {}).items()
-    }
+    by_count = figures.get("by_draft_tokens", {})
+    lengths = {int(count): each["acceptance_length"] for count, each in by_count.items()}
     lengths[chosen] = figures["acceptance_length"]
     advice = {}
     for streams, known in sorted(costs.items()):
         gains = {count: length / step_cost(known, count) for count, length in sorted(lengths.items())}
         best = max(gains, key=gains.__getitem__)
+        helps = gains[best] >= _WORTHWHILE
         advice[str(streams)] = {
             "step_cost": step_cost(known, chosen),
             "speedup": gains[chosen],
-            "recommended_draft_tokens": best if gains[best] >= _WORTHWHILE else None,
-            "recommended_speedup": gains[best] if gains[best] >= _WORTHWHILE else 1.0,
+            "recommended_draft_tokens": best if helps else None,
+            "recommended_speedup": gains[best] if helps else 1.0,
         }
     return advice
 
@@ -44,14 +44,10 @@ def advise(costs: StepCosts, figures: Mapping[str, Any]) -> dict[str, dict[str, 
 def speed_of(figures: Mapping[str, Any], given: StepCosts | None) -> dict[str, Any] | None:
     """`speed` of evaluation.json: by the served rates, or else by `hardware.step_costs`."""
     rates = figures.get("served", {}).get("by_streams", {})
-    costs = {
-        int(streams): {
-            figures["draft_tokens"]: figures["acceptance_length"]
-            * rate["tokens_per_second_without_draft"]
-            / rate["tokens_per_second"]
-        }
-        for streams, rate in rates.items()
-    }
+    costs = {}
+    for streams, rate in rates.items():
+        drafted, plain = rate["tokens_per_second"], rate["tokens_per_second_without_draft"]
+        costs[int(streams)] = {figures["draft_tokens"]: figures["acceptance_length"] * plain / drafted}
     advice = advise(costs or given or {}, figures)
     by_streams = {streams: rates.get(streams, {}) | row for streams, row in advice.items()}
     return {"estimate": not rates, "by_streams": by_streams} if advice else None

@@ -44,7 +44,7 @@ def find_head_rule(target: Target, trust_remote_code: bool) -> HeadRule | None:
     """
     from eagle3pipe.target.miniature import miniature, quietly
 
-    for read_config, remote in _ways_to_read(target, trust_remote_code):
+    for read_config, remote in _config_loaders(target, trust_remote_code):
         try:
             with quietly():
                 return _fit(miniature(read_config(), remote, None), target)
@@ -55,7 +55,7 @@ def find_head_rule(target: Target, trust_remote_code: bool) -> HeadRule | None:
     return None
 
 
-def _ways_to_read(target: Target, trust_remote_code: bool) -> list[tuple[Callable[[], Any], bool]]:
+def _config_loaders(target: Target, trust_remote_code: bool) -> list[tuple[Callable[[], Any], bool]]:
     """Ways to load the config, each with whether it runs the model's own code.
 
     transformers' own come first: a model's code is often for an older transformers.

@@ -26,8 +26,8 @@ def resolve_target(model: ModelSettings, run_dir: Path) -> Target:
     """A hub model is resolved once for a run folder. A local one is looked at again whenever it is there."""
     folder = Path(model.path).expanduser()
     if folder.is_dir():
-        return _remember(_from_folder(folder.resolve(), run_dir), model, run_dir)
-    known = _recall(model, run_dir)
+        return _pin(_from_folder(folder.resolve(), run_dir), model, run_dir)
+    known = _pinned_target(model, run_dir)
     if known is not None:
         if known.local:
             log.warning("%s is not on this machine; using what the run folder keeps of it.", model.path)
@@ -36,7 +36,7 @@ def resolve_target(model: ModelSettings, run_dir: Path) -> Target:
         return known
     if folder.exists() or model.path.startswith((".", "/", "~")) or model.path.count("/") > 1:
         raise Refusal(f"model.path={model.path} is not a folder.", "Give the model's folder, or its hub id.")
-    return _remember(_from_hub(model, run_dir), model, run_dir)
+    return _pin(_from_hub(model, run_dir), model, run_dir)
 
 
 def require_unchanged(target: Target) -> None:
@@ -59,12 +59,12 @@ def _pins(run_dir: Path) -> dict[str, str]:
     return stored["pins"] if stored else {}
 
 
-def _recall(model: ModelSettings, run_dir: Path) -> Target | None:
+def _pinned_target(model: ModelSettings, run_dir: Path) -> Target | None:
     folder = run_dir / "target" / _pins(run_dir).get(f"{model.path}@{model.revision}", "none")
     return stored_target(folder) if read_if_whole(folder / "target.json") else None
 
 
-def _remember(target: Target, model: ModelSettings, run_dir: Path) -> Target:
+def _pin(target: Target, model: ModelSettings, run_dir: Path) -> Target:
     pins = _pins(run_dir)
     key = f"{model.path}@{model.revision}"
     if pins.get(key) != target.fingerprint:
@@ -72,7 +72,7 @@ def _remember(target: Target, model: ModelSettings, run_dir: Path) -> Target:
     return target
 
 
-def _keep(
+def _store_target(
     path: str, revision: str, name: str, small: list[Path], weights: dict[str, int], run: Path
 ) -> Target:
     """Copy the small files into the run folder, or repair the copies."""
@@ -105,7 +105,7 @@ def _from_folder(folder: Path, run_dir: Path) -> Target:
         raise Refusal(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from error
     decisive = {name: digest for name, digest in digests.items() if _DECIDES_STATES.fullmatch(name)}
     sizes = {path.name: path.stat().st_size for path in weights}
-    return _keep(str(folder), fingerprint(decisive), fingerprint(digests), small, sizes, run_dir)
+    return _store_target(str(folder), fingerprint(decisive), fingerprint(digests), small, sizes, run_dir)
 
 
 def _weights_digest(path: Path) -> str:
@@ -141,4 +141,4 @@ def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
         for name in [name for name, size in weights.items() if not size]:
             url = hub.hf_hub_url(model.path, name, revision=commit)
             weights[name] = hub.get_hf_file_metadata(url).size or 0
-    return _keep(model.path, commit, fingerprint([model.path, commit]), small, weights, run_dir)
+    return _store_target(model.path, commit, fingerprint([model.path, commit]), small, weights, run_dir)

@@ -60,12 +60,17 @@ class Loader:
         try:
             for rows in steps:
                 ahead.append([pool.submit(self.read, row) for row in rows])
-                while len(ahead) > 1 and sum(len(reads) or 1 for reads in ahead) - len(ahead[0]) >= _THREADS:
+                while len(ahead) > 1 and _reads_after_first(ahead) >= _THREADS:
                     yield _collect(ahead)
             while ahead:
                 yield _collect(ahead)
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _reads_after_first(ahead: deque[list[_Read]]) -> int:
+    """A step without rows for this rank counts as one, or there would be no end to reading ahead."""
+    return sum(max(len(reads), 1) for reads in ahead) - len(ahead[0])
 
 
 def _collect(ahead: deque[list[_Read]]) -> Loaded:

@@ -196,7 +196,8 @@ class _Loop:
                     began = time.monotonic()
                 sample_ids = self._sync(self.store, loaded.damage, loaded.sample_ids)
                 self._step(step, loaded, sample_ids, began)
-                checkpoint_due |= self.cursor.step % self.settings.checkpoint_every == 0
+                if self.cursor.step % self.settings.checkpoint_every == 0:
+                    checkpoint_due = True
                 began = time.monotonic()
 
     def _sync(self, store: ShardStore, damage: dict[str, str], sample_ids: list[str]) -> list[str]:

@@ -95,7 +95,7 @@ class Piece:
     state: list[Tensor] = field(default_factory=list)
 
 
-def share_out(parameters: dict[str, Parameter], whole: set[str], ranks: int) -> list[Piece]:
+def assign_owners(parameters: dict[str, Parameter], whole: set[str], ranks: int) -> list[Piece]:
     """Give each piece of the parameters an owner.
 
     Muon needs `whole` matrices, so the costliest goes to the least busy rank. The rest is cut evenly.
@@ -158,7 +158,7 @@ class RankExchange:
                 piece.grad.copy_(summed)
         self._sent.clear()
 
-    def spread(self, update: Callable[[Piece], None]) -> None:
+    def update_and_broadcast(self, update: Callable[[Piece], None]) -> None:
         """Owners update their pieces. Those that are done first travel while the others are worked on."""
         sent: list[Any] = []
         for piece in self._by_update:
@@ -181,7 +181,7 @@ class Optimizer:
         self.updates = 0
         matrices = {name for name, p in parameters.items() if p.value.ndim == 2} - {HEAD}
         self.by_muon = matrices if settings.optimizer == "muon" else set()
-        self.pieces = share_out(parameters, self.by_muon, self.ranks)
+        self.pieces = assign_owners(parameters, self.by_muon, self.ranks)
         self.exchange = RankExchange(self.pieces, order)
         self.owned = [piece for piece in self.pieces if piece.owner == self.rank]
         for piece in self.owned:
@@ -191,7 +191,7 @@ class Optimizer:
     def _moments(self, name: str) -> list[str]:
         return [f"{name}.momentum"] if name in self.by_muon else [f"{name}.mean", f"{name}.square"]
 
-    def adopt(self, name: str, weights: Tensor) -> None:
+    def set_weights(self, name: str, weights: Tensor) -> None:
         """Set a parameter to rank 0's `weights`."""
         weights = weights.detach().to(self.parameters[name].grad, copy=True).contiguous()
         if self.ranks > 1:
@@ -210,7 +210,7 @@ class Optimizer:
     def update(self, lr: float, grad_norm: float) -> None:
         self.updates += 1
         clip = min(1.0, self.settings.max_grad_norm / (grad_norm + 1e-6))
-        self.exchange.spread(lambda piece: self.update_piece(piece, clip, lr))
+        self.exchange.update_and_broadcast(lambda piece: self.update_piece(piece, clip, lr))
 
     def update_piece(self, piece: Piece, clip: float, lr: float) -> None:
         master, *moments = piece.state
@@ -260,7 +260,7 @@ class Optimizer:
                         if shape != list(parameter.value.shape):
                             raise ValueError(f"{key} has shape {shape}, not {list(parameter.value.shape)}")
                 for name in self.parameters:
-                    self.adopt(name, weights.get_tensor(name))
+                    self.set_weights(name, weights.get_tensor(name))
                 for piece in self.owned:
                     for moment, key in zip(piece.state[1:], self._moments(piece.name), strict=True):
                         moment.copy_(moments.get_slice(key)[piece.rows])

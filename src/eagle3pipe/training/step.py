@@ -60,7 +60,7 @@ class TrainStep:
         self.weights = model.fast_weights(self.device, dtype, matrix)
         self.optimizer = Optimizer(self.weights.trained, self.weights.completion_order(), settings, self.ops)
         for name in self.weights.trained:
-            self.optimizer.adopt(name, model.get_parameter(name))
+            self.optimizer.set_weights(name, model.get_parameter(name))
         self._decay = settings.ttt_decay ** torch.arange(settings.ttt_steps, device=self.device)
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._ahead: Upload | None = None  # of the next batch, begun early

@@ -95,7 +95,10 @@ def _flat(name: str, value: Any) -> dict[str, float]:
     if isinstance(value, list):
         value = dict(enumerate(value, 1))
     if isinstance(value, dict):
-        return {k: v for key, item in value.items() for k, v in _flat(f"{name}/{key}", item).items()}
+        numbers: dict[str, float] = {}
+        for key, item in value.items():
+            numbers |= _flat(f"{name}/{key}", item)
+        return numbers
     return {name: float(value)} if isinstance(value, int | float) else {}
 
 

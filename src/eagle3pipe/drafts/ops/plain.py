@@ -149,7 +149,7 @@ def compare(
     return blend * losses + (1 - blend) * (1 - overlap), hits, gradient
 
 
-def unfold(product: Tensor, matrix: Tensor, weight: Tensor, grad: Tensor, add: bool) -> Tensor:
+def split_gradient(product: Tensor, matrix: Tensor, weight: Tensor, grad: Tensor, add: bool) -> Tensor:
     """Split the gradient of `matrix * weight`: the matrix's goes to `grad`, the weight's is returned."""
     if not add:
         grad.zero_()

@@ -18,23 +18,23 @@ class Matrix:
         self.value = value
         self.grad = grad
         self.filled = False  # whether a product of this step has written the gradient
-        self.awaited = 0  # products that autograd has yet to go back through
+        self.pending = 0  # products that autograd has yet to go back through
         self.on_complete: Callable[[], None] | None = None
 
     @property
     def complete(self) -> bool:
         """Whether the gradient holds the share of every product so far."""
-        return self.filled and not self.awaited
+        return self.filled and not self.pending
 
-    def went_back(self) -> None:
-        self.awaited -= 1
+    def finish_backward(self) -> None:
+        self.pending -= 1
         if self.on_complete is not None and self.complete:
             self.on_complete()
 
     def begin_step(self) -> None:
         """The step's first product overwrites the gradient, which saves clearing it."""
         self.filled = False
-        self.awaited = 0
+        self.pending = 0
 
     def end_step(self) -> None:
         if self.grad is not None and not self.filled:
@@ -71,14 +71,14 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, matrix: Matrix, _anchor: Tensor) -> Tensor:
         y, ctx.kept = matrix.forward(x)
         ctx.matrix = matrix
-        matrix.awaited += 1
+        matrix.pending += 1
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None]:
         kept, ctx.kept = ctx.kept, None  # so that it is freed as soon as it is used
         dx = ctx.matrix.backward(dy, kept) if ctx.needs_input_grad[0] else ctx.matrix.accumulate(dy, kept)
-        ctx.matrix.went_back()
+        ctx.matrix.finish_backward()
         return dx, None, None
 
 
@@ -99,7 +99,7 @@ class _NormedLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.rest = width, eps, matrix, ops
-        matrix.awaited += 1
+        matrix.pending += 1
         return ops.normalise(x, weight, width, eps) @ matrix.value.T
 
     @staticmethod
@@ -107,9 +107,9 @@ class _NormedLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         width, eps, matrix, ops = ctx.rest
         product = torch.mm(dy.T, ops.normalise(x, None, width, eps), **_in_float32(x))
-        dweight = ops.unfold(product, matrix.value, weight, matrix.grad, matrix.filled)
+        dweight = ops.split_gradient(product, matrix.value, weight, matrix.grad, matrix.filled)
         matrix.filled = True
-        matrix.went_back()
+        matrix.finish_backward()
         return None, dweight, None, None, None, None
 
 

@@ -11,7 +11,7 @@ from eagle3pipe.drafts.ops.kernels.elementwise import add_rotate, swiglu
 from eagle3pipe.drafts.ops.kernels.fp8 import Fp8Matrix
 from eagle3pipe.drafts.ops.kernels.loss import compare, summarise
 from eagle3pipe.drafts.ops.kernels.norm import add_norm, normalise
-from eagle3pipe.drafts.ops.kernels.update import adamw, descend, mirror, nesterov, unfold
+from eagle3pipe.drafts.ops.kernels.update import adamw, descend, mirror, nesterov, split_gradient
 
 # 5,120 rows of Kimi's vocabulary. Fewer would leave multiprocessors idle in the head's backward product.
 LOGITS_AT_ONCE = 5120 * 163840

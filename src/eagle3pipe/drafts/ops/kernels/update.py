@@ -106,7 +106,7 @@ def mirror(square: Tensor, band: int) -> None:
 
 
 @triton.jit
-def _unfold(
+def _split_gradient(
     Product: tl.tensor, Matrix: tl.tensor, Weight: tl.tensor, Grad: tl.tensor, DWeights: tl.tensor,
     height: tl.tensor, width: tl.tensor, stride: tl.tensor,
     ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -124,11 +124,11 @@ def _unfold(
     tl.store(DWeights + band * width + column, tl.sum(product * matrix, 0), column < width)
 
 
-def unfold(product: Tensor, matrix: Tensor, weight: Tensor, grad: Tensor, add: bool) -> Tensor:
+def split_gradient(product: Tensor, matrix: Tensor, weight: Tensor, grad: Tensor, add: bool) -> Tensor:
     height, width = matrix.shape
     bands = triton.cdiv(height, TILE[0])
     dweights = weight.new_empty(bands, width)
-    _unfold[(triton.cdiv(width, TILE[1]), bands)](
+    _split_gradient[(triton.cdiv(width, TILE[1]), bands)](
         product, matrix, weight, grad, dweights, height, width, matrix.stride(0), add, *TILE
     )
     return dweights.sum(0)
