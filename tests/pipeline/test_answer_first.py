@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.pipeline.preflighting import case_of
+from eagle3pipe.pipeline.preflight_context import context_of
 from eagle3pipe.pipeline.status import run_status
-from eagle3pipe.preflight.gpus import _conflicts
-from eagle3pipe.preflight.pace import answers_first
+from eagle3pipe.preflight.checks.gpus import _conflicts
+from eagle3pipe.preflight.checks.plan import answers_first
 from eagle3pipe.store.unanswered import lack_answers
 from eagle3pipe.system import progress
 from tests.conftest import at_home
@@ -50,12 +50,12 @@ def test_each_server_is_loaded_once_whatever_fails(job, llama, tmp_path, monkeyp
         with pytest.raises(Exception, match="Interrupted"):
             job.run(*overrides)
         [server] = list_engines()
-        return server, case_of(job.artifacts(), ["extract"])
+        return server, context_of(job.artifacts(), ["extract"])
 
     with at_home(tmp_path / "home"):
         interrupt_at(monkeypatch, "answer", 4)
-        plain, case = attempt("engine.answer_first=true")
-        assert plain.handover is None and answers_first(case) and _conflicts(case) == []
+        plain, context = attempt("engine.answer_first=true")
+        assert plain.handover is None and answers_first(context) and not list(_conflicts(context))
         interrupt_at(monkeypatch, "answer", 8)
         assert attempt()[0] == plain  # `auto` keeps to the server that is loaded
         interrupt_at(monkeypatch, "extract", 1)
@@ -71,7 +71,7 @@ def test_the_plan_offers_no_plain_server_once_the_rounds_have_begun(job):
     job = job.but("shards.disk_budget=300KB", "evaluate.max_samples=2", "until=extract")
     plain = job.but("engine.backend=vllm", "engine.answer_first=true")
     job.run("until=prepare")
-    assert answers_first(case_of(plain.artifacts(), ["extract", "train"]))
+    assert answers_first(context_of(plain.artifacts(), ["extract", "train"]))
     job.run()
     assert lack_answers(job.artifacts().splits)
-    assert not answers_first(case_of(plain.artifacts(), ["extract", "train"]))
+    assert not answers_first(context_of(plain.artifacts(), ["extract", "train"]))

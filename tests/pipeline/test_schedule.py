@@ -7,8 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.pipeline.forecast import forecast
-from eagle3pipe.preflight.case import Demand, Forecast
 from eagle3pipe.scheduler import Retire, Rules, Schedule, State, Stock, Visit
 from eagle3pipe.store.checkpoints import Position
 from eagle3pipe.store.ledger import PENDING, READY, RETIRED, SEQUENCE, SHARD, UNRECORDED, Ledger
@@ -65,24 +63,3 @@ def test_each_sample_is_given_once_an_epoch_within_the_budget_whatever_is_damage
     assert given_ == Counter((epoch, place) for epoch in range(rules.epochs) for place in range(len(sizes)))
     assert [each.start for each in rounds] == [0, *(each.stop for each in rounds[:-1])]
     assert trained == len(rounds) - 1
-
-
-@pytest.mark.parametrize(
-    ("samples", "rules", "share", "done", "expected"),
-    [
-        (9, Rules(4, 1010, False), 1, 0, Forecast(1, 1, 1)),
-        (30, Rules(1, 1020, False), 1, 0, Forecast(3, 3, 3)),
-        (30, Rules(2, 1020, False), 1, 0, Forecast(6, 6, 5)),
-        (30, Rules(2, 1020, False), 1, 4, Forecast(6, 2, 2)),
-        (30, Rules(2, 1020, False), 0.4, 0, Forecast(3, 3, 3)),
-        (30, Rules(1, 1040, True), 1, 0, Forecast(6, 6, 6)),
-        (30, Rules(1, 99, False), 1, 0, None),
-    ],
-)
-def test_the_forecast_counts_rounds_and_visits(samples, rules, share, done, expected):
-    assert forecast(rules, Demand(samples, 100, 0, share, done, rules.together)) == expected
-
-
-def test_the_forecast_of_six_billion_tokens_agrees_with_arithmetic():
-    found = forecast(Rules(10, 8 * 10**12, False), Demand(3_000_000, 2000 * 57344, 0, 1, 0, False))
-    assert found.rounds == pytest.approx(10 * 344 / 8, rel=0.03)

@@ -14,7 +14,8 @@ import sys
 import textwrap
 
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.preflighting import case_of
+from eagle3pipe.pipeline.preflight_context import context_of
+from eagle3pipe.pipeline.preflight_context import context_of as case_of  # noqa: F401  MOVED
 from eagle3pipe.preflight.runner import run_preflight
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
@@ -48,24 +49,19 @@ VLLM = {
         class ExampleHiddenStatesConnector:
             def __init__(self, config, role, kv_cache_config): ...
     """,
-    "model_executor/models/registry.py": 'MODELS = {"LlamaForCausalLM": ("llama", "LlamaForCausalLM")}',
-    "model_executor/models/interfaces.py": "class SupportsEagle3:\n    supports_eagle3 = True",
-    "model_executor/models/llama.py": """
-        from .interfaces import SupportsEagle3
-        class LlamaForCausalLM(SupportsEagle3):
-            def forward(self, state, kept):
-                for index, layer in enumerate(self.layers):
-                    if index in self.aux_hidden_state_layers:
-                        kept.append(state)
-                    state = layer(state)
-                if self.end_layer in self.aux_hidden_state_layers:
-                    kept.append(state)
+    "model_executor/models/registry.py": """
+        from .llama import LlamaForCausalLM
+        class Entry:
+            load_model_cls = staticmethod(lambda: LlamaForCausalLM)
+        class ModelRegistry:
+            models = {"LlamaForCausalLM": Entry}
     """,
+    "model_executor/models/llama.py": "class LlamaForCausalLM:\n    supports_eagle3 = True",
 }
 
 
 def checks_for(settings, remaining):
-    return run_preflight(case_of(Artifacts(settings), remaining))
+    return run_preflight(context_of(Artifacts(settings), remaining))
 
 
 def write(folder, files):
@@ -115,6 +111,9 @@ class Bench:
                 holder = holder.setdefault(section, {})
             holder[key] = value
         return self
+
+    def context(self):
+        return context_of(Artifacts(Settings(**self.settings)), self.remaining)
 
     def run(self):
         return {check.id: check for check in checks_for(Settings(**self.settings), self.remaining)}

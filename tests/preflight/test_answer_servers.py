@@ -7,9 +7,9 @@ import pytest
 
 from eagle3pipe.data.chat import load_chat
 from eagle3pipe.engine.answer_server import ServedModel
-from eagle3pipe.preflight.answers import _judge_model
-from eagle3pipe.preflight.case import PreflightContext
-from eagle3pipe.preflight.taken_cards import PUT_OFF
+from eagle3pipe.preflight.checks.gpus import PUT_OFF
+from eagle3pipe.preflight.checks.servers import _judge_model
+from eagle3pipe.preflight.context import PreflightContext
 from eagle3pipe.settings.model import ModelSettings
 from tests.engine.scripted import Script, serving
 
@@ -67,5 +67,5 @@ def test_nothing_is_tried_on_the_cards_of_the_server_and_it_is_not_needed_once_i
     after = bench.run()
     for checks in (before, after):
         assert [id for id, check in checks.items() if check.status == "fail"] == []
-        assert {checks[id].message for id in ("all_reduce", "train_step", "rehearsal")} == {PUT_OFF}
+        assert {checks[id].message for id in ("eagle3", "all_reduce", "train_step", "rehearsal")} == {PUT_OFF}
     assert before.keys() - after.keys() == {"answer_servers"}

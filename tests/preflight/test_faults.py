@@ -131,17 +131,13 @@ FAULTS = {
     "stale plugin": (lambda b: b.vllm().plugin(STALE_PLUGIN), "vllm_api", "fail", "kv_cache_config"),
     "absent connector": (lambda b: b.vllm().set(engine__args=CONNECTOR), "vllm_api", "fail", "absent"),
     "leftover patch": (
-        lambda b: b.vllm().patch_vllm(LLAMA, "kept", "held"),
+        lambda b: b.vllm().patch_vllm(LLAMA, "True", "1"),
         "vllm_files",
         "warn",
         "llama.py",
     ),
     "added file": (lambda b: write(b.vllm().site, {"vllm/fix.py": ""}), "vllm_files", "warn", "fix.py"),
-    "no EAGLE-3": (lambda b: b.vllm().patch_vllm(LLAMA, "(SupportsEagle3)", ""), "eagle3", "fail", "EAGLE-3"),
-    "last layer dropped": (
-        lambda b: b.vllm().patch_vllm(LLAMA, "self.end_layer in self.aux_hidden_state_layers", "False"),
-        *("eagle3", "fail", "last"),
-    ),
+    "no EAGLE-3": (lambda b: b.vllm().patch_vllm(LLAMA, "True", "False"), "eagle3", "fail", "EAGLE-3"),
     "unknown architecture": (
         lambda b: b.vllm().edit_json("config.json", architectures=["Novel"]),
         *("eagle3", "warn", "Novel"),

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from eagle3pipe.preflight.check import worth_reading
+from eagle3pipe.preflight.findings import worth_reading
 from flows.config import load_settings
 from tests import tiny
 from tests.preflight.bench import checks_for

@@ -11,9 +11,9 @@ from safetensors.numpy import load_file
 from eagle3pipe.data.chat import load_chat
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Prepare
-from eagle3pipe.preflight.model_size import likely_weight_bytes
-from eagle3pipe.preflight.steps import foresee_steps
-from eagle3pipe.preflight.volume import Part
+from eagle3pipe.plan.model_size import likely_weight_bytes
+from eagle3pipe.plan.workload import SplitSize
+from eagle3pipe.preflight.checks.plan import describe_steps
 from eagle3pipe.samples import Tokens
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import TrainSettings
@@ -167,14 +167,15 @@ def test_the_plan_says_when_the_prompts_are_too_few_for_a_verdict(job, count):
         ("uniform, 300 to 4k", 2000, 262144, 8, "few steps", 65536),
     ],
 )
-def test_a_batch_that_does_not_suit_the_samples_gets_a_better_one(
+def test_a_batch_that_does_not_suit_the_samples_is_warned_of(
     mix, samples, batch_tokens, nproc, fault, better
 ):
     lengths = tuple(draw_lengths(mix, 1000))
-    part = Part(samples, samples, sum(lengths) / 1000, 0, lengths=lengths)
-    found = foresee_steps(part, TrainSettings(batch_tokens=batch_tokens, nproc=nproc))
-    assert found.status == "warn" and fault in found.message and f"train.batch_tokens={better}," in found.fix
-    assert foresee_steps(part, TrainSettings(batch_tokens=better, nproc=nproc)).status == "pass"
+    split = SplitSize(samples, samples, sum(lengths) / 1000, lengths=lengths)
+    message, fix = describe_steps(split, TrainSettings(batch_tokens=batch_tokens, nproc=nproc))
+    assert fault in message
+    assert fix.startswith("Raise train.batch_tokens" if better > batch_tokens else "Lower train.batch_tokens")
+    assert describe_steps(split, TrainSettings(batch_tokens=better, nproc=nproc))[1] == ""
 
 
 def test_stored_answers_are_not_counted_as_generation(job):

@@ -3,6 +3,7 @@
 import pytest
 
 from eagle3pipe.engine.installed import TESTED
+from eagle3pipe.preflight.checks.vllm import check_vllm
 from tests.vllm.environment import ENVIRONMENT, INSIDE, needs_vllm
 
 pytestmark = [pytest.mark.vllm, needs_vllm]
@@ -25,12 +26,15 @@ def test_a_value_that_only_vllms_configuration_rejects_is_caught(job):
 
 @pytest.mark.parametrize(
     ("architecture", "status"),
-    [("KimiK25ForConditionalGeneration", "pass"), ("Qwen3ForCausalLM", "pass"), ("GPT2LMHeadModel", "fail")],
+    [("KimiK25ForConditionalGeneration", "pass"), ("GPT2LMHeadModel", "fail")],
 )
-def test_the_official_source_is_read_for_eagle3_support(job, architecture, status):
+def test_vllms_registry_is_asked_for_eagle3_support(job, architecture, status):
     job.edit_json("config.json", architectures=[architecture])
-    # A reserved argument is refused before vLLM is imported, which would take many seconds.
-    job.set(engine__env__PYTHONPATH=str(ENVIRONMENT / "official"), engine__args=["--port=1"])
-    checks = job.run()
-    assert (checks["vllm"].status, TESTED in checks["vllm"].message) == ("pass", True)
-    assert checks["eagle3"].status == status, checks["eagle3"]
+    # A reserved argument is refused at once, so that vLLM is imported only for `eagle3`.
+    check = job.set(engine__args=["--port=1"]).run()["eagle3"]
+    assert check.status == status, check
+
+
+def test_the_official_source_has_what_is_needed(job):
+    check = check_vllm(job.set(engine__env__PYTHONPATH=str(ENVIRONMENT / "official")).context())
+    assert (check.status, TESTED in check.message) == ("pass", True)

@@ -130,7 +130,7 @@ def test_ranks_that_hang_are_ended_without_waiting_for_a_checkpoint(bench, monke
     )
     clock = time.monotonic
     monkeypatch.setattr(
-        "eagle3pipe.preflight.case.time",
+        "eagle3pipe.preflight.context.time",
         type("Late", (), {"monotonic": lambda: clock() + 10**6 * stepping.exists()}),
     )
     check = bench.run()["train_step"]

@@ -1,4 +1,4 @@
-"""The report, waivers, resumed runs, remembered probes, and living beside our own engine."""
+"""The report, waivers, resumed runs, and living beside our own engine."""
 
 import importlib.util
 import json
@@ -11,10 +11,7 @@ import psutil
 from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.engine.resident import use_engine
-from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.preflighting import case_of
-from eagle3pipe.preflight import machine, training
-from eagle3pipe.settings import Settings
+from eagle3pipe.preflight.checks import drafts, machine
 from tests.preflight.bench import write
 
 # An engine that is up and holds the GPUs, which is all that preflight can see of one.
@@ -33,8 +30,8 @@ MAIN = "vllm/entrypoints/cli/main.py"
 @contextmanager
 def resident(bench, launch=launch_for):
     write(bench.site, {MAIN: IDLE_SERVER})
-    case = case_of(Artifacts(Settings(**bench.settings)), bench.remaining)
-    with use_engine(launch(case.settings, case.target), case.target, case.settings.engine):
+    context = bench.context()
+    with use_engine(launch(context.settings, context.target), context.target, context.settings.engine):
         yield
 
 
@@ -85,13 +82,6 @@ def test_a_resumed_run_checks_only_what_remains(bench):
     assert bench.run() == {}
 
 
-def test_a_passed_probe_is_remembered_until_its_inputs_change(bench):
-    bench.vllm().run()
-    assert "Remembered" in bench.run()["vllm_args"].message
-    bench.patch_vllm("entrypoints/cli/serve.py", "max-model-len", "max-len")
-    assert [bench.run()["vllm_args"].status for _ in range(2)] == ["fail", "fail"]
-
-
 def test_a_probe_that_hangs_is_ended(bench):
     pid = bench.folder / "pid"
     hang = f"import os, time; open({str(pid)!r}, 'w').write(str(os.getpid())); time.sleep(600)"
@@ -128,7 +118,7 @@ def test_a_speculators_that_has_drifted_is_caught(bench):
     installed = Path(importlib.util.find_spec("speculators").origin).parent
     drifted = shutil.copytree(installed, bench.folder / "speculators", ignore=lambda *_: ["__pycache__"])
     (drifted / "proposals/greedy.py").rename(drifted / "proposals/simple.py")
-    bench.monkeypatch.setattr(training, "_speculators", lambda: drifted)
+    bench.monkeypatch.setattr(drafts, "package_folder", lambda _: drifted)
     bench.remaining = ["export"]
     check = bench.run()["speculators_api"]
     assert check.status == "fail"
@@ -157,11 +147,3 @@ def test_a_rehearsal_starts_a_cut_down_engine_and_reports_how_it_died(bench):
     check = bench.run()["rehearsal"]
     assert (check.status, "no kernel for 4 layers of dummy" in check.message) == ("fail", True), check
     assert registered() == []
-
-
-def test_real_ranks_reduce_and_a_real_step_is_taken(bench):
-    bench.set(train__nproc=2, train__batch_tokens=256, preflight__rehearse=True).remaining = ["train"]
-    checks = bench.run()
-    assert [check for check in checks.values() if check.status != "pass"] == []
-    assert "2 ranks of training over gloo" in checks["all_reduce"].message
-    assert "256 tokens runs on cpu" in checks["train_step"].message

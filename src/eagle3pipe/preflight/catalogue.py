@@ -1,186 +1,131 @@
 """Every check, in the report's order. The ids are public: users waive checks by them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
-from eagle3pipe.preflight import (
+from eagle3pipe.preflight.checks import (
     all_reduce,
-    answers,
-    architecture,
-    collectives,
     data,
     disk,
-    draft_layers,
+    drafts,
     gpus,
     kernels,
-    kv_cache,
     machine,
-    memory,
     model,
     plan,
-    rehearsal,
-    training,
-    trials,
+    rehearsals,
+    servers,
     vllm,
-    window,
 )
-from eagle3pipe.preflight.case import PreflightContext
-from eagle3pipe.preflight.check import Finding
+from eagle3pipe.preflight.context import PreflightContext
+from eagle3pipe.preflight.findings import Finding
+from eagle3pipe.stage_names import StageName
+
+Condition = Callable[[PreflightContext], object]
 
 
 @dataclass(frozen=True)
 class Entry:
     id: str
-    run: Callable[[PreflightContext], Finding]
-    needed: Callable[[PreflightContext], object]
+    run: Callable[[PreflightContext], Finding | Iterable[Finding]]
+    needed: Condition
     after: tuple[str, ...] = ()  # earlier checks, whose failure makes this one pointless
-    despite: tuple[
-        str, ...
-    ] = ()  # earlier checks, after whose failure it still tries, and skips if it cannot
+    despite: tuple[str, ...] = ()  # earlier checks; after their failure it tries, and skips if it cannot
     slow: bool = False  # it mostly waits for child processes, so later checks go on meanwhile
-    on_cards: bool = False  # it runs on the GPUs, so not while the user's server answers on them
+    on_gpus: bool = False  # it may use the GPUs, so not while the user's server answers on them
 
 
-def _always(case: PreflightContext) -> bool:
-    return True
+def _will(*stages: StageName) -> Condition:
+    return lambda context: context.will(*stages)
 
 
-def _engine(case: PreflightContext) -> bool:
-    return case.needs_engine
+_needs_engine = attrgetter("needs_engine")
+_needs_vllm = attrgetter("needs_vllm")
 
 
-def _vllm(case: PreflightContext) -> bool:
-    return case.needs_vllm
+def _runs_embedded(context: PreflightContext) -> bool:
+    return context.extracts_here and context.settings.engine.backend == "transformers"
 
 
-def _embedded(case: PreflightContext) -> bool:
-    return case.extracts_here and case.settings.engine.backend == "transformers"
+def _computes(context: PreflightContext) -> bool:
+    return context.needs_engine or context.will("train")
 
 
-def _trains(case: PreflightContext) -> bool:
-    return case.will("train")
+def _uses_gpus(context: PreflightContext) -> bool:
+    return bool(context.engine_gpus or context.train_gpus) or context.vllm_on_gpus
 
 
-def _reads_drafts(case: PreflightContext) -> bool:
-    return case.will("evaluate") and bool(case.find_given() and case.find_unread())
-
-
-def _prepares(case: PreflightContext) -> bool:
-    return case.will("prepare")
-
-
-def _computes(case: PreflightContext) -> bool:
-    return case.needs_engine or case.will("train")
-
-
-def _on_gpus(case: PreflightContext) -> bool:
-    return bool(case.engine_cards or case.train_cards) or (case.needs_vllm and not case.vllm_on_cpu)
-
-
-def _fills_disk(case: PreflightContext) -> bool:
-    return case.will("extract", "train")
-
-
+_MODEL = ("model",)
+_LAYERS = ("model", "layers")
 _ESTIMATED = ("tokenizer", "data", "draft", "weights")  # the plan makes a rough estimate without them
+_WORKING_GPUS = ("gpus", "driver", "kernels", "compiler", "all_reduce")
+_WORKING_VLLM = ("vllm", "vllm_args", "vllm_api", "eagle3")
 
 CATALOGUE = [
-    Entry("model", model.check_model, _always),
-    Entry("weights", model.check_weights, lambda case: case.will("fetch") or case.needs_engine),
-    Entry("tensors", model.check_tensors, lambda case: case.will("fetch"), ("model",)),
-    Entry(
-        "head", trials.check_head, lambda case: case.will("fetch") or _fills_disk(case), ("model", "tensors")
-    ),
-    Entry("embedded", trials.check_embedded, _embedded, ("model", "head"), on_cards=True),
-    Entry("layers", model.check_layers, lambda case: case.will("extract"), ("model",)),
-    Entry("length", model.check_length, lambda case: case.will("extract"), ("model",)),
-    Entry("tensor_parallel", model.check_tensor_parallel, _engine, ("model",)),
-    Entry("kv_cache", kv_cache.check_kv_cache, _engine),
-    Entry("draft", training.check_draft, _trains, ("model",)),
-    Entry("measured_drafts", training.check_given_drafts, _reads_drafts, ("model",)),
+    Entry("model", model.check_model, lambda context: True),
+    Entry("weights", model.check_weights, lambda context: context.will("fetch") or context.needs_engine),
+    Entry("tensors", model.check_tensors, _will("fetch"), after=_MODEL),
+    Entry("head", model.check_head, _will("fetch", "extract", "train"), after=("model", "tensors")),
+    Entry("embedded", model.check_embedded, _runs_embedded, after=("model", "head"), on_gpus=True),
+    Entry("layers", model.check_layers, _will("extract"), after=_MODEL),
+    Entry("length", model.check_length, _will("extract"), after=_MODEL),
+    Entry("tensor_parallel", model.check_tensor_parallel, _needs_engine, after=_MODEL),
+    Entry("kv_cache", vllm.check_kv_cache, _needs_engine),
+    Entry("draft", drafts.check_draft, _will("train"), after=_MODEL),
+    Entry("measured_drafts", drafts.check_measured_drafts, drafts.unread_drafts, after=_MODEL),
     Entry(
         "draft_layers",
-        draft_layers.check_draft_layers,
-        draft_layers.named_drafts,
-        ("model", "draft", "measured_drafts"),
+        drafts.check_draft_layers,
+        drafts.named_drafts,
+        after=("model", "draft", "measured_drafts"),
     ),
-    Entry(
-        "speculators_api",
-        training.check_speculators_api,
-        lambda case: case.will("train", "export", "evaluate"),
-    ),
-    Entry("vllm", vllm.check_vllm, _vllm),
-    Entry("vllm_args", vllm.check_vllm_args, _vllm, ("model", "layers", "tensor_parallel"), slow=True),
-    Entry("vllm_api", vllm.check_vllm_api, _vllm),
-    Entry("vllm_files", vllm.check_vllm_files, _vllm),
-    Entry("eagle3", architecture.check_eagle3, _vllm, ("model",)),
+    Entry("speculators_api", drafts.check_speculators_api, _will("train", "export", "evaluate")),
+    Entry("vllm", vllm.check_vllm, _needs_vllm),
+    Entry("vllm_args", vllm.check_vllm_args, _needs_vllm, after=(*_LAYERS, "tensor_parallel"), slow=True),
+    Entry("vllm_api", vllm.check_vllm_api, _needs_vllm),
+    Entry("vllm_files", vllm.check_vllm_files, _needs_vllm),
+    Entry("eagle3", vllm.check_eagle3, _needs_vllm, _MODEL, despite=("vllm_args",), slow=True, on_gpus=True),
     Entry("gpus", gpus.check_gpus, _computes),
-    Entry("memory", memory.check_memory, lambda case: case.needs_engine or case.train_cards),
-    Entry("driver", kernels.check_driver, _on_gpus),
-    Entry("kernels", kernels.check_kernels, _on_gpus),
-    Entry("compiler", kernels.check_compiler, _on_gpus),
+    Entry("memory", gpus.check_memory, lambda context: context.needs_engine or context.train_gpus),
+    Entry("driver", kernels.check_driver, _uses_gpus),
+    Entry("kernels", kernels.check_kernels, _uses_gpus),
+    Entry("compiler", kernels.check_compiler, _uses_gpus),
     Entry("environment", machine.check_environment, _computes),
     Entry(
         "all_reduce",
         all_reduce.check_all_reduce,
-        collectives.groups,
-        ("gpus", "driver", "kernels", "environment"),
+        all_reduce.rank_groups,
+        after=("gpus", "driver", "kernels", "environment"),
         slow=True,
-        on_cards=True,
+        on_gpus=True,
     ),
     Entry("ports", machine.check_ports, _computes),
-    Entry("handover", machine.check_handover, lambda case: case.extracts_here, ("model",)),
-    Entry("servers", machine.check_servers, lambda case: case.will("extract") and case.settings.engine.urls),
-    Entry("tokenizer", data.check_tokenizer, _prepares, ("model",)),
-    Entry("data", data.check_data, _prepares),
+    Entry("handover", machine.check_handover, attrgetter("extracts_here"), after=_MODEL),
     Entry(
-        "answer_servers", answers.check_answer_servers, lambda case: case.answers_due, ("model", "tokenizer")
+        "servers",
+        servers.check_servers,
+        lambda context: context.will("extract") and not context.extracts_here,
     ),
-    Entry(
-        "stored_answers",
-        answers.check_stored_answers,
-        lambda case: case.will("extract") and answers.refuted(case),
-    ),
-    Entry("window", window.check_window, _trains, ("model", "data", "draft")),
-    Entry("plan", plan.check_plan, _fills_disk, ("model", "layers"), despite=_ESTIMATED),
-    Entry("disk", disk.check_disk, _fills_disk, ("model", "layers"), despite=_ESTIMATED),
+    Entry("tokenizer", data.check_tokenizer, _will("prepare"), after=_MODEL),
+    Entry("data", data.check_data, _will("prepare")),
+    Entry("answer_servers", servers.check_answer_servers, attrgetter("answers_due"), ("model", "tokenizer")),
+    Entry("stored_answers", servers.check_stored_answers, servers.refuted_answers),
+    Entry("window", drafts.check_window, _will("train"), after=("model", "data", "draft")),
+    Entry("plan", plan.check_plan, _will("extract", "train"), after=_LAYERS, despite=_ESTIMATED),
+    Entry("disk", disk.check_disk, _will("extract", "train"), after=_LAYERS, despite=_ESTIMATED),
     Entry(
         "train_step",
-        rehearsal.check_train_step,
-        _trains,
-        (
-            "layers",
-            "length",
-            "draft",
-            "gpus",
-            "driver",
-            "kernels",
-            "compiler",
-            "all_reduce",
-            "tokenizer",
-            "data",
-            "disk",
-        ),
-        on_cards=True,
+        rehearsals.check_train_step,
+        _will("train"),
+        after=("layers", "length", "draft", *_WORKING_GPUS, "tokenizer", "data", "disk"),
+        on_gpus=True,
     ),
     Entry(
         "rehearsal",
-        rehearsal.check_rehearsal,
-        lambda case: case.extracts_here and case.settings.preflight.rehearse,
-        (
-            "model",
-            "vllm",
-            "vllm_args",
-            "vllm_api",
-            "eagle3",
-            "gpus",
-            "memory",
-            "driver",
-            "kernels",
-            "compiler",
-            "tokenizer",
-            "all_reduce",
-            "handover",
-        ),
-        on_cards=True,
+        rehearsals.check_rehearsal,
+        lambda context: context.extracts_here and context.settings.preflight.rehearse,
+        after=("model", *_WORKING_VLLM, *_WORKING_GPUS, "memory", "tokenizer", "handover"),
+        on_gpus=True,
     ),
 ]

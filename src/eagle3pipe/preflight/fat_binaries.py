@@ -13,13 +13,15 @@ from pathlib import Path
 
 import zstandard
 
-from eagle3pipe.preflight.cards import Version
+from eagle3pipe.preflight.hardware import Version
 
 _MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # with the version, and the size of this header
 # Kind, size of this header, of the payload, of its compressed part; PTX version; architecture; flags.
 _ENTRY = struct.Struct("<H2xIQI4xHHI8xQ")
-_PTX, _MACHINE_CODE = 1, 2
-_ONE_ARCHITECTURE, _ONE_FAMILY = 1 << 20, 1 << 21  # as in sm_90a and sm_100f
+_PTX = 1
+_MACHINE_CODE = 2
+_ONE_ARCHITECTURE = 1 << 20  # as in sm_90a
+_ONE_FAMILY = 1 << 21  # as in sm_100f
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Code:
         if self.ptx is None:
             return None
         major, minor = self.ptx
-        return major + 4, minor + (major == 8 and minor > 5)
+        if major == 8 and minor > 5:
+            minor += 1
+        return major + 4, minor
 
     def text(self, library: Path) -> bytes | None:
         """Its PTX, which is empty where a build was stripped of it. None in a form that we do not read."""
@@ -57,7 +61,7 @@ class Code:
 
 
 def chosen_for(capability: Version, fat_binary: list[Code]) -> Code | None:
-    """As the driver chooses: machine code before PTX, and the newest architecture of either."""
+    """The code that the driver chooses: machine code before PTX, and the newest architecture of either."""
     usable = [code for code in fat_binary if code.runs_on(capability)]
     return max(usable, key=lambda code: (code.ptx is None, code.architecture), default=None)
 
@@ -70,10 +74,12 @@ def read_fat_binaries(library: Path) -> list[list[Code]]:
 
 
 def _fat_binaries(content: mmap.mmap) -> Iterator[list[Code]]:
-    at = 0
-    while 0 <= (at := content.find(_MAGIC, at)) <= len(content) - 16:
-        end, codes = at + 16 + struct.unpack_from("<Q", content, at + 8)[0], []
+    at = content.find(_MAGIC)
+    while 0 <= at <= len(content) - 16:
+        (size,) = struct.unpack_from("<Q", content, at + 8)
         at += 16
+        end = at + size
+        codes = []
         while at + _ENTRY.size <= end <= len(content):
             kind, header, payload, compressed, minor, major, built, flags = _ENTRY.unpack_from(content, at)
             if header < _ENTRY.size or at + header + payload > end:
@@ -83,3 +89,4 @@ def _fat_binaries(content: mmap.mmap) -> Iterator[list[Code]]:
                 codes.append(Code(divmod(built, 10), flags, ptx, at + header, compressed))
             at += header + payload
         yield codes
+        at = content.find(_MAGIC, at)

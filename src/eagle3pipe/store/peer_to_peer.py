@@ -9,10 +9,11 @@ from pathlib import Path
 
 from eagle3pipe.system.files import read_if_whole, write_json
 
-DISABLE, LEVEL = "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL"
-ON = {DISABLE: "0", LEVEL: "SYS"}  # by itself, NCCL leaves out cards that are not on one PCIe switch
+DISABLE = "NCCL_P2P_DISABLE"
+LEVEL = "NCCL_P2P_LEVEL"
+ON = {DISABLE: "0", LEVEL: "SYS"}  # by itself, NCCL leaves out GPUs that are not on one PCIe switch
 OFF = {DISABLE: "1"}  # through host memory, which works everywhere
-_FILE = "peer_to_peer.json"
+CHOICE_FILE = "peer_to_peer.json"
 
 
 @dataclass(frozen=True)
@@ -23,21 +24,20 @@ class PeerChoice:
 
     @staticmethod
     def of(run_dir: Path) -> "PeerChoice | None":
-        stored = read_if_whole(run_dir / _FILE)
+        stored = read_if_whole(run_dir / CHOICE_FILE)
         return PeerChoice(**stored) if stored else None
 
     def save(self, run_dir: Path) -> None:
-        write_json(run_dir / _FILE, asdict(self))
+        write_json(run_dir / CHOICE_FILE, asdict(self))
 
 
-def deciding(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that say whether cards write to each other directly."""
+def peer_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that say whether GPUs write to each other directly."""
     return {name: env[name] for name in (DISABLE, LEVEL) if name in env}
 
 
-def is_open(given: Mapping[str, str]) -> bool:
-    """Whether the choice is left to us, by NCCL_P2P_DISABLE=auto."""
-    return deciding(given) == {DISABLE: "auto"}
+def is_auto(given: Mapping[str, str]) -> bool:
+    return peer_variables(given) == {DISABLE: "auto"}
 
 
 def with_peer_choice(given: Mapping[str, str], run_dir: Path | None) -> dict[str, str]:
@@ -46,7 +46,7 @@ def with_peer_choice(given: Mapping[str, str], run_dir: Path | None) -> dict[str
     Peer-to-peer is off until there is one, and also without a `run_dir`, which stands for another machine.
     """
     env = {name: value for name, value in given.items() if (name, value) != (DISABLE, "auto")}
-    if not is_open(given):
+    if not is_auto(given):
         return env
     choice = PeerChoice.of(run_dir) if run_dir else None
     return env | (choice.env if choice else OFF)

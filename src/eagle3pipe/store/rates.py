@@ -39,9 +39,8 @@ class Timing:
 def measured_timings(settings: Settings) -> dict[Activity, Timing]:
     """The timings that were measured with the same model and engine settings."""
     stored = _stored(settings.run_dir).get("timings", {})
-    return {
-        each: Timing(**stored[key]) for each in get_args(Activity) if (key := _key(each, settings)) in stored
-    }
+    keys = {activity: _key(activity, settings) for activity in get_args(Activity)}
+    return {activity: Timing(**stored[key]) for activity, key in keys.items() if key in stored}
 
 
 def seconds_per_sample(run_dir: Path) -> float | None:
@@ -50,27 +49,30 @@ def seconds_per_sample(run_dir: Path) -> float | None:
     timings = stored.get("timings", {})
     answering = [each for key, each in timings.items() if key.startswith(("plain", "answer_urls"))]
     answered = {name: sum(each[name] for each in answering) for name in ("samples", "seconds")}
-    return (
-        sum(each["seconds"] / each["samples"] for each in (stored, answered) if each.get("samples")) or None
-    )
+    means = [each["seconds"] / each["samples"] for each in (stored, answered) if each.get("samples")]
+    return sum(means) or None
 
 
 @contextmanager
 def timing_servers(settings: Settings) -> Iterator[None]:
-    path, due = settings.run_dir / "rates.json", 0.0
-    if not (before := _stored(settings.run_dir)):  # it may be damaged
+    """Within the block, the progress of loads, answers and extraction is added to the file."""
+    path = settings.run_dir / "rates.json"
+    finished = _stored(settings.run_dir)  # without the work in progress
+    if not finished:  # it may be damaged
         path.unlink(missing_ok=True)
+    next_save = 0.0
 
     def note(work: progress.Progress) -> None:
-        nonlocal before, due
-        if (work.ended or time.monotonic() > due) and (activity := _activity(work, settings)):
-            now = _with(before, work, _key(activity, settings))
-            if work.ended:
-                before, due = now, 0.0
-            else:
-                due = time.monotonic() + min(work.seconds, _SAVE_SECONDS)
-            with suppress(OSError):
-                write_json(path, now)
+        nonlocal finished, next_save
+        activity = _activity(work, settings)
+        if activity is None or (not work.ended and time.monotonic() < next_save):
+            return
+        updated = _with_work(finished, work, _key(activity, settings))
+        if work.ended:
+            finished = updated
+        next_save = 0.0 if work.ended else time.monotonic() + min(work.seconds, _SAVE_SECONDS)
+        with suppress(OSError):
+            write_json(path, updated)
 
     progress.watchers.append(note)
     try:
@@ -100,7 +102,7 @@ def _activity(work: progress.Progress, settings: Settings) -> Activity | None:
     return "load" if work.label == "load" else None
 
 
-def _with(stored: dict[str, Any], work: progress.Progress, key: str) -> dict[str, Any]:
+def _with_work(stored: dict[str, Any], work: progress.Progress, key: str) -> dict[str, Any]:
     timings = stored.get("timings", {})
     earlier = Timing(**timings.get(key, {}))
     if work.label == "load":  # a run that attaches midway sees only a part of one

@@ -18,7 +18,8 @@ def main() -> None:
     import torch
     import torch.distributed as dist
 
-    backend, world, rank = sys.argv[1], int(sys.argv[2]), int(os.environ["RANK"])
+    backend = sys.argv[1]
+    world, rank = int(sys.argv[2]), int(os.environ["RANK"])
     device = torch.device(f"cuda:{rank % torch.cuda.device_count()}" if backend == "nccl" else "cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
@@ -31,7 +32,8 @@ def main() -> None:
     def seconds_for(floats: int, turn: int) -> float:
         # Whole numbers sum exactly. They differ by place and turn, so a stale or misplaced block shows.
         pattern = torch.arange(floats, dtype=torch.float32, device=device) % 1021 + turn + 1
-        values, expected = pattern * (rank + 1), pattern * (world * (world + 1) // 2)
+        values = pattern * (rank + 1)
+        expected = pattern * (world * (world + 1) // 2)
         float(expected[-1])  # waits for the device
         started = time.perf_counter()
         dist.all_reduce(values)

@@ -1,8 +1,10 @@
-"""Puts the arguments of `vllm serve` through vLLM's own parser and configuration. Loads no weights.
+"""Asks vLLM whether it takes the arguments of `vllm serve`, or supports EAGLE-3 for a model.
 
 Usage: arguments.py parse|configure MODEL ARGUMENTS...
+       arguments.py eagle3 ARCHITECTURE
 """
 
+import json
 import sys
 
 
@@ -13,7 +15,21 @@ def main() -> None:
         from vllm.platforms.cpu import CpuPlatform
 
         platforms.current_platform = CpuPlatform()
+    if sys.argv[1] == "eagle3":
+        look_up(sys.argv[2])
+    else:
+        parse(sys.argv[2:], configure=sys.argv[1] == "configure")
 
+
+def look_up(architecture: str) -> None:
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    entry = ModelRegistry.models.get(architecture)
+    supports = entry is not None and getattr(entry.load_model_cls(), "supports_eagle3", False)
+    print(json.dumps({"listed": entry is not None, "supports_eagle3": bool(supports)}))
+
+
+def parse(words: list[str], configure: bool) -> None:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli import serve
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -23,10 +39,10 @@ def main() -> None:
 
     parser = serve.make_arg_parser(FlexibleArgumentParser())
     parser.error = refuse  # rather than pages of usage
-    arguments = parser.parse_args(sys.argv[2:])
+    arguments = parser.parse_args(words)
     arguments.model = arguments.model_tag
     serve.validate_parsed_serve_args(arguments)
-    if sys.argv[1] == "configure":
+    if configure:
         AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
 
 

@@ -19,22 +19,19 @@ def find(name: str) -> str | None:
 
 
 def main() -> None:
-    plugins, installed = {}, []
+    plugins = {}
+    installed = []
     for distribution in importlib.metadata.distributions():
         installed.append(f"{distribution.name} {distribution.version}")
         for entry in distribution.entry_points:
             if entry.group.startswith("vllm."):
                 plugins[entry.name] = entry.module
     names = {name.partition(".")[0] for name in [*sys.argv[1:], *plugins.values()]}
+    modules = {name: find(name) for name in names}
+    headers = sysconfig.get_path("include", "posix_prefix")  # as Triton does; Debian's would be /usr/local
     print(
         json.dumps(
-            {
-                "modules": {name: find(name) for name in names},
-                "plugins": plugins,
-                "installed": sorted(installed),
-                # Debian's own scheme would name /usr/local; Triton passes over it too.
-                "headers": sysconfig.get_path("include", "posix_prefix"),
-            }
+            {"modules": modules, "plugins": plugins, "installed": sorted(installed), "headers": headers}
         )
     )
 
