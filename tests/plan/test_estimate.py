@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from eagle3pipe.plan.estimate import ANSWER_FIRST_TOKENS, estimate, generation_mode
+from eagle3pipe.plan.estimate import ANSWER_FIRST_TOKENS, Forecast, estimate, forecast_rounds, generation_mode
 from eagle3pipe.plan.rates import Rate, Rates
-from eagle3pipe.plan.rounds import Forecast, forecast_rounds
 from eagle3pipe.plan.workload import SplitSize, Workload
 from eagle3pipe.settings import Settings
 

@@ -78,6 +78,14 @@ def test_answers_from_a_running_server_are_no_downtime(job):
     assert "Downtime, while the run has the GPUs: 11 min." in plan_of(job)
 
 
+def test_max_steps_under_a_budget_ends_the_extraction_early(job):
+    job.set(shards__disk_budget=(10 + 31) * 128 * 512, train__batch_tokens=128)
+    whole, cut = times(job), times(job, train__max_steps=5)
+    assert (whole.forecast.rounds, cut.forecast.rounds) == (6, 1)
+    # Of 100 samples: the 10 held out, the 5 that are trained on, and at most a budget of 41 beyond them.
+    assert cut.generation == pytest.approx(0.56 * whole.generation)
+
+
 def test_a_later_epoch_prefills_only_the_shards_that_are_gone(job):
     whole = times(job, engine__answer_first=True).prefill
     job.set(shards__disk_budget=(10 + 71) * 128 * 512)  # an epoch's rounds have 70 and 20 samples

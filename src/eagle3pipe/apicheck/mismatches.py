@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
-from eagle3pipe.apicheck.guards import is_guarded
 from eagle3pipe.apicheck.ty_server import Definition, Diagnostic, TyFailed, TyServer, start_ty
 from eagle3pipe.system.errors import Refusal
 
@@ -31,6 +31,18 @@ _MAKES_MODULES = re.compile(r"sys\.(modules|meta_path)|__path__")
 _MAKES_NAMES = re.compile(r"globals\(\)|sys\.modules\[__name__\]|def __getattr__\((?!self|cls)")
 _OUTSIDE_STAR = re.compile(r"from (\w+)[\w.]* import \*")
 _MAKES_ATTRIBUTES = re.compile(r"setattr|__dict__|\bvars\(")
+# Where each failure is, as the nodes from the module down to it, and what Python would raise there.
+Failures = list[tuple[list[ast.AST], str]]
+
+_ASKS_FIRST = re.compile(r"TYPE_CHECKING|hasattr\(|find_spec\(|signature\(|version", re.IGNORECASE)
+_CATCHES = {
+    "ImportError": {"ImportError"},
+    "ModuleNotFoundError": {"ImportError"},
+    "AttributeError": {"AttributeError"},
+    "TypeError": {"TypeError"},
+    # A catch-all around a call hides the break rather than handles it.
+    "Exception": {"ImportError", "AttributeError"},
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -183,7 +195,7 @@ class _Comparison:
                     if absent:
                         found.append((path, Mismatch(shown, line, absent, error)))
         failures = [(path, mismatch.error) for path, mismatch in found]
-        return [mismatch for path, mismatch in found if not is_guarded(path, mismatch.error, failures)]
+        return [mismatch for path, mismatch in found if not _is_guarded(path, mismatch.error, failures)]
 
     def _in_library(self, found: Definition) -> bool:
         return self.ty.module(found.file).partition(".")[0] in self.library
@@ -317,3 +329,41 @@ class _Comparison:
         by_library = re.compile(rf"{holder}\.{name}\s*=(?!=)")
         texts = (text for text in self.library_texts.values() if f".{name}" in text)
         return bool(re.search(by_client, self.client_text)) or any(map(by_library.search, texts))
+
+
+def _is_guarded(path: list[ast.AST], error: str, failures: Failures) -> bool:
+    """Whether the code is prepared for this failure, as code that supports several releases is.
+
+    `failures` are all of the file's: a fallback counts only if the attempt before it fails.
+    """
+    for outer, inner in pairwise(path):
+        match outer:
+            case ast.If(test) | ast.IfExp(test) | (ast.BoolOp() as test):
+                guarded = bool(_ASKS_FIRST.search(ast.unparse(test)))
+            case ast.With(
+                [ast.withitem(ast.Call(ast.Name("suppress") | ast.Attribute(_, "suppress"), kinds))]
+            ):
+                guarded = any(error in _caught(kind) for kind in kinds)
+            case ast.Try(body, handlers, otherwise):
+                raised = {kind for nodes, kind in failures if any(node in body for node in nodes)}
+                if isinstance(inner, ast.ExceptHandler):
+                    guarded = bool(_caught(inner.type)) and not raised & _survived([inner])
+                elif inner in otherwise:
+                    guarded = bool(raised & _survived(handlers))
+                else:
+                    guarded = inner in body and error in _survived(handlers)
+            case _:  # annotations are often never evaluated
+                guarded = inner in (getattr(outer, "annotation", None), getattr(outer, "returns", None))
+        if guarded:
+            return True
+    return False
+
+
+def _survived(handlers: list[ast.ExceptHandler]) -> set[str]:
+    lasting = (handler for handler in handlers if not isinstance(handler.body[-1], ast.Raise))
+    return {error for handler in lasting for error in _caught(handler.type)}
+
+
+def _caught(kinds: ast.expr | None) -> set[str]:
+    names = re.findall(r"\w+", ast.unparse(kinds)) if kinds else ["Exception"]
+    return {error for name in names for error in _CATCHES.get(name, ())}

@@ -147,7 +147,7 @@ def with_stored_answers(size: SplitSize, split: Split, new_ids: SampleIds) -> Sp
 def with_lengths(size: SplitSize, outlines: list[Outline]) -> SplitSize:
     if not outlines:
         return size
-    given, written = np.mean([np.sum(outline, axis=0) for outline in outlines], axis=0)
+    given, written = np.mean([np.sum(outline, axis=0) for outline in outlines], axis=0).tolist()
     lengths = tuple(known + most // 2 for outline in outlines for known, most in outline)
     return replace(size, given=given, written=written, lengths=lengths)
 

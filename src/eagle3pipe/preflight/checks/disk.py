@@ -4,10 +4,9 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 
-from eagle3pipe.plan.estimate import estimate, with_budget
+from eagle3pipe.plan.estimate import estimate, forecast_rounds, with_budget
 from eagle3pipe.plan.model_size import likely_weight_bytes, weight_bytes
 from eagle3pipe.plan.rates import rounded
-from eagle3pipe.plan.rounds import forecast_rounds
 from eagle3pipe.plan.workload import Workload
 from eagle3pipe.preflight.checks.model import download_bytes, existing_parent
 from eagle3pipe.preflight.checks.plan import rates_of, show_budget, show_loads, workload_of
