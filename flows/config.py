@@ -173,11 +173,8 @@ def _compose(overrides: list[str], config_dir: Path | None, defaults: Defaults) 
     settings = settings.chosen_with(chosen, [pair[0] for pair in pairs if not _names_a_preset(pair)])
     baseline = settings.evaluate.baseline
     optional = baseline == settings.model.public_draft and "evaluate.baseline" not in dict(pairs)
-    draft = settings.draft.with_typed(
-        key.removeprefix("draft.") for key, _ in pairs if key.startswith("draft.")
-    )
     evaluate = settings.evaluate.with_baseline(baseline, optional)
-    return settings.model_copy(update={"draft": draft, "evaluate": evaluate})
+    return settings.model_copy(update={"evaluate": evaluate})
 
 
 def _split(override: str) -> tuple[str, str]:

@@ -133,12 +133,8 @@ def showing() -> Iterator[None]:
     """Show log lines and progress: bars on a terminal, plain lines elsewhere."""
     logging.raiseExceptions = False  # a full disk has a message of its own
     watcher = _Bars() if console.is_terminal else _Lines()
-    progress.watchers.append(watcher)
-    try:
-        with logging_to(_Terminal(logging.INFO)):
-            yield
-    finally:
-        progress.watchers.remove(watcher)
+    with progress.on_progress(watcher), logging_to(_Terminal(logging.INFO)):
+        yield
 
 
 @contextmanager

@@ -25,10 +25,11 @@ from safetensors.torch import save_file
 
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
 from eagle3pipe.states import Layout
+from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import ShardStore
-from eagle3pipe.store.training import Job, read_metrics
+from eagle3pipe.store.training import Job
 from eagle3pipe.system.files import write_json
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.training.group import Group

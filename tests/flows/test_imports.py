@@ -13,3 +13,4 @@ def test_small_commands_import_nothing_heavy(arguments, tmp_path):
     modules = {line.rpartition("|")[2].strip() for line in lines}
     assert "flows.presets" in modules
     assert not modules & {"torch", "transformers", "speculators", "prefect", "datasets", "wandb"}
+    assert arguments[0] == "train" or "pydantic" not in modules

@@ -111,11 +111,8 @@ def once_extracted(samples, action):
         if work.label == "extract" and work.done >= samples and pending:
             pending.pop()()
 
-    progress.watchers.append(watch)
-    try:
+    with progress.on_progress(watch):
         yield
-    finally:
-        progress.watchers.remove(watch)
     assert not pending
 
 

@@ -92,6 +92,25 @@ def test_the_canary_sees_a_middle_layer_differ_from_the_stored_ones(job):
         job.run()
 
 
+@pytest.mark.parametrize("doubted", [True, False])
+def test_redo_trains_and_measures_again_only_after_the_canary_doubted_the_shards(copy, doubted):
+    if doubted:
+        with (
+            proxied(
+                copy, lambda _, reply: change_states(reply, lambda states: states[:, [0, 2, 2, 3]])
+            ) as job,
+            pytest.raises(Refusal, match="redo=extract"),
+        ):
+            job.run("data.max_samples=50")
+    scores = set(copy.folder.glob("evaluations/*"))
+    later = ["train", "export", "evaluate"] if doubted else []
+    with copy.but("redo=extract").opened() as run:
+        assert run.remaining_stages(run.foresee()) == ["extract", *later]
+    assert copy.run("redo=extract") == ["extract", *later]
+    assert all(score.exists() != doubted for score in scores)
+    assert copy.run("redo=extract") == ["extract"]
+
+
 def test_an_engine_that_gives_no_log_probabilities_is_still_used(job, caplog):
     with proxied(
         job, lambda _, reply: [each.update(logprobs=None) for each in reply.get("choices", [])] and None

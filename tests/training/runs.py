@@ -11,10 +11,11 @@ import torch
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
 from eagle3pipe.states import Layout
 from eagle3pipe.store.checkpoints import newest_checkpoint
+from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import ShardStore
-from eagle3pipe.store.training import Job, read_metrics, save_job
+from eagle3pipe.store.training import Job, save_job
 
 ROUNDING = 1e-4  # a thirtieth of what one step moves a weight
 LAYERS = [2, 4, 5, 8]

@@ -9,14 +9,8 @@ from pydantic import ValidationError
 from eagle3pipe.drafts.eagle3.kinds import shape_of
 from eagle3pipe.pipeline.artifacts import training_inputs
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
-from eagle3pipe.store.training import (
-    append_metrics,
-    load_job,
-    mark_start,
-    metrics_path,
-    read_metrics,
-    save_job,
-)
+from eagle3pipe.store.metrics import append_metrics, mark_start, metrics_path, read_metrics
+from eagle3pipe.store.training import load_job, save_job
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from tests.training.runs import Run

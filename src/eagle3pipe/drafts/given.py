@@ -20,7 +20,7 @@ from eagle3pipe.drafts.shape import Shape
 from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
 from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS, our_name
 from eagle3pipe.drafts.window import with_window
-from eagle3pipe.settings.train import WARM_SHAPE, DraftSettings, TrainSettings
+from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import file_digest, fingerprint, read_if_whole, write_json
 from eagle3pipe.system.hub import download, hub_errors
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 
 RECORD_FILE = "init_from.json"  # in the run folder, for every draft that was named there
 INIT_FROM, BASELINE = "train.init_from", "evaluate.baseline"
-# A model's preset may set these, so one that goes unused need not be the user's mistake.
 _OF_A_TRAINING = ("optimizer", "scheduler", "training")  # files that a checkpoint has beside the weights
 _IDLE_NORM = "input_norm.weight"  # vLLM drops it unless the config asks for that norm
 
@@ -252,22 +251,8 @@ def planned_shape(
     if train.init_from is None:
         return with_window(shape_of(draft, target), draft, train, lengths)
     own = find_warm_start(train.init_from, run_dir).shape(target)
-    _report_ignored(draft, own, train.init_from)
     shape = with_window(own, draft, train, lengths)
     if own.window not in (None, shape.window):
         said = "%s=%s: draft.window replaces its window of %d; draft.window=auto keeps that."
         log.warning(said, INIT_FROM, train.init_from, own.window)
     return shape
-
-
-def _report_ignored(draft: DraftSettings, own: Shape, source: str) -> None:
-    """Name the user's overrides that ask for another shape than a warm start's `own`."""
-    has = asdict(own) | {"kind": own.kind, "rope_theta": own.rope["rope_theta"]}
-    asked = draft.model_dump(include=set(draft.typed), exclude=set(WARM_SHAPE), exclude_none=True)
-    if ignored := {name: value for name, value in asked.items() if value != has.get(name)}:
-        log.warning(
-            "Ignoring %s: a warm start keeps its own shape, and %s has %s. To choose the shape, leave out "
-            "train.init_from and +recipe=finetune.",
-            " ".join(f"draft.{name}={json.dumps(value)}" for name, value in ignored.items()).replace('"', ""),
-            *(source, own.describe()),
-        )

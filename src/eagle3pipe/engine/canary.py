@@ -14,7 +14,7 @@ from eagle3pipe.engine.logits import Head
 from eagle3pipe.engine.pool import Pool
 from eagle3pipe.engine.tolerance import Comparison, StateTolerance
 from eagle3pipe.states import States
-from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.errors import Refusal, StatesInDoubt
 
 PROMPTS = 4
 ANSWER_TOKENS = 12
@@ -29,7 +29,7 @@ KnownStates = list[tuple[list[int], States]]  # tokens, and the states that were
 @dataclass
 class CanaryResult:
     figures: list[str] = field(default_factory=list)
-    faults: list[tuple[str, str]] = field(default_factory=list)  # each with its fix, most telling first
+    faults: list[Refusal] = field(default_factory=list)  # the most telling first
     known: KnownStates = field(default_factory=list)  # what the next replica is compared with
 
 
@@ -63,7 +63,7 @@ class Canary:
         result.figures.append(f"prefill repeats its answers' states with median cosines of {written}")
         if fault := self.tolerance.fault(read) or self.tolerance.fault(written):
             fix = "Check its kernels and quantization flags."
-            result.faults.append((f"batched and single requests disagree {fault}.", fix))
+            result.faults.append(Refusal(f"batched and single requests disagree {fault}.", fix))
         if known:
             stored = Comparison.of(await _prefill_again(pool, known))
             result.figures.append(f"and earlier states with {stored}")
@@ -73,7 +73,7 @@ class Canary:
                     f"All must come from the same model and from layers {self.tolerance.layer_ids}, counted "
                     "as vLLM counts them. If the stored ones are at fault, redo=extract prefills them anew."
                 )
-                result.faults.append((cause, fix))
+                result.faults.append(StatesInDoubt(cause, fix))
         result.known = known or decoded
         return result
 
@@ -105,7 +105,7 @@ class Canary:
                 f"The last layer it captures must be {self.tolerance.layer_ids[-1]}, before the final norm. "
                 "Use the tested vLLM (scripts/install-engine), and check that it serves this model."
             )
-            result.faults.append((f"{fault}.", fix))
+            result.faults.append(Refusal(f"{fault}.", fix))
 
     def _judge_sampler(
         self, result: CanaryResult, mixed: list[Completion], temperature: float, top_p: float
@@ -117,9 +117,9 @@ class Canary:
                 f"when it samples, {1 - agreement:.0%} of its tokens are ones that the model would not "
                 "choose. Its sampler is at fault."
             )
-            result.faults.append((cause, "Set data.temperature=0, or run scripts/install-engine."))
+            result.faults.append(Refusal(cause, "Set data.temperature=0, or run scripts/install-engine."))
         elif fault := self.logprob_fault(self.head.logprob_errors(mixed)):
-            result.faults.append((f"when it samples, {fault}.", "Start it without --logprobs-mode."))
+            result.faults.append(Refusal(f"when it samples, {fault}.", "Start it without --logprobs-mode."))
 
 
 async def _prefill_again(pool: Pool, known: KnownStates) -> list[tuple[States, States]]:
@@ -148,5 +148,5 @@ async def check_tokenizer(client: Client, probe: tuple[str, list[int]]) -> None:
         )
 
 
-def refusal(client: Client, fault: str, fix: str) -> Refusal:
-    return Refusal(f"The engine at {client.url} failed the canary: {fault}", fix)
+def refusal(client: Client, fault: Refusal) -> Refusal:
+    return type(fault)(f"The engine at {client.url} failed the canary: {fault.cause}", fault.fix)

@@ -21,7 +21,7 @@ from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import DISTRUSTED, Shard
 from eagle3pipe.store.split import Split
 from eagle3pipe.store.turns import WrittenTurn
-from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.errors import Refusal, StageFailure, StatesInDoubt
 from eagle3pipe.system.units import counted
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
             again = "answered"
             for split, sample_ids in self._answered.items():
                 split.answers.forget(sample_ids)
-        return Refusal(
+        return StatesInDoubt(
             f"The engine failed the canary on a real sample: {fault}. What it has just written "
             f"({counted(count, 'shard')}) will be {again} again; redo=extract also prefills earlier "
             "shards anew.",

@@ -167,7 +167,7 @@ class Engines:
             "The canary %s, for layers %s: %s.", verdict, self._layout.layer_ids, "; ".join(found.figures)
         )
         if found.faults:
-            raise canary.refusal(client, *found.faults[0])
+            raise canary.refusal(client, found.faults[0])
         if self._settings.engine.urls:
             _record_assumption(split.store.create(), client.url)
         return found.known

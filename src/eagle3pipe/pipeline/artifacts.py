@@ -242,7 +242,7 @@ class Artifacts:
         for split in self.splits:
             split.check_shards(thorough)
         if self.trains:
-            recover_rounds(self.rounds, self.settings.train)
+            recover_rounds(self.rounds)
         for split in self.splits:
             if loss := recover_answers(split):
                 if self.will_train or self.needs_engine:

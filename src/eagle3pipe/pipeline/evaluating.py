@@ -21,7 +21,7 @@ from eagle3pipe.evaluation.figures import (
     save_replayed,
     summarise,
 )
-from eagle3pipe.evaluation.replay import replay_draft
+from eagle3pipe.evaluation.replay import replay_devices, replay_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
@@ -181,9 +181,15 @@ class Evaluate(Stage):
         from eagle3pipe.data.chat import load_chat
 
         at, split, count = self.at, measurement.split, self.settings.evaluate.draft_tokens
+        devices = replay_devices(self.settings)
         try:
             answers = replay_draft(
-                self._loader(measurement.given), at.target, split.store, list(split.usable_ids()), count
+                self._loader(measurement.given),
+                at.target,
+                split.store,
+                list(split.usable_ids()),
+                count,
+                devices,
             )
         except DamagedShard as damaged:
             split.check_shards(thorough=True)

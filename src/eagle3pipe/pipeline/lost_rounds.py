@@ -6,7 +6,6 @@ Planning a begun round anew could train on samples twice, so its record must com
 import logging
 
 from eagle3pipe.pipeline.rounds import Rounds
-from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.checkpoints import Cursor, read_position, restore_round
 from eagle3pipe.store.rounds import round_is_whole, round_path
 from eagle3pipe.system.errors import Damaged, Refusal
@@ -14,7 +13,7 @@ from eagle3pipe.system.errors import Damaged, Refusal
 log = logging.getLogger(__name__)
 
 
-def recover_rounds(rounds: Rounds, train: TrainSettings) -> None:
+def recover_rounds(rounds: Rounds) -> None:
     """Restore the records that the scheduler needs, or refuse."""
     folder = rounds.folder
     cursor = read_position(folder)

@@ -2,13 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
+from eagle3pipe.drafts.eagle3.shape import Shape
 from eagle3pipe.drafts.given import BASELINE, INIT_FROM, RECORD_FILE, GivenDraft, find_draft, find_warm_start
 from eagle3pipe.pipeline.artifacts import given_drafts
+from eagle3pipe.pipeline.changes import as_typed
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.model import ModelSettings
+from eagle3pipe.settings.train import WARM_SHAPE
 from eagle3pipe.store.migrate import unrecorded_start
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_if_whole, write_json
@@ -105,6 +109,8 @@ def _completed(settings: Settings, named: Sequence[str]) -> Settings:
     layer_ids = settings.model.layer_ids
     for draft in drafts:
         draft.shape(target)
+    if start:
+        _warn_of_ignored_shape(settings, drafts[0].shape(target), start)
     if start and layer_ids is not None:
         drafts[0].check_layers(layer_ids, target)
     if named and settings.engine.urls:
@@ -115,6 +121,23 @@ def _completed(settings: Settings, named: Sequence[str]) -> Settings:
     if "recipe" in settings.presets and "data.max_length" not in settings.overrides:  # one for all models
         settings = settings.changed("data", max_length=min(settings.data.max_length, target.max_positions))
     return settings.model_copy(update={"model": model})
+
+
+def _warn_of_ignored_shape(settings: Settings, shape: Shape, start: str) -> None:
+    """Only overrides are named. A model's preset may give a shape too, and that is not the user's mistake."""
+    own = asdict(shape) | {"kind": shape.kind, "rope_theta": shape.rope["rope_theta"]}
+    asked = settings.draft.model_dump(exclude=set(WARM_SHAPE), exclude_none=True)
+    ignored = [
+        f"draft.{name}={as_typed(value)}"
+        for name, value in asked.items()
+        if f"draft.{name}" in settings.overrides and value != own.get(name)
+    ]
+    if ignored:
+        log.warning(
+            "Ignoring %s: a warm start keeps its own shape, and %s has %s. To choose the shape, leave out "
+            "train.init_from and +recipe=finetune.",
+            *(" ".join(ignored), start, shape.describe()),
+        )
 
 
 def _layers_of(drafts: list[GivenDraft], target: Target) -> list[int]:

@@ -31,7 +31,7 @@ from eagle3pipe.store.migrate import KEEPS_DEFAULTS
 from eagle3pipe.store.rates import timing_servers
 from eagle3pipe.store.record import RunRecord, StageRecord
 from eagle3pipe.store.unanswered import lack_answers
-from eagle3pipe.system.errors import Explained, GpusTaken, Refusal, Stalled, UpstreamDamaged
+from eagle3pipe.system.errors import Explained, GpusTaken, Refusal, Stalled, StatesInDoubt, UpstreamDamaged
 from eagle3pipe.system.files import write_json
 from eagle3pipe.system.hub import HubTrouble, with_retries
 from eagle3pipe.system.redaction import hide_in
@@ -135,6 +135,8 @@ class Run:
                 )
         except BaseException as error:
             entry.status = "pending" if isinstance(error, GpusTaken) else "failed"
+            if isinstance(error, StatesInDoubt):
+                self.record.distrusted = True
             with suppress(OSError):
                 self.record.save()
             raise
@@ -289,6 +291,8 @@ class Run:
         done: dict[StageName, bool] = {}
         for name, stage in self._stages.items():
             needs: list[StageName] = ["prepare", "train"] if name in ("export", "evaluate") else ["prepare"]
+            if self.record.distrusted and self._redo_is_due("extract"):  # what follows it is redone too
+                needs.append("extract")
             is_known = not self._is_new and all(done.get(earlier, True) for earlier in needs)
             try:
                 done[name] = is_known and not self._redo_is_due(name) and stage.done()

@@ -195,7 +195,7 @@ class Ranking:
             {
                 "name": draft.name,
                 "path": draft.path,
-                "kind": kind_reading(draft.origin.config).shape_type.kind,
+                "kind": kind_reading(draft.origin.config).kind,
                 "acceptance_length": draft.score and draft.score.acceptance_length,
                 "confidence_interval": draft.score and draft.score.figures["confidence_interval"],
                 "settings": self.differing(draft),

@@ -1,8 +1,7 @@
 import math
-from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from eagle3pipe.settings.fields import RESOLVED, Affects, Neutral, Section
 from eagle3pipe.settings.step import StepSettings
@@ -39,17 +38,6 @@ class DraftSettings(Section):
     """Experimental. The residual stream starts from the normalised state. SGLang cannot serve that."""
     norm_output: Annotated[bool, Affects.WEIGHTS] = True
     """Experimental. Each draft position hands the next its state after the final norm."""
-    _typed: frozenset[str] = PrivateAttr(frozenset())
-
-    @property
-    def typed(self) -> frozenset[str]:
-        """The names of those that the command gave, rather than a preset or a default."""
-        return self._typed
-
-    def with_typed(self, names: Iterable[str]) -> Self:
-        draft = self.model_copy()
-        draft._typed = frozenset(names)
-        return draft
 
 
 class TrainSettings(StepSettings):

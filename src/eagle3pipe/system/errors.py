@@ -24,6 +24,10 @@ class GpusTaken(Refusal):
     """Nothing is wrong, but the run cannot go on until the user frees the GPUs."""
 
 
+class StatesInDoubt(Refusal):
+    """The canary failed in a way that states which are already stored may be wrong too."""
+
+
 class StageFailure(Explained):
     """Work failed for a cause that we can name. Exit status 1, after the stage's retries."""
 

@@ -25,10 +25,11 @@ from eagle3pipe.store.checkpoints import (
     verified_checkpoint,
 )
 from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.store.metrics import append_metrics, mark_start, metrics_path
 from eagle3pipe.store.rounds import Round, read_round
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
-from eagle3pipe.store.training import Ending, Job, append_metrics, mark_start, metrics_path
+from eagle3pipe.store.training import Ending, Job
 from eagle3pipe.system.errors import StageFailure
 from eagle3pipe.system.files import sync
 from eagle3pipe.system.units import counted

@@ -14,10 +14,11 @@ import numpy as np
 from eagle3pipe.drafts.given import RECORD_FILE
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import WandbSettings
+from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import ShardStore
-from eagle3pipe.store.training import Job, read_metrics, save_job
+from eagle3pipe.store.training import Job, save_job
 from eagle3pipe.system.errors import StageFailure
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import save_tensors

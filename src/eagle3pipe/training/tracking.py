@@ -19,7 +19,8 @@ from urllib.parse import urlparse
 
 from eagle3pipe.settings.train import WandbSettings
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.training import Job, append_metrics, load_job, metrics_path, parse_line
+from eagle3pipe.store.metrics import append_metrics, metrics_path, parse_line
+from eagle3pipe.store.training import Job, load_job
 from eagle3pipe.system.children import Child, Mark, released
 from eagle3pipe.system.files import read_if_whole, write_json
 
