@@ -1,5 +1,6 @@
 """The second pass over a row, which tokenizes it. A row that another request holds gets none."""
 
+import json
 import math
 from array import array
 from bisect import bisect_left
@@ -7,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from eagle3pipe.data.chat.encoding import Chat, KeptAnswers
-from eagle3pipe.data.chat.rewriting import adapt, with_placeholders, with_stand_ins
+from eagle3pipe.data.chat.rewriting import adapt, check_rendering, with_placeholders, with_stand_ins
 from eagle3pipe.data.parsing.messages import CONTEXT
 from eagle3pipe.data.parsing.shapes import Conversation, ParseOptions, parse_row
 from eagle3pipe.data.rows import BadRow, Row
@@ -132,13 +133,17 @@ class Converter:
         return converted
 
     def _without_answers(self, conversation: Conversation, joined: dict[int, int]) -> Converted:
+        """A later turn that cannot be rendered fails now, and not with the model loaded."""
         chat, limit = self.chat, self.max_length
-        ids, later_turns, losses = chat.without_answers(conversation, limit)
-        if len(ids) >= limit:  # the rejection names a length that fits, for which it needs all ids
-            ids = chat.prompt(conversation, conversation.answers[0], chat.context_length)
-        converted = self._pack_prompt(ids, later_turns)
-        converted.losses = losses
+        turns = conversation.answers
+        ids = chat.prompt(conversation, turns[0], limit)
         filled = with_stand_ins(conversation)
+        losses = check_rendering(filled, chat.template_of(conversation), turns, answered=False)
+        if len(ids) >= limit:  # the rejection names a length that fits, for which it needs all ids
+            ids = chat.prompt(conversation, turns[0], chat.context_length)
+        stored = {name: value for name, value in vars(conversation).items() if value is not None}
+        converted = self._pack_prompt(ids, json.dumps(stored, default=str) if len(turns) > 1 else None)
+        converted.losses = losses
         for number, turn in joined.items():
             converted.tokens_alone[number] = min(len(chat.prompt(filled, turn, limit)), limit)
         return converted
@@ -163,6 +168,7 @@ class Converter:
         return converted
 
     def _pack_prompt(self, ids: list[int], later_turns: str | None = None) -> Converted:
+        """`later_turns` is the conversation as `Chat.next_prompt` takes it."""
         if len(ids) < self.max_length:
             return Converted([pack(ids, None, prompt_digest(ids), later_turns)])
         can_fit = len(ids) < self.chat.context_length

@@ -1,6 +1,7 @@
 """A row as it was read, the limits on one, and how one is rejected."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,13 +86,20 @@ def parse_json(text: str, what: str = "the row") -> Any:
 
 def _checked_size(value: object) -> int:
     """Return a value's size. Rejects one that is too large or too deep."""
-    level, size = [value], 0
-    for _ in range(MAX_NESTING + 1):
+    size = 0
+    for depth, level in enumerate(levels_of(value)):
+        if depth > MAX_NESTING:
+            raise _too_deep()
         size += sum(len(item) if isinstance(item, str) else 1 for item in level)
         if size > MAX_ROW_CHARACTERS:
             raise too_large()
-        nested = [item for item in level if isinstance(item, dict | list)]
-        if not nested:
-            return size
+    return size
+
+
+def levels_of(value: object) -> Iterator[list[Any]]:
+    """Yield the value, then all that it holds, then all that those hold, and so on."""
+    level = [value]
+    yield level
+    while nested := [item for item in level if isinstance(item, dict | list)]:
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
-    raise _too_deep()
+        yield level

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from eagle3pipe.data.chat.rewriting import check_rendering, is_placeholder, split_reasoning, with_stand_ins
+from eagle3pipe.data.chat.rewriting import check_rendering, is_placeholder, split_reasoning
 from eagle3pipe.data.chat.template import Template
 from eagle3pipe.data.parsing.messages import CONTEXT, CUT, Message
 from eagle3pipe.data.parsing.shapes import Conversation
@@ -26,7 +26,6 @@ from eagle3pipe.target.facts import Target, read_model_json
 
 REASONING_LEFT_OUT = "reasoning, for which the chat template has no place"
 NEEDS_ANSWERS = "data.responses=keep needs answers; with data.responses=generate the target writes them"
-_TOOLS_LEFT_OUT = "tool definitions, which the chat template does not show"
 
 _MEDIA_TOKEN = re.compile(r"(image|video|audio|media_placeholder)_token_(id|index)")  # keys of config.json
 _loaded: dict[tuple[str, bool, bool | None], "Chat"] = {}
@@ -226,8 +225,8 @@ class Chat:
             sequences[-1].loss_mask.extend([0] * len(unseen) + [1] * len(written))
             found.ends[index] = len(sequences[-1].input_ids)
             seen = "" if CUT in messages[index] else prompt + answer
-        if found.ends and not check_rendering(conversation, template, list(found.ends), answered=True):
-            found.losses.add(_TOOLS_LEFT_OUT)
+        if found.ends:
+            found.losses |= check_rendering(conversation, template, list(found.ends), answered=True)
         return found
 
     def length_of(self, conversation: Conversation, turn: int) -> int:
@@ -235,22 +234,6 @@ class Chat:
         answer = self.template_of(conversation).answer(conversation.messages[turn], conversation.tools)
         text = self._render_prompt(conversation, turn) + checked_unicode(answer)
         return len(self._encode_start(text, self.context_length))
-
-    def without_answers(
-        self, conversation: Conversation, limit: int
-    ) -> tuple[list[int], str | None, set[str]]:
-        """Return the first prompt, what `next_prompt` needs for any later ones, and what is lost.
-
-        A later turn that cannot be rendered fails now, and not with the model loaded.
-        """
-        turns = conversation.answers
-        ids = self.prompt(conversation, turns[0], limit)
-        shows_tools = check_rendering(
-            with_stand_ins(conversation), self.template_of(conversation), turns, answered=False
-        )
-        stored = {name: value for name, value in vars(conversation).items() if value is not None}
-        later = json.dumps(stored, default=str) if len(turns) > 1 else None
-        return ids, later, set() if shows_tools else {_TOOLS_LEFT_OUT}
 
     def next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
         """Return the next turn's whole prompt, given the target's answers so far. None after the last.
@@ -288,7 +271,7 @@ class Chat:
         return sample.input_ids + tail
 
     def outline(self, sample: Sample, limit: int) -> list[tuple[int, int]]:
-        """For each sequence that a sample will make: its tokens besides the answers, and how many it has.
+        """Return each sequence that a sample will make: its tokens besides the answers, and how many it has.
 
         There is one, or one for each turn if the template rewrites its history, as most do with reasoning.
         """

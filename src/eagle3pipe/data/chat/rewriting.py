@@ -113,8 +113,10 @@ def is_placeholder(message: Message) -> bool:
     return is_answer(message) and not message["content"] and "tool_calls" not in message
 
 
-def check_rendering(conversation: Conversation, template: Template, turns: list[int], answered: bool) -> bool:
-    """Reject the row if the template drops one of its texts. Returns whether it shows the tool definitions.
+def check_rendering(
+    conversation: Conversation, template: Template, turns: list[int], answered: bool
+) -> set[str]:
+    """Reject the row if the template drops one of its texts. Returns the harmless losses.
 
     `turns` are the indexes of answers; unless they are `answered`, only their prompts are rendered.
     Each text must show in the last turn's rendering, or else in the first turn that follows it.
@@ -136,7 +138,7 @@ def check_rendering(conversation: Conversation, template: Template, turns: list[
                 f"the model's chat template leaves out all or some of {missing.what}, "
                 f"{quoted(missing.value)}; rewrite the row so that the template can show it",
             )
-    return not marked.unseen
+    return {"tool definitions, which the chat template does not show"} if marked.unseen else set()
 
 
 class _MarkedText(NamedTuple):

@@ -3,13 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from eagle3pipe.data.rows import BadRow, parse_json, quoted
+from eagle3pipe.data.rows import BadRow, levels_of, parse_json, quoted
 from eagle3pipe.settings.data import RowPart
 from eagle3pipe.system.redaction import printable
 
@@ -150,7 +150,7 @@ class Columns:
 
 def unread_fields(row: dict[str, Any], read: list[object]) -> list[str]:
     """Return the paths of the row's fields whose text is nowhere in what was `read`, whatever the layout."""
-    known = set(_texts(read))
+    known = {item for level in levels_of(read) for item in level if isinstance(item, str)}
     all_text = "\n".join(known)
     found: list[str] = []
 
@@ -183,16 +183,3 @@ def unread_fields(row: dict[str, Any], read: list[object]) -> list[str]:
 @lru_cache(maxsize=1024)
 def _is_bookkeeping(key: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch(plain_name(key)))
-
-
-def _texts(level: list[Any]) -> Iterator[str]:
-    while level:
-        deeper: list[Any] = []
-        for value in level:
-            if isinstance(value, str):
-                yield value
-            elif isinstance(value, dict):
-                deeper += value.values()
-            elif isinstance(value, list):
-                deeper += value
-        level = deeper

@@ -49,7 +49,7 @@ _SWITCHES = {  # of thinking: where each API has it, and the values that turn it
     "thinking_config.thinking_budget": (0,),
 }
 _AMONG_OPTIONS = {"tools", "system_instruction", *(path.partition(".")[0] for path in _SWITCHES)}
-_LISTS_OF_REPLY = ("choices", "prompt_token_ids", "token_ids")
+_LISTS_OF_REPLY = ("choices", "prompt_token_ids", "token_ids")  # which a table holds as JSON text
 # At SGLang's log level 2, this mark stands between the first and the last 1,024 items of a long value.
 _CUT_MARK, _CUT_AT = "...", 1024
 
@@ -71,9 +71,8 @@ class Exchange:
 
 
 def is_cut(fields: Mapping[str, Any]) -> bool:
-    return any(
-        str(fields[key]).lower().rpartition(".")[2] in _UNFINISHED for key in _ENDINGS if key in fields
-    )
+    endings = [str(fields[key]).lower() for key in _ENDINGS if key in fields]
+    return any(ending.rpartition(".")[2] in _UNFINISHED for ending in endings)
 
 
 def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
@@ -83,16 +82,14 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
     """
     top = by_plain_name(row)
     names = {part: plain_name(name) for part, name in named.items()}
-    paths = {
-        part: [top, top[name]] if name in top else values_along(top, name) for part, name in names.items()
-    }
-    given = {names[part]: steps[-1] for part, steps in paths.items() if steps}
-    if steps := paths.get("messages") or paths.get("prompt"):
-        inner = _find_request({"": steps[-1]}) if paths.get("messages") else None
-        holder = steps[-2] if isinstance(steps[-2], dict) and steps[-2] is not top else None
-        request = inner or holder
-        if inner:
-            given[names["messages"]] = first_of(inner, ("messages", "contents", "input"))
+    paths = {part: _path_to(top, name) for part, name in names.items()}
+    given = {names[part]: path[-1] for part, path in paths.items() if path}
+    if path := paths.get("messages") or paths.get("prompt"):
+        request = _find_request({"": path[-1]}) if paths.get("messages") else None
+        if request:  # the name is that of the whole request
+            given[names["messages"]] = first_of(request, ("messages", "contents", "input"))
+        elif isinstance(path[-2], dict) and path[-2] is not top:
+            request = path[-2]
     else:
         request = _unnamed_request(top)
     if "answer" in paths:
@@ -111,6 +108,11 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
     return Exchange(Columns(fields, names), response, cut, logged, failed)
 
 
+def _path_to(row: Fields, name: str) -> list[Any]:
+    """A column's own name may have dots."""
+    return [row, row[name]] if name in row else values_along(row, name)
+
+
 def logged_ids(exchange: Exchange) -> list[ServedAnswer]:
     """Return the row's answers as token ids, if it has them."""
     columns = exchange.columns
@@ -120,49 +122,11 @@ def logged_ids(exchange: Exchange) -> list[ServedAnswer]:
         return []
     else:
         reply = {"text": first_of(columns.fields, USUAL_NAMES["answer"])} | columns.fields
-    in_cells = {
-        name: parse_if_json(reply[name]) for name in _LISTS_OF_REPLY if name in reply
-    }  # as in a table
+    in_cells = {name: parse_if_json(reply[name]) for name in _LISTS_OF_REPLY if name in reply}
     try:
         return served_answers(reply | in_cells)
     except ValueError as error:
         raise BadRow("bad tokens", f"{error}; log whole replies, as `eagle3pipe record` does") from None
-
-
-def sglang_reply(event: Fields) -> Fields | None:
-    """Return an event of SGLang's log as a reply. None if it was aborted, a health check or a warm-up."""
-    request, result = event.get("obj") or {}, event.get("out") or {}
-    facts = result.get("meta_info") or {}
-    reason = (facts.get("finish_reason") or {}).get("type")
-    is_health_check = str(event.get("rid")).startswith("HEALTH_CHECK")
-    if reason == "abort" or is_health_check or facts.get("completion_tokens") == 0:
-        return None
-    if (request.get("sampling_params") or {}).get("max_new_tokens") == 0:
-        return None
-    prompt = request.get("input_ids") or result.get("prompt_token_ids") or request.get("text")
-    answer = result.get("output_ids")
-    if not isinstance(prompt, list | str) or not isinstance(answer, list):
-        raise _cut_by_sglang("lacks the prompt or the answer's token ids")
-    if _is_abridged(prompt) or _is_abridged(answer) or len(answer) < (facts.get("completion_tokens") or 0):
-        raise _cut_by_sglang("has only a part of the prompt or the answer")
-    return {
-        SGLANG_PROMPT if isinstance(prompt, str) else "prompt_token_ids": prompt,
-        "token_ids": answer,
-        "text": result.get("text"),
-        "session_id": request.get("session_id"),
-    }
-
-
-def _is_abridged(value: list[Any] | str) -> bool:
-    return value[_CUT_AT:-_CUT_AT] in (_CUT_MARK, [_CUT_MARK])
-
-
-def _cut_by_sglang(finding: str) -> BadRow:
-    return BadRow(
-        "cut by SGLang",
-        f"SGLang's log {finding}; start SGLang with --log-requests-level 3 and without "
-        "--incremental-streaming-output, or put `eagle3pipe record` in front of it",
-    )
 
 
 def _has_plain_prompt(row: Fields) -> bool:
@@ -202,13 +166,12 @@ def _failed(row: Fields, logged: bool) -> bool:
 def thinking_of(fields: Fields) -> bool | None:
     """Whether the request turns thinking on or off. None leaves it to the model, as an effort does."""
     for path, off in _SWITCHES.items():
-        if path.partition(".")[0] not in fields:
-            continue
-        for switch in values_along(fields, path)[-1:]:
-            if switch in off:
-                return False
-            if switch is True or switch == "enabled":
-                return True
+        values = values_along(fields, path) if path.partition(".")[0] in fields else []
+        switch = values[-1] if values else None
+        if switch in off:
+            return False
+        if switch is True or switch == "enabled":
+            return True
     return None
 
 
@@ -305,3 +268,39 @@ def _response(fields: Fields) -> Response | None:
 def _is_output_item(item: object) -> bool:
     kind = str(item.get("type")) if isinstance(item, dict) else ""
     return kind in ("message", "reasoning") or kind.endswith("_call")
+
+
+def sglang_reply(event: Fields) -> Fields | None:
+    """Return an event of SGLang's log as a reply. None if it was aborted, a health check or a warm-up."""
+    request, result = event.get("obj") or {}, event.get("out") or {}
+    facts = result.get("meta_info") or {}
+    reason = (facts.get("finish_reason") or {}).get("type")
+    is_health_check = str(event.get("rid")).startswith("HEALTH_CHECK")
+    if reason == "abort" or is_health_check or facts.get("completion_tokens") == 0:
+        return None
+    if (request.get("sampling_params") or {}).get("max_new_tokens") == 0:
+        return None
+    prompt = request.get("input_ids") or result.get("prompt_token_ids") or request.get("text")
+    answer = result.get("output_ids")
+    if not isinstance(prompt, list | str) or not isinstance(answer, list):
+        raise _cut_by_sglang("lacks the prompt or the answer's token ids")
+    if _is_abridged(prompt) or _is_abridged(answer) or len(answer) < (facts.get("completion_tokens") or 0):
+        raise _cut_by_sglang("has only a part of the prompt or the answer")
+    return {
+        SGLANG_PROMPT if isinstance(prompt, str) else "prompt_token_ids": prompt,
+        "token_ids": answer,
+        "text": result.get("text"),
+        "session_id": request.get("session_id"),
+    }
+
+
+def _is_abridged(value: list[Any] | str) -> bool:
+    return value[_CUT_AT:-_CUT_AT] in (_CUT_MARK, [_CUT_MARK])
+
+
+def _cut_by_sglang(finding: str) -> BadRow:
+    return BadRow(
+        "cut by SGLang",
+        f"SGLang's log {finding}; start SGLang with --log-requests-level 3 and without "
+        "--incremental-streaming-output, or put `eagle3pipe record` in front of it",
+    )
