@@ -122,7 +122,7 @@ class Converter:
     def _from_text(self, conversation: Conversation, task: Task, answers: int | None) -> Converted:
         turns = conversation.answers[:answers]
         if answers is not None:
-            conversation = replace(conversation, messages=conversation.messages[: turns[-1] + 1])
+            conversation = conversation.with_messages(conversation.messages[: turns[-1] + 1])
         joined = {number: turns[number] for number in task.joined if number < len(turns)}
         if self.options[task.source].answers:
             converted = self._with_answers(conversation, task.supervised, joined)

@@ -100,6 +100,6 @@ def levels_of(value: object) -> Iterator[list[Any]]:
     """Yield the value, then all that it holds, then all that those hold, and so on."""
     level = [value]
     yield level
-    while nested := [item for item in level if isinstance(item, dict | list)]:
+    while nested := [item for item in level if isinstance(item, (dict, list))]:
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
         yield level

@@ -120,10 +120,8 @@ class _Batch:
         """Convert the batch, and start the next."""
         entries = self._run("SELECT number, entry FROM rejected ORDER BY number")
         rejected = ((number, pickle.loads(entry)) for number, entry in entries)
-        for _, result in heapq.merge(
-            self._drain_text(workers), self._drain_ids(), rejected, key=itemgetter(0)
-        ):
-            yield result
+        in_order = heapq.merge(self._drain_text(workers), self._drain_ids(), rejected, key=itemgetter(0))
+        yield from (result for _, result in in_order)
         for table in ("waiting", "joined", "sequences", "requests", "rejected"):
             self._run(f"DELETE FROM {table}")
         self._database.commit()
@@ -158,9 +156,8 @@ class _Batch:
                 continue
             self._run("UPDATE answers SET written = written OR ?, joined = 1 WHERE exact = ?", written, exact)
             if row is not None and not is_last:  # this row goes on from that one
-                self._run(
-                    "INSERT INTO joined SELECT ?, number, place FROM waiting WHERE number = ?", exact, row
-                )
+                query = "INSERT INTO joined SELECT ?, number, place FROM waiting WHERE number = ?"
+                self._run(query, exact, row)
                 self._run("DELETE FROM waiting WHERE number = ?", row)
                 self._run("UPDATE answers SET row = NULL WHERE exact = ?", exact)
                 self.size -= 1
@@ -185,13 +182,11 @@ class _Batch:
         """Return the task with the answers that fall to it, and whether its client altered the history."""
         supervised, joined = [], []
         altered = False
-        elsewhere = (
-            "SELECT 1 FROM written_loosely WHERE loose = ? AND exact != ?"  # an agent may repeat itself
-        )
+        # An agent may repeat itself, so this row's own last answer does not count.
+        elsewhere = "SELECT 1 FROM written_loosely WHERE loose = ? AND exact != ?"
         for number, answer in enumerate(scan.answers):
-            written, is_joined = self._one(
-                "SELECT written, joined FROM answers WHERE exact = ?", answer.exact
-            )
+            query = "SELECT written, joined FROM answers WHERE exact = ?"
+            written, is_joined = self._one(query, answer.exact)
             is_copy = not written and bool(self._one(elsewhere, answer.loose, scan.answers[-1].exact))
             supervised.append(not is_copy and self._claim(answer, written))
             altered = altered or is_copy
@@ -233,7 +228,7 @@ class _Batch:
                 else:
                     yield RowResult(file, line, losses=losses, duplicates=len(samples) or 1)
         if samples:
-            yield self._with_samples(replace(own, altered=altered), converted, scan.session)
+            yield self._with_samples(own, converted, scan.session, altered)
         elif not fault:
             yield replace(own, duplicates=1)
 
@@ -283,10 +278,12 @@ class _Batch:
         for result, request in entries[:-1]:
             yield replace(result, merged=True, saved_tokens=min(request.stop, len(ids)))
         session = [digest for _, request in entries for digest in request.session]
-        yield self._with_samples(entries[-1][0], converted, session)
+        yield self._with_samples(entries[-1][0], converted, session, altered=False)
 
-    def _with_samples(self, result: RowResult, converted: Converted, session: list[int]) -> RowResult:
-        """Return the result with its samples. Their split key is the prompt of the session's first sample.
+    def _with_samples(
+        self, row: RowResult, converted: Converted, session: list[int], altered: bool
+    ) -> RowResult:
+        """Return a row's result with its samples, whose split key is their session's first prompt.
 
         The session's other samples may differ in tools or system text, and must not land on the other side.
         """
@@ -294,10 +291,15 @@ class _Batch:
         (key,) = next(filter(None, known), [converted.samples[0].prompt])
         for digest in session:
             self._run("INSERT OR IGNORE INTO split_keys VALUES (?, ?)", digest, key)
-        losses = sorted({*converted.losses, *result.losses})
-        fitting = converted.fitting_length
-        return replace(
-            result, samples=converted.samples, split_key=key, losses=losses, fitting_length=fitting
+        return RowResult(
+            row.file,
+            row.line,
+            converted.samples,
+            key,
+            rejection=row.rejection,
+            losses=sorted({*converted.losses, *row.losses}),
+            fitting_length=converted.fitting_length,
+            altered=altered,
         )
 
     def _new_number(self) -> int:

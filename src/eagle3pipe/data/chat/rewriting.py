@@ -1,7 +1,6 @@
 """Conversations rewritten for a template: as a client would send them, with placeholders, and with marks."""
 
 import re
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from eagle3pipe.data.chat.template import Template
@@ -24,7 +23,7 @@ def adapt(conversation: Conversation, template: Template) -> Conversation:
                 "the row has tool calls, which this model's chat template would drop; use rows without",
             )
         messages = _with_names_in_ids(messages)
-    return replace(conversation, messages=messages)
+    return conversation.with_messages(messages)
 
 
 def split_reasoning(answer: Message, template: Template, thinks: bool = True) -> Message:
@@ -100,13 +99,13 @@ def with_placeholders(conversation: Conversation) -> Conversation:
             messages.append({key: value for key, value in message.items() if key not in (CUT, CONTEXT)})
         elif not is_answer(messages[-1]):
             messages.append({"role": "assistant", "content": ""})
-    return replace(conversation, messages=messages)
+    return conversation.with_messages(messages)
 
 
 def with_stand_ins(conversation: Conversation) -> Conversation:
     """Return it with a word in each placeholder, because some templates reject an empty answer."""
     filled = [each | {"content": "Yes."} if is_placeholder(each) else each for each in conversation.messages]
-    return replace(conversation, messages=filled)
+    return conversation.with_messages(filled)
 
 
 def is_placeholder(message: Message) -> bool:

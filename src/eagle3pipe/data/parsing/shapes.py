@@ -43,6 +43,9 @@ class Conversation:
         first = [message["role"] for message in self.messages].index("user")
         return [index for index in range(first, len(self.messages)) if is_answer(self.messages[index])]
 
+    def with_messages(self, messages: list[Message]) -> "Conversation":
+        return Conversation(messages, self.tools, self.thinking)
+
 
 @dataclass(frozen=True)
 class ParseOptions:
