@@ -172,7 +172,7 @@ def measure_size(trace: Trace, folder: Path, at_once: bool) -> None:
             time.sleep(0.01)
         writer.submit([row])
     writer.close()
-    stored = (row.content for row in read_source(Source(path=str(folder)), None))
+    stored = (row.content for row in read_source(Source(path=str(folder)), None, "data.path"))
     for expected, found in zip(trace.rows(at_once), stored, strict=True):
         assert all(expected[name] == found[name] for name in ("prompt_token_ids", "token_ids"))
     print(

@@ -31,7 +31,7 @@ class RunningRecorder:
 
 
 def recorded_rows(path: Path) -> list[dict[str, Any]]:
-    return [row.content for row in read_source(Source(path=str(path)), None)]
+    return [row.content for row in read_source(Source(path=str(path)), None, "data.path")]
 
 
 @contextmanager

@@ -166,7 +166,7 @@ def test_tables_do_not_show_the_null_keys_that_they_add(thinker, tmp_path, name,
     rows[1]["messages"][1]["tool_calls"][0]["function"]["arguments"] = {"label": "work"}
     write(pyarrow.Table.from_pylist(rows), tmp_path / name)
     assert tokens(thinker(tmp_path / name)) == tokens(thinker(rows))
-    assert estimate_rows(Source(path=str(tmp_path / name))) == 2
+    assert estimate_rows(Source(path=str(tmp_path / name)), "data.path") == 2
 
 
 def test_folders_and_globs_are_read_in_natural_order(chatml, clean, tmp_path):
@@ -250,7 +250,7 @@ def test_a_dataset_repository_is_streamed_by_configuration_and_split(
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[:1]), folder / "other.parquet")
     assert tokens(chatml(folder, config="quiz")) == clean
     assert tokens(chatml(folder, config="quiz", split="extra")) == clean[:1]
-    assert estimate_rows(Source(path=str(folder), config="quiz")) is None
+    assert estimate_rows(Source(path=str(folder), config="quiz"), "data.path") is None
     with pytest.raises(Refusal, match=r"absent.*data\.config"):
         chatml(folder, config="absent")
 
@@ -276,4 +276,4 @@ def test_a_mix_is_in_proportion_until_a_source_runs_out(chatml):
 
 def test_the_rows_of_a_large_file_are_estimated_from_its_start(tmp_path):
     path = save(tmp_path / "large.jsonl", (json.dumps(turns("Q" * 1000, "A")) + "\n") * 10_000)
-    assert estimate_rows(Source(path=str(path))) == pytest.approx(10_000, rel=0.03)
+    assert estimate_rows(Source(path=str(path)), "data.path") == pytest.approx(10_000, rel=0.03)
