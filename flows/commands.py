@@ -115,8 +115,8 @@ def inspect(options: Namespace) -> int:
         for sample in answered_samples(record):
             print(json.dumps({key: getattr(sample, key) for key in keys}))
         return 0
-    from eagle3pipe.data.inspection import show_samples
-    from eagle3pipe.data.tokenizer import forgo_torch
+    from eagle3pipe.data.chat.encoding import forgo_torch
+    from eagle3pipe.manage.inspect import show_samples
 
     forgo_torch()
     show_samples(answered_samples(record), chat_of(record), console)
@@ -230,7 +230,7 @@ def engine_stop(options: Namespace) -> int:
 
 
 def engine_command(options: Namespace) -> int:
-    from eagle3pipe.engine.backends import replica_command
+    from eagle3pipe.engine.launch import replica_command
     from eagle3pipe.pipeline.named_drafts import with_drafts
     from eagle3pipe.target.resolve import resolve_target
     from flows.config import load_settings
@@ -241,7 +241,7 @@ def engine_command(options: Namespace) -> int:
 
 
 def check_api(options: Namespace) -> int:
-    from eagle3pipe.preflight import api
+    from eagle3pipe.apicheck import mismatches as api
 
     mismatches = api.check_api(options.client, options.library)
     for mismatch in mismatches:

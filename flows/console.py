@@ -17,7 +17,7 @@ from eagle3pipe.system.redaction import hide, printable
 from eagle3pipe.system.units import show_duration
 
 if TYPE_CHECKING:
-    from eagle3pipe.preflight.check import Check
+    from eagle3pipe.preflight.findings import Check
     from eagle3pipe.report.ranking import Ranking
 
 log = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ def logging_to_file(path: Path) -> Iterator[None]:
 
 def show_checks(checks: "list[Check]") -> None:
     """Warnings and the plan in full, and the others by name. The refusal that follows explains a failure."""
-    from eagle3pipe.preflight.check import worth_reading
+    from eagle3pipe.preflight.findings import worth_reading
 
     for check in checks:
         log.debug("preflight: %s: %s. %s %s", check.id, check.status, check.message, check.fix)

@@ -10,22 +10,21 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from eagle3pipe.engine.registry import in_use, list_engines
-from eagle3pipe.pipeline.explaining import explaining
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.report.ranking import Ranking
 from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.record import RunRecord, hold
-from eagle3pipe.system.children import Child, Mark
-from eagle3pipe.system.errors import GpusTaken, Refusal, StageFailure
+from eagle3pipe.system.errors import GpusTaken, Refusal, StageFailure, explaining
+from eagle3pipe.system.interrupts import Stopped, stop_on_signals
+from eagle3pipe.system.processes import Child, Mark
 from eagle3pipe.system.redaction import HIDDEN, hide
 from eagle3pipe.system.units import show_duration
 from flows.console import errors, logging_to_file, say, show_checks, show_drafts, showing
 from flows.defaults import keep_defaults
 from flows.notify import Notifier, notifying
 from flows.server import Server, find_or_start
-from flows.stopping import Stopped, stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -39,23 +38,23 @@ def log_path(settings: Settings) -> Path:
 @contextmanager
 def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Run, Notifier]]:
     with (
-        explaining(settings),
+        explaining(settings.run_dir),
         hold(settings.run_dir) as record,
         logging_to_file(log_path(settings)),
         showing(),
         notifying(settings) as notifier,
-        explaining(settings),  # again, while the log can take a traceback
+        explaining(settings.run_dir),  # again, while the log can take a traceback
     ):
         log.info("Run folder: %s", settings.run_dir)
         keep_defaults(settings.run_dir)
         run = Run(settings, record, named)
         run.on_stall = notifier.stalled
-        for slip in run.slips:
-            log.warning("%s", slip)
+        for warning in run.abandoned_work:
+            log.warning("%s", warning)
         try:
             yield run, notifier
         except Refusal as refusal:  # such as for a disk that the work left behind fills
-            refusal.fix = "\n".join([refusal.fix, *run.slips])
+            refusal.fix = "\n".join([refusal.fix, *run.abandoned_work])
             raise
 
 
@@ -175,7 +174,7 @@ def _say_what_is_running(settings: Settings) -> None:
 def detach(settings: Settings, arguments: list[str]) -> int:
     """Start the same command in a session of its own, which a dropped connection does not reach."""
     output = settings.run_dir / "logs" / "console.log"
-    with explaining(settings), hold(settings.run_dir):
+    with explaining(settings.run_dir), hold(settings.run_dir):
         output.parent.mkdir(exist_ok=True)
     with output.open("ab") as file:
         command = [sys.executable, "-m", "flows.cli", *arguments]

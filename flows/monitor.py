@@ -20,7 +20,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import task_run
 from prefect.states import Crashed, State
 
-from eagle3pipe.preflight.check import Check, by_importance
+from eagle3pipe.preflight.findings import Check, by_importance
 from eagle3pipe.system.progress import Progress, on_progress
 from flows.console import describe, logging_to, plain
 

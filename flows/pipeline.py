@@ -12,20 +12,18 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
-from eagle3pipe.pipeline.explaining import explained
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.report.page import write_report
 from eagle3pipe.report.summary import Findings, summary_lines
 from eagle3pipe.stage_names import StageName
-from eagle3pipe.system.errors import Explained, GpusTaken, StageFailure
-from eagle3pipe.system.interrupts import left_when
+from eagle3pipe.system.errors import Explained, GpusTaken, StageFailure, explained
+from eagle3pipe.system.interrupts import left_when, stop_on_signals
 from eagle3pipe.system.redaction import hide
+from eagle3pipe.system.retry import Retries
 from eagle3pipe.system.units import show_duration
 from flows.console import plain
 from flows.monitor import Monitor
-from flows.retries import Retries
 from flows.server import Server
-from flows.stopping import stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +99,8 @@ def run_stages(run: Run, outcome: Outcome, varied: str = "") -> State:
     run.record.flow_run = str(flow_run.id)
     with monitor.running():
         try:
-            for slip in run.slips:  # the terminal has had them
-                get_run_logger().warning("%s", plain(slip))
+            for warning in run.abandoned_work:  # the terminal has had them
+                get_run_logger().warning("%s", plain(warning))
             previous: list[Any] = []
             for name in run.stage_names:
                 outcome.stage = name
@@ -122,7 +120,7 @@ def run_stages(run: Run, outcome: Outcome, varied: str = "") -> State:
             outcome.error = stopped
             return Cancelled(message="Stopped. Repeating the command resumes it.")
         except Exception as error:
-            outcome.error = explained(error, run.settings)
+            outcome.error = explained(error, run.settings.run_dir)
             return Failed(message=plain(str(outcome.error)))
         finally:
             outcome.ended = time.monotonic()
@@ -167,7 +165,7 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
                 outcome.error = taken
                 return _needs_gpus(taken)
             except Exception as error:
-                failed(explained(error, settings))
+                failed(explained(error, settings.run_dir))
                 raise StageFailure(plain(str(outcome.error))) from None
             except asyncio.CancelledError:  # how Prefect's timeout unwinds a task
                 failed(StageFailure(f"It took longer than timeouts.{name} ({show_duration(timeout or 0)})."))

@@ -12,10 +12,9 @@ from pathlib import Path
 
 import httpx
 
-from eagle3pipe.system.children import Child, Mark
 from eagle3pipe.system.errors import StageFailure
 from eagle3pipe.system.files import locked, read_if_whole, write_json
-from eagle3pipe.system.processes import Process, claimed_port, end, home
+from eagle3pipe.system.processes import Child, Mark, Process, claimed_port, end, home
 
 log = logging.getLogger(__name__)
 

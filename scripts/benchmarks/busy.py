@@ -17,7 +17,7 @@ from timeit import timeit
 
 import psutil
 
-from eagle3pipe.system.children import Child, Mark
+from eagle3pipe.system.processes import Child, Mark
 
 CORES = len(os.sched_getaffinity(0))
 THREADS = min(psutil.cpu_count(logical=False) or CORES, CORES)  # as torch chooses

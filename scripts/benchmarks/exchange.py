@@ -24,8 +24,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from eagle3pipe.settings.step import StepSettings
-from eagle3pipe.system.children import LOOPBACK
+from eagle3pipe.settings.train import StepSettings
+from eagle3pipe.system.processes import LOOPBACK
 from eagle3pipe.training.optimizer import RankExchange, assign_owners
 from eagle3pipe.training.step import TrainStep
 from scripts.benchmarks import mla_step as benchmark_mla_step

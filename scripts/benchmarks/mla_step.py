@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask, create_mask, fl
 from eagle3pipe.drafts.eagle3.batch import find_rows
 from eagle3pipe.drafts.eagle3.draft import assemble
 from eagle3pipe.drafts.eagle3.mla import MlaShape
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.training.step import TrainStep
 from scripts.benchmarks.step import (
     DEVICE,

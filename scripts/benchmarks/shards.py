@@ -30,10 +30,10 @@ import numpy as np
 
 from eagle3pipe.engine.canary import Canary
 from eagle3pipe.engine.client import Client
-from eagle3pipe.engine.likeness import StateTolerance
 from eagle3pipe.engine.pool import Pool
+from eagle3pipe.engine.tolerance import StateTolerance
 from eagle3pipe.extraction.extractor import Extractor
-from eagle3pipe.extraction.work import Work
+from eagle3pipe.extraction.packer import Work
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.states import Dtype, Layout
 from eagle3pipe.store.answers import Answers

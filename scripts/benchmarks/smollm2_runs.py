@@ -121,7 +121,7 @@ def measure(folder: Path, work: Path, sets: Sequence[str]) -> dict[str, float]:
     """In a worker: the evaluate stage's replay, without a new process for each set of prompts."""
     import torch
 
-    from eagle3pipe.drafts.stored import Draft
+    from eagle3pipe.drafts.eagle3.draft import Draft
     from eagle3pipe.evaluation.figures import summarise
     from eagle3pipe.evaluation.replay import replay_sequence
 

@@ -22,7 +22,7 @@ from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import LlamaConfig
 
 from eagle3pipe.drafts.eagle3.batch import Batch, find_rows
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.training.step import TrainStep
 from tests.drafts.models import from_speculators
 

@@ -28,10 +28,9 @@ from eagle3pipe.engine.registry import list_engines, registered
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.store.answers import Answers
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.system.children import Mark
 from eagle3pipe.system.errors import Damaged
 from eagle3pipe.system.files import read_if_whole
-from eagle3pipe.system.processes import Process
+from eagle3pipe.system.processes import Mark, Process
 from flows.server import find_or_start, stop_local
 from tests import tiny
 from tests.flows.commands import Command

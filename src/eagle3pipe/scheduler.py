@@ -2,7 +2,7 @@
 
 One rule serves all cases. Without a disk budget a round holds everything. Taking turns with the trainer, a
 round fills the budget. Beside the trainer it fills half, so that the next is extracted while this one is
-trained on. `rounds.py` carries the decisions out, and `forecast.py` plays them through for the plan.
+trained on. `pipeline/rounds.py` carries the decisions out, and `plan/estimate.py` plays them through.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from eagle3pipe.store.checkpoints import Position
+from eagle3pipe.store.checkpoints import Cursor
 from eagle3pipe.store.ids import Mask, Places
 from eagle3pipe.store.ledger import PENDING, READY, Ledger
 from eagle3pipe.store.rounds import Round
@@ -59,7 +59,7 @@ class State:
     rules: Rules
     training: Stock
     evaluation: Stock
-    position: Position
+    position: Cursor
     rounds: list[Round[Places]]  # the latest: all of the newest epoch, and all that the trainer has before it
     used: int  # under a budget, the bytes that count towards it
     warm: bool  # under a budget, whether the engine can work without a model load

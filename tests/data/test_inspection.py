@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from eagle3pipe.data.inspection import show_samples
+from eagle3pipe.manage.inspect import show_samples
 from tests.data.examples import turns
 
 

@@ -13,7 +13,7 @@ from eagle3pipe.drafts.eagle3.batch import find_rows
 from eagle3pipe.drafts.ops import kernels, plain
 from eagle3pipe.drafts.ops.kernels import attention, fp8, loss
 from eagle3pipe.drafts.ops.plain import Rows
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.training import optimizer
 from eagle3pipe.training.step import TrainStep
 from tests.drafts.models import conversations, distance, make_batch, make_llama, make_mla, sliding

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from eagle3pipe.drafts.eagle3.batch import find_rows
 from eagle3pipe.drafts.ops import plain
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.training.step import TrainStep
 from tests.drafts.models import (

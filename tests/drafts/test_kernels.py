@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from eagle3pipe.drafts.eagle3.batch import find_rows  # noqa: E402
 from eagle3pipe.drafts.ops import kernels  # noqa: E402
 from eagle3pipe.drafts.ops.kernels import attention, fp8  # noqa: E402
-from eagle3pipe.settings.step import StepSettings  # noqa: E402
+from eagle3pipe.settings.train import StepSettings  # noqa: E402
 from eagle3pipe.training.step import TrainStep  # noqa: E402
 from tests.drafts.models import conversations, make_batch, make_llama, make_mla  # noqa: E402
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from eagle3pipe.drafts.eagle3.draft import Draft, DraftSpec
 from eagle3pipe.drafts.eagle3.kinds import shape_of
-from eagle3pipe.drafts.given import find_draft
 from eagle3pipe.drafts.io.copies import for_vllm
 from eagle3pipe.drafts.io.export import check_export
+from eagle3pipe.drafts.io.given import find_draft
 from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.store.checkpoints import newest_checkpoint

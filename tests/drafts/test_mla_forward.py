@@ -17,7 +17,7 @@ from eagle3pipe.drafts.eagle3.batch import find_rows
 from eagle3pipe.drafts.eagle3.mla import MlaShape
 from eagle3pipe.drafts.eagle3.mla_attention import softmax_scale
 from eagle3pipe.drafts.ops import plain
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.training.step import COUNT_EPS, TrainStep
 from tests.drafts.models import MLA_CONFIG, VOCABULARY, WIDTH, YARN, distance, make_batch, make_mla
 from tests.drafts.test_forward import documents

@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from eagle3pipe.drafts.eagle3.draft import Draft
 from eagle3pipe.drafts.eagle3.shape import EMBEDDING
-from eagle3pipe.drafts.given import find_draft, find_warm_start, planned_shape
+from eagle3pipe.drafts.io.given import find_draft, find_warm_start, planned_shape
 from eagle3pipe.drafts.io.sglang import for_sglang
 from eagle3pipe.evaluation.replay import replay_sequence
 from eagle3pipe.pipeline.artifacts import training_inputs
-from eagle3pipe.pipeline.naming import with_drafts
+from eagle3pipe.pipeline.named_drafts import with_drafts
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.system.errors import Refusal

@@ -9,15 +9,15 @@ import torch
 from eagle3pipe.drafts.eagle3.batch import find_rows
 from eagle3pipe.drafts.eagle3.kinds import shape_of
 from eagle3pipe.drafts.eagle3.window import length_warning, window_for
-from eagle3pipe.drafts.given import find_draft, planned_shape
-from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.drafts.io.given import find_draft, planned_shape
+from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.pipeline.artifacts import Artifacts, training_inputs
-from eagle3pipe.preflight.window import check_window
+from eagle3pipe.pipeline.preflight import context_of
+from eagle3pipe.preflight.checks.drafts import check_window
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.system.errors import Refusal
 from tests.drafts.models import WIDTH, make_batch, make_llama, sliding
-from tests.preflight.bench import case_of
 from tests.sglang.stored import as_published, save_draft
 from tests.training.runs import Run, edit_json
 
@@ -160,5 +160,5 @@ def test_only_attending_far_beyond_the_samples_is_warned_of(target, window, trai
 def test_preflight_warns_with_the_fix_that_suits_the_draft(llama, tmp_path, draft, flags, fix):
     places = {"model": {"path": str(llama)}, "run": {"dir": str(tmp_path)}}
     settings = Settings(**places, draft=draft, engine={"flags": flags}, data={"max_length": 32})
-    check = check_window(case_of(Artifacts(settings), ["train"]))
+    check = check_window(context_of(Artifacts(settings), ["train"]))
     assert (check.status, (fix or "") in check.fix) == ("warn" if fix else "pass", True)

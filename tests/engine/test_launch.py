@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from eagle3pipe.drafts.llama.kind import LLAMA
+from eagle3pipe.drafts.eagle3.kinds import shape_of
 from eagle3pipe.engine.launch import answering_launch, extraction_launch, serving_launch
 from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.system.errors import Refusal
@@ -166,7 +166,7 @@ def test_samples_may_fill_the_models_whole_context(kimi):
 def test_the_serve_command_survives_a_shell_and_holds_no_secret(kimi):
     draft = Path("/my runs/it's a draft")
     settings = settings_with("engine.args=[--hf-token,hunter2]", "engine.env.HF_TOKEN=hunter2")
-    command = serve_command(settings, kimi, LLAMA.speculation(LLAMA.shape(settings.draft, kimi), draft, kimi))
+    command = serve_command(settings, kimi, shape_of(settings.draft, kimi).speculation(draft, kimi))
     script = 'vllm() { printf "%s\\n" "$NCCL_P2P_DISABLE" "$@"; }\n' + command
     words = subprocess.run(
         ["bash", "-c", script], capture_output=True, text=True, check=True

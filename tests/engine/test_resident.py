@@ -17,8 +17,8 @@ from eagle3pipe.engine.stalls import give_up, why_it_was_lost
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.system import progress
-from eagle3pipe.system.children import Mark
 from eagle3pipe.system.errors import Refusal, Stalled
+from eagle3pipe.system.processes import Mark
 from eagle3pipe.system.watchdog import watching_stage
 from tests.pipeline.runs import wait_for
 

@@ -13,7 +13,7 @@ from eagle3pipe.evaluation.figures import (
     save_replayed,
     summarise,
 )
-from eagle3pipe.evaluation.speed import may_pay, speed_of, step_cost
+from eagle3pipe.evaluation.speed import can_speed_up, speed_of, step_cost
 from eagle3pipe.system.errors import Refusal
 from flows.config import load_settings
 
@@ -146,8 +146,8 @@ def test_on_the_presets_cards_a_weak_draft_slows_batches_and_a_good_one_does_not
 
 def test_a_draft_must_pay_for_its_own_step_also_where_the_costs_are_unknown():
     weak, fair = with_lengths(1.06, 1.07, 1.07), with_lengths(1.33, 1.43, 1.46)
-    assert not may_pay(weak, None) and may_pay(fair, None)
-    assert may_pay(weak, {1: {3: 1.0}}) and not may_pay(fair, {1: {1: 1.5}})
+    assert not can_speed_up(weak, None) and can_speed_up(fair, None)
+    assert can_speed_up(weak, {1: {3: 1.0}}) and not can_speed_up(fair, {1: {1: 1.5}})
 
 
 def test_measured_rates_replace_the_estimate():

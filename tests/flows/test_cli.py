@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from eagle3pipe.preflight.check import Check
+from eagle3pipe.preflight.findings import Check
 from flows import usage
 from flows.cli import main
 from flows.config import load_settings

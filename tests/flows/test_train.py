@@ -18,7 +18,7 @@ from eagle3pipe.stage_names import STAGES
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.record import is_held
-from eagle3pipe.system.children import Mark
+from eagle3pipe.system.processes import Mark
 from flows.server import stop_local
 from tests import tiny
 from tests.flows.commands import Command, ask, cable_to, cancel, flow_run_of, hold_extraction, seen

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.processes import Mark, Process

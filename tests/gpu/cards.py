@@ -6,10 +6,10 @@ import httpx
 import pytest
 
 from eagle3pipe.engine.installed import find_vllm
-from eagle3pipe.preflight.cards import read_machine
+from eagle3pipe.preflight.hardware import read_machine
 from eagle3pipe.settings.engine import EngineSettings
 
-_HAS_GPU = bool(read_machine().cards)
+_HAS_GPU = bool(read_machine().gpus)
 needs_gpu = [
     pytest.mark.gpu,
     pytest.mark.timeout(3600),

@@ -3,8 +3,8 @@
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.pipeline.run import Run
-from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.store.record import hold
 from flows.config import load_settings
 from tests.gpu.cards import counted, needs_gpu_and_vllm

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.system.files import read_json
 from flows.config import load_settings
 from tests.conftest import at_home

@@ -10,10 +10,10 @@ import pytest
 from eagle3pipe.drafts.eagle3.draft import speculation_of
 from eagle3pipe.evaluation.figures import load_replayed
 from eagle3pipe.evaluation.served import measure_served
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.evaluating import measurements
-from eagle3pipe.pipeline.naming import with_drafts
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.pipeline.named_drafts import with_drafts
 from eagle3pipe.system.files import read_json
 from flows.config import load_settings
 from tests.conftest import at_home

@@ -10,11 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from eagle3pipe.preflight.children import PROBES, Reply
+from eagle3pipe.preflight.probing import PROBES, Reply
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.system.children import LOOPBACK
 from eagle3pipe.system.errors import Stalled
+from eagle3pipe.system.processes import LOOPBACK
 from eagle3pipe.system.watchdog import watching_stage
 from eagle3pipe.training.launch import running_trainer, training_mark
 from eagle3pipe.training.rehearsal import rehearse

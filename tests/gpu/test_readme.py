@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.system.files import read_json
 from tests.drafts.public import PLAIN, publish_mla
 from tests.gpu.cards import needs_gpu_and_vllm

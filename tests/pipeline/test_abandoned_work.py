@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from eagle3pipe.manage.status import run_status
-from eagle3pipe.pipeline.stages import Train
+from eagle3pipe.pipeline.training import Train
 from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import size_of
@@ -23,13 +23,13 @@ def artifacts(job):
 
 def warnings_of(job, *overrides):
     with job.but(*overrides).opened() as run:
-        return run.slips
+        return run.abandoned_work
 
 
 def preflight(job, *overrides):
     """Its bookkeeping, without the checks' minutes."""
     with pytest.MonkeyPatch.context() as patch, job.but(*overrides, "until=preflight").opened() as run:
-        patch.setattr("eagle3pipe.pipeline.checking.run_preflight", lambda *_: [])
+        patch.setattr("eagle3pipe.pipeline.preflight.run_preflight", lambda *_: [])
         run.run_stage("preflight")
 
 

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
-from eagle3pipe.pipeline.preflight_context import context_of
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
+from eagle3pipe.pipeline.preflight import context_of
 from eagle3pipe.preflight.checks.gpus import _conflicts
 from eagle3pipe.preflight.checks.plan import answers_first
-from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.store.split import lack_answers
 from eagle3pipe.system import progress
 from tests.conftest import at_home
 from tests.pipeline.test_extraction import assert_states_are_transformers

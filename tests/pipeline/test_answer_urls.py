@@ -2,14 +2,14 @@
 
 import pytest
 
-from eagle3pipe.pipeline.preflighting import case_of
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
+from eagle3pipe.pipeline.preflight import context_of
 from eagle3pipe.preflight import runner
 from eagle3pipe.preflight.catalogue import CATALOGUE
-from eagle3pipe.preflight.taken_cards import PUT_OFF
+from eagle3pipe.preflight.checks.gpus import PUT_OFF
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.answers import Answer, CutOff
-from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.store.split import lack_answers
 from eagle3pipe.system.errors import GpusTaken, Refusal, Stalled
 from eagle3pipe.system.processes import free_port
 from tests import tiny
@@ -47,7 +47,7 @@ def another_model(_request, reply):
 def checks_of(job, *ids):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "CATALOGUE", [each for each in CATALOGUE if each.id in ("model", *ids)])
-        return {each.id: each for each in runner.run_preflight(case_of(job.artifacts(), ["extract"]))}
+        return {each.id: each for each in runner.run_preflight(context_of(job.artifacts(), ["extract"]))}
 
 
 def test_all_rounds_are_answered_before_the_first_and_the_setting_changes_no_id(job, caplog):
@@ -73,7 +73,7 @@ def test_a_finished_trainings_leftover_samples_are_not_answered(job, tmp_path):
     job = job.but("shards.disk_budget=300KB", "evaluate.max_samples=2", "train.max_steps=1", "until=train")
     job.run()
     assert None in answers_of(job).values()
-    assert not case_of(job.but(GONE).artifacts(), ["extract"]).answers_due
+    assert not context_of(job.but(GONE).artifacts(), ["extract"]).answers_due
     prompts = tiny.save_conversations(tmp_path / "prompts.jsonl", 2, seed=5)
     assert len(written_by_a_server(job, f"evaluate.path={prompts}")[1]) == 2
 
@@ -128,7 +128,7 @@ def test_checks_on_taken_cards_wait_for_the_answers(job, tmp_path, freed, monkey
     job = job.but("engine.answer_concurrency=1")
     fault = "it is wrong" if "fails" in freed else None
     monkeypatch.setattr("eagle3pipe.engine.embedded.trial.find_fault", lambda *_: fault)
-    monkeypatch.setattr("eagle3pipe.preflight.trials.remembered", lambda _, __, probe, slow: probe())
+    monkeypatch.setattr("eagle3pipe.preflight.checks.model.remembered", lambda _, __, probe, slow: probe())
 
     def answering(request, _reply):
         if freed != "never" and request.get("max_tokens", 0) > 2:

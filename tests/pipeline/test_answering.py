@@ -10,8 +10,8 @@ from eagle3pipe.engine.client import Client
 from eagle3pipe.engine.pool import EngineStuck, Pool
 from eagle3pipe.extraction.answering import Answerer
 from eagle3pipe.settings.engine import EngineSettings
-from eagle3pipe.store.turns import TurnJournal, WrittenTurn
-from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.store.answers import TurnJournal, WrittenTurn
+from eagle3pipe.store.split import lack_answers
 from eagle3pipe.system import progress
 from eagle3pipe.system.errors import StageFailure
 from tests.pipeline.proxy import proxied

@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from eagle3pipe.data.chat import load_chat
+from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.engine.client import Completion
-from eagle3pipe.extraction.capture import generate
-from eagle3pipe.extraction.work import disk_bytes, room_for
-from eagle3pipe.pipeline.preflighting import case_of
-from eagle3pipe.pipeline.report.summary import describe_extraction
-from eagle3pipe.preflight.plan import check_plan
+from eagle3pipe.extraction.extractor import generate
+from eagle3pipe.extraction.packer import disk_bytes, room_for
+from eagle3pipe.pipeline.preflight import context_of
+from eagle3pipe.preflight.checks.plan import check_plan
+from eagle3pipe.report.summary import describe_extraction
 from eagle3pipe.samples import CannotGoOn
 from eagle3pipe.store.answers import CutOff
 from eagle3pipe.store.lost_answers import loss_mark
@@ -44,7 +44,7 @@ def answers_of(job):
 
 
 def plan_of(job):
-    return check_plan(case_of(job.artifacts(), ["prepare", "extract"])).message
+    return check_plan(context_of(job.artifacts(), ["prepare", "extract"])).message
 
 
 def test_a_higher_limit_generates_only_what_the_old_one_cut_and_a_lower_one_what_does_not_fit(job, tmp_path):
@@ -65,7 +65,7 @@ def test_a_higher_limit_generates_only_what_the_old_one_cut_and_a_lower_one_what
 
     high = job.but("data.max_length=100")
     with high.opened() as run:
-        assert "the answers that neither limit cuts need only a prefill" in run.slips[0]
+        assert "the answers that neither limit cuts need only a prefill" in run.abandoned_work[0]
     shutil.rmtree(job.folder / "shards")
     for slack in (1, 0):  # until the samples are prepared, the size of each split is a guess
         stored = sum(map(int, re.findall(r"answers of (\d+) are stored", plan_of(high))))
@@ -90,7 +90,7 @@ def test_the_plan_for_more_data_goes_by_what_the_run_has_measured(copy):
     assert timing.read + timing.written == sum(len(each.input_ids) for each in sequences)
     more = copy.but("data.max_samples=80")
     plan, other = (
-        check_plan(case_of(job.artifacts(), ["prepare", "extract", "train"])).message
+        check_plan(context_of(job.artifacts(), ["prepare", "extract", "train"])).message
         for job in (more, more.but("draft.mlp_size=32"))
     )
     assert re.search(
@@ -166,7 +166,7 @@ def test_kept_and_generated_samples_share_a_split_through_a_resume_and_a_loss_of
     with once_extracted(25, lambda: 1 / 0), pytest.raises(Exception, match="division by zero"):
         job.run()
     with job.but("data.general_share=0").opened() as run:
-        assert "repeat the command with data.general_share=0.3." in run.slips[0]
+        assert "repeat the command with data.general_share=0.3." in run.abandoned_work[0]
     assert job.run() == ["extract", "train", "export"]
     split = job.artifacts().training
     general = {each for each in split.ids if split.samples.get(each).generate}

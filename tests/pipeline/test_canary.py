@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from eagle3pipe.pipeline.upkeep import verify_shards
+from eagle3pipe.manage.verify import verify_shards
 from eagle3pipe.system.errors import Refusal
 from tests import tiny
 from tests.pipeline.proxy import change_states, proxied

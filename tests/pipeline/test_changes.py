@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from eagle3pipe.pipeline.stages import STAGE_TYPES
+from eagle3pipe.pipeline.run import STAGE_TYPES
 from tests import tiny
 from tests.training.runs import edit_json
 

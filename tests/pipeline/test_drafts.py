@@ -8,18 +8,18 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from eagle3pipe.drafts.given import find_draft, find_warm_start
-from eagle3pipe.drafts.layer_ids import KEY
-from eagle3pipe.drafts.stored import Draft
+from eagle3pipe.drafts.eagle3.draft import Draft
+from eagle3pipe.drafts.eagle3.layer_ids import KEY
+from eagle3pipe.drafts.io.given import find_draft, find_warm_start
 from eagle3pipe.pipeline import evaluating
-from eagle3pipe.preflight.window import check_window
+from eagle3pipe.pipeline.preflight import context_of
+from eagle3pipe.preflight.checks.drafts import check_window
 from eagle3pipe.report.summary import summary_lines
 from eagle3pipe.store.peer_to_peer import DISABLE, ON, PeerChoice
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_json, write_json
 from tests import tiny
 from tests.pipeline.runs import Job
-from tests.preflight.bench import case_of
 from tests.sglang.stored import as_published
 from tests.training.runs import assert_same, edit_json, flip_bit
 
@@ -320,4 +320,4 @@ def test_a_draft_without_a_window_is_handed_on_with_the_length_that_it_was_reall
     with job.but("evaluate.max_samples=3").opened() as run:
         (label, warning), _ = summary_lines(run)[-2:]
         assert label == "WARNING" and words in warning
-        assert words in check_window(case_of(run.artifacts, ["train"])).message
+        assert words in check_window(context_of(run.artifacts, ["train"])).message

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle3pipe.engine.client import Client, Request
-from eagle3pipe.evaluation.timing import Trial, run_trial
+from eagle3pipe.evaluation.served import Trial, run_trial
 from eagle3pipe.manage.status import run_status
 from eagle3pipe.pipeline.evaluating import sources_of
 from eagle3pipe.store.record import loads_of

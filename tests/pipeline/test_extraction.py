@@ -17,10 +17,11 @@ from eagle3pipe.engine.client import Client, healthy
 from eagle3pipe.engine.launch import launch_for, replica_command
 from eagle3pipe.engine.resident import find_engine, use_engine
 from eagle3pipe.extraction.extractor import Extractor
-from eagle3pipe.pipeline.cleaning import superseded
-from eagle3pipe.pipeline.importing import import_hidden_states
-from eagle3pipe.pipeline.report.summary import describe_extraction
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.import_states import import_hidden_states
+from eagle3pipe.manage.status import run_status
+from eagle3pipe.pipeline.retention import superseded
+from eagle3pipe.pipeline.run_folder import RunFolder
+from eagle3pipe.report.summary import describe_extraction
 from eagle3pipe.system import progress
 from eagle3pipe.system.errors import StageFailure
 from eagle3pipe.system.processes import free_port
@@ -272,7 +273,7 @@ def test_states_that_speculators_extracted_are_not_extracted_again(job, llama, t
     os.truncate(broken, 500)
     with job.opened() as run:
         assert import_hidden_states(run, tmp_path / "states") == (len(split.ids) - 2, 2)
-        assert not superseded(run.record)
+        assert not superseded(RunFolder(run.record))
     assert f"Left out {broken}" in caplog.text
     imported = job.shard_files()
     job.run("until=extract" if dtype == "fp8" else "until=evaluate")  # the canary reads the imported states
@@ -298,7 +299,7 @@ def test_prefills_are_sent_though_the_server_shows_none_running(job, monkeypatch
     in_flight, capture = [], Extractor._capture
 
     def counting(extractor, *arguments):
-        in_flight.append(sum(not task.done() for task in extractor._flying) + 1)
+        in_flight.append(sum(not task.done() for task in extractor._in_flight) + 1)
         return capture(extractor, *arguments)
 
     monkeypatch.setattr(Client, "metrics", lambda _: asyncio.sleep(0, idle))

@@ -7,7 +7,7 @@ import threading
 import pytest
 from safetensors.torch import load_file, save_file
 
-from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.engine.launch import launch_for
 from eagle3pipe.report.page import write_report
 from eagle3pipe.report.ranking import Ranking
 from eagle3pipe.report.verdict import verdict

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from eagle3pipe.drafts.step.batch import Upload
-from eagle3pipe.extraction.packer import Packer
-from eagle3pipe.extraction.work import Work
+from eagle3pipe.drafts.eagle3.batch import Upload
+from eagle3pipe.extraction.packer import Packer, Work
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.system.files import size_of
 from eagle3pipe.training.loader import Loader

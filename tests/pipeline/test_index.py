@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.store.ledger import PENDING, READY, RETIRED
 from eagle3pipe.store.shards import ShardStore
 

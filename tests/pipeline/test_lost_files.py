@@ -8,9 +8,9 @@ import threading
 import pytest
 import torch
 
-from eagle3pipe.pipeline.report.page import write_report
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.pipeline.training import job_of
+from eagle3pipe.report.page import write_report
 from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
 from eagle3pipe.store.rounds import read_round, round_path
 from eagle3pipe.store.samples import SampleSet
@@ -50,7 +50,7 @@ def test_they_are_recovered_from_the_shards_of_other_layers_too(copy):
     before = answers_of(copy)
     empty(copy.artifacts().training.answers.path)
     other = copy.but("model.layer_ids=[1,4,5]")
-    other.artifacts().mend()
+    other.artifacts().repair()
     assert answers_of(other) == before
 
 
@@ -77,9 +77,9 @@ def test_restoring_the_file_ends_the_refusal_and_a_finished_run_does_without(cop
     empty(split.answers.path)
     assert copy.run() == [] and "This run does not need them" in caplog.text
     with pytest.raises(Refusal, match="has lost its answers"):
-        copy.but("train.epochs=3").artifacts().mend()
+        copy.but("train.epochs=3").artifacts().repair()
     split.answers.path.write_bytes(saved)
-    copy.but("train.epochs=3").artifacts().mend()
+    copy.but("train.epochs=3").artifacts().repair()
     assert not list(copy.folder.glob("answers/*.damaged"))
 
 

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from eagle3pipe.evaluation.examples import readable_example
+from eagle3pipe.evaluation.figures import readable_example
 from eagle3pipe.report.charts import line_chart
 from eagle3pipe.report.page import write_report
 

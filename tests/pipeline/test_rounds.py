@@ -11,9 +11,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from eagle3pipe.extraction.feed import Feed
-from eagle3pipe.pipeline.preflighting import case_of
-from eagle3pipe.preflight.volume import foresee_rounds, measure_volume
+from eagle3pipe.extraction.extractor import Extractor
+from eagle3pipe.pipeline.preflight import context_of
+from eagle3pipe.plan.estimate import forecast_rounds
+from eagle3pipe.preflight.checks.plan import workload_of
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.rounds import count_published
@@ -76,8 +77,8 @@ def test_each_sample_is_trained_on_once_within_the_budget_also_when_killed(unbou
     job, rng = bounded(unbounded, tmp_path, f"shards.placement={placement}"), random.Random(placement)
     with never_over_budget(job):
         job.run("until=extract")
-        case = case_of(job.artifacts(), ["extract", "train"])
-        planned = foresee_rounds(case, measure_volume(case), job.settings().shards.disk_budget).rounds
+        case = context_of(job.artifacts(), ["extract", "train"])
+        planned = forecast_rounds(workload_of(case), job.settings()).rounds
         with Command(job) as command:
             rounds, folder = rng.randint(1, 3), job.artifacts().training_folder
             command.until(lambda: read_position(folder).round >= rounds)
@@ -137,13 +138,13 @@ def test_the_engine_stays_busy_to_the_end_of_a_round(job, llama, tmp_path, monke
     (tmp_path / "short.jsonl").write_text("\n".join(json.dumps({"prompt": str(n)}) for n in range(200)))
     job = job.but(f"model.path={model}", f"data.path={tmp_path / 'short.jsonl'}", "data.max_samples=200")
     job = job.but("data.max_new_tokens=100", "data.temperature=1", "data.max_held_out=1", "engine.keep=false")
-    in_flight, capture = [], Feed._capture
+    in_flight, capture = [], Extractor._capture
 
     def counting(feed, *arguments):
-        in_flight.append(len(feed._flying) + 1)
+        in_flight.append(len(feed._in_flight) + 1)
         return capture(feed, *arguments)
 
-    monkeypatch.setattr(Feed, "_capture", counting)
+    monkeypatch.setattr(Extractor, "_capture", counting)
     job.run("until=extract", "engine.concurrency=8", "shards.disk_budget=1500kB")
     assert size_of(job.folder / "shards") <= 1_500_000 and 60 < len(in_flight) < 199
     assert sum(count < 8 for count in in_flight[8:]) < 14  # over 30 with room for the longest

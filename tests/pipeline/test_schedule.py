@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3pipe.scheduler import Retire, Rules, Schedule, State, Stock, Visit
-from eagle3pipe.store.checkpoints import Position
+from eagle3pipe.store.checkpoints import Cursor
 from eagle3pipe.store.ledger import PENDING, READY, RETIRED, SEQUENCE, SHARD, UNRECORDED, Ledger
 from eagle3pipe.store.rounds import Round
 
@@ -34,7 +34,7 @@ def test_each_sample_is_given_once_an_epoch_within_the_budget_whatever_is_damage
         used, new = ledger.bytes_of(ledger.where(READY)), np.flatnonzero(states == UNRECORDED)
         assert used <= (rules.budget or used)
         training = Stock(ledger, every, [sizes[place] for place in new[:1]])
-        state = State(rules, training, NOTHING, Position(0, trained, False), rounds, used, rng.random() < 0.5)
+        state = State(rules, training, NOTHING, Cursor(0, trained, False), rounds, used, rng.random() < 0.5)
         match Schedule(state).decide(visited):
             case Retire(shards):
                 assert not any(shards[each.samples].any() for each in rounds[trained:])

@@ -14,8 +14,7 @@ import sys
 import textwrap
 
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.preflight_context import context_of
-from eagle3pipe.pipeline.preflight_context import context_of as case_of  # noqa: F401  MOVED
+from eagle3pipe.pipeline.preflight import context_of
 from eagle3pipe.preflight.runner import run_preflight
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from eagle3pipe.data.chat import load_chat
+from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.engine.answer_server import ServedModel
 from eagle3pipe.preflight.checks.gpus import PUT_OFF
 from eagle3pipe.preflight.checks.servers import _judge_model

@@ -259,6 +259,17 @@ def test_the_healthy_job_passes_with_the_embedded_engine(bench):
     assert others == {"train_step": "skip"}
 
 
+def test_evaluation_prompts_need_no_train_split(bench, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", bench.folder / "cache")
+    quiz = write(
+        bench.folder / "quiz", {"test.jsonl": '{"prompt": "Q"}', "validation.jsonl": '{"prompt": "R"}'}
+    )
+    checks = bench.set(evaluate__path=str(quiz), evaluate__config="default").run()
+    assert {id: check.status for id, check in checks.items() if check.status != "pass"} == {
+        "train_step": "skip"
+    }
+
+
 def test_the_healthy_job_passes_with_vllm(bench):
     checks = bench.vllm().plugin(STALE_PLUGIN.replace("role)", "role, cache)")).run()
     assert [check for check in checks.values() if check.status != "pass"] == []

@@ -7,9 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from eagle3pipe.engine.backends import launch_for, replica_command
-from eagle3pipe.engine.launch import given_environment
-from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.engine.launch import given_environment, launch_for, replica_command
+from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.preflight import runner
 from eagle3pipe.settings import Settings

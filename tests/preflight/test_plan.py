@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from safetensors.numpy import load_file
 
-from eagle3pipe.data.chat import load_chat
+from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Prepare
 from eagle3pipe.plan.model_size import likely_weight_bytes

@@ -2,8 +2,8 @@
 
 import pytest
 
+from eagle3pipe.engine.launch import answering_launch
 from eagle3pipe.engine.registry import registered
-from eagle3pipe.engine.vllm import answering_launch
 from eagle3pipe.plan.estimate import estimate
 from eagle3pipe.preflight.checks.plan import answers_first, check_plan, rates_of, workload_of
 from eagle3pipe.settings import Settings

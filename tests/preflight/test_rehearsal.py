@@ -9,7 +9,7 @@ import pytest
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import loads_of
-from eagle3pipe.system.children import Mark
+from eagle3pipe.system.processes import Mark
 from eagle3pipe.training.rehearsal import training_folder
 from flows.config import load_settings
 from tests.pipeline.runs import wait_for
@@ -105,7 +105,7 @@ def with_ranks(bench, fault):
     site = f"""
         import os
         if "eagle3pipe.training.rank" in open("/proc/self/cmdline").read() and "RANK" in os.environ:
-            from eagle3pipe.training.learner import Learner
+            from eagle3pipe.training.step import TrainStep
             {fault}
     """
     write(bench.folder, {"ranks/sitecustomize.py": site})
@@ -114,7 +114,9 @@ def with_ranks(bench, fault):
 
 
 def test_a_checkpoint_that_the_second_rank_cannot_load_is_met_in_preflight(bench):
-    checks = with_ranks(bench, "if os.environ['RANK'] == '1': Learner.load = lambda *_: {}['moments']").run()
+    checks = with_ranks(
+        bench, "if os.environ['RANK'] == '1': TrainStep.load = lambda *_: {}['moments']"
+    ).run()
     assert (checks["train_step"].status, "KeyError: 'moments'" in checks["train_step"].message) == (
         "fail",
         True,
@@ -126,7 +128,7 @@ def test_a_checkpoint_that_the_second_rank_cannot_load_is_met_in_preflight(bench
 def test_ranks_that_hang_are_ended_without_waiting_for_a_checkpoint(bench, monkeypatch):
     stepping = bench.folder / "stepping"
     with_ranks(
-        bench, f"Learner.step = lambda *_: open({str(stepping)!r}, 'w') and __import__('time').sleep(9999)"
+        bench, f"TrainStep.step = lambda *_: open({str(stepping)!r}, 'w') and __import__('time').sleep(9999)"
     )
     clock = time.monotonic
     monkeypatch.setattr(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.engine.launch import launch_for
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.engine.resident import use_engine
 from eagle3pipe.preflight.checks import drafts, machine

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from eagle3pipe.drafts.eagle3.draft import DraftSpec
 from eagle3pipe.drafts.eagle3.kinds import shape_of
 from eagle3pipe.drafts.eagle3.layer_ids import KEY
-from eagle3pipe.drafts.given import find_draft
+from eagle3pipe.drafts.io.given import find_draft
 from eagle3pipe.settings.train import DraftSettings
 from eagle3pipe.target.weights import TargetTensors
 

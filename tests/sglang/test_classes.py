@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from eagle3pipe.drafts.io.copies import write_copy
-from eagle3pipe.pipeline.export_formats import SglangFormat
-from eagle3pipe.system.children import LOOPBACK
+from eagle3pipe.manage.export_formats import SglangFormat
+from eagle3pipe.system.processes import LOOPBACK
 from eagle3pipe.target.weights import TargetTensors
 from flows.config import load_settings
 from tests.sglang.stored import as_published, save_draft

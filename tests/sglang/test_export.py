@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from eagle3pipe.drafts.eagle3.layer_ids import KEY, sglang_layer_ids, with_layer_ids
 from eagle3pipe.drafts.io.sglang import for_sglang
-from eagle3pipe.engine.sglang import sglang_command
+from eagle3pipe.engine.serve_commands import sglang_command
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from flows.config import load_settings

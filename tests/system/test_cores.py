@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from eagle3pipe.system import cores
-from eagle3pipe.system.children import Child, Mark
+from eagle3pipe.system.processes import Child, Mark
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from eagle3pipe.drafts.given import find_draft
+from eagle3pipe.drafts.io.given import find_draft
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.system.errors import Refusal, Stalled
 from eagle3pipe.system.hub import HubTrouble, download, hub_errors

@@ -1,6 +1,6 @@
 import pytest
 
-from eagle3pipe.extraction.token_meter import TokenMeter
+from eagle3pipe.extraction.request_loop import TokenMeter
 from eagle3pipe.system.progress import Progress
 
 

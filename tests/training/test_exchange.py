@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.training.step import TrainStep
 from tests.drafts.models import conversations, make_llama, make_mla
 

@@ -15,9 +15,8 @@ from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.training import save_job
 from eagle3pipe.system import progress
-from eagle3pipe.system.children import Mark
 from eagle3pipe.system.errors import Refusal, StageFailure
-from eagle3pipe.system.processes import free_port
+from eagle3pipe.system.processes import Mark, free_port
 from eagle3pipe.training import rank
 from eagle3pipe.training.launch import running_trainer
 from tests.pipeline.runs import wait_for

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from eagle3pipe.drafts.ops import plain
 from eagle3pipe.drafts.ops.weights import Parameter
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.training.optimizer import MOMENTS, WEIGHTS, RankExchange, assign_owners, orthogonalise
 from eagle3pipe.training.step import TrainStep

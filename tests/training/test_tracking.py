@@ -7,7 +7,7 @@ import pytest
 
 from eagle3pipe.settings.train import WandbSettings
 from eagle3pipe.store.training import save_job
-from eagle3pipe.system.children import Mark
+from eagle3pipe.system.processes import Mark
 from eagle3pipe.training import tracking
 from eagle3pipe.training.tracking import following_metrics, log_evaluation, wandb_mode
 from tests.training.runs import Run

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from eagle3pipe.engine.client import healthy
-from eagle3pipe.system.children import LOOPBACK, Child, Mark
-from eagle3pipe.system.processes import free_port
+from eagle3pipe.system.processes import LOOPBACK, Child, Mark, free_port
 from tests.pipeline.runs import wait_for
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from eagle3pipe.engine.client import healthy
-from eagle3pipe.pipeline.status import run_status
+from eagle3pipe.manage.status import run_status
 from tests import tiny
 from tests.conftest import at_home
 from tests.flows.commands import Command, flow_run_of, seen

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from eagle3pipe.engine.registry import list_engines
+from eagle3pipe.manage.status import run_status
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.evaluating import Evaluate, measurements
-from eagle3pipe.pipeline.status import run_status
 from eagle3pipe.store.record import loads_of
-from eagle3pipe.system.children import Mark
 from eagle3pipe.system.files import read_json
+from eagle3pipe.system.processes import Mark
 from flows.config import load_settings
 from tests import tiny
 from tests.conftest import at_home

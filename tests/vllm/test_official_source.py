@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import pytest
 
-from eagle3pipe.drafts.stored import speculation_of
+from eagle3pipe.drafts.eagle3.draft import speculation_of
 from eagle3pipe.engine.installed import TESTED
-from eagle3pipe.engine.vllm import extraction_launch, serve_command, serving_launch
+from eagle3pipe.engine.launch import extraction_launch, serving_launch
+from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.target.resolve import resolve_target
 from flows.config import load_settings
 from tests import tiny
@@ -30,7 +31,7 @@ SM120_SHARED_MEMORY = 101_376
 
 def commands_of(preset, folder):
     """Every `vllm serve` command that the preset leads to, on Kimi's real config and its draft's."""
-    from eagle3pipe.drafts.kinds import KINDS, shape_of
+    from eagle3pipe.drafts.eagle3.kinds import KINDS, shape_of
 
     model = save_tiktoken_tokenizer(folder / "model")
     config = json.loads((tiny.SHARED / "kimi" / PRESETS[preset]).read_text())

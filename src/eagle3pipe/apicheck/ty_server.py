@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
 
-from eagle3pipe.system.children import Child, Mark
+from eagle3pipe.system.processes import Child, Mark
 
 TIMEOUT_S = 300
 # Comments with which a file would silence ty, or give it settings of its own.

@@ -17,8 +17,9 @@ from eagle3pipe.data.readers.locations import (
     locate,
 )
 from eagle3pipe.settings.data import DataSettings, Source
+from eagle3pipe.settings.effects import id_inputs
 from eagle3pipe.settings.evaluate import EvaluateSettings
-from eagle3pipe.settings.inputs import GENERAL, PROMPTS, READING, SAMPLES, TOKENIZING, named_inputs
+from eagle3pipe.settings.fields import Affects
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import fingerprint, read_if_whole, write_json
@@ -28,20 +29,20 @@ log = logging.getLogger(__name__)
 
 
 def sample_inputs(data: DataSettings, model: ModelSettings, target: Target, run_dir: Path) -> dict[str, Any]:
-    inputs = {"model.path contents": target.fingerprint} | named_inputs(model, "model", TOKENIZING)
+    inputs = {"model.path contents": target.fingerprint} | id_inputs(model, "model", Affects.SAMPLES)
     for index, source in enumerate(data.sources):
         name = f"data.mix.{index}" if data.mix else "data"
         inputs[f"{name}.path contents"] = _contents(source, run_dir, DATA_PATH)
-        inputs |= named_inputs(source, name, READING)
+        inputs |= id_inputs(source, name, Affects.ROWS)
     if data.general:
         inputs[f"{GENERAL_PATH} contents"] = _contents(data.general, run_dir, GENERAL_PATH)
-        inputs |= named_inputs(data, "data", GENERAL)
-    return inputs | named_inputs(data, "data", SAMPLES)
+        inputs |= id_inputs(data, "data", Affects.GENERAL_SAMPLES)
+    return inputs | id_inputs(data, "data", Affects.SAMPLES)
 
 
 def evaluation_inputs(evaluate: EvaluateSettings, run_dir: Path) -> dict[str, Any]:
     contents = None if evaluate.path is None else _contents(evaluate.source, run_dir, EVALUATE_PATH)
-    return {"evaluate.path contents": contents} | named_inputs(evaluate, "evaluate", PROMPTS)
+    return {"evaluate.path contents": contents} | id_inputs(evaluate, "evaluate", Affects.PROMPTS)
 
 
 def prompt_source(evaluate: EvaluateSettings, data: DataSettings) -> Source:
@@ -54,8 +55,8 @@ def prompt_reading_inputs(
     evaluate: EvaluateSettings, data: DataSettings, model: ModelSettings, target: Target
 ) -> dict[str, Any]:
     """Return what stands in for `sample_inputs` where only `evaluate.path` is read."""
-    inputs = {"model.path contents": target.fingerprint} | named_inputs(model, "model", TOKENIZING)
-    inputs |= named_inputs(prompt_source(evaluate, data), "data", READING)
+    inputs = {"model.path contents": target.fingerprint} | id_inputs(model, "model", Affects.SAMPLES)
+    inputs |= id_inputs(prompt_source(evaluate, data), "data", Affects.ROWS)
     return inputs | {"data.max_length": data.max_length}
 
 

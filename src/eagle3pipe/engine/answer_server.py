@@ -34,7 +34,7 @@ class ServedModel:
     architectures: list[str] = field(default_factory=list)  # only SGLang tells
 
 
-def bears_name(source: str, model_path: str) -> bool:
+def is_named_after(source: str, model_path: str) -> bool:
     """Whether a folder or hub id has the model's name in it, as `nvidia/Kimi-K2.5-NVFP4` has Kimi-K2.5."""
 
     def plain(text: str) -> str:
@@ -75,7 +75,7 @@ async def _find_model(client: Client, model_path: str) -> ServedModel:
     for each in await client.models():
         if not each.get("parent"):
             cards.setdefault(str(each.get("root") or each["id"]), each)
-    found = [source for source in cards if len(cards) == 1 or bears_name(source, model_path)]
+    found = [source for source in cards if len(cards) == 1 or is_named_after(source, model_path)]
     if len(found) != 1:
         raise Refusal(
             f"{client.url} lists {len(cards)} models ({one_line(', '.join(cards), 200)}), and their names do "

@@ -141,11 +141,9 @@ async def check_tokenizer(client: Client, probe: tuple[str, list[int]]) -> None:
     text, ours = probe
     theirs = await client.tokenize(text)
     if theirs != ours:
-        raise refusal(
-            client,
-            f"it tokenizes {text!r} as {theirs}, and the run's tokenizer as {ours}.",
-            "Serve the same model and revision, with the same model.trust_remote_code.",
-        )
+        cause = f"it tokenizes {text!r} as {theirs}, and the run's tokenizer as {ours}."
+        fix = "Serve the same model and revision, with the same model.trust_remote_code."
+        raise refusal(client, Refusal(cause, fix))
 
 
 def refusal(client: Client, fault: Refusal) -> Refusal:

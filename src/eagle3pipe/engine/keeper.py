@@ -12,9 +12,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from eagle3pipe.engine.registry import RECORD, Resident, in_use
-from eagle3pipe.system.children import Child, Mark
 from eagle3pipe.system.files import write_json
-from eagle3pipe.system.processes import Process
+from eagle3pipe.system.processes import Child, Mark, Process
 
 
 def main() -> None:

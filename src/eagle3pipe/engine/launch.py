@@ -21,10 +21,9 @@ from eagle3pipe.engine.vllm_args import (
 )
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.peer_to_peer import with_peer_choice
-from eagle3pipe.system.children import LOOPBACK, on_devices
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import fingerprint
-from eagle3pipe.system.processes import home
+from eagle3pipe.system.processes import LOOPBACK, home, on_devices
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 

@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from eagle3pipe.system.children import Mark
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import locked, read_if_whole
-from eagle3pipe.system.processes import Process, end, home
+from eagle3pipe.system.processes import Mark, Process, end, home
 
 RECORD = "engine.json"
 _DYING_SECONDS = 15

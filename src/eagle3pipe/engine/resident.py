@@ -21,10 +21,9 @@ from eagle3pipe.engine.server_log import load_progress, relay_log, warm_up_step,
 from eagle3pipe.engine.stalls import await_answer, end_dying, watching_engine
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
-from eagle3pipe.system.children import Child, Mark
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.files import atomic, fingerprint, locked
-from eagle3pipe.system.processes import claimed_port
+from eagle3pipe.system.processes import Child, Mark, claimed_port
 from eagle3pipe.system.progress import track
 from eagle3pipe.system.units import show_duration
 from eagle3pipe.system.watchdog import SLOW_SECONDS, USUAL_SECONDS, Watch

@@ -20,9 +20,9 @@ from eagle3pipe.samples import supervised_spans
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import ShardStore
-from eagle3pipe.system.children import Child, Mark, on_devices
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.files import fingerprint
+from eagle3pipe.system.processes import Child, Mark, on_devices
 from eagle3pipe.system.progress import Progress, track
 from eagle3pipe.system.watchdog import USUAL_SECONDS, Watch, raising
 from eagle3pipe.target.facts import Target

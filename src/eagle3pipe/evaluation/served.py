@@ -16,11 +16,11 @@ from typing import Any
 from eagle3pipe.drafts.acceptance import before_loop
 from eagle3pipe.engine.client import Answered, Client, Request, RequestFailed, healthy
 from eagle3pipe.engine.installed import INSTALL_FIX, engine_python, find_vllm
-from eagle3pipe.engine.launch import Launch
+from eagle3pipe.engine.launch import Launch, serving_launch
 from eagle3pipe.engine.registry import Resident, list_engines
 from eagle3pipe.engine.resident import find_engine, release, use_engine
 from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why_it_was_lost
-from eagle3pipe.engine.vllm import Speculation, serving_launch
+from eagle3pipe.engine.vllm_args import Speculation
 from eagle3pipe.evaluation.agreement import PROBE_TOKENS, compare, probe_starts
 from eagle3pipe.evaluation.figures import Figures, Replayed
 from eagle3pipe.samples import Turn

@@ -53,7 +53,7 @@ def speed_of(figures: Mapping[str, Any], given: StepCosts | None) -> dict[str, A
     return {"estimate": not rates, "by_streams": by_streams} if advice else None
 
 
-def may_pay(figures: Mapping[str, Any], given: StepCosts | None) -> bool:
+def can_speed_up(figures: Mapping[str, Any], given: StepCosts | None) -> bool:
     """Whether the draft can make serving faster, at any number of streams and of draft tokens."""
     speed = speed_of(figures, given or _LEAST_COSTS)
     return speed is not None and any(row["recommended_draft_tokens"] for row in speed["by_streams"].values())

@@ -16,10 +16,9 @@ from eagle3pipe.extraction.dialogue import Dialogue, NextPrompt
 from eagle3pipe.extraction.request_loop import RequestLoop
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
+from eagle3pipe.store.answers import WrittenTurn
 from eagle3pipe.store.ids import SampleIds
-from eagle3pipe.store.split import Split
-from eagle3pipe.store.turns import WrittenTurn
-from eagle3pipe.store.unanswered import unanswered, with_own_answers
+from eagle3pipe.store.split import Split, unanswered, with_own_answers
 from eagle3pipe.system.errors import StageFailure, Stalled
 from eagle3pipe.system.interrupts import run_async
 from eagle3pipe.system.watchdog import Watch, raising
@@ -99,9 +98,9 @@ class Answerer(RequestLoop[tuple[Split, str], int]):
             split.answers.leave_to_the_engine(failed)
 
     def _start_more(self) -> None:
-        free = max(self._limit() - len(self._flying), 0)
+        free = max(self._limit() - len(self._in_flight), 0)
         for item in islice(self._waiting, free):
-            self._flying[asyncio.create_task(self._converse(*item))] = item
+            self._in_flight[asyncio.create_task(self._converse(*item))] = item
 
     async def _converse(self, split: Split, sample_id: str) -> int:
         """Return the number of tokens that the servers wrote."""

@@ -15,8 +15,7 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.states import States
 from eagle3pipe.store.answers import Answers
-from eagle3pipe.store.split import Split
-from eagle3pipe.store.unanswered import answer_files
+from eagle3pipe.store.split import Split, answer_files
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.units import counted
 

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from eagle3pipe.engine.client import Request, RequestFailed
 from eagle3pipe.samples import CannotGoOn, Sample, Tokens
-from eagle3pipe.store.answers import Answer, CutOff
+from eagle3pipe.store.answers import Answer, CutOff, WrittenTurn
 from eagle3pipe.store.split import Split
-from eagle3pipe.store.turns import WrittenTurn
 from eagle3pipe.system.files import fingerprint
 
 NextPrompt = Callable[[Sample, list[list[int]]], list[int] | None]

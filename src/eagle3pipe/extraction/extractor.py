@@ -17,10 +17,10 @@ from eagle3pipe.extraction.request_loop import RequestLoop
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.states import Layout, States
+from eagle3pipe.store.answers import WrittenTurn
 from eagle3pipe.store.shard_file import Sequence
 from eagle3pipe.store.shards import DISTRUSTED, Shard
 from eagle3pipe.store.split import Split
-from eagle3pipe.store.turns import WrittenTurn
 from eagle3pipe.system.errors import Refusal, StageFailure, StatesInDoubt
 from eagle3pipe.system.units import counted
 
@@ -125,7 +125,7 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
 
     def _start_more(self) -> None:
         waiting = next(self._starting, None)
-        unfinished = {item.split for item in (waiting, *self._flying.values()) if item}
+        unfinished = {item.split for item in (waiting, *self._in_flight.values()) if item}
         for split in self._packers.keys() - unfinished:
             self._packers[split].seal()
 
@@ -143,9 +143,9 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
                 has_room = following is not None and self._has_room(following, item)
                 started += 1
                 audited = is_audited(started, last=not has_room)
-                self._flying[asyncio.create_task(self._capture(item, audited))] = item
+                self._in_flight[asyncio.create_task(self._capture(item, audited))] = item
                 item = following
-            elif self._flying:
+            elif self._in_flight:
                 yield item
             else:
                 self._full.add(item.split)
@@ -157,7 +157,7 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
         Reserving their greatest length would leave the engine half idle at the end of each round. An answer
         that turns out not to fit is stored, and costs the next round a prefill.
         """
-        coming = (*self._flying.values(), *besides, item)
+        coming = (*self._in_flight.values(), *besides, item)
         new = [each for each in coming if each.split is item.split and each.shard is None]
         unknown = sum(each.shard_bytes for each in new if each.known is None)
         share = (self._answers_took + unknown) / max(self._answers_might_take + unknown, 1)
@@ -166,13 +166,13 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
 
     def _engines_take(self, item: _Item) -> bool:
         servers = max(len(self._pool.in_flight), 1)
-        handover_bytes = sum(each.handover_bytes for each in (*self._flying.values(), item))
-        if self._flying and handover_bytes > self._engine.handover_size * servers:
+        handover_bytes = sum(each.handover_bytes for each in (*self._in_flight.values(), item))
+        if self._in_flight and handover_bytes > self._engine.handover_size * servers:
             return False
         if self._engine.concurrency:
-            return len(self._flying) < self._limit()
+            return len(self._in_flight) < self._limit()
         token = self._captured.bytes_per_token
-        lengths = [each.handover_bytes // token for task, each in self._flying.items() if not task.done()]
+        lengths = [each.handover_bytes // token for task, each in self._in_flight.items() if not task.done()]
         is_prefill = item.known is not None
         return len(lengths) < self._limit() or (is_prefill and lacks_prefills(lengths, servers))
 
@@ -227,7 +227,7 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
         await self._take_result(item, [])
 
     def _generating(self) -> int:
-        return sum(item.known is None for item in self._flying.values())
+        return sum(item.known is None for item in self._in_flight.values())
 
 
 async def _prefill(complete: Complete, sample_id: str, tokens: Tokens) -> Sequence:

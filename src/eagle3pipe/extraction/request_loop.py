@@ -80,14 +80,14 @@ class RequestLoop(ABC, Generic[Item, Result]):
         self._engine = engine
         self._next_prompt = next_prompt
         self._meter = TokenMeter(max(split.sampling.max_new_tokens for split in splits), on_tokens)
-        self._flying: dict[asyncio.Task[Result], Item] = {}
+        self._in_flight: dict[asyncio.Task[Result], Item] = {}
         self._failed: dict[Split, dict[str, str]] = {split: {} for split in splits}  # with the reasons
         self._failures_in_a_row = 0
         self._tokens = Counter[str]()  # `read` and `written` in this pass
 
     @abstractmethod
     def _start_more(self) -> None:
-        """Add tasks to `_flying`, as `_limit()` allows. The loop ends once there are none."""
+        """Add tasks to `_in_flight`, as `_limit()` allows. The loop ends once there are none."""
 
     @abstractmethod
     async def _take_result(self, item: Item, result: Result) -> None: ...
@@ -97,7 +97,7 @@ class RequestLoop(ABC, Generic[Item, Result]):
 
     def _generating(self) -> int:
         """Return how many of the tasks are writing answers."""
-        return len(self._flying)
+        return len(self._in_flight)
 
     async def _run(self, label: str, total: int, done: int = 0) -> None:
         """Run all tasks, under a progress bar. Whatever ends it, finished answers are kept."""
@@ -114,22 +114,22 @@ class RequestLoop(ABC, Generic[Item, Result]):
         flushing = asyncio.create_task(self._keep_flushing())
         try:
             self._start_more()
-            while self._flying:
+            while self._in_flight:
                 await self._take_finished(progress)
                 if flushing.done():
                     flushing.result()
             self._flush()
         finally:
-            for task in (flushing, *self._flying):
+            for task in (flushing, *self._in_flight):
                 task.cancel()
             with suppress(OSError):  # a full disk must not hide the error that is on its way
                 self._flush()
-            await asyncio.gather(flushing, *self._flying, return_exceptions=True)
+            await asyncio.gather(flushing, *self._in_flight, return_exceptions=True)
 
     async def _take_finished(self, progress: Progress) -> None:
-        done, _ = await asyncio.wait(self._flying, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
+        done, _ = await asyncio.wait(self._in_flight, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
         for task in sorted(done, key=lambda task: task.exception() is not None):
-            item = self._flying.pop(task)
+            item = self._in_flight.pop(task)
             try:
                 result = task.result()
             except RequestFailed as error:

@@ -7,10 +7,10 @@ from pathlib import Path
 from eagle3pipe.pipeline.changes import OF_DRAFT, OF_SHARDS, diff
 from eagle3pipe.pipeline.retention import reasons_to_keep, superseded
 from eagle3pipe.pipeline.run_folder import KINDS, RunFolder, StoredShards, StoredTraining, count_answers
+from eagle3pipe.store.answers import turns_path
 from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.manifest import manifest_path, result_name
 from eagle3pipe.store.record import RunRecord
-from eagle3pipe.store.turns import turns_path
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import PARTIAL, discard, remove
 from eagle3pipe.system.units import counted, show_duration

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from eagle3pipe.drafts.card import model_card, public_name, shape_facts
-from eagle3pipe.drafts.copies import write_copy
-from eagle3pipe.drafts.given import GivenDraft, still_holds
-from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE
-from eagle3pipe.drafts.window import overreach
-from eagle3pipe.engine.vllm import served_length
+from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, WEIGHTS_FILE
+from eagle3pipe.drafts.eagle3.window import length_warning
+from eagle3pipe.drafts.io.card import model_card, public_name, shape_facts
+from eagle3pipe.drafts.io.copies import write_copy
+from eagle3pipe.drafts.io.given import GivenDraft, still_holds
+from eagle3pipe.engine.serve_commands import served_length
 from eagle3pipe.manage.export_formats import EXPORT_FORMATS, ExportFormat
 from eagle3pipe.report.ranking import RankedDraft, Ranking
 from eagle3pipe.report.verdict import describe_measurement, served_doubts, too_slow
@@ -47,7 +47,7 @@ def export_to_folder(run_dir: Path, destination: Path, name: str | None, format_
     if target.local and target.path in (destination / CONFIG_FILE).read_text():
         said.append(f"Its {CONFIG_FILE} names the target by its local path, from which speculators loads it.")
     shape, served = export.draft.shape(target), served_length(settings, target)
-    if warning := overreach(shape, chosen.origin.trained_length, served):
+    if warning := length_warning(shape, chosen.origin.trained_length, served):
         said.append(" ".join(warning))
     return [*said, f"{'To try it anyway' if slow else 'Serve it'}: {command}"]
 
@@ -104,7 +104,7 @@ def _card(export: ExportFormat, chosen: RankedDraft, ranking: Ranking, settings:
         evaluate=settings.evaluate,
     )
     command = export.command(bare, Path("THIS_FOLDER")).replace(target.path, public_name(target))
-    warning = overreach(draft.shape(target), origin.trained_length, target.max_positions)
+    warning = length_warning(draft.shape(target), origin.trained_length, target.max_positions)
     scores = _scores(chosen, ranking)
     return model_card(target, export.library(), command, facts, warning, scores, export.server)
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from eagle3pipe.drafts.card import Facts
-from eagle3pipe.drafts.copies import Contents, for_vllm
-from eagle3pipe.drafts.given import GivenDraft
-from eagle3pipe.drafts.kinds import kind_reading
-from eagle3pipe.drafts.sglang import SGLANG_VERSION, for_sglang
-from eagle3pipe.engine.sglang import sglang_command
-from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.drafts.eagle3.kinds import kind_reading
+from eagle3pipe.drafts.io.card import Facts
+from eagle3pipe.drafts.io.copies import Contents, for_vllm
+from eagle3pipe.drafts.io.given import GivenDraft
+from eagle3pipe.drafts.io.sglang import SGLANG_VERSION, for_sglang
+from eagle3pipe.engine.serve_commands import serve_command, sglang_command
 from eagle3pipe.settings import Settings
 from eagle3pipe.target.facts import Target
 

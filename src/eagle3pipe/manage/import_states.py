@@ -4,9 +4,7 @@ import logging
 from pathlib import Path
 
 from eagle3pipe.engine.handover import BadStates, read_states
-from eagle3pipe.extraction.capture import as_sequence
-from eagle3pipe.extraction.packer import Packer
-from eagle3pipe.extraction.work import Work
+from eagle3pipe.extraction.packer import Packer, Work, as_sequence
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.samples import Tokens
 from eagle3pipe.system.errors import Refusal

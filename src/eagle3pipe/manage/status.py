@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.store.answering_progress import answering_progress
+from eagle3pipe.store.answers import answering_progress
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.index import Index
-from eagle3pipe.store.ledger import READY, RETIRED
+from eagle3pipe.store.ledger import READY, RETIRED, Index
 from eagle3pipe.store.metrics import latest_step
 from eagle3pipe.store.record import RunRecord, loads_of
 from eagle3pipe.store.samples import SampleSet

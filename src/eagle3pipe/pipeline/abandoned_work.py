@@ -33,7 +33,7 @@ class _Job:
         return training + folder.engine_seconds(self.samples)
 
 
-def abandoned_work(at: Artifacts, folder: RunFolder, command: Command) -> list[str]:
+def find_abandoned_work(at: Artifacts, folder: RunFolder, command: Command) -> list[str]:
     """Return a warning for each unfinished training or extraction, until newer work has taken longer."""
     stores = {store.folder.name: store for store in folder.stores if store.inputs.get("for") == "training"}
     own_store = stores.get(fingerprint(at.store_inputs("training", at.settings.model.layer_ids)))

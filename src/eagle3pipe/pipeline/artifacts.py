@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.inputs import evaluation_inputs, prompt_reading_inputs, sample_inputs
-from eagle3pipe.drafts.given import BASELINE, GivenDraft, find_draft, find_warm_start
+from eagle3pipe.drafts.io.given import BASELINE, GivenDraft, find_draft, find_warm_start
+from eagle3pipe.extraction.packer import Work
 from eagle3pipe.extraction.session import Engines
-from eagle3pipe.extraction.work import Work
-from eagle3pipe.pipeline.lost_rounds import recover_rounds
-from eagle3pipe.pipeline.rounds import Rounds
+from eagle3pipe.pipeline.rounds import Rounds, recover_rounds
 from eagle3pipe.samples import Sample
 from eagle3pipe.scheduler import Rules, Schedule
 from eagle3pipe.settings import Settings
@@ -30,8 +29,7 @@ from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.manifest import contents_in
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
-from eagle3pipe.store.split import Sampling, Split
-from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.store.split import Sampling, Split, lack_answers
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import fingerprint, read_if_whole
 from eagle3pipe.target.facts import Target
@@ -237,7 +235,7 @@ class Artifacts:
                 "Add rows, or raise data.max_samples. Rows with the same session id count as one session.",
             )
 
-    def mend(self, thorough: bool = False) -> None:
+    def repair(self, thorough: bool = False) -> None:
         """Check the shards, and make lost records and answers again from what remains. Or else refuse."""
         for split in self.splits:
             split.check_shards(thorough)
@@ -276,7 +274,7 @@ class Artifacts:
         return Engines(self.settings, self.target, self.splits, self.next_prompt)
 
     def next_prompt(self, sample: Sample, answers: list[list[int]]) -> list[int] | None:
-        from eagle3pipe.data.chat import load_chat
+        from eagle3pipe.data.chat.encoding import load_chat
 
         return load_chat(self.settings.model, self.target).next_prompt(sample, answers)
 

@@ -9,15 +9,17 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from eagle3pipe.drafts.copies import for_vllm, write_links
-from eagle3pipe.drafts.given import GivenDraft, find_draft
-from eagle3pipe.drafts.stored import Draft, speculation_of
-from eagle3pipe.evaluation.examples import EXAMPLES, example_of, readable_example
+from eagle3pipe.drafts.eagle3.draft import Draft, speculation_of
+from eagle3pipe.drafts.io.copies import for_vllm, write_links
+from eagle3pipe.drafts.io.given import GivenDraft, find_draft
 from eagle3pipe.evaluation.figures import (
+    EXAMPLES,
     Figures,
     Replayed,
     by_source,
+    example_of,
     load_replayed,
+    readable_example,
     save_replayed,
     summarise,
 )
@@ -28,7 +30,7 @@ from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
 from eagle3pipe.pipeline.named_drafts import BASELINE_TROUBLES, warn_of_absence
 from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
 from eagle3pipe.pipeline.run_folder import Score
-from eagle3pipe.pipeline.stage import Stage
+from eagle3pipe.pipeline.stages import Stage
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.fields import Affects
 from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
@@ -178,7 +180,7 @@ class Evaluate(Stage):
         return partial(given.load, self.at.target)
 
     def _replay(self, measurement: Measurement) -> list[Replayed]:
-        from eagle3pipe.data.chat import load_chat
+        from eagle3pipe.data.chat.encoding import load_chat
 
         at, split, count = self.at, measurement.split, self.settings.evaluate.draft_tokens
         devices = replay_devices(self.settings)

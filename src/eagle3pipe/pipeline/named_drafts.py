@@ -6,7 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from eagle3pipe.drafts.eagle3.shape import Shape
-from eagle3pipe.drafts.given import BASELINE, INIT_FROM, RECORD_FILE, GivenDraft, find_draft, find_warm_start
+from eagle3pipe.drafts.io.given import (
+    BASELINE,
+    INIT_FROM,
+    RECORD_FILE,
+    GivenDraft,
+    find_draft,
+    find_warm_start,
+)
 from eagle3pipe.pipeline.artifacts import given_drafts
 from eagle3pipe.pipeline.changes import as_typed
 from eagle3pipe.settings import Settings

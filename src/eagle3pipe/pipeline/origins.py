@@ -4,15 +4,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.drafts.card import Facts, training_facts
-from eagle3pipe.drafts.given import RECORD_FILE, GivenDraft
-from eagle3pipe.drafts.layer_ids import read_layer_ids
+from eagle3pipe.drafts.eagle3.layer_ids import read_layer_ids
+from eagle3pipe.drafts.io.card import Facts, training_facts
+from eagle3pipe.drafts.io.given import RECORD_FILE, GivenDraft
 from eagle3pipe.pipeline.changes import OF_DRAFT
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.effects import NEUTRAL, settings_affecting
 from eagle3pipe.settings.train import WARM_SHAPE, TrainSettings
 from eagle3pipe.store.shards import ShardStore
-from eagle3pipe.store.trained_length import trained_length
+from eagle3pipe.store.training import trained_length
 from eagle3pipe.system.files import read_if_whole, read_json, write_json
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target

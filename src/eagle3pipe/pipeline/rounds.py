@@ -5,14 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
+from eagle3pipe.extraction.packer import Work, room_for
 from eagle3pipe.extraction.session import Engines
-from eagle3pipe.extraction.work import Work, room_for
 from eagle3pipe.scheduler import NoRoom, Purpose, Retire, Rules, Schedule, State, Stock, Visit
-from eagle3pipe.store.checkpoints import Position, read_position
+from eagle3pipe.store.checkpoints import Cursor, read_position, restore_round
 from eagle3pipe.store.ids import Places
-from eagle3pipe.store.rounds import Round, count_published, publish_round, read_round, round_path
+from eagle3pipe.store.rounds import (
+    Round,
+    count_published,
+    publish_round,
+    read_round,
+    round_is_whole,
+    round_path,
+)
 from eagle3pipe.store.split import Split
-from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.errors import Damaged, Refusal
 from eagle3pipe.system.files import damaged_file, size_of
 from eagle3pipe.system.units import counted, show_bytes
 
@@ -100,7 +107,7 @@ class Rounds:
                 round_.epoch + 1,
             )
 
-    def latest(self, position: Position) -> list[Round[Places]]:
+    def latest(self, position: Cursor) -> list[Round[Places]]:
         """Back to the start of the newest epoch, or to the trainer's round if that is earlier."""
         latest: dict[tuple[int, int], Round[Places]] = {}
         epoch = None
@@ -115,7 +122,7 @@ class Rounds:
         self._read = latest
         return list(reversed(latest.values()))
 
-    def count(self, position: Position) -> int:
+    def count(self, position: Cursor) -> int:
         """The trainer's checkpoint tells of rounds whose records may be gone."""
         return max(count_published(self.folder), position.rounds_begun)
 
@@ -133,3 +140,34 @@ def _stock(split: Split, sized: int | None) -> Stock:
         ledger = ledger.as_rebuilt_in(split.store.layout)
     coming = map(split.samples.get, split.ids[np.flatnonzero(ledger.unrecorded(usable))[:sized]])
     return Stock(ledger, usable, [room_for(split, sample, split.known_tokens(sample)) for sample in coming])
+
+
+def recover_rounds(rounds: Rounds) -> None:
+    """Restore lost records of rounds, or refuse. Planning a begun round anew could train on samples twice."""
+    folder = rounds.folder
+    cursor = read_position(folder)
+    if _can_schedule(rounds, cursor):
+        return
+    count = rounds.count(cursor)
+    lost = [index for index in range(count) if not round_is_whole(folder, index)]
+    for index in lost:
+        if index >= cursor.rounds_begun:  # nothing has come of it, so the scheduler plans it anew
+            for later in reversed(range(index, count)):
+                round_path(folder, later).unlink(missing_ok=True)
+        elif restore_round(folder, index):
+            log.warning("%s was lost, and is restored from the checkpoint.", round_path(folder, index))
+    if not _can_schedule(rounds, cursor):
+        newest = max(index for index in range(cursor.rounds_begun) if not round_is_whole(folder, index))
+        raise Refusal(
+            f"{round_path(folder, newest)} is lost, and the checkpoint has no copy of it. Going on could "
+            "train on some samples twice, and on others never.",
+            "Restore that file, or add redo=train to train anew on the same answers.",
+        )
+
+
+def _can_schedule(rounds: Rounds, cursor: Cursor) -> bool:
+    try:
+        rounds.latest(cursor)
+    except Damaged:
+        return False
+    return True

@@ -7,31 +7,38 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from eagle3pipe.extraction.answer_urls import have_answers_written
-from eagle3pipe.extraction.plain_engine import answer_first
-from eagle3pipe.pipeline.abandoned_work import abandoned_work
+from eagle3pipe.extraction.answering import answer_first, answer_from_urls
+from eagle3pipe.pipeline.abandoned_work import find_abandoned_work
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.changes import reasons_to_rerun
-from eagle3pipe.pipeline.checking import Preflight
-from eagle3pipe.pipeline.explaining import explaining
+from eagle3pipe.pipeline.evaluating import Evaluate
 from eagle3pipe.pipeline.named_drafts import with_drafts
-from eagle3pipe.pipeline.preflighting import mend_for_the_plan, require_passed
+from eagle3pipe.pipeline.preflight import Preflight, repair_for_the_plan
 from eagle3pipe.pipeline.retention import superseded
 from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.run_folder import RunFolder
-from eagle3pipe.pipeline.stages import STAGE_TYPES
-from eagle3pipe.preflight.check import Check
-from eagle3pipe.preflight.pace import answers_first
-from eagle3pipe.preflight.taken_cards import require_free_cards
+from eagle3pipe.pipeline.stages import Export, Extract, Fetch, Prepare, Stage
+from eagle3pipe.pipeline.training import Train
+from eagle3pipe.preflight.checks.gpus import require_free_gpus
+from eagle3pipe.preflight.checks.plan import answers_first
+from eagle3pipe.preflight.findings import Check, require_passed
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
-from eagle3pipe.store.answering_progress import noting_answers
+from eagle3pipe.store.answers import noting_answers
 from eagle3pipe.store.manifest import Command, Manifest, result_name, write_manifest
 from eagle3pipe.store.migrate import KEEPS_DEFAULTS
 from eagle3pipe.store.rates import timing_servers
 from eagle3pipe.store.record import RunRecord, StageRecord
-from eagle3pipe.store.unanswered import lack_answers
-from eagle3pipe.system.errors import Explained, GpusTaken, Refusal, Stalled, StatesInDoubt, UpstreamDamaged
+from eagle3pipe.store.split import lack_answers
+from eagle3pipe.system.errors import (
+    Explained,
+    GpusTaken,
+    Refusal,
+    Stalled,
+    StatesInDoubt,
+    UpstreamDamaged,
+    explaining,
+)
 from eagle3pipe.system.files import write_json
 from eagle3pipe.system.hub import HubTrouble, with_retries
 from eagle3pipe.system.redaction import hide_in
@@ -39,6 +46,14 @@ from eagle3pipe.system.watchdog import watching_stage
 
 log = logging.getLogger(__name__)
 
+STAGE_TYPES: dict[StageName, type[Stage]] = {
+    "prepare": Prepare,
+    "fetch": Fetch,
+    "extract": Extract,
+    "train": Train,
+    "export": Export,
+    "evaluate": Evaluate,
+}
 # These stages also wait for children to exit and for W&B, which a short timeouts.stall is not meant for.
 _OWN_WAITS = dict.fromkeys(("extract", "train", "evaluate"), 120)
 
@@ -99,8 +114,8 @@ class Run:
             self._stages[name].work()
 
     def _ask_the_users_servers(self) -> None:
-        have_answers_written(self.settings, self.artifacts.to_answer, self.artifacts.next_prompt)
-        require_free_cards(self._preflight.context(self._still_to_run()))
+        answer_from_urls(self.settings, self.artifacts.to_answer, self.artifacts.next_prompt)
+        require_free_gpus(self._preflight.context(self._still_to_run()))
 
     def _check_gpus(self) -> None:
         self._preflight.check_gpus(self._still_to_run())
@@ -120,7 +135,7 @@ class Run:
         """Run a stage's steps. Returns whether there was work to do."""
         entry = self.entries[name]
         try:
-            with explaining(self.settings):
+            with explaining(self.settings.run_dir):
                 if name == "preflight":
                     require_passed(self.checks)
                     worked = bool(self.checks)
@@ -239,7 +254,7 @@ class Run:
         return ()
 
     @cached_property
-    def slips(self) -> list[str]:
+    def abandoned_work(self) -> list[str]:
         """Warnings of unfinished work that these settings leave behind. Ask before anything runs."""
         folder = RunFolder(self.record)
         if not (self.artifacts.trains and folder.stores):
@@ -247,7 +262,7 @@ class Run:
         # Samples that are to be prepared anew must not stay open in the run's own artifacts.
         at = self.artifacts.afresh() if self.settings.redo else self.artifacts
         with suppress(Refusal, HubTrouble):  # preflight or the stage will say why
-            return abandoned_work(at, folder, self._command(at))
+            return find_abandoned_work(at, folder, self._command(at))
         return []
 
     @property
@@ -263,7 +278,7 @@ class Run:
                 self._stages["extract"].repair()  # a damaged shard means that the engine is needed
                 self._repaired.add("extract")
             elif (self.record.folder / "shards").exists():
-                mend_for_the_plan(self.artifacts.afresh())
+                repair_for_the_plan(self.artifacts.afresh())
         done = self.foresee()
         for name in done:
             self.entries[name].status = "done" if done[name] else "pending"

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.drafts.stored import CONFIG_FILE
+from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE
 from eagle3pipe.evaluation.figures import Figures, load_replayed, paired
 from eagle3pipe.pipeline.artifacts import draft_folder_of
 from eagle3pipe.pipeline.origins import DraftOrigin, origin_of_trained, read_origin, write_origin

@@ -1,45 +1,85 @@
-"""What each stage after preflight takes, makes, and counts as done. No stage calls another."""
+"""What a stage is, and the short ones: prepare, fetch, extract and export. No stage calls another."""
 
 import json
 import logging
 import secrets
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
-from eagle3pipe.data.inputs import GENERAL_PATH, file_stamps
-from eagle3pipe.drafts.export import export_draft
-from eagle3pipe.drafts.stored import CONFIG_FILE, DRAFT_FILES
-from eagle3pipe.engine.vllm import serve_command
+from eagle3pipe.data.inputs import file_stamps
+from eagle3pipe.data.readers.locations import GENERAL_PATH
+from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, DRAFT_FILES
+from eagle3pipe.drafts.io.export import export_draft
+from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.extraction.authorship import discards_refuted, forget_refuted
+from eagle3pipe.extraction.packer import Work
 from eagle3pipe.extraction.session import Engines
-from eagle3pipe.extraction.work import Work
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, draft_inputs
 from eagle3pipe.pipeline.changes import OF_SAMPLES, OF_SHARDS
-from eagle3pipe.pipeline.evaluating import Evaluate
 from eagle3pipe.pipeline.origins import origin_of_trained, read_origin, write_origin
 from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.run_folder import RunFolder
-from eagle3pipe.pipeline.stage import Stage
-from eagle3pipe.pipeline.training import job_of, train_in_rounds
 from eagle3pipe.settings.fields import Affects
-from eagle3pipe.stage_names import StageName
-from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.job import save_job
 from eagle3pipe.store.ledger import READY
 from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.manifest import read_manifest, result_name, write_manifest
 from eagle3pipe.store.record import RunRecord
-from eagle3pipe.store.rounds import count_published
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.errors import Refusal, StageFailure
-from eagle3pipe.system.files import discard, has_content, link, read_if_whole, size_of, write_json
+from eagle3pipe.system.files import discard, has_content, link, size_of
 from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
 
 log = logging.getLogger(__name__)
 
 REDO_ASKED = "redo=extract asked for it"  # why a whole shard is to be prefilled again
+
+
+class Stage(ABC):
+    """The main step of a stage, which makes its results."""
+
+    effects: ClassVar[tuple[Affects, ...]] = ()  # of the settings that make it run again
+
+    def __init__(self, artifacts: Artifacts) -> None:
+        self.at = artifacts
+        self.settings = artifacts.settings
+
+    @abstractmethod
+    def inputs(self) -> Inputs:
+        """What decides its result, by name."""
+
+    @abstractmethod
+    def outputs(self) -> dict[str, Path]:
+        """Its results, by role."""
+
+    def parents(self) -> dict[Path, list[Path]]:
+        """Each of its results with those that it is made from, for their manifests."""
+        return {result: [] for result in self.outputs().values()}
+
+    def repair(self) -> None:  # noqa: B027
+        """Repair what a kill, a copy or the user has left behind, so that `done` can trust the records."""
+
+    @abstractmethod
+    def done(self) -> bool:
+        """Must open no shard or checkpoint, and make or delete no artifact."""
+
+    @abstractmethod
+    def work(self) -> None:
+        """Goes on from wherever an earlier attempt ended."""
+
+    def saved(self) -> tuple[int, ...]:
+        """Counters of its saved work. When an attempt has raised them, the retries are counted anew."""
+        return ()
+
+    @abstractmethod
+    def reset(self, record: RunRecord) -> None:
+        """Discard its result, for `redo`."""
+
+    def present(self) -> None:  # noqa: B027
+        """Make the fixed names in the run folder show this result, whether it is new or reused."""
 
 
 class Prepare(Stage):
@@ -172,7 +212,7 @@ class Extract(Stage):
         return super().parents() | stores
 
     def repair(self) -> None:
-        self.at.mend()
+        self.at.repair()
         if discards_refuted(self.settings):  # not in `reset`, since a resumed redo skips that
             forget_refuted(self.at.splits)
 
@@ -203,7 +243,7 @@ class Extract(Stage):
             raise OverBudget.of(budget, shards, "the evaluation prompts")
 
     def saved(self) -> tuple[int, ...]:
-        return _extracted(self.at)
+        return extraction_counters(self.at)
 
     def reset(self, record: RunRecord) -> None:
         for split in self.at.splits:
@@ -224,10 +264,10 @@ class Extract(Stage):
             if stores & set(folder.manifest(evaluation).parents):
                 discard(evaluation)
         for training in folder.trainings_on(self.at.training.store.folder) if self.at.trains else []:
-            _set_aside(training.folder)
+            set_training_aside(training.folder)
 
 
-def _extracted(at: Artifacts) -> tuple[int, int]:
+def extraction_counters(at: Artifacts) -> tuple[int, int]:
     """The count of answers and extracted sequences; and that of shards on disk, which a repair raises."""
     new = on_disk = 0
     for split in at.splits:
@@ -237,40 +277,7 @@ def _extracted(at: Artifacts) -> tuple[int, int]:
     return new, on_disk
 
 
-class Train(Stage):
-    effects = (Affects.WEIGHTS,)
-
-    def inputs(self) -> Inputs:
-        return self.at.training_inputs
-
-    def outputs(self) -> dict[str, Path]:
-        return {"training": self.at.training_folder}
-
-    def parents(self) -> dict[Path, list[Path]]:
-        return {self.at.training_folder: [self.at.training.store.folder, self.at.evaluation.store.folder]}
-
-    def repair(self) -> None:
-        folder = self.at.training_folder
-        if not read_if_whole(folder / "started.json"):
-            write_json(folder / "started.json", {"id": secrets.token_hex(8), "inputs": self.inputs()})
-        if self.done() and not read_if_whole(folder / "job.json"):  # the export reads it
-            save_job(folder, job_of(self.at))
-
-    def done(self) -> bool:
-        return read_position(self.at.training_folder).finished
-
-    def work(self) -> None:
-        train_in_rounds(self.at)
-
-    def saved(self) -> tuple[int, ...]:
-        position = read_position(self.at.training_folder)
-        return position.step, position.round, count_published(self.at.training_folder), *_extracted(self.at)
-
-    def reset(self, record: RunRecord) -> None:
-        _set_aside(self.at.training_folder)
-
-
-def _set_aside(training: Path) -> None:
+def set_training_aside(training: Path) -> None:
     """Give a training a name that no run looks for. It stays until `eagle3pipe clean` removes it."""
     if training.exists():
         aside = training.with_name(f"{training.name}-{secrets.token_hex(3)}")
@@ -308,13 +315,3 @@ class Export(Stage):
     def reset(self, record: RunRecord) -> None:
         discard(self.at.draft_folder)
         discard(self.at.root / "origins" / f"{self.at.draft_folder.name}.json")
-
-
-STAGE_TYPES: dict[StageName, type[Stage]] = {
-    "prepare": Prepare,
-    "fetch": Fetch,
-    "extract": Extract,
-    "train": Train,
-    "export": Export,
-    "evaluate": Evaluate,
-}

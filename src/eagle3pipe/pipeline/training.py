@@ -1,17 +1,61 @@
 """The train stage: run the trainer, and keep it supplied with rounds of shards."""
 
+import secrets
+from pathlib import Path
+
 from eagle3pipe.extraction.session import Engines
-from eagle3pipe.pipeline.artifacts import Artifacts, answers_id
+from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
 from eagle3pipe.pipeline.rounds import Rounds
+from eagle3pipe.pipeline.stages import Stage, extraction_counters, set_training_aside
+from eagle3pipe.settings.fields import Affects
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.job import Ending, Job
-from eagle3pipe.store.rounds import read_round
-from eagle3pipe.store.token_counts import load_counts, save_counts
+from eagle3pipe.store.record import RunRecord
+from eagle3pipe.store.rounds import count_published, read_round
+from eagle3pipe.store.training import Ending, Job, load_counts, save_counts, save_job
 from eagle3pipe.system.errors import StageFailure
+from eagle3pipe.system.files import read_if_whole, write_json
 from eagle3pipe.system.interrupts import left_when
 from eagle3pipe.training.launch import TrainerProcess, given_to_ranks, running_trainer
 
 _IDLE_STARTS = 4  # of the trainer in a row without a new checkpoint
+
+
+class Train(Stage):
+    effects = (Affects.WEIGHTS,)
+
+    def inputs(self) -> Inputs:
+        return self.at.training_inputs
+
+    def outputs(self) -> dict[str, Path]:
+        return {"training": self.at.training_folder}
+
+    def parents(self) -> dict[Path, list[Path]]:
+        return {self.at.training_folder: [self.at.training.store.folder, self.at.evaluation.store.folder]}
+
+    def repair(self) -> None:
+        folder = self.at.training_folder
+        if not read_if_whole(folder / "started.json"):
+            write_json(folder / "started.json", {"id": secrets.token_hex(8), "inputs": self.inputs()})
+        if self.done() and not read_if_whole(folder / "job.json"):  # the export reads it
+            save_job(folder, job_of(self.at))
+
+    def done(self) -> bool:
+        return read_position(self.at.training_folder).finished
+
+    def work(self) -> None:
+        train_in_rounds(self.at)
+
+    def saved(self) -> tuple[int, ...]:
+        position = read_position(self.at.training_folder)
+        return (
+            position.step,
+            position.round,
+            count_published(self.at.training_folder),
+            *extraction_counters(self.at),
+        )
+
+    def reset(self, record: RunRecord) -> None:
+        set_training_aside(self.at.training_folder)
 
 
 def train_in_rounds(at: Artifacts) -> None:
@@ -21,7 +65,7 @@ def train_in_rounds(at: Artifacts) -> None:
     with at.engines() as engines:
         while not (before := read_position(folder)).finished:
             # Where one shard has rotted others may have, and each would cost a model load of its own.
-            at.mend(thorough=ending == "damaged" and not engines.warm)
+            at.repair(thorough=ending == "damaged" and not engines.warm)
             # Beside the trainer, the round after its own is made while it works.
             ready = rounds.rules.together and rounds.has_live_round and not at.schedule().waits_for_engine
             while not ready and rounds.advance(engines):

@@ -14,7 +14,7 @@ from eagle3pipe.plan.workload import SplitSize, Workload
 from eagle3pipe.scheduler import NoRoom, Order, Purpose, Retire, Rules, Schedule, State, Stock, Visit
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import TrainSettings
-from eagle3pipe.store.checkpoints import Position
+from eagle3pipe.store.checkpoints import Cursor
 from eagle3pipe.store.ids import Places
 from eagle3pipe.store.ledger import READY, RETIRED, SEQUENCE, SHARD, Ledger
 from eagle3pipe.store.rounds import Round
@@ -240,7 +240,7 @@ def _play(
     trained = rebuilt = 0
     while not (rounds and rounds[-1].last):
         used = math.ceil(kept_bytes) + ledger.bytes_of(ledger.where(READY))
-        state = State(rules, training, evaluation, Position(0, trained, False), rounds, used, engine_stays)
+        state = State(rules, training, evaluation, Cursor(0, trained, False), rounds, used, engine_stays)
         match Schedule(state).decide(visited):
             case Retire(useless):
                 shards["state"][useless] = RETIRED

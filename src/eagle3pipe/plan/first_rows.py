@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 
-from eagle3pipe.data.chat import script_of
+from eagle3pipe.data.chat.rewriting import with_placeholders
 from eagle3pipe.data.convert import first_prompt
-from eagle3pipe.data.preview import Preview
+from eagle3pipe.data.parsing.shapes import Content, ParseOptions, parse_row
+from eagle3pipe.data.prepare import Preview
+from eagle3pipe.data.readers.sources import estimate_rows, interleave, read_source
 from eagle3pipe.data.rows import BadRow
-from eagle3pipe.data.shapes import Content, Reading, read_row
-from eagle3pipe.data.sources import estimate_rows, interleave, read_source
 from eagle3pipe.plan.workload import Outline, SplitSize, outline_of, with_lengths, within_limits
 from eagle3pipe.samples import Sample, Tokens
 from eagle3pipe.settings import Settings
@@ -73,24 +73,25 @@ def from_preview(seen: Preview, settings: Settings, target: Target, prompts: Sou
 
 def from_text(data: DataSettings, prompts: Source | None) -> FirstRows:
     if prompts:
-        readings = [Reading(prompts, answers=False, borrowed=True)]
+        readings = [ParseOptions(prompts, answers=False, borrowed=True)]
         weights = [1.0]
     else:
-        readings = [Reading(source, data.responses_of(source) == "keep") for source in data.sources]
+        readings = [ParseOptions(source, data.responses_of(source) == "keep") for source in data.sources]
         weights = [entry.weight for entry in data.mix] or [1.0]
-    streams = [read_source(reading.source, None) for reading in readings]
+    setting = "evaluate.path" if prompts else "data.path"
+    streams = [read_source(reading.source, None, setting) for reading in readings]
     rows = list(islice(interleave(streams, weights), PREVIEW_ROWS))
     measured = []
     logged = False
     for index, row in rows:
         with suppress(BadRow):
-            record = read_row(row, readings[index], checked=False)
+            record = parse_row(row, readings[index], checked=False)
             measured.append(_measure(record.content, readings[index].answers))
             logged |= record.logged
     if not prompts:
         measured = measured[: data.max_samples]
 
-    counts = [estimate_rows(reading.source) for reading in readings]
+    counts = [estimate_rows(reading.source, setting) for reading in readings]
     all_rows = None if None in counts else sum(filter(None, counts))
     total = _total(len(rows), len(measured), all_rows, data, prompts)
     outlines = [[within_limits(data, given, answers)] for _, given, answers in measured]
@@ -110,7 +111,7 @@ def _measure(content: Content, keeps_answers: bool) -> tuple[int, int, int]:
     if isinstance(content, Tokens):
         prompt = len(first_prompt(content)) if 1 in content.loss_mask else len(content.input_ids)
         return (prompt, len(content.input_ids), 0) if keeps_answers else (prompt, prompt, 1)
-    conversation = content if keeps_answers else script_of(content)
+    conversation = content if keeps_answers else with_placeholders(content)
     texts = [[value for key, value in message.items() if key != "role"] for message in conversation.messages]
     lengths = [_MARKERS + _tokens_in(each) for each in texts]
     tools = _tokens_in(conversation.tools)

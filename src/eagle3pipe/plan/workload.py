@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from eagle3pipe.data.chat import load_chat
+from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.samples import Sample
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings

@@ -9,14 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from eagle3pipe.drafts.given import GivenDraft, planned_shape
-from eagle3pipe.drafts.shape import Shape
-from eagle3pipe.engine.backends import launch_for
+from eagle3pipe.drafts.eagle3.shape import Shape
+from eagle3pipe.drafts.io.given import GivenDraft, planned_shape
 from eagle3pipe.engine.installed import InstalledVllm, find_vllm
-from eagle3pipe.engine.launch import Launch, given_environment
+from eagle3pipe.engine.launch import Launch, answering_launch, given_environment, launch_for, serving_launch
 from eagle3pipe.engine.registry import Resident, registered
 from eagle3pipe.engine.resident import find_engine
-from eagle3pipe.engine.vllm import answering_launch, serving_launch
 from eagle3pipe.engine.vllm_args import user_options
 from eagle3pipe.preflight.findings import CannotRun
 from eagle3pipe.preflight.hardware import (
@@ -33,8 +31,7 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.states import Layout
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.split import Split
-from eagle3pipe.store.unanswered import lack_answers
+from eagle3pipe.store.split import Split, lack_answers
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.hub import HubTrouble
 from eagle3pipe.system.redaction import HIDDEN, hide, hide_in

@@ -37,10 +37,6 @@ class Machine:
     cuda: Version | None = None  # the newest that the driver supports
     trouble: str = ""  # what nvidia-smi said, if it is there and failed
 
-    @property
-    def cards(self) -> list[Gpu]:
-        return self.gpus
-
 
 @dataclass(frozen=True)
 class TorchBuild:

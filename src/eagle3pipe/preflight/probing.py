@@ -13,8 +13,8 @@ from typing import Any
 
 from eagle3pipe.preflight.context import PreflightContext
 from eagle3pipe.preflight.findings import CannotRun, Finding
-from eagle3pipe.system.children import Child, Mark
 from eagle3pipe.system.errors import one_line
+from eagle3pipe.system.processes import Child, Mark
 
 PROBES = Path(__file__).parent / "probes"
 

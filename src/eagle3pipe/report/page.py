@@ -4,11 +4,11 @@ from typing import Any
 
 import jinja2
 
-from eagle3pipe.drafts.card import versions
+from eagle3pipe.drafts.io.card import versions
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.origins import describe_answers
 from eagle3pipe.pipeline.run import Run
-from eagle3pipe.preflight.check import Check, by_importance
+from eagle3pipe.preflight.findings import Check, by_importance
 from eagle3pipe.report.charts import training_charts
 from eagle3pipe.report.ranking import RankedDraft
 from eagle3pipe.report.summary import UNKNOWN_SPEED, Findings, describe_extraction

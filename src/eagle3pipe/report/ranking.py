@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.drafts.given import still_holds
-from eagle3pipe.drafts.kinds import kind_reading
+from eagle3pipe.drafts.eagle3.kinds import kind_reading
+from eagle3pipe.drafts.io.given import still_holds
 from eagle3pipe.evaluation.speed import StepCosts
 from eagle3pipe.pipeline.changes import OF_DRAFT, diff
 from eagle3pipe.pipeline.origins import DraftOrigin

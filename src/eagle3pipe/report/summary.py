@@ -6,13 +6,12 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from eagle3pipe.data.prepare import describe
-from eagle3pipe.drafts.kinds import kind_reading
-from eagle3pipe.drafts.layer_ids import read_layer_ids, sglang_layer_ids, vllm_layer_ids
-from eagle3pipe.drafts.stored import speculation_of
-from eagle3pipe.drafts.window import overreach
-from eagle3pipe.engine.sglang import sglang_command
-from eagle3pipe.engine.vllm import serve_command, served_length
+from eagle3pipe.data.tally import describe
+from eagle3pipe.drafts.eagle3.draft import speculation_of
+from eagle3pipe.drafts.eagle3.kinds import kind_reading
+from eagle3pipe.drafts.eagle3.layer_ids import read_layer_ids, sglang_layer_ids, vllm_layer_ids
+from eagle3pipe.drafts.eagle3.window import length_warning
+from eagle3pipe.engine.serve_commands import serve_command, served_length, sglang_command
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.run import Run
@@ -79,7 +78,7 @@ class Findings:
         config = self.best.origin.config
         kind = kind_reading(config)
         layers = read_layer_ids(config, self._target)
-        if vllm_layer_ids(config, self._target) != layers or kind.mended_for_vllm(config) != config:
+        if vllm_layer_ids(config, self._target) != layers or kind.corrected_for_vllm(config) != config:
             export = shlex.join(["eagle3pipe", "export", str(self._root), "DEST", "--draft", self.best.name])
             return f"{export}  # and serve that: vLLM would misread the config in its own folder"
         speculation = kind.speculation(kind.read_shape(config, self._target), self.best.folder, self._target)
@@ -106,7 +105,7 @@ class Findings:
         """Of the draft that `serve_command` serves."""
         origin = self.best.origin
         shape = kind_reading(origin.config).read_shape(origin.config, self._target)
-        found = overreach(shape, origin.trained_length, served_length(self._settings, self._target))
+        found = length_warning(shape, origin.trained_length, served_length(self._settings, self._target))
         return [" ".join(found)] if found else []
 
 

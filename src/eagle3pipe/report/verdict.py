@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from eagle3pipe.evaluation.figures import FEWEST_PROMPTS, Figures
-from eagle3pipe.evaluation.speed import may_pay, speed_of
+from eagle3pipe.evaluation.speed import can_speed_up, speed_of
 from eagle3pipe.pipeline.run_folder import Score
 from eagle3pipe.report.ranking import RankedDraft, Ranking
 from eagle3pipe.system.units import counted
@@ -26,7 +26,7 @@ def verdict(ranking: Ranking) -> str:
 def too_slow(draft: RankedDraft, ranking: Ranking) -> str | None:
     """The rest of a sentence about a draft that would not make serving faster."""
     score = draft.score
-    if score is None or may_pay(score.figures, ranking.step_costs):
+    if score is None or can_speed_up(score.figures, ranking.step_costs):
         return None
     how = ""
     if speed := speed_of(score.figures, ranking.step_costs):

@@ -39,7 +39,7 @@ class EngineSettings(Section):
     """Requests in flight to each server of `engine.answer_urls`."""
     answer_first: Annotated[bool | Literal["auto"], Neutral(False)] = "auto"
     """Whether a plain vLLM writes all answers before the engine prefills them, for one more model load.
-    `auto`: if the plan finds it faster."""
+    `auto`: if 5 million tokens or more are to be generated."""
     keep: bool = False
     """Leave the engine up after extraction."""
     idle_timeout: Duration = 600

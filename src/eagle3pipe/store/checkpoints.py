@@ -175,6 +175,3 @@ def _filled(path: Path, cursor: Cursor, **more: Any) -> Iterator[Path]:
             **more,
         }
         write_json(temporary / _MANIFEST, {**manifest, "checksum": fingerprint(manifest)})
-
-
-from eagle3pipe.store.checkpoints import Cursor as Position  # noqa: F401, E402  MOVED

@@ -1,8 +1,14 @@
 """The two ways a run can end badly: refused, or failed. The user is shown their messages as they are."""
 
+import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from eagle3pipe.stage_names import StageName
+
+log = logging.getLogger(__name__)
 
 
 class Explained(Exception):
@@ -60,3 +66,28 @@ def is_lasting(error: BaseException) -> bool:
 def one_line(text: object, most: int = 400) -> str:
     """A library's or a child's words, made to fit into a sentence of ours."""
     return " ".join(str(text).split())[:most].rstrip(".")
+
+
+def explained(error: Exception, run_dir: Path) -> Explained:
+    """The traceback goes to the run's log."""
+    log.debug("The cause:", exc_info=error)
+    if isinstance(error, Explained):
+        return error
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if not full and not any(words in str(error) for words in ("No space left", "disk is full")):
+        return StageFailure(f"{type(error).__name__}: {error}")
+    where = getattr(error, "filename", None) or run_dir
+    return StageFailure(
+        f"The disk is full: no space is left for {where}. Finished work is intact.",
+        "Free some space (`eagle3pipe clean` lists superseded artifacts), or set shards.disk_budget.",
+    )
+
+
+@contextmanager
+def explaining(run_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except Explained:
+        raise
+    except Exception as error:
+        raise explained(error, run_dir) from error

@@ -25,11 +25,10 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.peer_to_peer import with_peer_choice
 from eagle3pipe.store.training import Ending, Job, save_job
-from eagle3pipe.system.children import LOOPBACK, Child, Mark, on_devices
 from eagle3pipe.system.cores import usable_cores
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.files import write_json
-from eagle3pipe.system.processes import Process, end
+from eagle3pipe.system.processes import LOOPBACK, Child, Mark, Process, end, on_devices
 from eagle3pipe.system.progress import track
 from eagle3pipe.system.watchdog import USUAL_SECONDS, Watch
 from eagle3pipe.training import rank

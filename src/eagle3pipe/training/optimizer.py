@@ -21,7 +21,7 @@ from torch import Tensor
 
 from eagle3pipe.drafts.eagle3.shape import HEAD
 from eagle3pipe.drafts.ops.weights import Parameter
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.store.checkpoints import WEIGHTS
 from eagle3pipe.system import files
 from eagle3pipe.system.errors import Refusal

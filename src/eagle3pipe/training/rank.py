@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.store.training import load_job
-from eagle3pipe.system.children import released
 from eagle3pipe.system.errors import Explained, StageFailure, is_lasting
-from eagle3pipe.system.processes import Process
+from eagle3pipe.system.processes import Process, released
 
 log = logging.getLogger("eagle3pipe")
 

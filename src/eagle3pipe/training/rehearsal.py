@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from eagle3pipe.drafts.given import RECORD_FILE
+from eagle3pipe.drafts.io.given import RECORD_FILE
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.train import WandbSettings
 from eagle3pipe.store.metrics import read_metrics

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eagle3pipe.drafts.eagle3.draft import FROZEN_HEAD_FILE, DraftSpec, checkpoint_weights, first_weights
 from eagle3pipe.drafts.eagle3.shape import HEAD
-from eagle3pipe.drafts.given import find_warm_start, planned_shape
+from eagle3pipe.drafts.io.given import find_warm_start, planned_shape
 from eagle3pipe.store.shard_file import DamagedShard
 from eagle3pipe.store.shards import Location, ShardStore
 from eagle3pipe.store.training import Counts, Job, count_into, load_counts, save_trained_length

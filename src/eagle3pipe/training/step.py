@@ -16,7 +16,7 @@ from eagle3pipe.drafts.eagle3.batch import Batch, Upload, find_rows
 from eagle3pipe.drafts.eagle3.model import DraftModel
 from eagle3pipe.drafts.ops import plain
 from eagle3pipe.drafts.ops.weights import Matrix
-from eagle3pipe.settings.step import StepSettings
+from eagle3pipe.settings.train import StepSettings
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.training.optimizer import Optimizer
 

@@ -21,8 +21,8 @@ from eagle3pipe.settings.train import WandbSettings
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.metrics import append_metrics, metrics_path, parse_line
 from eagle3pipe.store.training import Job, load_job
-from eagle3pipe.system.children import Child, Mark, released
 from eagle3pipe.system.files import read_if_whole, write_json
+from eagle3pipe.system.processes import Child, Mark, released
 
 log = logging.getLogger(__name__)
 

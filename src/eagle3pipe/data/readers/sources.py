@@ -31,7 +31,7 @@ _ESTIMATE_BYTES = 2**22
 _OPEN_FILES = 64
 
 
-def read_source(source: Source, commit: str | None, setting: str = DATA_PATH) -> Iterator[Row]:
+def read_source(source: Source, commit: str | None, setting: str) -> Iterator[Row]:
     """Yield its rows, in bounded memory. `setting` names the source, and decides its default split."""
     location = locate(source, setting)
     if location.kind == "repository":
@@ -69,7 +69,7 @@ def _warn_of_test_files(files: list[Path], source: Source) -> None:
         )
 
 
-def estimate_rows(source: Source, setting: str = DATA_PATH) -> int | None:
+def estimate_rows(source: Source, setting: str) -> int | None:
     """Return its number of rows: from a dataset's card, or else scaled up from the first megabytes."""
     location = locate(source, setting)
     if location.kind == "repository":

@@ -95,7 +95,7 @@ class MlaShape(Shape):
         return int(config.get("max_position_embeddings") or 4096)
 
     @staticmethod
-    def mended_for_vllm(config: Config) -> Config:
+    def corrected_for_vllm(config: Config) -> Config:
         return config | {"model_type": _MODEL_TYPE}
 
     def flat_config(self, target: Target, dtype: str) -> Config:

@@ -78,7 +78,7 @@ class Shape(ABC):
     def max_positions(config: Config) -> int: ...
 
     @staticmethod
-    def mended_for_vllm(config: Config) -> Config:
+    def corrected_for_vllm(config: Config) -> Config:
         """Correct what vLLM would misread in a config from elsewhere, except for the layer ids."""
         return config
 
@@ -133,19 +133,6 @@ class Shape(ABC):
 
     def parameters(self, width: int) -> int:
         return sum(map(math.prod, self.tensors(width).values()))
-
-    shape_type: ClassVar[Any]  # MOVED: a kind is its shape's type
-
-    def __init_subclass__(cls) -> None:  # MOVED
-        cls.shape_type = cls
-
-    @staticmethod
-    def fast_step(model: Any, *arguments: Any) -> Any:  # MOVED to DraftModel.fast_weights
-        return model.fast_weights(*arguments)
-
-    @classmethod
-    def shape(cls, draft: DraftSettings, target: Target) -> Self:  # MOVED to from_settings
-        return cls.from_settings(draft, target)
 
     @staticmethod
     def _common_fields(draft: DraftSettings, target: Target) -> dict[str, Any]:

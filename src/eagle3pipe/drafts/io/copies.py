@@ -9,7 +9,7 @@ from typing import Any
 from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE
 from eagle3pipe.drafts.eagle3.kinds import kind_reading
 from eagle3pipe.drafts.eagle3.layer_ids import KEY, with_layer_ids
-from eagle3pipe.drafts.given import GivenDraft
+from eagle3pipe.drafts.io.given import GivenDraft
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import PARTIAL, atomic
 from eagle3pipe.target.facts import Target
@@ -27,7 +27,7 @@ def for_vllm(draft: GivenDraft, target: Target) -> Contents:
     vLLM would otherwise feed the draft its default layers, whatever SGLang's key says.
     """
     contents: Contents = {name: draft.path(name) for name in [*draft.files, CONFIG_FILE]}
-    config = kind_reading(draft.config).mended_for_vllm(draft.config)
+    config = kind_reading(draft.config).corrected_for_vllm(draft.config)
     layer_ids = draft.layer_ids(target)
     if config.get(KEY) != layer_ids:
         config = with_layer_ids(config, layer_ids, target)

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.drafts.card import model_card, shape_facts, training_facts
 from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, WEIGHTS_FILE, Draft, DraftSpec, checkpoint_weights
 from eagle3pipe.drafts.eagle3.layer_ids import read_layer_ids
 from eagle3pipe.drafts.eagle3.shape import EMBEDDING
 from eagle3pipe.drafts.eagle3.window import length_warning
+from eagle3pipe.drafts.io.card import model_card, shape_facts, training_facts
 from eagle3pipe.store.checkpoints import best_weights, discard_best_weights, verified_checkpoint
 from eagle3pipe.store.training import trained_length
 from eagle3pipe.system.errors import StageFailure, UpstreamDamaged

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, WEIGHTS_FILE
 from eagle3pipe.drafts.eagle3.layer_ids import sglang_layer_ids, with_layer_ids
 from eagle3pipe.drafts.eagle3.shape import EMBEDDING, OFFSETS
-from eagle3pipe.drafts.given import GivenDraft
 from eagle3pipe.drafts.io.copies import Contents, config_bytes
+from eagle3pipe.drafts.io.given import GivenDraft
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors

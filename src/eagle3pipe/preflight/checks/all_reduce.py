@@ -22,9 +22,9 @@ from eagle3pipe.preflight.hardware import Gpu, TorchBuild, own_torch
 from eagle3pipe.preflight.probing import PROBES, Reply, failure_with_log, keep_output, locate, run_probe
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.store.peer_to_peer import CHOICE_FILE, DISABLE, OFF, ON, PeerChoice, is_auto, peer_variables
-from eagle3pipe.system.children import LOOPBACK
 from eagle3pipe.system.errors import Explained
 from eagle3pipe.system.files import fingerprint
+from eagle3pipe.system.processes import LOOPBACK
 from eagle3pipe.system.units import show_bytes
 
 log = logging.getLogger(__name__)

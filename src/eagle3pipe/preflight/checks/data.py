@@ -10,12 +10,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property, lru_cache
 
-from eagle3pipe.data.chat import Chat, load_chat
-from eagle3pipe.data.hub import latest_commit
+from eagle3pipe.data.chat.encoding import Chat, load_chat
 from eagle3pipe.data.inputs import GENERAL_PATH, prompt_source
-from eagle3pipe.data.locations import locate
-from eagle3pipe.data.preview import Preview, preview
-from eagle3pipe.data.sources import estimate_rows, read_source
+from eagle3pipe.data.prepare import Preview, preview
+from eagle3pipe.data.readers.locations import latest_commit, locate
+from eagle3pipe.data.readers.sources import estimate_rows, read_source
 from eagle3pipe.data.tally import length_advice, list_reasons, rejection_fix
 from eagle3pipe.plan.first_rows import PREVIEW_ROWS, FirstRows, from_limits, from_preview, from_text
 from eagle3pipe.preflight.cache import CacheEntry, remembered, stamp
@@ -140,7 +139,7 @@ class Sources:
             return min(most, held_out)
         if "evaluate.path" in self.faults:
             return most
-        return min(most, estimate_rows(self.prompts) or most)
+        return min(most, estimate_rows(self.prompts, "evaluate.path") or most)
 
 
 @lru_cache(maxsize=1)  # the plan asks too, and must not wait for a silent hub again

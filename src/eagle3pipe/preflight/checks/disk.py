@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 
+from eagle3pipe.drafts.eagle3.draft import checkpoint_bytes
 from eagle3pipe.plan.estimate import estimate, forecast_rounds, with_budget
 from eagle3pipe.plan.model_size import likely_weight_bytes, weight_bytes
 from eagle3pipe.plan.rates import rounded
@@ -16,7 +17,6 @@ from eagle3pipe.settings import Settings
 from eagle3pipe.system.files import size_of
 from eagle3pipe.system.units import counted, show_bytes
 from eagle3pipe.target.weights import weights_folder
-from eagle3pipe.training.sizes import checkpoint_bytes
 
 
 def check_disk(context: PreflightContext) -> Iterator[Finding]:

@@ -5,20 +5,21 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from eagle3pipe.apicheck.mismatches import find_mismatches, show_mismatches
-from eagle3pipe.drafts.blueprint import DraftSpec
-from eagle3pipe.drafts.given import GivenDraft, find_warm_start
-from eagle3pipe.drafts.layer_ids import KEY
-from eagle3pipe.drafts.shape import Shape
-from eagle3pipe.drafts.window import overreach, window_for
-from eagle3pipe.engine.vllm import served_length
+from eagle3pipe.drafts.eagle3.draft import DraftSpec
+from eagle3pipe.drafts.eagle3.layer_ids import KEY
+from eagle3pipe.drafts.eagle3.shape import Shape
+from eagle3pipe.drafts.eagle3.window import length_warning, window_for
+from eagle3pipe.drafts.io.given import GivenDraft, find_warm_start
+from eagle3pipe.engine.serve_commands import served_length
 from eagle3pipe.preflight.cache import PACKAGE, remembered, stamp
 from eagle3pipe.preflight.context import PreflightContext
 from eagle3pipe.preflight.findings import Finding, refusals, short_list
 from eagle3pipe.preflight.hardware import package_folder
 from eagle3pipe.states import DRAFT_LAYERS
-from eagle3pipe.store.trained_length import length_of
+from eagle3pipe.store.training import length_of
 from eagle3pipe.system.errors import Refusal, one_line
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
@@ -69,7 +70,7 @@ def _build_on_meta(shape: Shape, target: Target) -> None:
     """Builds the draft without memory, and in this process, which needs the same imports for the export."""
     import torch
 
-    from eagle3pipe.drafts.step.matrix import Matrix
+    from eagle3pipe.drafts.ops.weights import Matrix
 
     meta = torch.device("meta")
     table = torch.empty(target.vocab_size, target.hidden_size, device=meta)
@@ -77,7 +78,9 @@ def _build_on_meta(shape: Shape, target: Target) -> None:
     weights = {name: torch.empty(size, device=meta) for name, size in sizes.items()}
     spec = DraftSpec(shape, list(range(DRAFT_LAYERS)), list(range(shape.vocab_size)))
     model = spec.build(target, TargetTensors(table, table, table[0]), weights, train_head=True)
-    spec.kind.fast_step(model, meta, torch.float32, Matrix)
+    model.fast_weights(meta, torch.float32, Matrix)
+    with TemporaryDirectory() as folder:
+        shape.write_config(target, spec.layer_ids, "bfloat16", Path(folder) / "config.json")
 
 
 def unread_drafts(context: PreflightContext) -> list[GivenDraft]:
@@ -154,7 +157,7 @@ def check_window(context: PreflightContext) -> Finding:
         guess = f": about {window_for(lengths):,} tokens" if lengths else ""
         return Finding("pass", f"The draft gets a window that suits its samples' lengths{guess}.")
     trained = length_of(lengths) if lengths else settings.data.max_length
-    if found := overreach(shape, trained, served_length(settings, context.target)):
+    if found := length_warning(shape, trained, served_length(settings, context.target)):
         return Finding("warn", *found)
     return Finding("pass", f"{attends} Its samples have up to {trained:,}.")
 

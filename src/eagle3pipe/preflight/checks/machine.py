@@ -15,7 +15,7 @@ import psutil
 from eagle3pipe.preflight.checks.model import existing_parent
 from eagle3pipe.preflight.context import PreflightContext
 from eagle3pipe.preflight.findings import Finding
-from eagle3pipe.system.children import LOOPBACK
+from eagle3pipe.system.processes import LOOPBACK
 from eagle3pipe.system.units import show_bytes
 
 # Each variable, the value that does harm, and the harm.

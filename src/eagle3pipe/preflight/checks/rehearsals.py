@@ -13,16 +13,16 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.data.chat import load_chat
+from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.engine import canary
 from eagle3pipe.engine.client import Client, Request, RequestFailed, healthy
 from eagle3pipe.engine.handover import BadValues
-from eagle3pipe.engine.likeness import StateTolerance
-from eagle3pipe.engine.log_tail import why_it_died
 from eagle3pipe.engine.logits import Head
-from eagle3pipe.engine.own_servers import taking_turns
 from eagle3pipe.engine.pool import EngineLost
 from eagle3pipe.engine.registry import Resident, registered
+from eagle3pipe.engine.resident import use_own_server
+from eagle3pipe.engine.server_log import why_it_died
+from eagle3pipe.engine.tolerance import StateTolerance
 from eagle3pipe.plan.first_rows import CannotEstimate
 from eagle3pipe.preflight.cache import gpu_setup, remembered
 from eagle3pipe.preflight.checks.drafts import draft_inputs
@@ -167,7 +167,7 @@ def _rehearse_servers(settings: Settings, target: Target, plain_first: bool) -> 
     came_up = f"vLLM started with {_LAYERS} layers of dummy weights"
     try:
         for answering in [True, False] if plain_first else [False]:
-            with taking_turns(settings, target, answering, counted=False) as resident:
+            with use_own_server(settings, target, answering, counted=False) as resident:
                 try:
                     run_async(_make_requests(resident, settings, target))
                 except (RequestFailed, EngineLost, TimeoutError) as error:

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from eagle3pipe.data.chat import load_chat
-from eagle3pipe.engine.answer_server import ServedModel, TokenizerProbe, bears_name, examine
+from eagle3pipe.data.chat.encoding import load_chat
+from eagle3pipe.engine.answer_server import ServedModel, TokenizerProbe, examine, is_named_after
 from eagle3pipe.engine.client import Client, NoAnswer, RequestFailed
 from eagle3pipe.extraction.authorship import refutation
 from eagle3pipe.preflight.checks.model import DIMENSIONS
 from eagle3pipe.preflight.context import PreflightContext
 from eagle3pipe.preflight.findings import Finding, refused
-from eagle3pipe.store.unanswered import answer_files
+from eagle3pipe.store.split import answer_files
 from eagle3pipe.system.errors import Refusal, one_line
 from eagle3pipe.system.interrupts import run_async
 from eagle3pipe.target.facts import Target
@@ -124,7 +124,7 @@ def _judge_model(url: str, model: ServedModel, target: Target) -> Finding:
         expected = target.text_config.get(key)
         if key in config and config[key] != expected:
             return Finding("fail", f"{serves}, whose {key} is {config[key]}, not {expected}.", fix)
-    if bears_name(model.source, target.path):
+    if is_named_after(model.source, target.path):
         return Finding("pass", f"{serves}, with the same tokens.")
     if not target.local and _HUB_ID.fullmatch(model.source):
         return Finding("fail", f"{serves}, not {target.path}.", f"{fix} If it is one, waive this check.")

@@ -10,12 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eagle3pipe.apicheck.mismatches import find_mismatches, show_mismatches
-from eagle3pipe.engine.backends import launch_for
 from eagle3pipe.engine.installed import INSTALL_FIX, OLDEST, engine_python
-from eagle3pipe.engine.kv_cache import fp8_kv_settings, kv_cache_dtype
-from eagle3pipe.engine.launch import Launch
-from eagle3pipe.engine.vllm import serving_launch
-from eagle3pipe.engine.vllm_args import json_object
+from eagle3pipe.engine.launch import Launch, launch_for, serving_launch
+from eagle3pipe.engine.vllm_args import fp8_kv_settings, json_object, kv_cache_dtype
 from eagle3pipe.preflight.cache import gpu_setup, remembered, stamp
 from eagle3pipe.preflight.checks.gpus import waits_for_gpus
 from eagle3pipe.preflight.context import PreflightContext
@@ -27,7 +24,7 @@ from eagle3pipe.system.units import counted
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 
-_ASK_VLLM = str(PROBES / "arguments.py")
+_ASK_VLLM = str(PROBES / "ask_vllm.py")
 _CONNECTORS = "distributed/kv_transfer/kv_connector/factory.py"
 _QUANT_FILE = "hf_quant_config.json"
 # Options whose values name Python code that vLLM will import.

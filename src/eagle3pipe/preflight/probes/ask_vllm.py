@@ -1,7 +1,7 @@
 """Asks vLLM whether it takes the arguments of `vllm serve`, or supports EAGLE-3 for a model.
 
-Usage: arguments.py parse|configure MODEL ARGUMENTS...
-       arguments.py eagle3 ARCHITECTURE
+Usage: ask_vllm.py parse|configure MODEL ARGUMENTS...
+       ask_vllm.py eagle3 ARCHITECTURE
 """
 
 import json

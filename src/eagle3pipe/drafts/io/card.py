@@ -3,10 +3,10 @@
 from importlib.metadata import distributions
 from pathlib import Path
 
-from eagle3pipe.drafts.shape import Shape
+from eagle3pipe.drafts.eagle3.shape import Shape
 from eagle3pipe.store.checkpoints import best_weights, read_position
-from eagle3pipe.store.job import load_job
 from eagle3pipe.store.metrics import read_metrics
+from eagle3pipe.store.training import load_job
 from eagle3pipe.system.units import counted
 from eagle3pipe.target.facts import Target
 

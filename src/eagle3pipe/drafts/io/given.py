@@ -13,13 +13,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eagle3pipe.drafts.blueprint import DraftSpec
-from eagle3pipe.drafts.kinds import kind_reading, shape_of
-from eagle3pipe.drafts.layer_ids import disagreement, read_layer_ids
-from eagle3pipe.drafts.shape import Shape
-from eagle3pipe.drafts.stored import CONFIG_FILE, WEIGHTS_FILE, Draft
-from eagle3pipe.drafts.tensor_names import CHOSEN, EMBEDDING, HEAD, OFFSETS, our_name
-from eagle3pipe.drafts.window import with_window
+from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, WEIGHTS_FILE, Draft, DraftSpec
+from eagle3pipe.drafts.eagle3.kinds import kind_reading, shape_of
+from eagle3pipe.drafts.eagle3.layer_ids import disagreement, read_layer_ids
+from eagle3pipe.drafts.eagle3.shape import CHOSEN, EMBEDDING, HEAD, OFFSETS, Shape, our_name
+from eagle3pipe.drafts.eagle3.window import with_window
 from eagle3pipe.settings.train import DraftSettings, TrainSettings
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import file_digest, fingerprint, read_if_whole, write_json
@@ -106,7 +104,7 @@ class GivenDraft:
         import torch
         from safetensors.torch import load_file
 
-        from eagle3pipe.drafts.vocabulary import mapped_ids
+        from eagle3pipe.drafts.eagle3.model import mapped_ids
 
         shape = self.shape(target)
         stored: dict[str, Tensor] = {}

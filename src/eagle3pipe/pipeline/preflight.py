@@ -2,15 +2,18 @@
 
 import logging
 import time
+from collections.abc import Collection
 from contextlib import suppress
 
 from eagle3pipe.pipeline.artifacts import Artifacts
-from eagle3pipe.pipeline.preflighting import case_of, mend_for_the_plan, require_passed
-from eagle3pipe.preflight.case import PreflightContext
-from eagle3pipe.preflight.check import Check
+from eagle3pipe.pipeline.evaluating import drafts_to_read
+from eagle3pipe.preflight.checks.gpus import require_free_gpus, waits_for_gpus
+from eagle3pipe.preflight.context import PreflightContext, Prepared
+from eagle3pipe.preflight.findings import Check, require_passed
 from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
-from eagle3pipe.preflight.taken_cards import require_free_cards, waits_for_cards
 from eagle3pipe.stage_names import StageName
+from eagle3pipe.store.lost_answers import recover_answers
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.hub import with_retries
 from eagle3pipe.system.interrupts import left_when
@@ -31,7 +34,7 @@ class Preflight:
 
     def context(self, remaining: list[StageName]) -> PreflightContext:
         # Samples that are yet to be prepared anew must not stay open in the run's own artifacts.
-        return case_of(self._at.afresh() if "prepare" in remaining else self._at, remaining)
+        return context_of(self._at.afresh() if "prepare" in remaining else self._at, remaining)
 
     def check(self, remaining: list[StageName]) -> None:
         settings = self._at.settings
@@ -40,7 +43,7 @@ class Preflight:
         self.has_run = True
         self._guessed_for = remaining if "prepare" in remaining else []
         has_passed = all(check.status != "fail" for check in self.checks)
-        self._put_off = has_passed and waits_for_cards(context)
+        self._put_off = has_passed and waits_for_gpus(context)
 
     def _attempt(self, remaining: list[StageName]) -> PreflightContext:
         limit = self._at.settings.timeouts.get("preflight") or float("inf")
@@ -57,7 +60,7 @@ class Preflight:
     def check_all_samples(self) -> None:
         """Repeat the checks that depend on the samples. Nothing is downloaded or loaded yet."""
         with suppress(Refusal):  # the extract stage will say why
-            mend_for_the_plan(self._at.afresh())
+            repair_for_the_plan(self._at.afresh())
         before = self.checks
         self.checks = check_prepared(self.context(self._guessed_for), before)
         repeated = [check for check in self.checks if check.id in FROM_SAMPLES]
@@ -73,9 +76,44 @@ class Preflight:
 
     def check_gpus(self, remaining: list[StageName]) -> None:
         """End the run if the GPUs are still taken, or else run the checks that were put off."""
-        require_free_cards(self.context(remaining))
+        require_free_gpus(self.context(remaining))
         if remaining:
             log.info("preflight: the GPUs are free, so it now runs the checks that it put off")
             self.check(remaining)
             require_passed(self.checks, "The answers are kept, and nothing was loaded.")
         self._put_off = False
+
+
+def context_of(artifacts: Artifacts, remaining: Collection[StageName]) -> PreflightContext:
+    return PreflightContext(
+        settings=artifacts.settings,
+        remaining=frozenset(remaining) - {"preflight"},
+        trains=artifacts.trains,
+        find_prepared=lambda: _prepared(artifacts),
+        find_drafts=lambda: artifacts.given,
+        find_unread_drafts=lambda: drafts_to_read(artifacts),
+    )
+
+
+def repair_for_the_plan(artifacts: Artifacts) -> None:
+    """The plan counts stored shards and answers, so check them now rather than in the extract stage."""
+    for split in _prepared(artifacts).splits:
+        split.check_shards()
+        recover_answers(split)
+
+
+def _prepared(artifacts: Artifacts) -> Prepared:
+    if not (artifacts.root / "samples").exists():
+        return Prepared()
+    has_training = artifacts.trains and SampleSet.exists(artifacts.samples_folder)
+    has_prompts = (has_training or not artifacts.trains) and artifacts.is_prepared
+    prepared = Prepared(evaluations=artifacts.evaluations if has_prompts else [])
+    if has_training:
+        prepared.training = artifacts.training
+        prepared.training_folder = artifacts.training_folder
+    with suppress(Refusal):  # a check will say why
+        if artifacts.trains and not has_training:
+            prepared.earlier_training = artifacts.under_the_old_limit("training")
+        if not has_prompts:
+            prepared.earlier_evaluation = artifacts.under_the_old_limit("evaluation")
+    return prepared

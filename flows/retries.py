@@ -1,1 +1,0 @@
-from eagle3pipe.system.retry import Retries  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from eagle3pipe.data.readers.locations import latest_commit  # noqa: F401  MOVED

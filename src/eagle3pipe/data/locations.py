@@ -1,1 +1,0 @@
-from eagle3pipe.data.readers.locations import locate  # noqa: F401  MOVED

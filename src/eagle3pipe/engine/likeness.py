@@ -1,1 +1,0 @@
-from eagle3pipe.engine.tolerance import StateTolerance  # noqa: F401  MOVED

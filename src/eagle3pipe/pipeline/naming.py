@@ -1,1 +1,0 @@
-from eagle3pipe.pipeline.named_drafts import with_drafts  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from eagle3pipe.preflight.checks.plan import check_plan  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from eagle3pipe.preflight.checks.drafts import check_window  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from eagle3pipe.store.ledger import Index  # noqa: F401  MOVED

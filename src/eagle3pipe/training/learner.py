@@ -1,1 +1,0 @@
-from eagle3pipe.training.step import TrainStep as Learner  # noqa: F401  MOVED
