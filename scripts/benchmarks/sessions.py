@@ -4,7 +4,7 @@
 
 A synthetic agent reads files. Each request holds all the calls, reasoning and results before it, and the
 requests of all sessions are shuffled over four files. The tokenizer is the tests' small one of Kimi's kind,
-with about a token for each byte. Time and memory are measured as in benchmark_prepare.py.
+with about a token for each byte. Time and memory are measured as in prepare.py.
 """
 
 import argparse

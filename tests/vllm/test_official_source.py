@@ -99,7 +99,7 @@ def test_the_official_parser_and_configs_accept_the_kimi_presets(tmp_path):
 
 
 def test_kimis_decode_kernel_fits_sm120_with_a_bfloat16_cache_and_not_with_fp8(tmp_path, monkeypatch):
-    """The reason for engine/kv_cache.py. Triton compiles for a card that is not there."""
+    """The reason for `kv_cache_dtype`. Triton compiles for a card that is not there."""
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
