@@ -20,10 +20,13 @@ from pathlib import Path
 
 import pytest
 
+from eagle3pipe.pipeline.run_folder import RunFolder
 from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.metrics import metrics_path
+from eagle3pipe.store.record import RunRecord
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import RELEASED, Job, unpack
+from tests.training.runs import edit_json
 
 OUTPUTS = json.loads(Path(__file__).with_name("released_outputs.json").read_text())
 
@@ -167,6 +170,14 @@ def test_export_copies_the_best_draft(name, released, printed, tmp_path):
     for file in ("model.safetensors", "config.json"):
         assert (tmp_path / "exported" / file).read_bytes() == (best / file).read_bytes()
     assert (tmp_path / "exported/README.md").exists()
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_an_old_draft_has_the_settings_of_its_own_command_whatever_came_later(name, released):
+    job = released(name)
+    edit_json(job.folder / "settings.json", lambda last: last["train"].update(epochs=77))
+    manifest = RunFolder(RunRecord.load(job.folder)).manifest((job.folder / "draft").resolve())
+    assert manifest.command.settings["train"]["epochs"] == job.settings().train.epochs
 
 
 def test_clean_removes_only_what_is_superseded(released, printed):

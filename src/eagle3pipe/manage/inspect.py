@@ -36,6 +36,8 @@ def chat_of(record: RunRecord) -> Chat:
     target = stored_target(_prepared(record, "target"))
     samples = _prepared(record, "samples")
     manifest = read_manifest(samples) or unrecorded_manifest(samples, record)
+    if not manifest.command.settings:
+        raise Refusal(f"{record.folder} has lost its settings.", "Repeat the run's command.")
     return load_chat(ModelSettings(**manifest.command.settings["model"]), target)
 
 

@@ -63,7 +63,7 @@ class Step:
     stage: StageName  # under whose name it is shown, retried and timed
     is_due: Callable[[], bool]
     work: Callable[[], None]
-    is_check: bool = False  # it makes nothing, and has time limits of its own
+    is_check: bool = False  # it makes nothing, and sees to its own time limit
 
 
 class Run:
@@ -91,7 +91,7 @@ class Run:
         preflight = self._preflight
         return [
             self._main_step("prepare"),
-            Step("fetch", preflight.saw_only_first_rows, preflight.check_all_samples, is_check=True),
+            Step("fetch", preflight.saw_only_first_rows, self._check_all_samples, is_check=True),
             self._main_step("fetch"),
             Step("extract", lambda: self.artifacts.answers_due, self._ask_the_users_servers),
             Step("extract", preflight.has_put_off_checks, self._check_gpus, is_check=True),
@@ -116,6 +116,10 @@ class Run:
     def _ask_the_users_servers(self) -> None:
         answer_from_urls(self.settings, self.artifacts.to_answer, self.artifacts.next_prompt)
         require_free_gpus(self._preflight.context(self._still_to_run()))
+
+    def _check_all_samples(self) -> None:
+        with self._watched("fetch"):
+            self._preflight.check_all_samples()
 
     def _check_gpus(self) -> None:
         self._preflight.check_gpus(self._still_to_run())
@@ -162,18 +166,24 @@ class Run:
             self._begin(name)
         worked = False
         for step in self._steps():
-            if step.stage != name or not step.is_due():
-                continue
-            if step.is_check:
-                step.work()
-                continue
-            with self._watched(name), self._running(name):
-                step.work()
-            worked = True
+            if step.stage == name:
+                worked |= self._run_step(step)
         with self._watched(name):
             self._stages[name].present()
             self._write_manifests(name)
         return worked
+
+    def _run_step(self, step: Step) -> bool:
+        """Returns whether it made anything."""
+        with self._watched(step.stage):
+            if not step.is_due():
+                return False
+            if not step.is_check:
+                with self._running(step.stage):
+                    step.work()
+                return True
+        step.work()
+        return False
 
     def _begin(self, name: StageName) -> None:
         entry, stage = self.entries[name], self._stages[name]

@@ -127,12 +127,12 @@ class Ranking:
 
     def _overrides(self, draft: RankedDraft) -> dict[str, str]:
         """Return what the user typed for it and not for another draft, by setting."""
-        if draft.origin.source:
+        if not draft.origin.settings:  # it was only measured here, or how it was trained is not known
             return {}
         own = self.folder.manifest(draft.folder).command
         overrides: dict[str, str] = {}
         for other in self.drafts:
-            if not other.origin.source:
+            if other.origin.settings:
                 overrides |= diff(self.folder.manifest(other.folder).command, own, OF_DRAFT).new_overrides()
         if dtype := self.differing(draft).get("shards.dtype"):  # that of its shards, whatever was typed
             overrides["shards.dtype"] = f"shards.dtype={dtype}"

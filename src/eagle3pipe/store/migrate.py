@@ -33,11 +33,15 @@ def unrecorded_defaults(run_dir: Path) -> dict[str, Any] | None:
 
 
 def unrecorded_manifest(result: Path, record: RunRecord) -> Manifest:
-    kinds = _MADE_FROM.get(result.parent.name, ())
-    parents = [path for kind in kinds for path in record.folder.glob(f"{kind}/*/")]
-    job = read_if_whole(result / "job.json") if result.is_dir() else None
-    if job:
+    kind = result.parent.name
+    parents = [
+        path for made_from in _MADE_FROM.get(kind, ()) for path in record.folder.glob(f"{made_from}/*/")
+    ]
+    job = _job_behind(result)
+    if job and kind == "checkpoints":
         parents = [(result / job[name]).resolve() for name in ("shards", "validation_shards")]
+    elif kind == "evaluations" and not (result / "replayed.json").exists():  # a timing without a draft
+        parents = []
     settings = job["settings"] if job else _settings_of(result, record.folder)
     model, train = settings.get("model", {}), settings.get("train", {})
     if train.get("init_from"):  # a command does not hold what its starting draft has filled in
@@ -47,6 +51,15 @@ def unrecorded_manifest(result: Path, record: RunRecord) -> Manifest:
     # Any setting may have been an override.
     command = Command(settings, overrides=list(settings), contents=_contents(result, record))
     return Manifest(command, sorted(map(result_name, parents)))
+
+
+def _job_behind(result: Path) -> dict[str, Any] | None:
+    """Return the job.json of a training, or of the training that a draft was exported from."""
+    for training in result.parents[1].glob("checkpoints/*/"):
+        started = read_if_whole(training / "started.json") or {}
+        if training == result or fingerprint({"the training": started.get("id")}) == result.name:
+            return read_if_whole(training / "job.json")
+    return None
 
 
 def _settings_of(result: Path, run_dir: Path) -> dict[str, Any]:
