@@ -80,17 +80,15 @@ def test_the_loads_that_a_budget_costs_are_stated(job, placement, words):
     )
 
 
-@pytest.mark.parametrize(("responses", "tokens"), [("generate", 105 + 5 + 128), ("keep", 105 + 55)])
-def test_without_a_tokenizer_the_plan_goes_by_the_rows_text(job, responses, tokens):
-    job.data.write_text(
-        "".join(json.dumps({"prompt": f"{n:400}", "answer": "好" * 66}) + "\n" for n in range(100))
-    )
+def test_without_a_tokenizer_the_plan_goes_by_the_limits(job):
     (job.model / "tokenizer_config.json").unlink()
+    plan = job.run()["plan"]
+    assert (plan.status, "It needs the tokenizer" in plan.message) == ("skip", True)
     leave_free(job, 2 * 10**6)
-    checks = job.set(data__responses=responses, data__max_length=512).run()
+    checks = job.set(data__max_samples=100).run()
     assert [id for id, check in checks.items() if check.status == "fail"] == ["tokenizer"]
-    assert "Without the tokenizer, it counts a token for every 4 bytes" in checks["plan"].message
-    assert f"{show_bytes(90 * tokens * BYTES_A_TOKEN)} of shards" in checks["plan"].message
+    assert "Without the tokenizer, it assumes data.max_samples=100 prompts" in checks["plan"].message
+    assert f"{show_bytes(90 * 128 * BYTES_A_TOKEN)} of shards" in checks["plan"].message
     assert (checks["disk"].status, "rough" in checks["disk"].message) == ("warn", True)
 
 

@@ -16,7 +16,7 @@ from eagle3pipe.data.prepare import Preview, preview
 from eagle3pipe.data.readers.locations import latest_commit, locate
 from eagle3pipe.data.readers.sources import estimate_rows, read_source
 from eagle3pipe.data.tally import length_advice, list_reasons, rejection_fix
-from eagle3pipe.plan.first_rows import PREVIEW_ROWS, FirstRows, from_limits, from_preview, from_text
+from eagle3pipe.plan.first_rows import PREVIEW_ROWS, FirstRows, from_limits, from_preview
 from eagle3pipe.preflight.cache import CacheEntry, remembered, stamp
 from eagle3pipe.preflight.context import PreflightContext
 from eagle3pipe.preflight.findings import CannotRun, Finding, Status, refused, short_list, worst
@@ -116,13 +116,13 @@ class Sources:
         return preview(settings.data, settings.model, self.context.target, PREVIEW_ROWS, self.only_prompts)
 
     def first_rows(self) -> FirstRows:
-        """The samples to come, judged by the best that is there: tokens, text, or only the settings."""
+        """The samples to come, judged by the first rows if they can be tokenized, or else by the settings."""
         settings = self.context.settings
         if ("evaluate.path" if self.only_prompts else "data.path") in self.faults:
-            return from_limits(settings, self.only_prompts)
+            return from_limits(settings, self.only_prompts, missing="data")
+        if not self.has_tokenizer:
+            return from_limits(settings, self.only_prompts, missing="tokenizer")
         try:
-            if not self.has_tokenizer:
-                return from_text(settings.data, self.only_prompts)
             entry = CacheEntry("first_rows", self.inputs)
             if stored := entry.read():
                 return FirstRows(**stored)
@@ -130,7 +130,7 @@ class Sources:
             entry.write(asdict(rows))
             return rows
         except (Refusal, HubTrouble):  # for `data` to report
-            return from_limits(settings, self.only_prompts)
+            return from_limits(settings, self.only_prompts, missing="data")
 
     def count_prompts(self, held_out: int) -> int:
         """The evaluation prompts to come, if so many samples are held out."""
