@@ -6,8 +6,10 @@ python -m scripts.benchmarks.packing [--batch-tokens 65536 262144] [--ranks 8] [
 import argparse
 import random
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from eagle3pipe.training.packing import StepSizes
+from eagle3pipe.store.shards import Location, Shard
+from eagle3pipe.training.packing import pack_steps, row_tokens, share_of
 
 _LONGEST = 32768
 MIXES: dict[str, Callable[[random.Random], float]] = {
@@ -27,6 +29,26 @@ MIXES: dict[str, Callable[[random.Random], float]] = {
 def draw_lengths(mix: str, count: int, seed: int = 0) -> list[int]:
     draw = random.Random(seed)
     return [round(MIXES[mix](draw)) for _ in range(count)]
+
+
+@dataclass(frozen=True)
+class StepSizes:
+    """How well one pass fills its steps. The last step, which takes whatever is left, does not count."""
+
+    tokens: float  # in the mean step
+    load: float  # the mean rank's tokens over the busiest rank's
+
+    @staticmethod
+    def of(lengths: list[int], batch_tokens: int, ranks: int, fixed_rows: bool = False) -> "StepSizes":
+        shard = Shard("", "pending", [], lengths, "", 0, 0)
+        sequences = [Location(shard, index) for index in range(len(lengths))]
+        steps = list(pack_steps(sequences, batch_tokens, fixed_rows))
+        loads = [
+            [sum(map(row_tokens, share_of(rows, rank, ranks))) for rank in range(ranks)]
+            for rows in steps[:-1] or steps
+        ]
+        tokens = sum(map(sum, loads))
+        return StepSizes(tokens / len(loads), tokens / max(ranks * sum(map(max, loads)), 1))
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.stages import Prepare
 from eagle3pipe.plan.model_size import likely_weight_bytes
-from eagle3pipe.plan.workload import SplitSize
+from eagle3pipe.plan.workload import SplitSize, long_sequence
 from eagle3pipe.preflight.checks.plan import describe_steps
 from eagle3pipe.samples import Tokens
 from eagle3pipe.settings import Settings
@@ -21,7 +21,7 @@ from eagle3pipe.store.answers import Answer, CutOff
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_json
 from eagle3pipe.system.units import show_bytes
-from scripts.benchmarks.packing import draw_lengths
+from scripts.benchmarks.packing import MIXES, StepSizes, draw_lengths
 from tests import tiny
 from tests.data.tiktoken_tokenizer import save_tiktoken_tokenizer
 from tests.pipeline.runs import Job
@@ -168,12 +168,26 @@ def test_the_plan_says_when_the_prompts_are_too_few_for_a_verdict(job, count):
 def test_a_batch_that_does_not_suit_the_samples_is_warned_of(
     mix, samples, batch_tokens, nproc, fault, better
 ):
-    lengths = tuple(draw_lengths(mix, 1000))
-    split = SplitSize(samples, samples, sum(lengths) / 1000, lengths=lengths)
+    lengths = draw_lengths(mix, 1000)
+    split = SplitSize(samples, samples, sum(lengths) / 1000, long_sequence=long_sequence(lengths))
     message, fix = describe_steps(split, TrainSettings(batch_tokens=batch_tokens, nproc=nproc))
     assert fault in message
     assert fix.startswith("Raise train.batch_tokens" if better > batch_tokens else "Lower train.batch_tokens")
     assert describe_steps(split, TrainSettings(batch_tokens=better, nproc=nproc))[1] == ""
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize(("batch_tokens", "nproc"), [(8192, 1), (65536, 8), (262144, 8)])
+def test_the_steps_and_their_warnings_agree_with_the_trainers_packing(mix, batch_tokens, nproc):
+    lengths = draw_lengths(mix, 1000)
+    split = SplitSize(1000, 1000, sum(lengths) / 1000, long_sequence=long_sequence(lengths))
+    message, _ = describe_steps(split, TrainSettings(batch_tokens=batch_tokens, nproc=nproc, epochs=1))
+    packed = StepSizes.of(lengths, batch_tokens, nproc)
+    assert ("Steps exceed" in message) == (packed.tokens > 1.1 * batch_tokens)
+    assert ("Ranks will idle" in message) == (packed.load < 0.85)
+    bound, steps = re.search(r"takes (about|at most) ([\d,]+)", message).groups()
+    steps, real = int(steps.replace(",", "")), sum(lengths) / packed.tokens
+    assert steps >= real if bound == "at most" else steps == pytest.approx(real, rel=0.05, abs=1)
 
 
 def test_stored_answers_are_not_counted_as_generation(job):

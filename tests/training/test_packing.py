@@ -8,7 +8,6 @@ from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.rounds import Round
 from eagle3pipe.store.shards import Location, Shard
 from eagle3pipe.training.packing import (
-    StepSizes,
     learning_rate,
     micro_batches,
     pack,
@@ -17,7 +16,7 @@ from eagle3pipe.training.packing import (
     row_tokens,
     share_of,
 )
-from scripts.benchmarks.packing import MIXES, draw_lengths
+from scripts.benchmarks.packing import MIXES, StepSizes, draw_lengths
 
 
 def locations(lengths):

@@ -1,30 +1,24 @@
-"""The rounds, model loads, steps and time that a workload comes to. Nothing here reads a file."""
+"""The rounds, model loads and time that a workload comes to. Nothing here reads a file."""
 
 import math
-import random
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import cycle, islice
-from statistics import fmean
 
 import numpy as np
 
 from eagle3pipe.plan.rates import GenerationMode, Rates
-from eagle3pipe.plan.workload import SplitSize, Workload
+from eagle3pipe.plan.workload import Workload
 from eagle3pipe.scheduler import NoRoom, Order, Purpose, Retire, Rules, Schedule, State, Stock, Visit
 from eagle3pipe.settings import Settings
-from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.checkpoints import Cursor
 from eagle3pipe.store.ids import Places
 from eagle3pipe.store.ledger import READY, RETIRED, SEQUENCE, SHARD, Ledger
 from eagle3pipe.store.rounds import Round
-from eagle3pipe.training.packing import StepSizes
 
 # In the extraction benchmark, answering first makes 3,371 tokens a second, and one pass 2,133. That pays for
 # one more load of 18 minutes after 6.3 million tokens, of which about five sixths are answers.
 ANSWER_FIRST_TOKENS = 5_000_000
 _HEADROOM = 1.02  # of a budget over its shards, since the scheduler keeps 1% free
-_MOST_PACKED = 5000  # sequences
 _SHARDS_A_ROUND = 256  # samples are grouped, so that a round has about so many
 # At most so many rounds an epoch, and so many epochs, are played. A longer training is scaled up from them.
 _MOST_ROUNDS = 40
@@ -169,19 +163,6 @@ def budget_for_one_round(workload: Workload, settings: Settings) -> float:
 def with_budget(settings: Settings, budget: float) -> Settings:
     shards = settings.shards.model_copy(update={"disk_budget": int(budget)})
     return settings.model_copy(update={"shards": shards})
-
-
-def estimate_steps(training: SplitSize, train: TrainSettings) -> tuple[int, StepSizes]:
-    """The steps of all epochs and their sizes, by the trainer's own packing.
-
-    Answers of unknown length count as half their limit, so that too few steps show early.
-    """
-    tokens = training.with_shorter_answers(0.5).tokens
-    sequences = min(max(round(tokens / fmean(training.lengths)), 1), _MOST_PACKED)
-    shuffled = random.Random(0).sample(training.lengths, len(training.lengths))
-    lengths = list(islice(cycle(shuffled), sequences))
-    sizes = StepSizes.of(lengths, train.batch_tokens, train.nproc * train.nnodes)
-    return math.ceil(tokens / max(sizes.tokens, 1)) * train.epochs, sizes
 
 
 def forecast_rounds(workload: Workload, settings: Settings) -> Forecast | None:

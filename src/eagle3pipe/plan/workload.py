@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.samples import Sample
@@ -38,7 +39,7 @@ class SplitSize:
     answered: int = 0  # new samples whose generated answers are already stored
     reused: float = 0.0  # the share of the new samples' answers that is already stored
     token_bytes: int = 0  # in the shards that are yet to be written
-    lengths: tuple[int, ...] = ()  # of some samples' sequences; unknown answers use half their room
+    long_sequence: int = 0  # tokens that few sequences exceed, if unknown answers use half their room
 
     @property
     def sample_tokens(self) -> float:
@@ -123,9 +124,8 @@ def size_of_split(split: Split, settings: Settings, target: Target) -> SplitSize
     if generates and extracted >= min(_ENOUGH_TO_MEASURE, size.samples) > 0:
         mean_length = ledger.tokens_in(recorded) / extracted
         given = min(split.samples.summary["tokens"] / len(split.samples), mean_length)
-        stride = len(ledger.sequences) // _MOST_DRAWN + 1
-        lengths = tuple(ledger.sequences["length"][::stride].tolist())
-        return replace(size, given=given, written=mean_length - given, measured=True, lengths=lengths)
+        long = long_sequence(ledger.sequences["length"])
+        return replace(size, given=given, written=mean_length - given, measured=True, long_sequence=long)
     drawn = map(split.samples.get, split.ids[:_MOST_DRAWN])  # ids are hashes, so the first are a random draw
     return with_lengths(size, [outline_of(sample, settings, target) for sample in drawn])
 
@@ -148,8 +148,13 @@ def with_lengths(size: SplitSize, outlines: list[Outline]) -> SplitSize:
     if not outlines:
         return size
     given, written = np.mean([np.sum(outline, axis=0) for outline in outlines], axis=0).tolist()
-    lengths = tuple(known + most // 2 for outline in outlines for known, most in outline)
-    return replace(size, given=given, written=written, lengths=lengths)
+    lengths = [known + most // 2 for outline in outlines for known, most in outline]
+    return replace(size, given=given, written=written, long_sequence=long_sequence(lengths))
+
+
+def long_sequence(lengths: ArrayLike) -> int:
+    """The 95th percentile. Unlike the longest, it is not moved by a few odd samples."""
+    return int(np.percentile(np.asarray(lengths), 95))
 
 
 def outline_of(sample: Sample, settings: Settings, target: Target) -> Outline:

@@ -13,11 +13,11 @@ import xxhash
 from eagle3pipe.drafts.eagle3.shape import UNTRAINED_TOKENS
 from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.rounds import Round
-from eagle3pipe.store.shards import Location, Shard
+from eagle3pipe.store.shards import Location
 
 PackedRow = list[Location]  # sequences that are packed together
 
-BATCH_TOLERANCE = 0.1  # of train.batch_tokens, by which the mean step may miss it
+_BATCH_TOLERANCE = 0.1  # of train.batch_tokens, by which the mean step may miss it
 _ROW_TOKENS = 8192  # a larger step is packed as several rows, so that ranks get equal shares
 _LOOKAHEAD = 512  # sequences from which a row is filled
 _STEPS_AT_ONCE = 4  # whose rows are sorted by size, so that a step's rows are alike even if none is full
@@ -103,7 +103,7 @@ def pack_steps(
     capacity = batch_tokens // count
     if fixed_rows or count == 1 or longest <= capacity:
         rows = list(pack(sequences, capacity))
-        well_filled = (1 - BATCH_TOLERANCE) * capacity * (len(rows) - 1)
+        well_filled = (1 - _BATCH_TOLERANCE) * capacity * (len(rows) - 1)
         if fixed_rows or sum(map(row_tokens, rows[:-1])) >= well_filled:
             return _in_steps(rows, count)
     return _fitted_steps(sequences, batch_tokens, longest)
@@ -156,26 +156,6 @@ def share_of(rows: list[PackedRow], rank: int, ranks: int) -> list[PackedRow]:
         if max(map(row_tokens, dealt)) <= max(map(row_tokens, rows)):
             rows = dealt
     return [row for row in rows[rank::ranks] if row]
-
-
-@dataclass(frozen=True)
-class StepSizes:
-    """How well one pass fills its steps. The last step, which takes whatever is left, does not count."""
-
-    tokens: float  # in the mean step
-    load: float  # the mean rank's tokens over the busiest rank's
-
-    @staticmethod
-    def of(lengths: list[int], batch_tokens: int, ranks: int, fixed_rows: bool = False) -> "StepSizes":
-        shard = Shard("", "pending", [], lengths, "", 0, 0)
-        sequences = [Location(shard, index) for index in range(len(lengths))]
-        steps = list(pack_steps(sequences, batch_tokens, fixed_rows))
-        loads = [
-            [sum(map(row_tokens, share_of(rows, rank, ranks))) for rank in range(ranks)]
-            for rows in steps[:-1] or steps
-        ]
-        tokens = sum(map(sum, loads))
-        return StepSizes(tokens / len(loads), tokens / max(ranks * sum(map(max, loads)), 1))
 
 
 def micro_batches(rows: list[PackedRow], limit: int) -> list[PackedRow]:

@@ -12,7 +12,6 @@ from eagle3pipe.plan.estimate import (
     Estimate,
     budget_for_one_round,
     estimate,
-    estimate_steps,
     generation_mode,
     with_budget,
 )
@@ -37,10 +36,8 @@ from eagle3pipe.settings.train import TrainSettings
 from eagle3pipe.store.checkpoints import newest_checkpoint
 from eagle3pipe.store.rounds import count_published
 from eagle3pipe.system.units import counted, show_bytes, show_duration
-from eagle3pipe.training.packing import BATCH_TOLERANCE
 
 _VLLM_STREAMS = 256  # without --max-num-seqs
-_LEAST_LOAD = 0.85  # the share of a step's time in which the ranks should be busy
 _FEW_STEPS = 200
 _SMALL_BATCH = 8192  # tokens; with no more than this, few steps are due to little data
 
@@ -130,7 +127,7 @@ def check_plan(context: PreflightContext) -> Finding:
 
     lines = [*_describe_samples(context, workload, plan), *_describe_loads(settings, workload, rates, plan)]
     fix = ""
-    if workload.needs_training and workload.training.lengths and not context.has_checkpoint:
+    if workload.needs_training and workload.training.long_sequence and not context.has_checkpoint:
         steps, fix = describe_steps(workload.training, settings.train)
         lines.append(steps)
     if workload.needs_training and context.train_gpus:
@@ -211,22 +208,25 @@ def show_loads(loads: int, rates: Rates) -> str:
 
 def describe_steps(training: SplitSize, train: TrainSettings) -> tuple[str, str]:
     """The training's steps in words, and a fix if train.batch_tokens does not suit the samples."""
-    all_steps, sizes = estimate_steps(training, train)
+    tokens = training.with_shorter_answers(0.5).tokens  # so that too few steps show early
+    all_steps = math.ceil(tokens / train.batch_tokens) * train.epochs
     steps = min(all_steps, train.max_steps or all_steps)
-    ranks = train.nproc * train.nnodes
-    message = f"Training takes about {counted(steps, 'step')} of {sizes.tokens:,.0f} tokens"
+    exceeds_batch = training.long_sequence > train.batch_tokens
+    message = f"Training takes {'at most' if exceeds_batch else 'about'} {counted(steps, 'step')}"
     if training.at_the_limit and steps == all_steps:
         message += ", if answers are half as long as they may be"
-    message += f". They keep the {ranks} ranks {sizes.load:.0%} busy." if ranks > 1 else "."
+    message += "."
 
     fix = ""
     batch = f"train.batch_tokens={train.batch_tokens}"
     larger = "Raise train.batch_tokens: a step needs about the longest sequence's tokens for each rank."
-    if sizes.tokens > (1 + BATCH_TOLERANCE) * train.batch_tokens:
-        longest = max(training.lengths)
-        message += f" Steps exceed {batch}, since sequences of up to {longest:,} tokens are never split."
+    if exceeds_batch:
+        message += (
+            f" Steps exceed {batch}, since sequences of {training.long_sequence:,} tokens are never split."
+        )
         fix = larger
-    if sizes.load < _LEAST_LOAD:
+    ranks = train.nproc * train.nnodes
+    if ranks > 1 and ranks * training.long_sequence > train.batch_tokens:
         message += " Ranks will idle, since a step holds too few sequences to share out evenly."
         if steps >= _FEW_STEPS:  # else that costs little
             fix = larger
