@@ -57,7 +57,7 @@ def test_tokens_bytes_and_rates_are_stated(job):
 @pytest.mark.parametrize(
     ("placement", "words"),
     [
-        ("alternate", r"take turns: about 6 rounds.*\n5 model loads.*only 1 load\."),
+        ("alternate", r"take turns: about 6 rounds.*\n5 model loads "),
         ("together", r"12 rounds.*\n1 model load "),
     ],
 )
@@ -116,17 +116,17 @@ def test_the_suggested_budget_passes_and_costs_what_was_said(job):
     leave_free(job, 30 * 10**6)
     disk = job.run()["disk"]
     assert disk.status == "fail"
-    budget, loads = re.search(r"shards.disk_budget=(\S+) .* (\d+ model loads)", disk.fix).groups()
+    budget, rounds = re.search(r"shards.disk_budget=(\S+) \((about \d+ rounds)", disk.fix).groups()
     checks = job.set(shards__disk_budget=budget).run()
     assert checks["disk"].status == "pass"
-    assert loads in checks["plan"].message
+    assert rounds in checks["plan"].message
 
 
 def test_fp8_is_suggested_for_a_small_disk_and_halves_shards_and_rounds(job):
     tiny.save_conversations(job.data, 2000)
     leave_free(job, 100 * 10**6)
     size = show_bytes(1800 * 128 * 4 * 66 + 200 * 128 * BYTES_A_TOKEN)  # the evaluation prompts stay bfloat16
-    assert f"shards.dtype=fp8 brings the shards down to {size}, which fits" in job.run()["disk"].fix
+    assert "shards.dtype=fp8 halves" in job.run()["disk"].fix
     disk = job.set(shards__dtype="fp8").run()["disk"]
     assert disk.status == "pass" and f"{size} for shards" in disk.message
     plans = (job.set(shards__dtype=each, shards__disk_budget="20MB").run() for each in ("bfloat16", "fp8"))

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from eagle3pipe.drafts.eagle3.draft import checkpoint_bytes
-from eagle3pipe.plan.estimate import estimate, forecast_rounds, with_budget
+from eagle3pipe.plan.estimate import forecast_rounds, with_budget
 from eagle3pipe.plan.model_size import likely_weight_bytes, weight_bytes
 from eagle3pipe.plan.rates import rounded
 from eagle3pipe.plan.workload import Workload
 from eagle3pipe.preflight.checks.model import download_bytes, existing_parent
-from eagle3pipe.preflight.checks.plan import rates_of, show_budget, show_loads, workload_of
+from eagle3pipe.preflight.checks.plan import show_budget, workload_of
 from eagle3pipe.preflight.context import PreflightContext
 from eagle3pipe.preflight.findings import Finding, Status
 from eagle3pipe.settings import Settings
@@ -50,12 +50,9 @@ def check_disk(context: PreflightContext) -> Iterator[Finding]:
             message += " That is by the first rows; all are counted after prepare."
         elif shard_bytes(workload.with_shorter_answers(0.5)) > room:  # they seldom all reach their limit
             status = "fail"
-    fix = _suggest_budget(context, workload, room + stored)
-    in_fp8 = replace(workload.training, token_bytes=context.target.bytes_per_token("fp8"))
-    smaller = shard_bytes(replace(workload, training=in_fp8))
-    if smaller < shards:
-        gain = "which fits" if smaller <= room else "and halves the rounds under a budget"
-        fix += f" shards.dtype=fp8 brings the shards down to {show_bytes(smaller)}, {gain}."
+    fix = _suggest_budget(settings, workload, room + stored)
+    if not workload.trained and settings.shards.dtype != "fp8":
+        fix += " shards.dtype=fp8 halves the training shards."
     yield Finding(status, message, fix)
 
 
@@ -88,18 +85,14 @@ def _describe_needs(context: PreflightContext, workload: Workload, sizes: dict[s
     return needs
 
 
-def _suggest_budget(context: PreflightContext, workload: Workload, available: float) -> str:
+def _suggest_budget(settings: Settings, workload: Workload, available: float) -> str:
     """The fix for a small disk. It names a budget only if a run could work within it."""
     budget = rounded(0.9 * available)
-    limited = with_budget(context.settings, budget)
-    forecast = forecast_rounds(workload, limited)
+    forecast = forecast_rounds(workload, with_budget(settings, budget))
     if forecast is None:
         return "Free some space, put run.dir on a larger disk, or lower evaluate.max_samples."
-    cost = f"about {counted(forecast.left, 'round')}"
-    rates = rates_of(context)
-    if loads := estimate(workload, rates, limited).loads:
-        cost += f", {show_loads(loads, rates)}"
-    return f"Set {show_budget(budget)} ({cost}), lower data.max_samples, or move run.dir."
+    rounds = counted(forecast.left, "round")
+    return f"Set {show_budget(budget)} (about {rounds}), lower data.max_samples, or move run.dir."
 
 
 def _budget_too_small(workload: Workload, settings: Settings, budget: int) -> Finding:

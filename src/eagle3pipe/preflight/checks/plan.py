@@ -13,7 +13,6 @@ from eagle3pipe.plan.estimate import (
     budget_for_one_round,
     estimate,
     generation_mode,
-    with_budget,
 )
 from eagle3pipe.plan.first_rows import PREVIEW_ROWS, from_samples
 from eagle3pipe.plan.model_size import likely_weight_bytes, weight_bytes
@@ -181,8 +180,8 @@ def _describe_split(split: SplitSize, noun: str) -> str:
 
 
 def _describe_loads(settings: Settings, workload: Workload, rates: Rates, plan: Estimate) -> list[str]:
-    """The rounds and the model loads, and what a larger disk budget would save of them."""
-    loads = [f"{show_loads(plan.loads, rates)}."] if plan.loads else []
+    """The rounds and the model loads, and the disk budget that would make it one round."""
+    loads = [f"{_show_loads(plan.loads, rates)}."] if plan.loads else []
     if plan.forecast.rounds == 1:
         return loads
     how = "run at the same time" if settings.runs_together else "take turns"
@@ -191,17 +190,15 @@ def _describe_loads(settings: Settings, workload: Workload, rates: Rates, plan: 
     )
     if settings.train.epochs > 1:
         rounds += " Each later epoch prefills the deleted shards again."
-    budget = budget_for_one_round(workload, settings)
-    fewer = estimate(workload, rates, with_budget(settings, budget)).loads
-    saved = f", and need only {counted(fewer, 'load')}" if 0 < fewer < plan.loads else ""
-    return [rounds, " ".join([*loads, f"{show_budget(budget)} would hold all shards at once{saved}."])]
+    enough = show_budget(budget_for_one_round(workload, settings))
+    return [rounds, " ".join([*loads, f"{enough} would hold all shards at once."])]
 
 
 def show_budget(budget: float) -> str:
     return f"shards.disk_budget={show_bytes(budget).replace(' ', '').replace('.0', '')}"
 
 
-def show_loads(loads: int, rates: Rates) -> str:
+def _show_loads(loads: int, rates: Rates) -> str:
     each = " each" if loads > 1 else ""
     return f"{counted(loads, 'model load')} of about {show_duration(rates.load_seconds)}{each}"
 
