@@ -6,8 +6,7 @@ It is written as the work goes, so a kill loses little of it. It only serves est
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, astuple, dataclass
 from operator import add
 from pathlib import Path
@@ -53,8 +52,7 @@ def seconds_per_sample(run_dir: Path) -> float | None:
     return sum(means) or None
 
 
-@contextmanager
-def timing_servers(settings: Settings) -> Iterator[None]:
+def timing_servers(settings: Settings) -> AbstractContextManager[None]:
     """Within the block, the progress of loads, answers and extraction is added to the file."""
     path = settings.run_dir / "rates.json"
     finished = _stored(settings.run_dir)  # without the work in progress
@@ -74,11 +72,7 @@ def timing_servers(settings: Settings) -> Iterator[None]:
         with suppress(OSError):
             write_json(path, updated)
 
-    progress.watchers.append(note)
-    try:
-        yield
-    finally:
-        progress.watchers.remove(note)
+    return progress.on_progress(note)
 
 
 def _stored(run_dir: Path) -> dict[str, Any]:
