@@ -23,7 +23,7 @@ from eagle3pipe.system.redaction import HIDDEN, hide
 from eagle3pipe.system.units import show_duration
 from flows.console import errors, logging_to_file, say, show_checks, show_drafts, showing
 from flows.defaults import keep_defaults
-from flows.notify import Notifier, notifying
+from flows.notify import Notifier
 from flows.server import Server, find_or_start
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Ru
         hold(settings.run_dir) as record,
         logging_to_file(log_path(settings)),
         showing(),
-        notifying(settings) as notifier,
+        Notifier(settings) as notifier,
         explaining(settings.run_dir),  # again, while the log can take a traceback
     ):
         log.info("Run folder: %s", settings.run_dir)

@@ -11,8 +11,8 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from typing import Self
 
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES
@@ -27,7 +27,10 @@ _CLOSING_SECONDS = 3  # after which the messenger goes on alone
 
 
 class Notifier:
-    """Sends a run's stalls and outcome to notify.urls, if any are set."""
+    """Sends a run's stalls and outcome to notify.urls, if any are set.
+
+    The outcome is how its `with` block ends.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.result = "It has finished."
@@ -58,7 +61,10 @@ class Notifier:
     def stalled(self, stall: Stalled) -> None:
         self._send("warning", "has stalled", f"{stall}\nIt is ended, and tried again if retries are left.")
 
-    def ended(self, error: BaseException | None) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._messenger is None:
             return
         with suppress(OSError):
@@ -95,15 +101,3 @@ def _log_warnings_of(messenger: Child) -> None:
     messenger.wait()  # the part of it that stays our child
     for line in messenger.stdout or []:
         log.warning("%s", line.decode().strip())
-
-
-@contextmanager
-def notifying(settings: Settings) -> Iterator[Notifier]:
-    """Yield a notifier that reports the end of the block, however it ends."""
-    notifier = Notifier(settings)
-    try:
-        yield notifier
-    except BaseException as error:
-        notifier.ended(error)
-        raise
-    notifier.ended(None)

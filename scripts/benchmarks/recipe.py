@@ -88,7 +88,7 @@ def ours(data: Data, train: TrainSettings, draft: DraftSettings) -> Side:
 
     def trained() -> DraftModel:
         with TemporaryDirectory() as folder:
-            train_step.save(Path(folder))
+            train_step.optimizer.save(Path(folder))
             return model_of(checkpoint_weights(Path(folder)))
 
     return Side(lambda batches, done: train_step.step(batches, learning_rate(train, width, done)), trained)
@@ -169,7 +169,7 @@ def train_for(side: Side, data: Data, train: TrainSettings, seconds: float) -> t
 def measure(side: Side, data: Data) -> dict[str, Any]:
     model = side.trained().to(DEVICE, torch.float32).eval()
     sequences = data.held_out.sequences(data.held_out_ids)
-    draft = Draft(type(model.shape), {}, model)
+    draft = Draft({}, model)
     return summarise(
         [answer for each in sequences for answer in replay_sequence(draft, each, MOST_DRAFT_TOKENS)], 3
     )

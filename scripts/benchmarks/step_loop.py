@@ -33,7 +33,7 @@ from eagle3pipe.store.training import Job
 from eagle3pipe.system.files import write_json
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.training.group import Group
-from eagle3pipe.training.loop import train
+from eagle3pipe.training.loop import TrainingLoop
 from scripts.benchmarks import step as bare
 
 SUPERVISED = 0.9
@@ -133,7 +133,7 @@ def run_loop(folder, settings):
             raise InterruptedError  # before the checkpoint, which is not what is measured
 
     with suppress(InterruptedError):
-        train(training, job, Group(bare.DEVICE), threading.Event(), on_step)
+        TrainingLoop(training, job, Group(bare.DEVICE), threading.Event(), on_step).run()
     steps = [record for record in read_metrics(training) if record["kind"] == "train"]
     return [record | {"end": end} for record, end in zip(steps, ends, strict=True)]
 

@@ -200,8 +200,8 @@ def test_a_gpu_follows_the_cpu_and_resumes_on_it(make, options, settings, tmp_pa
         for name, parameter in cpu.weights.trained.items():
             assert distance(gpu.weights.trained[name].grad.cpu(), parameter.grad) < tolerance, name
         gpu.step(batches, 0.01)
-        gpu.save(tmp_path)
-        cpu.load(tmp_path)
+        gpu.optimizer.save(tmp_path)
+        cpu.optimizer.load(tmp_path)
     assert gpu.measure(batches).loss == pytest.approx(cpu.measure(batches).loss, rel=0.01)
 
 

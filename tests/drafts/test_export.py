@@ -88,4 +88,5 @@ def test_a_scaled_rope_that_transformers_completes_is_exported(target, tmp_path)
     shape.write_config(target, spec.layer_ids, "float32", tmp_path / "config.json")
     save_file(spec.tensors(first_weights(shape, frozen, 0), frozen), tmp_path / "model.safetensors")
     check_export(tmp_path, target, spec)
-    assert Draft.load(tmp_path).kind.read_shape(Draft.load(tmp_path).config, target).rope != shape.rope
+    draft = Draft.load(tmp_path)
+    assert draft.model.shape.read_shape(draft.config, target).rope != shape.rope

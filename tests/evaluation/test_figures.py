@@ -7,9 +7,9 @@ from eagle3pipe.drafts.acceptance import before_loop, depths_of, drafts_in
 from eagle3pipe.evaluation.figures import (
     Replayed,
     by_source,
-    example_of,
     load_replayed,
     paired,
+    readable_example,
     save_replayed,
     summarise,
 )
@@ -36,7 +36,8 @@ def test_the_first_token_is_not_drafted_and_the_last_may_be(text, runs, marks):
     tokens = list(text.encode())
     depths = depths_of(tokens, np.array([list(b"bc")] * len(tokens)))
     assert [accepted for _, accepted in drafts_in(depths, 2)] == runs
-    assert example_of(([], tokens), answer("a", depths), 2)["accepted"] == [mark == "+" for mark in marks]
+    example = readable_example(([], tokens), answer("a", depths), 2, lambda ids: bytes(ids).decode())
+    assert [accepted for _, accepted in example["answer"]] == [mark == "+" for mark in marks]
 
 
 def test_positions_are_shares_of_all_drafts():

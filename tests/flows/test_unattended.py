@@ -16,7 +16,7 @@ from eagle3pipe.training.launch import training_mark
 from flows.config import load_settings
 from flows.console import plain
 from flows.defaults import keep_defaults
-from flows.notify import Notifier, notifying
+from flows.notify import Notifier
 from flows.presets import CONF
 from tests import tiny
 from tests.flows.commands import Command, cable_to, flow_run_of, hold_extraction, seen
@@ -119,7 +119,7 @@ def test_a_failure_is_told_with_its_cause_whatever_the_other_addresses_do(job, r
     others = f"{address.replace(TOKEN, 'refused')},nonsense://{TOKEN}"
     job.folder.mkdir()
     settings = job.but(f"notify.urls=[{others},{address}]").settings()
-    with pytest.raises(StageFailure), notifying(settings) as notifier:
+    with pytest.raises(StageFailure), Notifier(settings) as notifier:
         notifier.stage = "train"
         raise StageFailure("The disk is full.", "Free some space.")
     assert "during train: The disk is full. Free some space." in wait_for(lambda: received)[0]["message"]
@@ -134,7 +134,7 @@ def test_a_run_that_was_cut_off_with_its_messenger_is_told_by_the_next(job, rece
     settings = job.but("notify.urls=[${oc.env:NOTIFY}]", "until=extract").settings()
     before = Notifier(settings)
     before._messenger.mark.end(0)
-    with notifying(settings):
+    with Notifier(settings):
         pass
     wait_for(lambda: len(received) == 2)
     assert titles(received) == [("warning", "resumes"), ("success", "has stopped after extract, as asked")]
@@ -159,7 +159,7 @@ def test_a_mistyped_address_is_not_shown(typed):
 def test_addresses_with_options_need_no_quotes(job, receiver):
     address, received = receiver
     job.folder.mkdir()
-    with notifying(job.but(f"notify.urls=[{address}?rto=9&cto=9, {address}/2]").settings()):
+    with Notifier(job.but(f"notify.urls=[{address}?rto=9&cto=9, {address}/2]").settings()):
         pass
     wait_for(lambda: len(received) == 2, seconds=60)
 

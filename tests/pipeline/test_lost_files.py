@@ -17,7 +17,7 @@ from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.progress import watchers
 from eagle3pipe.training.group import Group
-from eagle3pipe.training.loop import train
+from eagle3pipe.training.loop import TrainingLoop
 from tests import tiny
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import RELEASED, Job, unpack
@@ -129,7 +129,9 @@ def rounds_of(folder):
 def resumed(in_rounds):
     """That run one step into its second round, with a checkpoint of today's."""
     at, stop = in_rounds.artifacts(), threading.Event()
-    train(at.training_folder, job_of(at), Group(torch.device("cpu")), stop, lambda *_: stop.set())
+    TrainingLoop(
+        at.training_folder, job_of(at), Group(torch.device("cpu")), stop, lambda *_: stop.set()
+    ).run()
     cursor = read_position(at.training_folder)
     assert (cursor.round, cursor.round_step) == (1, 1)
     return in_rounds

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from eagle3pipe.evaluation.figures import readable_example
+from eagle3pipe.evaluation.figures import Replayed, readable_example
 from eagle3pipe.report.charts import line_chart
 from eagle3pipe.report.page import write_report
 
@@ -71,8 +71,9 @@ def test_a_character_that_spans_tokens_stays_whole_in_an_example():
     def decode(ids):
         return bytes(ids).decode(errors="replace")
 
-    example = {"prompt_ids": list(b"Hi"), "answer_ids": list("a€b".encode()), "accepted": [1, 0, 0, 1, 0]}
-    assert readable_example(example, decode) == {
+    turn = list(b"Hi"), list("a€b".encode())
+    replayed = Replayed("a", 2, depths=[0, 0, 1, 0], before_loop=5)  # only the last byte of € is accepted
+    assert readable_example(turn, replayed, 3, decode) == {
         "prompt": "Hi",
-        "answer": [("a", True), ("€", True), ("b", False)],
+        "answer": [("a", False), ("€", True), ("b", False)],
     }

@@ -120,7 +120,7 @@ class Run:
     def train(self, stop_at=None):
         """In this process, which saves a child's imports."""
         from eagle3pipe.training.group import Group
-        from eagle3pipe.training.loop import train
+        from eagle3pipe.training.loop import TrainingLoop
 
         stop = threading.Event()
 
@@ -129,7 +129,7 @@ class Run:
                 stop.set()
 
         save_job(self.folder, self.job)
-        return train(self.folder, self.job, Group(torch.device("cpu")), stop, on_step)
+        return TrainingLoop(self.folder, self.job, Group(torch.device("cpu")), stop, on_step).run()
 
     def export(self):
         from eagle3pipe.drafts.io.export import export_draft

@@ -35,7 +35,7 @@ def make_step(optimizer, make=make_llama, shift=0):
 
 def saved(train_step, folder):
     folder.mkdir(exist_ok=True)
-    train_step.save(folder)
+    train_step.optimizer.save(folder)
     return read(folder)
 
 
@@ -91,8 +91,8 @@ def test_a_resumed_step_goes_on_bit_for_bit(optimizer, tmp_path):
     straight, resumed = make_step(optimizer), make_step(optimizer)
     for step in range(2):
         straight.step([conversations(step)], LR)
-    straight.save(tmp_path)
-    resumed.load(tmp_path)
+    straight.optimizer.save(tmp_path)
+    resumed.optimizer.load(tmp_path)
     for step in range(2, 4):
         assert straight.step([conversations(step)], LR) == resumed.step([conversations(step)], LR)
     assert identical(saved(straight, tmp_path / "a"), saved(resumed, tmp_path / "b"))
@@ -113,14 +113,15 @@ def test_a_useless_step_changes_nothing(fault, tmp_path):
 
 
 def test_a_foreign_or_cut_checkpoint_is_refused(tmp_path):
-    make_step("adamw").save(tmp_path)
+    make_step("adamw").optimizer.save(tmp_path)
     with pytest.raises(Refusal, match="momentum"):
-        make_step("muon").load(tmp_path)
+        make_step("muon").optimizer.load(tmp_path)
+    other = TrainStep(make_llama(vocabulary=40, train_head=True), StepSettings(optimizer="adamw"))
     with pytest.raises(Refusal, match=r"lm_head\.weight has shape"):
-        TrainStep(make_llama(vocabulary=40, train_head=True), StepSettings(optimizer="adamw")).load(tmp_path)
+        other.optimizer.load(tmp_path)
     os.truncate(tmp_path / MOMENTS, 5000)
     with pytest.raises(Refusal, match="damaged"):
-        make_step("adamw").load(tmp_path)
+        make_step("adamw").optimizer.load(tmp_path)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8, 64])
@@ -169,7 +170,7 @@ def run_rank(rank, folder):
         for step, entries in enumerate(SCHEDULE):
             if step == 2:
                 train_step = make_step(*training)
-                train_step.load(folder / f"{name}-1")
+                train_step.optimizer.load(folder / f"{name}-1")
             assert train_step.step(list(map(scheduled, entries[rank])), LR).skipped == (step == 2)
             saved(train_step, folder / f"{name}-{step}")
         loss = train_step.measure([conversations(10 + rank)]).loss
@@ -199,7 +200,7 @@ def two_ranks(tmp_path_factory):
 def test_one_rank_reaches_the_weights_of_two(two_ranks, training, resumed, tmp_path):
     train_step = make_step(*TRAININGS[training])
     if resumed:
-        train_step.load(two_ranks / f"{training}-0")
+        train_step.optimizer.load(two_ranks / f"{training}-0")
     for first, second in SCHEDULE[resumed:]:
         train_step.step(list(map(scheduled, first + second)), LR)
 

@@ -164,27 +164,26 @@ def _resampled_shares(by_sample: Runs, draft_tokens: int) -> npt.NDArray[np.floa
     return sums[:, 1:] / sums[:, :1]
 
 
-def example_of(turn: Turn, replayed: Replayed, draft_tokens: int) -> dict[str, Any]:
-    """A prompt and its answer, with whether each token of the answer came from the draft."""
+def readable_example(
+    turn: Turn, replayed: Replayed, draft_tokens: int, decode: Callable[[list[int]], str]
+) -> dict[str, Any]:
+    """A prompt and its answer as text, so that showing them needs no tokenizer.
+
+    The answer is in pieces, each with whether it came from the draft.
+    """
     prompt, answer = turn
     marks = [False]
     for _, accepted in drafts_in(replayed.depths, draft_tokens):
         marks += [True] * accepted + [False]
-    return {"prompt_ids": prompt, "answer_ids": answer, "accepted": marks[: len(answer)]}
-
-
-def readable_example(example: dict[str, Any], decode: Callable[[list[int]], str]) -> dict[str, Any]:
-    """An example as text, so that showing it needs no tokenizer. The answer is in pieces, each marked."""
     pieces: list[tuple[str, bool]] = []
-    ids = example["answer_ids"]
     start = 0
     shown = ""
-    for end, accepted in enumerate(example["accepted"], 1):
-        text = decode(ids[start:end])
-        if text.endswith("\ufffd") and end < len(ids):  # a character that the next token completes
+    for end, mark in enumerate(marks[: len(answer)], 1):
+        text = decode(answer[start:end])
+        if text.endswith("\ufffd") and end < len(answer):  # a character that the next token completes
             continue
-        pieces.append((text[len(shown) :], bool(accepted)))
+        pieces.append((text[len(shown) :], mark))
         # Decoding goes on from a whole token, since some tokenizers drop the space at the start of a text.
-        start = end - 1 if "\ufffd" not in decode(ids[end - 1 : end]) else start
-        shown = decode(ids[start:end])
-    return {"prompt": decode(example["prompt_ids"]), "answer": pieces}
+        start = end - 1 if "\ufffd" not in decode(answer[end - 1 : end]) else start
+        shown = decode(answer[start:end])
+    return {"prompt": decode(prompt), "answer": pieces}

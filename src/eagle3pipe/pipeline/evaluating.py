@@ -17,7 +17,6 @@ from eagle3pipe.evaluation.figures import (
     Figures,
     Replayed,
     by_source,
-    example_of,
     load_replayed,
     readable_example,
     save_replayed,
@@ -201,7 +200,7 @@ class Evaluate(Stage):
         decode = load_chat(self.settings.model, at.target).decode
         figures = summarise(answers, count)
         shown = islice(zip(split.turns(), answers, strict=True), EXAMPLES)
-        figures["examples"] = [readable_example(example_of(*each, count), decode) for each in shown]
+        figures["examples"] = [readable_example(turn, answer, count, decode) for turn, answer in shown]
         sampling = {"temperature": split.sampling.temperature, "top_p": split.sampling.top_p}
         self._record(measurement)
         save_replayed(measurement.stored.depths, answers)

@@ -88,10 +88,6 @@ class RunRecord:
         return next((self.folder / path for path in found if (self.folder / path).exists()), None)
 
 
-class Busy(Refusal):
-    """Another process holds the run folder."""
-
-
 @contextmanager
 def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
     """Take the run folder for this process alone. The lock dies with it."""
@@ -101,7 +97,7 @@ def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
         lock.acquire(patience)
     except filelock.Timeout:
         holder = (read_if_whole(folder / "run.json") or {}).get("holder", "a process that just started")
-        raise Busy(
+        raise Refusal(
             f"{folder} is in use by {holder}.", "Wait for it, stop it, or choose another run.dir."
         ) from None
     except (PermissionError, FileExistsError, NotADirectoryError) as error:

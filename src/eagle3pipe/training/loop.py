@@ -74,18 +74,6 @@ class _LocatedRound:
     held_out: list[Location]
 
 
-def train(
-    folder: Path,
-    job: Job,
-    ranks: Group,
-    stop: threading.Event,
-    on_step: OnStep,
-    on_phase: OnPhase = lambda *_: None,
-) -> Ending:
-    """Go on from the newest checkpoint. Once `stop` is set on any rank, all checkpoint and return."""
-    return _Loop(folder, job, ranks, stop, on_step, on_phase).run()
-
-
 def _is_measured_before(start: float, stop: float) -> bool:
     """Whether to measure before the step that takes the training from share `start` to `stop`.
 
@@ -94,11 +82,19 @@ def _is_measured_before(start: float, stop: float) -> bool:
     return start > 0 and int(start * _MEASUREMENTS) < min(int(stop * _MEASUREMENTS), _MEASUREMENTS - 1)
 
 
-class _Loop:
+class TrainingLoop:
+    """Goes on from the newest checkpoint. Once `stop` is set on any rank, all checkpoint and return."""
+
     state: TrainState  # once the first round is there
 
     def __init__(
-        self, folder: Path, job: Job, ranks: Group, stop: threading.Event, on_step: OnStep, on_phase: OnPhase
+        self,
+        folder: Path,
+        job: Job,
+        ranks: Group,
+        stop: threading.Event,
+        on_step: OnStep,
+        on_phase: OnPhase = lambda *_: None,
     ) -> None:
         self.folder = folder
         self.job = job
@@ -110,7 +106,8 @@ class _Loop:
         self.store = ShardStore.open(job.shards)
         self.validation_store = ShardStore.open(job.validation_shards)
         self.resumed = ranks.on_first(lambda: verified_checkpoint(folder))
-        self.cursor = self.saved = self.resumed.cursor if self.resumed else Cursor()
+        self.cursor = self.resumed.cursor if self.resumed else Cursor()
+        self.saved = self.cursor
         self.last_step_finite = True
 
     def run(self) -> Ending:
@@ -229,8 +226,9 @@ class _Loop:
         lr = learning_rate(settings, self.store.layout.hidden_size, (start + stop) / 2)
         result = self.state.train_step.step(loaded.batches, lr, loaded.upcoming)
         tokens = sum(map(row_tokens, step.rows))
-        self.last_step_finite = finite = math.isfinite(result.loss + result.grad_norm)
-        self.cursor = cursor = replace(
+        finite = math.isfinite(result.loss + result.grad_norm)
+        self.last_step_finite = finite
+        cursor = replace(
             before,
             step=before.step + 1,
             round_step=before.round_step + 1,
@@ -238,6 +236,7 @@ class _Loop:
             skipped=before.skipped if finite else before.skipped + 1,
             skipped_in_a_row=0 if finite else before.skipped_in_a_row + 1,
         )
+        self.cursor = cursor
         self._record(
             "train",
             result,
@@ -343,7 +342,8 @@ class _Loop:
                     self.state.save_fixed(path)
                     return path.name
 
-                self.state.train_step.save(self.folder / self.ranks.on_first(begin), resumable)
+                folder = self.folder / self.ranks.on_first(begin)
+                self.state.train_step.optimizer.save(folder, resumable)
         except (OSError, SafetensorError) as error:
             raise StageFailure(
                 f"The checkpoint of step {self.cursor.step} could not be written in {self.folder} ({error}).",

@@ -221,7 +221,10 @@ class Optimizer:
             self.ops.adamw(piece.value, master, piece.grad, moments, clip, lr, decay, self.updates)
 
     def save(self, folder: Path, resumable: bool = True) -> None:
-        """Rank 0 writes. The caller makes the folder atomic."""
+        """Write the float32 weights, and the moments if `resumable`.
+
+        All ranks must call it, and rank 0 writes. The caller makes the folder atomic.
+        """
         # For each file, its keys: their parameter, and their index in a piece's `state`.
         contents = {WEIGHTS: {name: (name, 0) for name in self.parameters}}
         if resumable:
@@ -251,6 +254,7 @@ class Optimizer:
         return whole
 
     def load(self, folder: Path) -> None:
+        """Go on from what `save` wrote, on any number of ranks."""
         try:
             with safe_open(folder / WEIGHTS, "pt") as weights, safe_open(folder / MOMENTS, "pt") as moments:
                 files.check_format(int(moments.metadata()["version"]), folder / MOMENTS)

@@ -49,7 +49,7 @@ def _stop_with_parent() -> None:
 
 def _run(folder: Path, first: bool) -> str:
     from eagle3pipe.training.group import join_group
-    from eagle3pipe.training.loop import train
+    from eagle3pipe.training.loop import TrainingLoop
 
     ranks = join_group(os.environ.get(MEETING_FILE))
     stop = threading.Event()
@@ -64,7 +64,7 @@ def _run(folder: Path, first: bool) -> str:
         if first:
             _send("phase", doing=doing, pace=pace)
 
-    return train(folder, load_job(folder), ranks, stop, on_step, on_phase)
+    return TrainingLoop(folder, load_job(folder), ranks, stop, on_step, on_phase).run()
 
 
 def explain(error: Exception) -> Explained:

@@ -45,7 +45,7 @@ class TrainState:
 
 def resumed_state(checkpoint: Path, job: Job, ranks: Group) -> TrainState:
     state = TrainState(DraftSpec.load(checkpoint), checkpoint_weights(checkpoint), job, ranks)
-    state.train_step.load(checkpoint)
+    state.train_step.optimizer.load(checkpoint)
     return state
 
 

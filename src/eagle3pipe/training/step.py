@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -37,7 +36,7 @@ class StepResult:
 class TrainStep:
     """Trains a copy of a draft's model, on all ranks if torch.distributed is initialised.
 
-    It starts from rank 0's weights. `model` is not updated: the trained weights come out through `save`.
+    It starts from rank 0's weights. `model` is not updated: `optimizer.save` writes the trained weights.
     A GPU works in bf16 with Triton kernels, anything else in float32 with plain torch.
     """
 
@@ -120,14 +119,6 @@ class TrainStep:
             best = [self.weights.best_rows(output) for output in outputs]
             proposals[upload.rows.at.cpu()] = torch.stack(best, 1).cpu()
         return proposals
-
-    def save(self, folder: Path, resumable: bool = True) -> None:
-        """Write the float32 weights, and the optimizer's state if `resumable`. All ranks must call it."""
-        self.optimizer.save(folder, resumable)
-
-    def load(self, folder: Path) -> None:
-        """Go on from what `save` wrote, on any number of ranks."""
-        self.optimizer.load(folder)
 
     def _upload(self, batch: Batch) -> Upload:
         return Upload(batch, self.settings.ttt_steps, self.device, self._stream)

@@ -52,10 +52,6 @@ class DraftSpec:
     layer_ids: list[int]  # that feed the draft, from the shards' metadata
     token_ids: list[int]  # the target's id for each row of the head, rising
 
-    @property
-    def kind(self) -> type[Shape]:
-        return type(self.shape)
-
     def save(self, checkpoint: Path) -> None:
         write_json(checkpoint / "draft.json", {"kind": self.shape.kind, **asdict(self)})
 
@@ -94,11 +90,6 @@ class DraftSpec:
             name: tensor.to(frozen.embedding.dtype) if tensor.is_floating_point() else tensor
             for name, tensor in self.tensors(weights, frozen).items()
         }
-
-    def build_as_served(
-        self, target: Target, frozen: TargetTensors, weights: Mapping[str, Tensor]
-    ) -> DraftModel:
-        return assemble(self.shape, self.as_served(weights, frozen), target.max_positions)
 
 
 def first_weights(shape: Shape, frozen: TargetTensors, seed: int) -> dict[str, Tensor]:
@@ -147,7 +138,6 @@ def checkpoint_bytes(shape: Shape, train: TrainSettings, width: int) -> int:
 class Draft:
     """A draft as a server runs it."""
 
-    kind: type[Shape]
     config: Config
     model: DraftModel
 
@@ -160,7 +150,7 @@ class Draft:
         tensors = load_file(folder / WEIGHTS_FILE)
         kind = kind_reading(config)
         shape = kind.from_config(config, *tensors[EMBEDDING].shape)
-        return Draft(kind, config, assemble(shape, tensors, kind.max_positions(config)))
+        return Draft(config, assemble(shape, tensors, kind.max_positions(config)))
 
     @property
     def head(self) -> Tensor:

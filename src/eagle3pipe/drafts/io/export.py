@@ -87,10 +87,10 @@ def check_export(folder: Path, target: Target, spec: DraftSpec) -> None:
         problems.append("its d2t is not the vocabulary that was trained")
     if not tensors[EMBEDDING].equal(TargetTensors.load(target).embedding):
         problems.append("its embedding is not the target's")
-    written = asdict(draft.kind.read_shape(draft.config, target))
+    written = asdict(draft.model.shape.read_shape(draft.config, target))
     if altered := [name for name, value in asdict(spec.shape).items() if not _covers(written[name], value)]:
         problems.append(f"its sizes, RoPE, norms or window are not as trained ({', '.join(altered)})")
-    if draft.kind.max_positions(draft.config) < target.max_positions:
+    if draft.model.shape.max_positions(draft.config) < target.max_positions:
         problems.append("it has fewer positions than the target")
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         problems.append("it has weights that are not finite")

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, WEIGHTS_FILE, Draft, DraftSpec
+from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, WEIGHTS_FILE, Draft, DraftSpec, assemble
 from eagle3pipe.drafts.eagle3.kinds import kind_reading, shape_of
 from eagle3pipe.drafts.eagle3.layer_ids import disagreement, read_layer_ids
 from eagle3pipe.drafts.eagle3.shape import CHOSEN, EMBEDDING, HEAD, OFFSETS, Shape, our_name
@@ -96,9 +96,9 @@ class GivenDraft:
     def load(self, target: Target) -> Draft:
         """The draft as a server runs it: in the target's dtype, and with its own embedding if it has one."""
         weights, ids = self._read(target)
-        blueprint = DraftSpec(self.shape(target), self.layer_ids(target), ids)
-        frozen = TargetTensors.load(target)
-        return Draft(blueprint.kind, self.config, blueprint.build_as_served(target, frozen, weights))
+        spec = DraftSpec(self.shape(target), self.layer_ids(target), ids)
+        tensors = spec.as_served(weights, TargetTensors.load(target))
+        return Draft(self.config, assemble(spec.shape, tensors, target.max_positions))
 
     def _read(self, target: Target) -> tuple[dict[str, Tensor], list[int]]:
         import torch
