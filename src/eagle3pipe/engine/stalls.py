@@ -46,11 +46,13 @@ def watching_engine(
 
 
 @contextmanager
-def supervising(resident: Resident | None, engine: EngineSettings, when: str) -> Iterator[Watch]:
-    """Watch the engine during the canary and the work after it, and explain any way in which it fails."""
+def supervising(
+    resident: Resident | None, engine: EngineSettings, when: str, task: str = "the canary"
+) -> Iterator[Watch]:
+    """Watch the engine during `task` and any work after it, and explain any way in which it fails."""
     log_path = resident.log if resident else None
     try:
-        with watching_engine(resident, "answering the canary", "slow", answer_seconds(engine)) as watch:
+        with watching_engine(resident, f"answering {task}", "slow", answer_seconds(engine)) as watch:
             yield watch
     except EngineStuck as error:
         raise stuck(resident, str(error), engine) from None
@@ -60,10 +62,10 @@ def supervising(resident: Resident | None, engine: EngineSettings, when: str) ->
         raise why_it_was_lost(resident, when) from None
     except RequestFailed as error:
         if resident and not healthy(resident.url):
-            raise why_it_was_lost(resident, "during the canary") from None
+            raise why_it_was_lost(resident, f"during {task}") from None
         if error.is_the_servers:
-            raise stuck(resident, f"it answers /health, but not the canary ({error})", engine) from None
-        raise StageFailure(f"The engine failed the canary's requests: {error}.", log=log_path) from error
+            raise stuck(resident, f"it answers /health, but not {task} ({error})", engine) from None
+        raise StageFailure(f"The engine failed the requests of {task}: {error}.", log=log_path) from error
     except StageFailure as error:
         error.log = error.log or log_path
         raise

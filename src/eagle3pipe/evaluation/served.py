@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.drafts.acceptance import before_loop
-from eagle3pipe.engine.client import Answered, Client, Request, RequestFailed, healthy
+from eagle3pipe.engine.client import Answered, Client, Request
 from eagle3pipe.engine.installed import INSTALL_FIX, engine_python, find_vllm
 from eagle3pipe.engine.launch import Launch, serving_launch
 from eagle3pipe.engine.registry import Resident, list_engines
 from eagle3pipe.engine.resident import find_engine, release, use_engine
-from eagle3pipe.engine.stalls import answer_seconds, stuck, watching_engine, why_it_was_lost
+from eagle3pipe.engine.stalls import supervising
 from eagle3pipe.engine.vllm_args import Speculation
 from eagle3pipe.evaluation.agreement import PROBE_TOKENS, compare, probe_starts
 from eagle3pipe.evaluation.figures import Figures, Replayed
@@ -27,7 +27,7 @@ from eagle3pipe.samples import Turn
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.split import Split
-from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import fingerprint, read_if_whole, read_json, write_json
 from eagle3pipe.system.interrupts import run_async
 from eagle3pipe.system.progress import track
@@ -109,16 +109,11 @@ def _measure(name: str, launch: Launch, settings: Settings, target: Target, tria
         async with Client(resident.url, resident.key, engine.request_timeout) as client:
             return await run_trial(client, trial, watch)
 
-    with use_engine(launch, target, engine, settings.run_dir) as resident:
-        try:
-            with watching_engine(resident, f"serving {name}", "slow", answer_seconds(engine)) as watch:
-                measured = run_async(ask(resident, watch))
-        except RequestFailed as error:
-            if not healthy(resident.url):
-                raise why_it_was_lost(resident, f"while serving {name}") from error
-            if error.is_the_servers:
-                raise stuck(resident, f"it failed a request {name} ({error})", engine) from error
-            raise StageFailure(f"vLLM failed a request {name} ({error}).", log=resident.log) from error
+    with (
+        use_engine(launch, target, engine, settings.run_dir) as resident,
+        supervising(resident, engine, f"while serving {name}", f"the measurement {name}") as watch,
+    ):
+        measured = run_async(ask(resident, watch))
     release(resident)
     require_drafts(trial, measured)
     return measured
