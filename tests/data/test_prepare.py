@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -240,4 +241,4 @@ def test_a_preview_reads_the_first_rows_and_writes_nothing(chatml):
     assert sorted(chatml.run_dir.rglob("*")) == before
     assert (seen.rows, seen.tally.rejected, seen.estimated_rows) == (4, {"no answer": 1}, 8)
     assert (seen.mean_prompt_tokens, seen.mean_supervised_tokens) == (PROMPT_TOKENS, 2)
-    assert seen.samples == list(chatml(path))[:3]
+    assert seen.samples == [replace(sample, held_out=False) for sample in chatml(path)][:3]

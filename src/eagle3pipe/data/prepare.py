@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import shutil
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from eagle3pipe.samples import Sample, Tokens, supervised_spans
 from eagle3pipe.settings.data import DataSettings, Source
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.model import ModelSettings
-from eagle3pipe.store.samples import REJECTED, Packed, SampleSet, SampleWriter, pack, prompt_digest, unpack
+from eagle3pipe.store.samples import REJECTED, SampleSet, SampleWriter, pack, prompt_digest, unpack
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import atomic
 from eagle3pipe.system.progress import Progress, track
@@ -54,28 +53,15 @@ class _HoldOut:
         return prompt in self.prompts
 
 
-class _MemoryWriter:
-    """Stands in for a SampleWriter where nothing may be written."""
-
-    def __init__(self) -> None:
-        self.samples: dict[str, Sample] = {}
-        self.counts: Counter[str] = Counter()
-
-    def add(self, packed: Packed, source: str, row: int, held_out: bool) -> None:
-        if packed.id not in self.samples:
-            self.samples[packed.id] = unpack(packed, source, row, held_out)
-            self.counts.update(samples=1, held_out=int(held_out))
-
-
 @dataclass
 class _Collector:
     """Gives a writer the samples of rows, up to a limit, and counts what became of each row."""
 
-    writer: SampleWriter | _MemoryWriter
+    writer: SampleWriter
     max_samples: int | None
     tally: Tally
-    listing: TextIO | None = None  # of the rejected rows
-    progress: Progress | None = None
+    listing: TextIO  # of the rejected rows
+    progress: Progress
 
     def lacking(self) -> float:
         return (self.max_samples or math.inf) - self.writer.counts["samples"]
@@ -86,7 +72,7 @@ class _Collector:
         with closing(results):
             for result in results:
                 self.tally.add(result)
-                if self.listing and result.rejection:
+                if result.rejection:
                     why = {"reason": result.rejection.reason, "detail": result.rejection.detail}
                     self.listing.write(json.dumps({"file": result.file, "line": result.line} | why) + "\n")
                 for packed in result.samples:
@@ -95,7 +81,7 @@ class _Collector:
                         self.writer.add(packed, result.file, result.line, held_out)
                 if not self.lacking() or self.tally.limit.is_reached:
                     break
-                if self.progress and self.tally.limit.rows % 256 == 0:
+                if self.tally.limit.rows % 256 == 0:
                     self.progress.update(counts["samples"])
 
 
@@ -160,7 +146,7 @@ def prepare_samples(
 
 
 def _add_general(
-    writer: SampleWriter | _MemoryWriter, hold_out: _HoldOut, data: DataSettings, chat: Chat, run_dir: Path
+    writer: SampleWriter, hold_out: _HoldOut, data: DataSettings, chat: Chat, run_dir: Path
 ) -> None:
     """Add general prompts to the user's samples, so that a fine-tuned draft forgets less.
 
@@ -266,7 +252,7 @@ def _held_out_prompts(samples: SampleSet) -> Generator[RowResult, None, None]:
 @dataclass(frozen=True)
 class Preview:
     rows: int  # that were read
-    samples: list[Sample]
+    samples: list[Sample]  # none is held out
     tally: Tally
     mean_prompt_tokens: float  # unsupervised ones; with `generate`, those of the first prompt
     mean_supervised_tokens: float  # 0 with `generate`
@@ -283,11 +269,22 @@ def preview(
     sources = [options.source for options in converter.options]
     weights = [] if prompts else [entry.weight for entry in data.mix]
     first = islice(interleave([read_source(source, None, setting) for source in sources], weights), rows)
-    writer, tally = _MemoryWriter(), Tally(data.max_rejected)
-    collector = _Collector(writer, None if prompts else data.max_samples, tally)
-    results = row_results(converter, first, None, collector.lacking, data.max_rejected, "preview")
-    collector.collect(results, _HoldOut(data))
-    samples = list(writer.samples.values())
+    max_samples = None if prompts else data.max_samples
+    tally = Tally(data.max_rejected)
+    found: dict[str, Sample] = {}
+
+    def lacking() -> float:
+        return (max_samples or math.inf) - len(found)
+
+    with closing(row_results(converter, first, None, lacking, data.max_rejected, "preview")) as results:
+        for result in results:
+            tally.add(result)
+            for packed in result.samples:
+                if lacking() and packed.id not in found:
+                    found[packed.id] = unpack(packed, result.file, result.line, held_out=False)
+            if not lacking() or tally.limit.is_reached:
+                break
+    samples = list(found.values())
     supervised = sum(sum(sample.loss_mask) for sample in samples)
     unsupervised = sum(len(sample.input_ids) for sample in samples) - supervised
     estimates = [estimate_rows(source, setting) for source in sources]
