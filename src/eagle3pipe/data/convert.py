@@ -134,7 +134,8 @@ class Converter:
 
     def _without_answers(self, conversation: Conversation, joined: dict[int, int]) -> Converted:
         """A later turn that cannot be rendered fails now, and not with the model loaded."""
-        chat, limit = self.chat, self.max_length
+        chat = self.chat
+        limit = self.max_length
         turns = conversation.answers
         ids = chat.prompt(conversation, turns[0], limit)
         filled = with_stand_ins(conversation)
@@ -151,7 +152,8 @@ class Converter:
     def _with_answers(
         self, conversation: Conversation, supervised: tuple[bool, ...], joined: dict[int, int]
     ) -> Converted:
-        messages, turns = conversation.messages, conversation.answers
+        messages = conversation.messages
+        turns = conversation.answers
         limit = self.max_length
         for turn, is_supervised in zip(turns, supervised, strict=False):
             messages[turn] = {key: value for key, value in messages[turn].items() if key != CONTEXT}
@@ -195,7 +197,8 @@ class Converter:
 
         The last turn is the longest, unless the template has dropped the reasoning of an earlier one.
         """
-        chat, messages = self.chat, conversation.messages
+        chat = self.chat
+        messages = conversation.messages
         turns = [turn for turn in conversation.answers if CONTEXT not in messages[turn]]
         if len(chat.prompt(conversation, turns[0], chat.context_length)) >= chat.context_length:
             return 0

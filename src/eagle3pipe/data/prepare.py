@@ -153,7 +153,8 @@ def _add_general(
     They come after those and on top of them. So the user's samples, the held-out ones among them, are the
     same with any share, and their answers and shards are used again.
     """
-    source, counts = data.general, writer.counts
+    source = data.general
+    counts = writer.counts
     before = dict(counts)
     wanted = data.general_samples(counts["samples"] - counts["held_out"])
     if source is None or not wanted:
@@ -237,7 +238,8 @@ def _held_out_prompts(samples: SampleSet) -> Generator[RowResult, None, None]:
 
     A logged session gives one of its requests at random, since the first ones would all be short.
     """
-    labels, served = samples.labels(), samples.served()
+    labels = samples.labels()
+    served = samples.served()
     for sample in map(samples.get, samples.ids(held_out=True)):
         ids = sample.input_ids
         if sample.id in served:
@@ -296,7 +298,8 @@ def preview(
 def check_rejections(samples: SampleSet, data: DataSettings) -> None:
     """Show these samples' rejected rows in the run folder, and refuse if they are too many. Cheap."""
     shown = _show_rejected(samples.rejected_path, samples.folder)
-    rows, reasons = samples.summary["rows"], samples.summary["rejected"]
+    rows = samples.summary["rows"]
+    reasons = samples.summary["rejected"]
     rejected = sum(reasons.values())
     if rejected / rows > data.max_rejected:
         raise Refusal(

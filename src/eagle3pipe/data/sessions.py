@@ -208,7 +208,8 @@ class _Batch:
 
         The one with the samples comes last, since the caller may stop as soon as it has enough.
         """
-        fault, samples = converted.fault, converted.samples
+        fault = converted.fault
+        samples = converted.samples
         held = converted.answers_before_fault if fault else len(scan.answers)
         own = RowResult(task.row.file, task.row.number, rejection=fault, losses=[] if fault else scan.losses)
         if fault and not samples:

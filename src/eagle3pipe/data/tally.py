@@ -132,7 +132,8 @@ class Tally:
 
 def describe(samples: SampleSet) -> str:
     summary = samples.summary
-    merged, general = summary.get("merged", 0), summary.get("general", 0)
+    merged = summary.get("merged", 0)
+    general = summary.get("general", 0)
     sessions = "request merged into its session" if merged == 1 else "requests merged into their sessions"
     counts = {
         "held out": summary["held_out"],

@@ -17,7 +17,8 @@ from eagle3pipe.system.cores import usable_cores
 from eagle3pipe.system.errors import Explained, StageFailure
 
 ROWS_BEFORE_POOL = 2000
-_BATCH_ROWS, _BATCH_CHARACTERS = 128, 1_000_000
+_BATCH_ROWS = 128
+_BATCH_CHARACTERS = 1_000_000
 _MAX_WORKERS = 32  # one process that reads and stores cannot feed more
 _PR_SET_PDEATHSIG = 1
 

@@ -30,7 +30,8 @@ class Resident:
 
     @staticmethod
     def read(folder: Path) -> "Resident | None":
-        if (record := read_if_whole(folder / RECORD)) is None:
+        record = read_if_whole(folder / RECORD)
+        if record is None:
             return None
         return Resident(folder, **{**record, "server": Process(**record["server"])})
 

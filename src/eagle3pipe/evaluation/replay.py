@@ -98,7 +98,8 @@ def _replay(
             f"{store.layout.draft_layers} of width {store.layout.hidden_size}.",
             "Run with redo=export.",
         )
-    answers, done = [], set()
+    answers = []
+    done = set()
     for sequence in store.sequences(sample_ids):
         answers += replay_sequence(draft, sequence, draft_tokens)
         done.add(sequence.sample_id)

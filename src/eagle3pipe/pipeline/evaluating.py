@@ -96,7 +96,8 @@ def _is_replayed(measurement: Measurement) -> bool:
 
 def sources_of(samples: SampleSet, settings: Settings) -> dict[str, str]:
     """As `SampleSet.sources`, but the files of one entry of data.mix count as one source."""
-    names, labelled = samples.sources(), samples.labels()
+    names = samples.sources()
+    labelled = samples.labels()
     entries = [] if settings.evaluate.path else [each.path for each in settings.data.mix]
     for sample in samples if entries else []:
         if sample.id not in labelled and sample.source not in entries:
@@ -181,7 +182,9 @@ class Evaluate(Stage):
     def _replay(self, measurement: Measurement) -> list[Replayed]:
         from eagle3pipe.data.chat.encoding import load_chat
 
-        at, split, count = self.at, measurement.split, self.settings.evaluate.draft_tokens
+        at = self.at
+        split = measurement.split
+        count = self.settings.evaluate.draft_tokens
         devices = replay_devices(self.settings)
         try:
             answers = replay_draft(
@@ -217,7 +220,8 @@ class Evaluate(Stage):
             write_json(measurement.stored.about, measurement.about)
 
     def _serve(self, measurement: Measurement) -> None:
-        at, split = self.at, measurement.split
+        at = self.at
+        split = measurement.split
         answers = load_replayed(measurement.stored.depths) or []
         if [each.digest for each in answers] != [fingerprint(answer) for _, answer in split.turns()]:
             answers = self._replay(measurement)  # the answers were lost, and have been generated again
@@ -238,7 +242,8 @@ class Evaluate(Stage):
         ).folder
 
     def _figures(self) -> Figures:
-        every, evaluate = measurements(self.at), self.settings.evaluate
+        every = measurements(self.at)
+        evaluate = self.settings.evaluate
         ours = every[0].score()
         figures = dict(ours.figures)
         if answers := load_replayed(ours.evaluation.depths):

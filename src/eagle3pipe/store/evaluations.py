@@ -39,7 +39,8 @@ class StoredEvaluation:
 
     def figures(self) -> dict[str, Any] | None:
         """The stored figures. None until the draft has been replayed."""
-        if (figures := read_if_whole(self.replayed)) is None:
+        figures = read_if_whole(self.replayed)
+        if figures is None:
             return None
         del figures["examples"]
         if served := read_if_whole(self.served):

@@ -120,7 +120,8 @@ class Index:
         return self._ledger
 
     def save(self) -> None:
-        ledger, keys = self.ledger(), self.ids.keys
+        ledger = self.ledger()
+        keys = self.ids.keys
         if len(ledger.shards) and not self._is_saved:
             with suppress(OSError), atomic(self._path) as temporary, temporary.open("wb") as file:
                 np.savez(file, allow_pickle=False, key=self._key, ids=keys, **vars(ledger))

@@ -132,7 +132,8 @@ def _recover(split: Split, store: ShardStore, samples: _Samples) -> list[Shard]:
                 unread.append(shard)
                 continue
             for sample_id in lacking.keys() & tokens.keys():
-                sample, sequences = lacking[sample_id], tokens[sample_id]
+                sample = lacking[sample_id]
+                sequences = tokens[sample_id]
                 ended = CutOff.NO if sample and sample.conversation is None else CutOff.UNKNOWN
                 answers.add(sample_id, Answer(sequences, split.limit_met_by(sequences[-1]) or ended))
                 count += 1

@@ -130,10 +130,12 @@ def _from_hub(model: ModelSettings, run_dir: Path) -> Target:
     ):
         if hub.is_offline_mode():
             cached = Path(hub.snapshot_download(model.path, revision=model.revision, allow_patterns="*.json"))
-            commit, sizes = cached.name, {path.name: path.stat().st_size for path in cached.iterdir()}
+            commit = cached.name
+            sizes = {path.name: path.stat().st_size for path in cached.iterdir()}
         else:
             info = hub.model_info(model.path, revision=model.revision, files_metadata=True, timeout=20)
-            commit, sizes = str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or []}
+            commit = str(info.sha)
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     top = {name: size for name, size in sizes.items() if "/" not in name}
     small = [download(model.path, name, commit) for name in top if name.endswith(SMALL_SUFFIXES)]
     weights = {name: size for name, size in top.items() if name.endswith(".safetensors")}

@@ -75,7 +75,9 @@ def _reads_after_first(ahead: deque[list[_Read]]) -> int:
 
 def _collect(ahead: deque[list[_Read]]) -> Loaded:
     """Wait for the first of the steps, and take it off."""
-    batches, sample_ids, damage = [], [], {}
+    batches = []
+    sample_ids = []
+    damage = {}
     for read in ahead.popleft():
         try:
             batch, ids = read.result()

@@ -221,7 +221,8 @@ class TrainingLoop:
         return max(step.start, done / limit), max(step.stop, (done + 1) / limit)
 
     def _step(self, step: Step, loaded: Loaded, sample_ids: list[str], began: float) -> None:
-        settings, before = self.settings, self.cursor
+        settings = self.settings
+        before = self.cursor
         start, stop = self._progress(step)
         lr = learning_rate(settings, self.store.layout.hidden_size, (start + stop) / 2)
         result = self.state.train_step.step(loaded.batches, lr, loaded.upcoming)

@@ -128,7 +128,8 @@ class TrainStep:
 
         During that of a step's `last` batch, each gradient leaves for its owner as soon as it is complete.
         """
-        weights, rows = self.weights, upload.rows
+        weights = self.weights
+        rows = upload.rows
         if not len(rows.at):
             return torch.zeros(2, self.settings.ttt_steps, device=self.device)
         upload.wait()

@@ -245,7 +245,8 @@ class Chat:
         if sample.conversation is None:
             return None
         conversation = Conversation(**json.loads(sample.conversation))
-        turns, messages = conversation.answers, conversation.messages
+        turns = conversation.answers
+        messages = conversation.messages
         template = self.template_of(conversation)
         if len(answers) >= len(turns):
             return None

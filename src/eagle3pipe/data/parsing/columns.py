@@ -113,7 +113,8 @@ def values_along(fields: dict[str, Any], path: str) -> list[Any]:
     for step in filter(None, re.split(r"[.\[\]]", path)):
         holder = parse_if_json(values[-1])
         if isinstance(holder, dict):
-            holder = values[-1] = by_plain_name(holder)
+            holder = by_plain_name(holder)
+            values[-1] = holder
         if isinstance(holder, dict) and step in holder:
             values.append(holder[step])
         elif isinstance(holder, list) and step.isdecimal() and int(step) < len(holder):

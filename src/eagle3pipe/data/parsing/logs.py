@@ -51,7 +51,8 @@ _SWITCHES = {  # of thinking: where each API has it, and the values that turn it
 _AMONG_OPTIONS = {"tools", "system_instruction", *(path.partition(".")[0] for path in _SWITCHES)}
 _LISTS_OF_REPLY = ("choices", "prompt_token_ids", "token_ids")  # which a table holds as JSON text
 # At SGLang's log level 2, this mark stands between the first and the last 1,024 items of a long value.
-_CUT_MARK, _CUT_AT = "...", 1024
+_CUT_MARK = "..."
+_CUT_AT = 1024
 
 
 @dataclass(frozen=True)

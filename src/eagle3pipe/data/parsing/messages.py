@@ -311,7 +311,8 @@ def _read_calls(value: object) -> list[Call]:
 
 def _read_call(fields: dict[str, Any]) -> Call:
     function = as_fields(fields.get("function") or fields, "a tool call's function")
-    name, arguments = first_of(function, _CALL_NAMES), first_of(function, _ARGUMENTS)
+    name = first_of(function, _CALL_NAMES)
+    arguments = first_of(function, _ARGUMENTS)
     if not isinstance(name, str) or not name:
         raise BadRow("wrong type", f"a tool call needs a name, and is {quoted(fields)}")
     if arguments is None:  # an unknown field may hold them, and the call must not pass for one without any

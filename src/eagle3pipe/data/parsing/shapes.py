@@ -275,7 +275,8 @@ def _history(value: object, options: ParseOptions) -> list[Message]:
 def _tokens(fields: dict[str, Any]) -> Tokens:
     if is_blank(fields.get("loss_mask")):
         raise BadRow("bad tokens", "input_ids need a loss_mask beside them")
-    ids, mask = as_list(fields["input_ids"], "input_ids"), as_list(fields["loss_mask"], "loss_mask")
+    ids = as_list(fields["input_ids"], "input_ids")
+    mask = as_list(fields["loss_mask"], "loss_mask")
     if len(ids) != len(mask):
         raise BadRow("bad tokens", f"input_ids has length {len(ids)} and loss_mask {len(mask)}")
     if not all(type(token) is int for token in ids) or not all(flag in (0, 1) for flag in mask):

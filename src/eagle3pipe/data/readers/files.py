@@ -109,7 +109,8 @@ def _text_rows(data: io.BufferedReader, name: str, suffix: str, source: Source) 
 
 def _recorded_rows(lines: Iterator[bytes], path: Path) -> Iterator[Row]:
     """A power cut can damage the end of a recording, which must not cost the rows before it."""
-    name, number = str(path), 1
+    name = str(path)
+    number = 1
     try:
         for number, fields in read_recording(lines, path):
             if "request" in fields:
@@ -128,7 +129,8 @@ def _unreadable(name: str, error: Exception) -> Refusal:
 
 def table_records(path: Path) -> Iterator[dict[str, Any] | BadRow]:
     """Yield the records of a Parquet or Arrow file."""
-    kind, has_json = None, False
+    kind = None
+    has_json = False
     for batch in _batches(path):
         if kind is None:
             kind = batch.to_struct_array().type

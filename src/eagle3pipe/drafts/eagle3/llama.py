@@ -50,7 +50,8 @@ class LlamaShape(Shape):
 
     @classmethod
     def from_settings(cls, draft: DraftSettings, target: Target) -> Self:
-        config, width = target.text_config, target.hidden_size
+        config = target.text_config
+        width = target.hidden_size
         heads = draft.heads or _divisor(width, target.num_heads)
         kv_heads = draft.kv_heads or _divisor(heads, min(config.get("num_key_value_heads") or heads, 8))
         if width % heads:

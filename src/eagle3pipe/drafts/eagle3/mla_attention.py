@@ -31,7 +31,8 @@ def cos_and_sin(shape: MlaShape, positions: Tensor) -> tuple[Tensor, Tensor]:
     YaRN stretches a context by `factor`: slow frequencies are divided by it, fast ones stay, and those
     between are blended.
     """
-    rope, dim = shape.rope, shape.qk_rope_head_dim
+    rope = shape.rope
+    dim = shape.qk_rope_head_dim
     pairs = torch.arange(dim // 2, device=positions.device, dtype=torch.float32)
     frequencies = 1 / rope["rope_theta"] ** (2 * pairs / dim)
     if rope["rope_type"] == "yarn":

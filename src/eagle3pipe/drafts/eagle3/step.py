@@ -102,7 +102,9 @@ class LayerWeights(Weights, ABC):
         self, ops: ModuleType, states: Tensor, input_ids: Tensor, rows: Rows, longest: int
     ) -> list[Tensor]:
         """The head's input [R, H] at each draft position. No document has more than `longest` tokens."""
-        shape, eps, dtype = self.shape, self.shape.norm_eps, self.dtype
+        shape = self.shape
+        eps = self.shape.norm_eps
+        dtype = self.dtype
         width = len(self.final_norm)
         steps, count = rows.scored.shape
         angles = self.angles(torch.arange(longest + steps, device=self.device))

@@ -34,8 +34,11 @@ def shape_facts(shape: Shape, layer_ids: list[int], target: Target) -> Facts:
 
 def training_facts(training: Path, target: Target) -> Facts:
     """The model card's rows about a finished training."""
-    job, steps, best = load_job(training), read_position(training).step, best_weights(training)
-    train, chosen = job.train, best.cursor.step if best else steps
+    job = load_job(training)
+    steps = read_position(training).step
+    best = best_weights(training)
+    train = job.train
+    chosen = best.cursor.step if best else steps
     metrics = read_metrics(training, sample_ids=False)
     tokens = max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0)
     facts = {

@@ -110,7 +110,9 @@ class GivenDraft:
         stored: dict[str, Tensor] = {}
         for path in map(self.path, self.files):
             read_header(path)
-            stored |= {ours: each for name, each in load_file(path).items() if (ours := our_name(name))}
+            for name, tensor in load_file(path).items():
+                if ours := our_name(name):
+                    stored[ours] = tensor
         try:
             ids = mapped_ids(stored, shape.vocab_size, target.vocab_size)
         except ValueError as error:
@@ -129,7 +131,8 @@ class GivenDraft:
             raise self._refusal(f"its config.json has no place for {', '.join(sorted(unused))}")
         if EMBEDDING in stored:
             weights[EMBEDDING] = stored[EMBEDDING]
-            if (found := list(stored[EMBEDDING].shape)) != [target.vocab_size, target.hidden_size]:
+            found = list(stored[EMBEDDING].shape)
+            if found != [target.vocab_size, target.hidden_size]:
                 raise self._refusal(f"its embedding has shape {found}, which is not the target's")
             if not stored[EMBEDDING].isfinite().all():
                 raise self._refusal("its embedding is not finite", "Download it again, or choose another.")
@@ -146,7 +149,8 @@ class GivenDraft:
 
 def find_draft(source: str, run_dir: Path, setting: str | None = None) -> GivenDraft:
     """A hub draft is resolved once for a run folder. A local one is looked at whenever it is there."""
-    record, title = run_dir / RECORD_FILE, f"{setting}={source}" if setting else f"The draft {source}"
+    record = run_dir / RECORD_FILE
+    title = f"{setting}={source}" if setting else f"The draft {source}"
     content = read_if_whole(record) or {}
     known = content.get("drafts", {})
     earlier = GivenDraft(**known[source], title=title) if source in known else None
