@@ -250,7 +250,8 @@ def test_calls_bind_exactly_as_python_binds_them(tmp_path_factory, definition, l
             raising.add(number)
     found = check_api(folder / "use.py", folder / "kit")
     assert {mismatch.line for mismatch in found} == raising
-    shown = f"def f{inspect.signature(scope['f'])}"
+    shown = f"f{inspect.signature(scope['f'])}".replace("=0", "=...")
+    shown = shown.replace("*rest", "*args").replace("**more", "**kwargs")
     assert all(mismatch.current.startswith(shown) for mismatch in found)
 
 
@@ -273,7 +274,7 @@ def test_a_class_is_followed_through_a_star_import(tmp_path):
     write(tmp_path, {"use.py": "import httpx\nhttpx.Client(proxies={})"})
     (found,) = check_api(tmp_path / "use.py", Path(httpx.__file__).parent)
     assert found.problem == "Client takes no keyword `proxies`"
-    assert " proxy: " in found.current and "[httpx._client, line" in found.current
+    assert "proxy=..." in found.current and "[httpx._client, line" in found.current
 
 
 def test_fields_and_methods_of_the_kinds_that_vllm_has_are_bound(tmp_path):
@@ -300,11 +301,11 @@ def test_fields_and_methods_of_the_kinds_that_vllm_has_are_bound(tmp_path):
     """
     write(tmp_path, {"kit/__init__.py": library, "use.py": client})
     assert [(found.problem, found.current) for found in check_api(tmp_path / "use.py", tmp_path / "kit")] == [
-        ("Sampling takes no keyword `best_of`", "class Sampling  [kit, line 3]"),
-        ("Config requires `length`, which is not given", "class Config  [kit, line 6]"),
+        ("Sampling takes no keyword `best_of`", "Sampling(stop=...)  [kit, line 3]"),
+        ("Config requires `length`, which is not given", "Config(length, names=...)  [kit, line 6]"),
         (
             "Model.run takes at most 1 positional arguments, and is given 2",
-            "def run(self, batch: 'dict[str, int]'={}, /)  [kit, line 11]",
+            "Model.run(batch=..., /)  [kit, line 11]",
         ),
     ]
 
@@ -387,6 +388,5 @@ def test_the_command_names_file_line_and_signature(library, call, status):
     ]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == status, ended.stderr
-    expected = f"{client}/use.py:3: Engine requires `role`, which is not given\n"
-    expected += "    now: def __init__(self, config, role)"
+    expected = f"{client}/use.py:3: Engine requires `role`, which is not given\n    now: Engine(config, role)"
     assert (expected if status else "No mismatches") in ended.stdout

@@ -162,13 +162,6 @@ def _spans(node: ast.AST, item: Diagnostic) -> bool:
     return (node.lineno, node.col_offset) <= item.start and item.end <= (node.end_lineno, node.end_col_offset)
 
 
-def _heading(found: Definition) -> str:
-    """A function with its parameters. A class, whose fields may be spread over its bases, is only named."""
-    if isinstance(found.node, ast.ClassDef):
-        return f"class {found.node.name}"
-    return f"def {found.node.name}({ast.unparse(found.node.args)})"
-
-
 class _Comparison:
     """Turns ty's diagnostics into mismatches, or drops them."""
 
@@ -221,7 +214,7 @@ class _Comparison:
         if not isinstance(callee.node, ast.ClassDef) or source.node.name == "__call__":
             name = self._qualified_name(source)
         where = f"{self.ty.module(source.file)}, line {source.node.lineno}"
-        current = f"{_heading(source)}  [{where}]"
+        current = f"{name}({self.ty.parameters(file, call)})  [{where}]"
         if counts := re.search(r"expected (\d+), got (\d+)", item.message):
             given = sum(not isinstance(argument, ast.Starred) for argument in call.args)
             most = int(counts[1]) - max(int(counts[2]) - given, 0)  # ty counts `self` in both

@@ -178,6 +178,21 @@ class TyServer:
                 found += self.class_and_bases(base, (*below, subject))
         return found
 
+    def parameters(self, file: Path, call: ast.Call) -> str:
+        """What the callee takes, without types or the values of defaults: `a, /, b=..., *args`."""
+        reply = self._about(file, "signatureHelp", position=_last_character(call))
+        if not reply:
+            return "..."
+        signature = reply["signatures"][0]
+        rest = signature["label"].partition("(")[2]
+        parts = []
+        for label in (parameter["label"] for parameter in signature.get("parameters", [])):
+            markers, _, rest = rest.partition(label)
+            parts += [*re.findall("[/*]", markers), _without_type(label)]
+        if rest.startswith(", /"):
+            parts.append("/")
+        return ", ".join(parts)
+
     def _about(self, file: Path, question: str, **params: object) -> Any:
         document = {"uri": file.as_uri()}
         if file not in self._opened:
@@ -213,6 +228,13 @@ class TyServer:
 
 def _text(file: Path) -> str:
     return _DIRECTIVES.sub("#", decode_source(file.read_bytes()))
+
+
+def _without_type(parameter: str) -> str:
+    if parameter.startswith("*"):
+        return "**kwargs" if parameter.startswith("**") else "*args"
+    name = re.split("[:=]", parameter)[0]
+    return f"{name}=..." if re.match(r"\w+=|.* = ", parameter) else name
 
 
 def _position(place: dict[str, int]) -> tuple[int, int]:
