@@ -20,6 +20,8 @@ from eagle3pipe.settings.train import StepSettings  # noqa: E402
 from eagle3pipe.training.step import TrainStep  # noqa: E402
 from tests.drafts.models import conversations, make_batch, make_llama, make_mla  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 SM120_SHARED_MEMORY = 101_376
 
 

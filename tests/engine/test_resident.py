@@ -22,6 +22,8 @@ from eagle3pipe.system.processes import Mark
 from eagle3pipe.system.watchdog import watching_stage
 from tests.pipeline.runs import wait_for
 
+pytestmark = pytest.mark.slow
+
 SERVER = """
 import http.server, subprocess, sys
 subprocess.Popen(["sleep", "600"], start_new_session=True)  # a worker that outlives the server

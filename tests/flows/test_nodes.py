@@ -2,10 +2,14 @@ import re
 import shlex
 import subprocess
 
+import pytest
+
 from eagle3pipe.system.processes import free_port
 from tests import tiny
 from tests.flows.commands import Command
 from tests.pipeline.runs import Job
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_nodes_finish_a_run_that_the_flow_started(llama, tmp_path, prefect):

@@ -16,6 +16,8 @@ from tests.conftest import at_home
 from tests.flows.commands import Command
 from tests.pipeline.runs import Job, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def job(llama, tmp_path):

@@ -13,6 +13,8 @@ from tests import tiny
 from tests.flows.commands import Command, flow_run_of
 from tests.pipeline.runs import Job
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_sweep_is_every_combination_and_leaves_lists_and_paths_alone():
     fixed = ["+model=custom", "engine.devices=[0,1]", "data.path='a,b.jsonl'"]

@@ -25,7 +25,7 @@ from tests.flows.commands import Command, ask, cable_to, cancel, flow_run_of, ho
 from tests.flows.receiver import receiving
 from tests.pipeline.runs import Job, wait_for
 
-pytestmark = pytest.mark.usefixtures("prefect")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
 
 SECRET = "hunter2hunter2"
 

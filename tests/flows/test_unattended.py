@@ -23,7 +23,7 @@ from tests.flows.commands import Command, cable_to, flow_run_of, hold_extraction
 from tests.flows.receiver import TOKEN, receiving
 from tests.pipeline.runs import Job, wait_for
 
-pytestmark = pytest.mark.usefixtures("prefect")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
 
 
 @pytest.fixture

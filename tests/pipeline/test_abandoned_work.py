@@ -14,6 +14,8 @@ from eagle3pipe.system.files import size_of
 from tests import tiny
 from tests.pipeline.runs import Job
 
+pytestmark = pytest.mark.slow
+
 KINDS = ("target", "samples", "answers", "shards", "checkpoints", "drafts", "evaluations")
 
 

@@ -15,6 +15,8 @@ from tests.conftest import at_home
 from tests.pipeline.test_extraction import assert_states_are_transformers
 from tests.preflight.bench import Bench, write
 
+pytestmark = pytest.mark.slow
+
 VLLM = """
     import json, sys
     from eagle3pipe.engine.embedded.server import main

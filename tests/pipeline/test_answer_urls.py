@@ -17,6 +17,8 @@ from tests.pipeline.proxy import proxied
 from tests.pipeline.test_answers import answers_of
 from tests.preflight.bench import leave_free
 
+pytestmark = pytest.mark.slow
+
 NOWHERE = f"http://127.0.0.1:{free_port()}"
 GONE = f"engine.answer_urls=['{NOWHERE}']"
 

@@ -14,6 +14,8 @@ from tests import tiny
 from tests.pipeline.proxy import change_states, proxied
 from tests.pipeline.test_extraction import LAYER_IDS, assert_states_are_transformers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def job(job):

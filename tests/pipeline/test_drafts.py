@@ -23,6 +23,8 @@ from tests.pipeline.runs import Job
 from tests.sglang.stored import as_published
 from tests.training.runs import assert_same, edit_json, flip_bit
 
+pytestmark = pytest.mark.slow
+
 FURTHER = ["train.lr=1e-9", "train.max_steps=1"]
 
 

@@ -22,6 +22,8 @@ from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import Job, once_extracted
 from tests.training.runs import edit_json, flip_bit
 
+pytestmark = pytest.mark.slow
+
 MEASURES = ["prepare", "fetch", "extract", "evaluate"]
 
 

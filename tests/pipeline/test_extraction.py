@@ -31,6 +31,8 @@ from tests.engine.test_concurrency import metrics
 from tests.pipeline.proxy import change_states, proxied
 from tests.pipeline.runs import once_extracted, wait_for
 
+pytestmark = pytest.mark.slow
+
 LAYER_IDS = [2, 4, 5, 8]
 
 

@@ -21,6 +21,8 @@ from tests.pipeline.runs import Job
 from tests.system.test_hub import NAME, Hub, point_at
 from tests.training.runs import edit_json
 
+pytestmark = pytest.mark.slow
+
 RECIPE = "+recipe=finetune"
 FRUITLESS = "No checkpoint of this fine-tune beats the draft that it started from"
 

@@ -15,6 +15,8 @@ from eagle3pipe.training.loader import Loader
 from tests.pipeline.proxy import proxied
 from tests.pipeline.test_rounds import never_over_budget
 
+pytestmark = pytest.mark.slow
+
 
 def dtypes(split):
     return {shard.dtype for shard in split.store.shards() if shard.state == "ready"}

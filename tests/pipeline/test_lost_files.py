@@ -22,6 +22,8 @@ from tests import tiny
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import RELEASED, Job, unpack
 
+pytestmark = pytest.mark.slow
+
 
 def empty(path):
     path.write_bytes(b"")

@@ -27,6 +27,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 def test_a_browser_shows_the_figures_and_markup_in_a_prompt_as_text(copy, tmp_path):
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": MARKUP}))

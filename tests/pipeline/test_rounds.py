@@ -25,6 +25,8 @@ from tests.flows.commands import Command
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import Job, once_extracted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbounded(inputs, tmp_path_factory):

@@ -15,6 +15,8 @@ from tests.conftest import at_home
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import Job, once_extracted
 
+pytestmark = pytest.mark.slow
+
 # Once the flag is there, the engine that first sees it never computes again. Its HTTP server goes on.
 HANG = """
 import os, pathlib, queue, time

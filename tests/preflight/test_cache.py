@@ -9,6 +9,8 @@ from eagle3pipe.settings import Settings
 from tests import tiny
 from tests.preflight.test_rehearsal import DIES, MAIN, with_server
 
+pytestmark = pytest.mark.slow
+
 REMEMBERED = "Remembered from an earlier run."
 
 

@@ -13,6 +13,8 @@ from flows.config import load_settings
 from tests.preflight.bench import checks_for, write
 from tests.vllm.environment import ENVIRONMENT, needs_vllm
 
+pytestmark = pytest.mark.slow
+
 CORE, EXPERTS = "_C.abi3.so", "_moe_C.abi3.so"
 FA2, FA3 = (f"vllm_flash_attn/_vllm_fa{version}_C.abi3.so" for version in (2, 3))
 QUANTIZED = {"quant_method": "compressed-tensors"}

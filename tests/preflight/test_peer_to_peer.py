@@ -18,6 +18,8 @@ from eagle3pipe.training.launch import given_to_ranks
 from flows.config import load_settings
 from tests.preflight.test_runner import resident
 
+pytestmark = pytest.mark.slow
+
 CHECKS = ("gpus", "driver", "kernels", "environment", "all_reduce")
 
 

@@ -15,6 +15,8 @@ from flows.config import load_settings
 from tests.pipeline.runs import wait_for
 from tests.preflight.bench import write
 
+pytestmark = pytest.mark.slow
+
 MAIN = "vllm/entrypoints/cli/main.py"
 # A vLLM that comes up, tokenizes rightly, and gives states; FAULT is run on each request.
 SERVER = """
@@ -101,10 +103,11 @@ def test_what_a_killed_rehearsal_left_does_not_hold_up_the_next(bench):
 
 
 def with_ranks(bench, fault):
-    """Two ranks, in each of which `fault` replaces a method of the real learner."""
+    """Two ranks, in each of which `fault` replaces a method of the real trainer."""
     site = f"""
         import os
         if "eagle3pipe.training.rank" in open("/proc/self/cmdline").read() and "RANK" in os.environ:
+            from eagle3pipe.training.optimizer import Optimizer
             from eagle3pipe.training.step import TrainStep
             {fault}
     """
@@ -115,7 +118,7 @@ def with_ranks(bench, fault):
 
 def test_a_checkpoint_that_the_second_rank_cannot_load_is_met_in_preflight(bench):
     checks = with_ranks(
-        bench, "if os.environ['RANK'] == '1': TrainStep.load = lambda *_: {}['moments']"
+        bench, "if os.environ['RANK'] == '1': Optimizer.load = lambda *_: {}['moments']"
     ).run()
     assert (checks["train_step"].status, "KeyError: 'moments'" in checks["train_step"].message) == (
         "fail",

@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 from eagle3pipe.engine.launch import launch_for
 from eagle3pipe.engine.registry import registered
 from eagle3pipe.engine.resident import use_engine
 from eagle3pipe.preflight.checks import drafts, machine
 from tests.preflight.bench import write
+
+pytestmark = pytest.mark.slow
 
 # An engine that is up and holds the GPUs, which is all that preflight can see of one.
 IDLE_SERVER = """

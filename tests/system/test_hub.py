@@ -22,6 +22,8 @@ from tests import tiny
 from tests.pipeline.runs import Job, wait_for
 from tests.preflight.bench import checks_for
 
+pytestmark = pytest.mark.slow
+
 NAME, COMMIT, WEIGHTS = "owner/model", "c0ffee" + "0" * 34, "model.safetensors"
 
 

@@ -16,6 +16,8 @@ from eagle3pipe.system.progress import track
 from eagle3pipe.system.watchdog import Watch, raising, watching_stage
 from tests.pipeline.runs import wait_for
 
+pytestmark = pytest.mark.slow
+
 SPIN, SLEEP = "while True: pass", "import time; time.sleep(600)"
 SPIN_IN_A_THREAD = f"import threading; threading.Thread(target=exec, args=[{SPIN!r}]).start()"
 

@@ -18,6 +18,8 @@ from tests import tiny
 from tests.pipeline.runs import Job
 from tests.preflight.bench import checks_for
 
+pytestmark = pytest.mark.slow
+
 SIZES = {
     "vocab_size": 272,
     "hidden_size": 64,

@@ -22,6 +22,8 @@ from eagle3pipe.training.launch import running_trainer
 from tests.pipeline.runs import wait_for
 from tests.training.runs import ROUNDING, TRAIN_IDS, Run, assert_same
 
+pytestmark = pytest.mark.slow
+
 
 def processes(run, node=0):
     return Mark("training", f"{node}:{run.folder.resolve()}").processes()
