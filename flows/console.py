@@ -17,7 +17,7 @@ from eagle3pipe.system.redaction import hide, printable
 from eagle3pipe.system.units import show_duration
 
 if TYPE_CHECKING:
-    from eagle3pipe.preflight.findings import Check
+    from eagle3pipe.preflight.findings import CheckResult
     from eagle3pipe.report.ranking import Ranking
 
 log = logging.getLogger(__name__)
@@ -147,7 +147,7 @@ def logging_to_file(path: Path) -> Iterator[None]:
         yield
 
 
-def show_checks(checks: "list[Check]") -> None:
+def show_checks(checks: "list[CheckResult]") -> None:
     """Warnings and the plan in full, and the others by name. The refusal that follows explains a failure."""
     from eagle3pipe.preflight.findings import worth_reading
 

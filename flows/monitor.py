@@ -20,7 +20,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import task_run
 from prefect.states import Crashed, State
 
-from eagle3pipe.preflight.findings import Check, by_importance
+from eagle3pipe.preflight.findings import CheckResult, by_importance
 from eagle3pipe.system.progress import Progress, on_progress
 from flows.console import describe, logging_to, plain
 
@@ -85,7 +85,7 @@ class Monitor(logging.Handler):
 
         self._calls.put(mark)
 
-    def show_checks(self, checks: list[Check]) -> None:
+    def show_checks(self, checks: list[CheckResult]) -> None:
         rows = [[check.id, check.status, check.message, check.fix] for check in by_importance(checks)]
         counts = ", ".join(f"{count} {status}" for status, count in Counter(row[1] for row in rows).items())
         self._publish("preflight", _table(["check", "status", "found", "fix"], rows), counts)

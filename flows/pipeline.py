@@ -14,7 +14,7 @@ from prefect.states import Cancelled, Completed, Failed, State
 
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.report.page import write_report
-from eagle3pipe.report.summary import Findings, summary_lines
+from eagle3pipe.report.summary import EvaluationSummary, summary_lines
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.system.errors import Explained, GpusTaken, StageFailure, explained
 from eagle3pipe.system.interrupts import left_when, stop_on_signals
@@ -76,7 +76,7 @@ def run_name(model: str) -> str:
 
 def _scored_name(run: Run, varied: str) -> str:
     """So that the list of runs is a table of results."""
-    found = Findings(run)
+    found = EvaluationSummary(run)
     draft = found.measured
     what = draft.origin.source or varied or found.ranking.overrides(draft)
     score = f"acceptance {draft.score.acceptance_length:.3f}" if draft.score else ""
@@ -139,7 +139,7 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
     def failed(error: Explained) -> None:
         """Prefect counts all of a task's retries, so it is allowed one at a time."""
         outcome.error = error
-        retries.note(run.saved(name))
+        retries.note(run.progress_counters(name))
         if retries.grant(error):
             stage.retries, stage.retry_delay_seconds = task_run.run_count, [retries.delay]
             log.warning("%s failed: %s Retry %d of %d follows.", name, error, retries.used, retries.allowed)
@@ -171,7 +171,7 @@ def _stage_task(name: StageName, run: Run, monitor: Monitor, outcome: Outcome) -
                 failed(StageFailure(f"It took longer than timeouts.{name} ({show_duration(timeout or 0)})."))
                 raise
             # Preflight's checks run before the flow does.
-            took = run.entries[name].seconds if name == "preflight" else time.monotonic() - started
+            took = run.stage_records[name].seconds if name == "preflight" else time.monotonic() - started
             log.info("%s: %s", name, f"done in {show_duration(took)}" if worked else "reused")
         return Completed() if worked else Completed(name="Reused")
 

@@ -88,11 +88,11 @@ def synthetic(job: Job, samples: int, budget: bool) -> Job:
     job.run("until=fetch")
     write_samples(job.artifacts().samples_folder, samples)
     at, a_round = job.artifacts(), math.ceil(samples / A_SHARD / ROUNDS)
-    write_shards(at.evaluation, 0)
-    write_shards(at.training, (ROUNDS - 2) * a_round if budget else 0)
+    write_shards(at.evaluation_split, 0)
+    write_shards(at.training_split, (ROUNDS - 2) * a_round if budget else 0)
     if budget:
         for index in range(ROUNDS - 1):
-            ids = at.training.ids[index * a_round * A_SHARD : (index + 1) * a_round * A_SHARD]
+            ids = at.training_split.ids[index * a_round * A_SHARD : (index + 1) * a_round * A_SHARD]
             publish_round(at.training_folder, Round(index, 0, 1, ids, index / ROUNDS, (index + 1) / ROUNDS))
         with new_checkpoint(at.training_folder, Cursor(step=1, round=ROUNDS - 1), keep=1):
             pass
@@ -101,7 +101,7 @@ def synthetic(job: Job, samples: int, budget: bool) -> Job:
         for stage in ("extract", "train"):
             run.note_artifacts(stage)
         run.record.save()
-        for split in (at.training, at.evaluation):
+        for split in (at.training_split, at.evaluation_split):
             split.check_shards()  # as the run that made the shards would have left the index
     os.sync()
     return job

@@ -223,7 +223,7 @@ class Bench:
             remove(self.folder / kind)
 
     def generate(self, server: Resident, count: int, most: int) -> tuple[Timed, list[list[int]]]:
-        split, texts = self.artifacts().training, []
+        split, texts = self.artifacts().training_split, []
         sampling, stop = split.sampling, tuple(split.samples.stop_token_ids)
         prompts = [split.samples.get(each).input_ids for each in split.ids[:count]]
         requests = [
@@ -240,7 +240,7 @@ class Bench:
     def answer(self, server: Resident) -> Timed:
         self.forget("answers")
         at = self.artifacts()
-        split = at.training
+        split = at.training_split
         found = timed(server, lambda: answer_on(server, at.settings.engine, [split], at.next_prompt) or 0)
         return replace(found, tokens=sum(map(len, known_texts(split, self.samples))))
 
@@ -248,7 +248,7 @@ class Bench:
         """By the extract stage's own code, with the canary, its checks of real samples, and shards."""
         os.environ["VLLM_API_KEY"] = server.key
         at = self.artifacts(f"engine.urls=['{server.url}']", *more)
-        split, ids = at.training, at.training.ids[:count]
+        split, ids = at.training_split, at.training_split.ids[:count]
         with at.engines() as engines:
             found = timed(server, lambda: engines.extract([Work(split, [], ids)]) or 0)
         assert not split.set_aside() and len(split.store.locate(ids)) == len(ids)
@@ -299,7 +299,7 @@ def measure(bench: Bench, up: dict[str, Resident], ways: list[str]) -> dict[str,
     if "kept" in ways:
         bench.forget()
         kept = show("ours, with kept answers", bench.extract(ours, bench.samples, KEPT))
-        texts = known_texts(bench.artifacts(KEPT).training, bench.samples)
+        texts = known_texts(bench.artifacts(KEPT).training_split, bench.samples)
         share = kept.rate / show("bare prefill", prefill(ours, texts, 3 * PEERS_PREFILL)).rate
     if "one" in ways:
         bench.forget("answers")

@@ -97,7 +97,7 @@ class Benchmark:
 
     def extract(self, what: str, overrides: list[str]) -> Artifacts:
         at = run_pipeline(self.work / "states", [*overrides, "engine.keep=true", "until=extract"])
-        say(f"{what}: {len(at.training.ids)} training samples, {len(at.evaluation.ids)} held out")
+        say(f"{what}: {len(at.training_split.ids)} training samples, {len(at.evaluation_split.ids)} held out")
         return at
 
     def extract_the_rest(self, alpaca: Artifacts) -> None:
@@ -112,11 +112,11 @@ class Benchmark:
         ]
         gsm8k = self.extract("GSM8K and general prompts", mixed)
         final = [f"evaluate.path={self.work / 'data/final'}", f"evaluate.max_samples={10**6}"]
-        tests = self.extract("With the test prompts", [*mixed, *final]).evaluation
+        tests = self.extract("With the test prompts", [*mixed, *final]).evaluation_split
         prompts: dict[str, Any] = {
             "store": tests.store.folder.name,
-            "Alpaca choice": list(alpaca.evaluation.usable_ids()),
-            "GSM8K choice": list(gsm8k.evaluation.usable_ids()),
+            "Alpaca choice": list(alpaca.evaluation_split.usable_ids()),
+            "GSM8K choice": list(gsm8k.evaluation_split.usable_ids()),
         }
         for each in tests.usable_ids():
             prompts.setdefault(f"{Path(tests.samples.get(each).source).stem} test", []).append(each)

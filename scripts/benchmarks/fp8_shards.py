@@ -41,11 +41,11 @@ def extract(work: Path, dtype: str, overrides: list[str]) -> tuple[Path, int]:
         copy_run(work / "states", folder)
         overrides = [*overrides, "redo=extract"]
     at = run_pipeline(folder, [*overrides, "engine.keep=true", "until=extract"])
-    shards, tests = at.training.store.shards(), at.evaluation
+    shards, tests = at.training_split.store.shards(), at.evaluation_split
     assert {shard.dtype for shard in shards} == {dtype}
     write_json(work / "prompts.json", {"store": tests.store.folder.name, ALONE: list(tests.usable_ids())})
     tokens = sum(sum(shard.lengths) for shard in shards)
-    print(f"{len(at.training.ids):,} samples of {tokens:,} tokens, and {len(tests.ids)} test prompts")
+    print(f"{len(at.training_split.ids):,} samples of {tokens:,} tokens, and {len(tests.ids)} test prompts")
     return folder, sum(shard.size for shard in shards)
 
 

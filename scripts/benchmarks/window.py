@@ -97,7 +97,7 @@ def extract(folder: Path, overrides: list[str]) -> dict[str, Any]:
         at = run_pipeline(folder, [*overrides, "until=extract"])
     finally:
         stop_engines()
-    lengths, tests = at.training.index.ledger().sequences["length"].tolist(), at.evaluation
+    lengths, tests = at.training_split.index.ledger().sequences["length"].tolist(), at.evaluation_split
     found: dict[str, Any] = {"store": tests.store.folder.name, "lengths": lengths}
     for each in tests.usable_ids():
         found.setdefault(Path(tests.samples.get(each).source).stem, []).append(each)

@@ -220,7 +220,7 @@ class Trial:
         self.until(lambda: False)
         self.check_nothing_is_lost()
         at = self.job.artifacts()
-        for split in (at.training, at.evaluation):
+        for split in (at.training_split, at.evaluation_split):
             stored = Counter(each for shard in split.store.shards() for each in shard.sample_ids)
             assert set(stored.values()) == {1} and not split.set_aside()
             # Nothing is left of a retired shard whose record was emptied, and a later epoch may not need it.

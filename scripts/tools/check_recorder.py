@@ -78,7 +78,7 @@ def joined(chunks: list[Json]) -> Any:
 
 
 @dataclass
-class Check:
+class CheckResult:
     server: str
     recorder: str
     model: str
@@ -201,7 +201,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Outcome:
-    check: Check
+    check: CheckResult
     tokens_after_hanging_up: int
     status: str
     summary: str
@@ -214,7 +214,7 @@ def run_check(server: str, model: str, work: Path, sessions: int) -> Outcome:
     questions = [row["request"]["messages"][-1]["content"] for row in rows]
     served_name = httpx.get(f"{server}/v1/models").json()["data"][0]["id"]
     with recording(server, work / "logs") as recorder, ThreadPoolExecutor(8) as pool:
-        check = Check(server, recorder.url, served_name)
+        check = CheckResult(server, recorder.url, served_name)
         list(pool.map(check.session, range(sessions), questions))
         written = check.hang_up()
         status = recorder.stop()

@@ -131,8 +131,12 @@ def test_loss(hybrid):
     target = 3 * random(6, 2 * loss.COLUMNS + 50)
     logits, weights = target + 2 * random(*target.shape), random(6, dtype=torch.float32)
     logits[0, -1] = target[0, -1] = logits[1, 0] = 20
-    expected = plain.compare(logits.float().clone(), plain.summarise(target.float()), weights, hybrid)
-    losses, hits, gradient = kernels.compare(logits, kernels.summarise(target), weights, hybrid)
+    expected = plain.loss_and_gradient(
+        logits.float().clone(), plain.target_statistics(target.float()), weights, hybrid
+    )
+    losses, hits, gradient = kernels.loss_and_gradient(
+        logits, kernels.target_statistics(target), weights, hybrid
+    )
     assert distance(losses, expected[0]) < 1e-5
     assert hits.tolist() == expected[1].tolist() and hits[0] and not hits[1]
     assert distance(gradient.float(), expected[2]) < TOLERANCE

@@ -90,8 +90,8 @@ def test_replay_equals_a_literal_draft_and_verify_loop(target, tmp_path, monkeyp
         assert (answer, literal) == (ids[5:], [accepted for _, accepted in replayed.drafts(count)])
         runs += literal
     assert {0, 1, count} <= set(runs), "the draft must be good enough to tell, and not perfect"
-    load = partial(copy.copy, draft)  # on a GPU it goes to a child process
-    evaluation = summarise(replay_draft(load, target, run.store, TRAIN_IDS[:6], count), count)
+    load = partial(copy.copy, draft)  # with GPUs it goes to a child, which is given none
+    evaluation = summarise(replay_draft(load, target, run.store, TRAIN_IDS[:6], count, []), count)
     assert (evaluation["drafts"], evaluation["accepted"], evaluation["samples"]) == (len(runs), sum(runs), 6)
     low, high = evaluation["confidence_interval"]
     assert low < evaluation["acceptance_length"] == 1 + sum(runs) / len(runs) < high

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from eagle3pipe.preflight.findings import Check
+from eagle3pipe.preflight.findings import CheckResult
 from flows import usage
 from flows.cli import main
 from flows.config import load_settings
@@ -73,12 +73,20 @@ def test_the_help_lists_presets_and_settings_and_examples_that_work(printed, com
 
 
 def test_preflight_leads_with_warnings_and_the_plan_and_only_names_the_rest(capsys):
-    passed = [Check(f"check{number}", "pass", "All is well.") for number in range(30)]
+    passed = [CheckResult(f"check{number}", "pass", "All is well.") for number in range(30)]
     plan, warning = (
-        Check("plan", "pass", "Two loads.\nFive hours."),
-        Check("window", "warn", "Wide.", "Set it."),
+        CheckResult("plan", "pass", "Two loads.\nFive hours."),
+        CheckResult("window", "warn", "Wide.", "Set it."),
     )
-    show_checks([*passed, Check("gpus", "skip", "No card."), plan, warning, Check("disk", "fail", "Full.")])
+    show_checks(
+        [
+            *passed,
+            CheckResult("gpus", "skip", "No card."),
+            plan,
+            warning,
+            CheckResult("disk", "fail", "Full."),
+        ]
+    )
     lines = [line.strip() for line in capsys.readouterr().out.splitlines() if line]
     assert lines[:6] == ["Warning (window):", "Wide.", "Fix: Set it.", "Plan:", "Two loads.", "Five hours."]
     assert lines[6] == "Checks that failed: disk." and lines[7].endswith("check28, check29.")
@@ -86,5 +94,5 @@ def test_preflight_leads_with_warnings_and_the_plan_and_only_names_the_rest(caps
 
 
 def test_without_a_plan_the_sizes_are_only_named(capsys):
-    show_checks([Check(name, "skip", "It needs `model`.") for name in ("plan", "disk")])
+    show_checks([CheckResult(name, "skip", "It needs `model`.") for name in ("plan", "disk")])
     assert capsys.readouterr().out.strip().startswith("Checks that were skipped: plan, disk.")

@@ -36,7 +36,7 @@ def assert_states_are_transformers(artifacts, samples):
     model, last, cosines = build_kimi().model, [], []
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().float()
-    splits = artifacts.training, artifacts.evaluation
+    splits = artifacts.training_split, artifacts.evaluation_split
     with model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0])), torch.no_grad():
         for sequence in (each for split in splits for each in split.store.sequences(split.ids)):
             layers = model(torch.tensor(sequence.input_ids[None, :-1]), output_hidden_states=True)

@@ -86,7 +86,7 @@ class Job:
 
     def assert_each_sample_is_stored_once(self):
         at = self.artifacts()
-        for split in (at.training, at.evaluation):
+        for split in (at.training_split, at.evaluation_split):
             shards = split.store.shards()
             assert Counter(each for shard in shards for each in shard.sample_ids) == Counter(
                 split.usable_ids()
@@ -96,7 +96,9 @@ class Job:
     def assert_each_sample_was_trained_on_once_an_epoch(self):
         at = self.artifacts()
         steps = [line for line in read_metrics(at.training_folder) if line["kind"] == "train"]
-        expected = [(epoch, each) for epoch in range(at.settings.train.epochs) for each in at.training.ids]
+        expected = [
+            (epoch, each) for epoch in range(at.settings.train.epochs) for each in at.training_split.ids
+        ]
         assert Counter((line["epoch"], each) for line in steps for each in line["sample_ids"]) == Counter(
             expected
         )

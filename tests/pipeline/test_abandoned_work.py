@@ -132,8 +132,8 @@ def test_the_latest_draft_keeps_what_it_was_made_from(copy, command):
 
 def test_once_replaced_only_answers_drafts_and_scores_stay_until_they_are_named(copy, command):
     at, real = copy.artifacts(), artifacts(copy)
-    kept = at.training.answers.path, at.draft_folder
-    gone = {at.training.store.folder, at.training_folder}
+    kept = at.training_split.answers.path, at.draft_folder
+    gone = {at.training_split.store.folder, at.training_folder}
     job = copy.but("data.temperature=0.5", "train.max_steps=1")
     job.run()
     with pytest.raises(Refusal, match="`eagle3pipe clean` can remove shards"):
@@ -142,7 +142,7 @@ def test_once_replaced_only_answers_drafts_and_scores_stay_until_they_are_named(
     command("clean", job.folder, "--yes")
     assert (
         real - artifacts(job) == gone
-        and not (job.folder / f"index/{at.training.store.folder.name}.npz").exists()
+        and not (job.folder / f"index/{at.training_split.store.folder.name}.npz").exists()
     )
     status, output = command("clean", job.folder, kept[1], "logs", "--yes")
     assert status == 2 and "logs is no artifact" in output and kept[1].exists()
@@ -192,7 +192,7 @@ def test_a_slip_that_was_taken_back_is_not_warned_of_by_later_experiments(copy):
 
 
 def test_naming_what_is_in_use_says_what_it_costs_and_leaves_status_true(copy, command):
-    output = command("clean", copy.folder, "draft", copy.artifacts().training.answers.path, "--yes")[1]
+    output = command("clean", copy.folder, "draft", copy.artifacts().training_split.answers.path, "--yes")[1]
     assert "in use; it is an exported draft" in output and "in use; generating them again" in output
     assert (
         not (copy.folder / "draft").is_symlink() and run_status(copy.folder)["stages"]["export"] == "pending"

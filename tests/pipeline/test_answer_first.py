@@ -66,7 +66,7 @@ def test_each_server_is_loaded_once_whatever_fails(job, llama, tmp_path, monkeyp
         monkeypatch.setattr(progress, "watchers", [])
         assert job.run("engine.answer_first=true") == ["extract"]
         assert run_status(job.folder)["engine_loads"] == 2 and list_engines() == []
-    assert_states_are_transformers(llama, job.artifacts().training, greedy=True)
+    assert_states_are_transformers(llama, job.artifacts().training_split, greedy=True)
 
 
 def test_the_plan_offers_no_plain_server_once_the_rounds_have_begun(job):

@@ -94,7 +94,7 @@ def test_refuted_answers_outlive_a_redo_that_stops_early_or_accepts_them(job):
 
 def test_damaged_answers_of_another_limit_stop_nothing(job, caplog):
     job.run("data.max_length=100")
-    job.but("data.max_length=100").artifacts().training.answers.path.write_bytes(b"x" * 5000)
+    job.but("data.max_length=100").artifacts().training_split.answers.path.write_bytes(b"x" * 5000)
     job.run("until=prepare")
     assert "stored_answers" not in checks_of(job, "stored_answers")
     assert "extract" in job.run() and "data.max_length=100 are not used" in caplog.text
@@ -103,7 +103,7 @@ def test_damaged_answers_of_another_limit_stop_nothing(job, caplog):
 def test_evaluate_has_only_its_prompts_answered(job, finished):
     job = job.evaluating(finished.folder / "draft")
     _, prompts = written_by_a_server(job)
-    assert len(prompts) == len(job.artifacts().evaluation.ids) > 0
+    assert len(prompts) == len(job.artifacts().evaluation_split.ids) > 0
 
 
 @pytest.mark.parametrize("choice", ["redo=extract", "preflight.waive=[stored_answers]"])
@@ -161,7 +161,7 @@ def test_checks_on_taken_cards_wait_for_the_answers(job, tmp_path, freed, monkey
 def test_a_server_that_stays_down_fails_a_new_run_and_is_waited_for_by_one_that_it_has_begun(job):
     job.run("until=fetch")
     assert checks_of(job.but(GONE), "tokenizer", "answer_servers")["answer_servers"].status == "fail"
-    split = job.artifacts().training
+    split = job.artifacts().training_split
     split.answers.add(split.ids[0], Answer([Tokens([5, 6], [0, 1])], CutOff.NO), [f"{NOWHERE} (model)"])
     split.answers.flush()
     assert checks_of(job.but(GONE), "tokenizer", "answer_servers")["answer_servers"].status == "warn"

@@ -70,7 +70,10 @@ def test_the_answers_are_those_of_one_pass_and_extraction_only_prefills_them(job
     assert lack_answers(at.splits)
     monkeypatch.setattr(progress, "watchers", [lambda work: notes.append((work.label, work.done, work.note))])
     prompts = answer(job, concurrency=1)
-    assert len(prompts) == 24 and prompts[0] == at.evaluation.samples.get(at.evaluation.ids[0]).input_ids
+    assert (
+        len(prompts) == 24
+        and prompts[0] == at.evaluation_split.samples.get(at.evaluation_split.ids[0]).input_ids
+    )
     assert notes[-1][:2] == ("answer", 12) and notes[-1][2].endswith(" tokens/s")
     assert answers_of(job) == expected and not lack_answers(job.artifacts().splits)
     assert [path.suffix for path in job.folder.glob("answers/*")] == [".sqlite"] * 2
@@ -98,7 +101,7 @@ def test_finished_turns_of_a_conversation_are_not_asked_for_again(job, goes_on):
 
 
 def test_a_sample_that_the_server_always_fails_on_is_left_to_the_engine_unless_many_are(job):
-    split = job.artifacts().training
+    split = job.artifacts().training_split
     bad = [split.samples.get(each).input_ids for each in split.ids[:2]]
     with pytest.raises(StageFailure, match=r"failed on 2 of \d+ samples"):
         answer(job, lambda request, _: 400 if request["prompt"] in bad else None)

@@ -127,7 +127,7 @@ def test_a_conversation_keeps_why_it_ended_and_is_reused_unless_it_lacked_room(
     copy, next_prompt, reason, reused, released
 ):
     at = copy.artifacts()
-    split = at.training
+    split = at.training_split
     sample = replace(split.samples.get(split.ids[0]), conversation="{}")
     split.answers.forget([sample.id])
 
@@ -156,9 +156,16 @@ def test_a_short_conversation_is_not_given_the_room_of_a_longest_sample(job, tmp
     job = job.but(f"data.path={tmp_path / 'turns.jsonl'}", "data.max_length=4096", "data.max_new_tokens=200")
     job.run("until=prepare")
     at = job.artifacts()
-    sample, chat = at.training.samples.get(at.training.ids[0]), load_chat(at.settings.model, at.target)
+    sample, chat = (
+        at.training_split.samples.get(at.training_split.ids[0]),
+        load_chat(at.settings.model, at.target),
+    )
     longest = len(chat.next_prompt(sample, [chat.encode("y" * 199 + "<|im_end|>")] * 2)) + 200
-    assert 1 <= room_for(at.training, sample, None) / disk_bytes([longest], at.training.store.layout) < 2
+    assert (
+        1
+        <= room_for(at.training_split, sample, None) / disk_bytes([longest], at.training_split.store.layout)
+        < 2
+    )
 
 
 def test_kept_and_generated_samples_share_a_split_through_a_resume_and_a_loss_of_answers(job, caplog):
@@ -168,7 +175,7 @@ def test_kept_and_generated_samples_share_a_split_through_a_resume_and_a_loss_of
     with job.but("data.general_share=0").opened() as run:
         assert "repeat the command with data.general_share=0.3." in run.abandoned_work[0]
     assert job.run() == ["extract", "train", "export"]
-    split = job.artifacts().training
+    split = job.artifacts().training_split
     general = {each for each in split.ids if split.samples.get(each).generate}
     assert set(split.answers.ids()) == general and 0 < len(general) < len(split.ids)
     job.assert_each_sample_is_stored_once()

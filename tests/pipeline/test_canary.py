@@ -107,7 +107,7 @@ def test_redo_trains_and_measures_again_only_after_the_canary_doubted_the_shards
     scores = set(copy.folder.glob("evaluations/*"))
     later = ["train", "export", "evaluate"] if doubted else []
     with copy.but("redo=extract").opened() as run:
-        assert run.remaining_stages(run.foresee()) == ["extract", *later]
+        assert run.remaining_stages(run.done_by_stage()) == ["extract", *later]
     assert copy.run("redo=extract") == ["extract", *later]
     assert all(score.exists() != doubted for score in scores)
     assert copy.run("redo=extract") == ["extract"]
@@ -173,7 +173,7 @@ def test_an_engine_that_goes_wrong_on_real_samples_leaves_no_wrong_state(
     assert verify_shards(job.folder)[1]
     assert job.run() == ["extract"]
     job.assert_each_sample_is_stored_once()
-    for split in (job.artifacts().training, job.artifacts().evaluation):
+    for split in (job.artifacts().training_split, job.artifacts().evaluation_split):
         assert_states_are_transformers(llama, split, greedy=True)
 
 
@@ -218,7 +218,7 @@ def test_answers_of_a_sampler_that_goes_wrong_under_load_are_not_kept(job, llama
         spoiled.run()
     assert job.run() == ["extract"]
     job.assert_each_sample_is_stored_once()
-    for split in (job.artifacts().training, job.artifacts().evaluation):
+    for split in (job.artifacts().training_split, job.artifacts().evaluation_split):
         assert [77] * 8 not in [each.input_ids[-8:].tolist() for each in split.store.sequences(split.ids)]
 
 

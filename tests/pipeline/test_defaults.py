@@ -26,7 +26,7 @@ from tests.pipeline.runs import Job
 job = Job(Path(sys.argv[1]), *sys.argv[2:])
 with job.opened() as run:
     chosen = [run.settings.train.warmup, run.settings.data.seed, run.settings.draft.layers]
-    print(json.dumps([run.remaining_stages(run.foresee()), *chosen]))
+    print(json.dumps([run.remaining_stages(run.done_by_stage()), *chosen]))
 """
 
 

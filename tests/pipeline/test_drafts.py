@@ -312,7 +312,7 @@ def test_a_draft_without_a_window_is_handed_on_with_the_length_that_it_was_reall
     job = copy.but("draft.window=null", "train.epochs=3")
     assert job.run() == ["train", "export", "evaluate"]
     at = job.artifacts()
-    longest = max(len(each.input_ids) for each in at.training.store.sequences(at.training.ids))
+    longest = max(len(each.input_ids) for each in at.training_split.store.sequences(at.training_split.ids))
     words, name = f"hardly any of its samples exceed {longest} tokens", at.draft_folder.name
     said = command("export", job.folder, tmp_path / "out", "--draft", name)[1]
     assert words in " ".join(said.split()) and "draft.window=auto" in said

@@ -95,7 +95,7 @@ def test_the_files_of_one_entry_of_a_mix_are_one_source(job, tmp_path):
     job = job.but("data.path=null", f"data.mix=[{mix}]", "data.max_samples=null", "data.held_out=0.6")
     job.run("until=prepare")
     at = job.artifacts()
-    assert set(sources_of(at.evaluation.samples, at.settings).values()) == {*entries[:2], "alone.jsonl"}
+    assert set(sources_of(at.evaluation_split.samples, at.settings).values()) == {*entries[:2], "alone.jsonl"}
 
 
 def test_held_out_prompts_keep_their_category(job, tmp_path):
@@ -103,7 +103,7 @@ def test_held_out_prompts_keep_their_category(job, tmp_path):
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     job = job.but(f"data.path={tmp_path / 'data.jsonl'}", "data.held_out=0.5", "until=prepare")
     job.run()
-    samples = job.artifacts().evaluation.samples
+    samples = job.artifacts().evaluation_split.samples
     assert samples.sources() == {each.id: str((each.row - 1) % 2) for each in samples}
 
 
@@ -115,7 +115,7 @@ def test_drafts_of_other_layers_share_one_load_and_the_same_answers(job, draft, 
         "engine.keep=true", f"evaluate.baseline={draft}", "evaluate.max_samples=1"
     ).run()
     job.evaluating(other, draft).run()  # its canary holds the engine against stored states of fewer layers
-    first, second = job.evaluating(other, draft).artifacts().evaluations
+    first, second = job.evaluating(other, draft).artifacts().evaluation_splits
     assert len(loads_of(job.folder)) == 1 and list(first.turns()) == list(second.turns())
     for split, layers in ((first, [1, 4, 6, 8]), (second, [2, 4, 5, 8])):
         for sequence in split.store.sequences(split.ids):
@@ -260,7 +260,7 @@ def test_a_damaged_shard_is_prefilled_again_and_a_full_budget_is_refused(job, dr
 
 def test_a_draft_that_changes_during_the_run_is_not_measured_under_its_old_name(copy, draft):
     with copy.but(f"evaluate.baseline={draft}").opened() as run:
-        run.foresee()
+        run.done_by_stage()
         flip_bit(draft / "model.safetensors", -4000)
         with pytest.raises(Refusal, match="has changed since the run began"):
             run.run_stage("evaluate")

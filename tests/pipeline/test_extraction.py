@@ -59,8 +59,8 @@ def test_stored_states_equal_transformers_for_each_layer_id(job, llama, response
     job = job.but(f"data.responses={responses}", f"engine.concurrency={concurrency}", "data.max_samples=20")
     assert job.run() == ["prepare", "fetch", "extract"]
     job.assert_each_sample_is_stored_once()
-    assert_states_are_transformers(llama, job.artifacts().training, greedy=responses == "generate")
-    assert_states_are_transformers(llama, job.artifacts().evaluation, greedy=True)
+    assert_states_are_transformers(llama, job.artifacts().training_split, greedy=responses == "generate")
+    assert_states_are_transformers(llama, job.artifacts().evaluation_split, greedy=True)
 
 
 def test_tokens_count_as_progress_before_any_answer_has_come(job, monkeypatch):
@@ -86,8 +86,8 @@ def test_sampled_answers_follow_the_seed_and_evaluation_stays_greedy(job, llama)
     def answers(*overrides):
         sampled = job.but("data.temperature=1", "data.max_samples=10", *overrides)
         sampled.run()
-        assert_states_are_transformers(llama, sampled.artifacts().evaluation, greedy=True)
-        return [each.input_ids.tolist() for each in stored(sampled.artifacts().training)]
+        assert_states_are_transformers(llama, sampled.artifacts().evaluation_split, greedy=True)
+        return [each.input_ids.tolist() for each in stored(sampled.artifacts().training_split)]
 
     first = answers()
     for kind in ("answers", "shards"):
@@ -115,7 +115,7 @@ def test_the_target_answers_every_turn_and_cut_off_answers_are_counted(job, llam
     ) as job:
         job.run()
     job.assert_each_sample_is_stored_once()
-    for sequence in stored(job.artifacts().training):
+    for sequence in stored(job.artifacts().training_split):
         assert tokenizer.decode(sequence.input_ids[:-8]).endswith("second<|im_end|>\n<|im_start|>assistant\n")
         assert sequence.input_ids[sequence.loss_mask].tolist() == [2, *sequence.input_ids[-8:]]
     with job.opened() as run:
@@ -145,14 +145,14 @@ def test_a_request_that_fails_hangs_or_brings_a_bad_file_is_tried_again(job, lla
         job.run()
     for cause in ("answered 500", "request_timeout", "cut short", "is not there", "NaN", "no hidden states"):
         assert cause in caplog.text
-    assert not job.artifacts().training.set_aside()
+    assert not job.artifacts().training_split.set_aside()
     job.assert_each_sample_is_stored_once()
-    assert_states_are_transformers(llama, job.artifacts().training, greedy=True)
+    assert_states_are_transformers(llama, job.artifacts().training_split, greedy=True)
 
 
 def test_a_sample_that_always_fails_is_set_aside_with_its_reason_up_to_a_cap(job):
     job.run("until=prepare")
-    split = job.artifacts().training
+    split = job.artifacts().training_split
     doomed = {each: split.samples.get(each).input_ids for each in split.ids[-2:]}
 
     def zero_the_doomed(request, reply):
@@ -184,14 +184,14 @@ def test_many_bad_samples_in_a_row_are_told_apart_from_a_broken_engine(job):
         broken.append("from the first new sample on")
         with pytest.raises(StageFailure, match="fails on every sample"):
             job.run()
-        assert not job.artifacts().training.set_aside()
+        assert not job.artifacts().training_split.set_aside()
         broken.clear()
         job.run()
-    assert len(job.artifacts().training.set_aside()) > 20
+    assert len(job.artifacts().training_split.set_aside()) > 20
 
 
 def test_a_sample_that_fails_when_its_shard_is_rebuilt_is_set_aside(copy):
-    split = copy.artifacts().training
+    split = copy.artifacts().training_split
     shard = split.store.shards()[0]
     doomed = split.store.reader(shard).read(0)
     split.store.path(shard.name).unlink()
@@ -208,7 +208,7 @@ def test_a_replica_that_is_up_but_fails_every_request_costs_no_sample(job, caplo
         proxied(job, lambda request, _: 500 if request.get("stop_token_ids") else None) as bad,
     ):
         job.run(f"engine.urls={bad.settings().engine.urls + good.settings().engine.urls}")
-    assert not job.artifacts().training.set_aside() and "its work moves to the others" in caplog.text
+    assert not job.artifacts().training_split.set_aside() and "its work moves to the others" in caplog.text
     job.assert_each_sample_is_stored_once()
 
 
@@ -230,7 +230,7 @@ def test_the_work_of_a_killed_replica_moves_to_the_other(job, llama, monkeypatch
         assert first.server.alive
     assert "its work moves to the others" in caplog.text
     job.assert_each_sample_is_stored_once()
-    split = job.artifacts().training
+    split = job.artifacts().training_split
     assert not split.set_aside() and run_status(job.folder)["engine_loads"] == 0
     assert json.loads((split.store.folder / "assumed.json").read_text())["assumed_layer_ids"] == [2, 4, 5]
     assert_states_are_transformers(llama, split, greedy=True)
@@ -239,7 +239,7 @@ def test_the_work_of_a_killed_replica_moves_to_the_other(job, llama, monkeypatch
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_space(job):
     job.run("data.max_samples=10")
     job.run("until=prepare")
-    before, store = job.shard_files(), job.artifacts().training.store
+    before, store = job.shard_files(), job.artifacts().training_split.store
     next_shard = store.folder / f"shard-{store.next_number() + 2:06d}.safetensors.partial"
     with (
         once_extracted(1, lambda: next_shard.symlink_to("/dev/full")),
@@ -267,7 +267,7 @@ def test_states_that_speculators_extracted_are_not_extracted_again(job, llama, t
     Dataset.from_list(rows).save_to_disk(tmp_path / "dataset")
     job = job.but(f"data.path={tmp_path / 'dataset'}", "data.responses=keep", f"shards.dtype={dtype}")
     job.run("until=prepare")
-    split = job.artifacts().training
+    split = job.artifacts().training_split
     missing, broken = (
         tmp_path / f"states/hs_{split.samples.get(each).row - 1}.safetensors" for each in split.ids[:2]
     )

@@ -65,8 +65,11 @@ def test_a_start_that_no_checkpoint_beats_stays_the_best(copy, other_layers, com
     assert job.run() == ["prepare", "extract", "train", "export", "evaluate"]
     assert f"No checkpoint beats {start}" in caplog.text
     at, before = job.artifacts(), copy.artifacts()
-    assert list(at.evaluation.ids) == list(before.evaluation.ids)
-    assert len(at.training.ids) > len(before.training.ids) and job.shard_files().items() > shards.items()
+    assert list(at.evaluation_split.ids) == list(before.evaluation_split.ids)
+    assert (
+        len(at.training_split.ids) > len(before.training_split.ids)
+        and job.shard_files().items() > shards.items()
+    )
     job.assert_each_sample_is_stored_once()
     summary = job.summary()
     assert f"{FRUITLESS}, so that one stays the best." in summary["Verdict"]
@@ -82,7 +85,9 @@ def test_a_start_that_no_checkpoint_beats_stays_the_best(copy, other_layers, com
     assert (tmp_path / "out/model.safetensors").read_bytes() == (start / "model.safetensors").read_bytes()
     assert job.run() == []
     # The start is measured beside another baseline, too.
-    assert [each.source for each in job.but(f"evaluate.baseline={other_layers}").artifacts().given] == [
+    assert [
+        each.source for each in job.but(f"evaluate.baseline={other_layers}").artifacts().given_drafts
+    ] == [
         str(start),
         str(other_layers),
     ]
@@ -139,7 +144,7 @@ def test_a_presets_baseline_is_measured_once_the_hub_gives_it(copy, preset, draf
         with pytest.raises(Refusal, match="the hub did not give it"):
             job.run(f"evaluate.baseline={NAME}")
         hub.files = files
-        assert job.artifacts().given
+        assert job.artifacts().given_drafts
         hub.transfer = 403  # now of the weights
         assert checks(job)["measured_drafts"].status == "warn"
         for attempt in (checks, Job.run):
@@ -152,7 +157,7 @@ def test_a_presets_baseline_is_measured_once_the_hub_gives_it(copy, preset, draf
         hub.shutdown()
     assert read_json(job.folder / "evaluation.json")["baseline"]["difference"] == 0
     assert job.run() == []
-    assert len(job.evaluating(NAME).artifacts().given) == 1
+    assert len(job.evaluating(NAME).artifacts().given_drafts) == 1
 
 
 def test_a_presets_baseline_never_changes_the_engines_command(job, preset, other_layers, caplog):
@@ -175,7 +180,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_presets_baseline(
         cache.write_text("not a folder")
         assert job.run() == [] and "Not a directory" in caplog.text
         cache.unlink()
-        assert job.artifacts().given
+        assert job.artifacts().given_drafts
         shutil.rmtree(cache)
         cache.write_text("again, before its weights are there")
         assert checks(job)["measured_drafts"].status == "warn"

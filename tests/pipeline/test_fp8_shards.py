@@ -23,7 +23,11 @@ def dtypes(split):
 
 
 def test_switching_redoes_nothing_until_asked_and_never_generates(copy, command):
-    job, before, wide = copy.but("shards.dtype=fp8"), copy.shard_files(), copy.artifacts().training.store
+    job, before, wide = (
+        copy.but("shards.dtype=fp8"),
+        copy.shard_files(),
+        copy.artifacts().training_split.store,
+    )
     size, generated = sum(shard.size - 4096 for shard in wide.shards()), []
     assert job.run() == [] and job.shard_files() == before
     with job.but("redo=preflight").opened() as run:
@@ -33,10 +37,10 @@ def test_switching_redoes_nothing_until_asked_and_never_generates(copy, command)
         assert watched.run("redo=extract") == ["extract"]
     at = job.artifacts()
     assert generated and not any(generated)
-    assert (dtypes(at.training), dtypes(at.evaluation)) == ({"fp8"}, {"bfloat16"})
-    assert sum(shard.size - 4096 for shard in at.training.store.shards()) < 0.525 * size
+    assert (dtypes(at.training_split), dtypes(at.evaluation_split)) == ({"fp8"}, {"bfloat16"})
+    assert sum(shard.size - 4096 for shard in at.training_split.store.shards()) < 0.525 * size
 
-    damaged = at.training.store.path("shard-000001")
+    damaged = at.training_split.store.path("shard-000001")
     whole = damaged.read_bytes()
     damaged.write_bytes(whole[:5000] + bytes(8) + whole[5008:])
     assert job.run("redo=train") == ["extract", "train", "export", "evaluate"]
@@ -47,7 +51,9 @@ def test_switching_redoes_nothing_until_asked_and_never_generates(copy, command)
 
 
 def test_the_trainer_gets_the_same_states_from_any_mix_of_shards(copy):
-    wide, narrow = (copy.but(f"shards.dtype={each}").artifacts().training for each in ("bfloat16", "fp8"))
+    wide, narrow = (
+        copy.but(f"shards.dtype={each}").artifacts().training_split for each in ("bfloat16", "fp8")
+    )
     first, *others = wide.store.shards()
     writer = narrow.store.writer(first)
     for sequence in list(wide.store.sequences(first.sample_ids)):
@@ -70,21 +76,21 @@ def test_shards_that_come_back_larger_stay_within_the_budget(job):
     at = job.artifacts()
     budget = int(1.1 * size_of(job.folder / "shards"))
     job = job.but(f"shards.disk_budget={budget}", "shards.dtype=bfloat16")
-    for shard in at.training.store.shards():
-        at.training.store.path(shard.name).unlink()
+    for shard in at.training_split.store.shards():
+        at.training_split.store.path(shard.name).unlink()
     with never_over_budget(job):
-        assert job.run() == ["extract"] and dtypes(at.training) == {"fp8"}  # the round was made for FP8
-        at.training.store.retire_all(list(at.training.store.listing()))
+        assert job.run() == ["extract"] and dtypes(at.training_split) == {"fp8"}  # the round was made for FP8
+        at.training_split.store.retire_all(list(at.training_split.store.listing()))
         job.run("train.seed=1")  # another training, whose first round holds what fits
-    assert dtypes(at.training) == {"bfloat16"} and not read_position(at.training_folder).step
-    assert 0.3 < np.mean([shard.state == "ready" for shard in at.training.store.shards()]) < 0.7
+    assert dtypes(at.training_split) == {"bfloat16"} and not read_position(at.training_folder).step
+    assert 0.3 < np.mean([shard.state == "ready" for shard in at.training_split.store.shards()]) < 0.7
 
 
 def test_a_shard_that_fails_to_reach_the_disk_is_reported_and_leaves_nothing(copy, monkeypatch):
     def full(path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    split, before = copy.artifacts().training, copy.shard_files()
+    split, before = copy.artifacts().training_split, copy.shard_files()
     packer = Packer(Work(split, [], split.ids), max_tokens=1)
     monkeypatch.setattr("eagle3pipe.store.shard_file.sync", full)
     with pytest.raises(OSError, match="No space"):

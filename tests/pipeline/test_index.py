@@ -32,14 +32,16 @@ def as_in_the_ledger(split):
 
 
 def test_the_ledger_follows_what_other_processes_do_to_the_records(copy):
-    rng, watching = random.Random(0), copy.artifacts().training
-    store = copy.artifacts().training.store
+    rng, watching = random.Random(0), copy.artifacts().training_split
+    store = copy.artifacts().training_split.store
     for shard in store.shards():
         rng.choice([store.retire, lambda each: store.invalidate(each, "by the test"), store.check])(shard)
         if rng.random() < 0.3:
             (store.folder / f"{shard.name}.json").unlink()
         assert (
-            as_in_the_ledger(watching) == as_in_the_ledger(copy.artifacts().training) == as_recorded(watching)
+            as_in_the_ledger(watching)
+            == as_in_the_ledger(copy.artifacts().training_split)
+            == as_recorded(watching)
         )
         watching.index.save()
 
@@ -74,7 +76,7 @@ def test_an_index_of_other_samples_is_not_believed(copy):
     copy.run()
     assert fewer.run() == ["prepare"]
     assert run_status(copy.folder)["samples"] == 30
-    assert as_in_the_ledger(fewer.artifacts().training) == as_recorded(fewer.artifacts().training)
+    assert as_in_the_ledger(fewer.artifacts().training_split) == as_recorded(fewer.artifacts().training_split)
 
 
 def tree(folder):
@@ -87,7 +89,7 @@ def tree(folder):
 
 @pytest.mark.parametrize("change", ["train.lr=3e-3", "data.temperature=0.5", "shards.disk_budget=1MB"])
 def test_asking_what_is_done_creates_reads_through_and_deletes_nothing(copy, monkeypatch, change):
-    store = copy.artifacts().training.store
+    store = copy.artifacts().training_split.store
     store.path("shard-000000").touch()
     store.path("shard-000099").write_text("unrecorded")
     store.path("shard-000100").with_suffix(".partial").write_text("cut short")
@@ -95,14 +97,14 @@ def test_asking_what_is_done_creates_reads_through_and_deletes_nothing(copy, mon
     monkeypatch.setattr(ShardStore, "reader", lambda *_: pytest.fail("a shard was opened"))
     with copy.but(change).opened() as run:
         before = tree(copy.folder)
-        assert ("extract" in run.remaining_stages(run.foresee())) == change.startswith("data.")
+        assert ("extract" in run.remaining_stages(run.done_by_stage())) == change.startswith("data.")
         run_status(copy.folder)
         assert tree(copy.folder) == before
 
 
 def test_own_writes_are_seen_where_neither_inodes_nor_the_folders_time_change(copy, monkeypatch):
     """As on some network mounts."""
-    split, listing = copy.artifacts().training, ShardStore.listing
+    split, listing = copy.artifacts().training_split, ShardStore.listing
     monkeypatch.setattr(ShardStore, "listing", lambda *arguments: dict.fromkeys(listing(*arguments), 1))
     for number in range(3):
         split.store.retire(split.store.shard(number))
@@ -111,7 +113,7 @@ def test_own_writes_are_seen_where_neither_inodes_nor_the_folders_time_change(co
 
 
 def test_a_retired_record_with_more_lengths_than_ids_is_read(copy):
-    store = copy.artifacts().training.store
+    store = copy.artifacts().training_split.store
     first = store.shard(0)
     store.retire(replace(first, sample_ids=first.sample_ids[:1]))
     assert run_status(copy.folder)["samples"] == 40 - len(first.sample_ids) + 1

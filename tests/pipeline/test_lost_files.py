@@ -35,7 +35,11 @@ def scramble(path):
 
 def answers_of(job):
     at = job.artifacts()
-    return {each: split.answers.get(each) for split in (at.training, at.evaluation) for each in split.ids}
+    return {
+        each: split.answers.get(each)
+        for split in (at.training_split, at.evaluation_split)
+        for each in split.ids
+    }
 
 
 @pytest.mark.parametrize("harm", [empty, scramble, os.unlink])
@@ -50,7 +54,7 @@ def test_lost_answers_are_recovered_from_the_shards(copy, harm, caplog):
 
 def test_they_are_recovered_from_the_shards_of_other_layers_too(copy):
     before = answers_of(copy)
-    empty(copy.artifacts().training.answers.path)
+    empty(copy.artifacts().training_split.answers.path)
     other = copy.but("model.layer_ids=[1,4,5]")
     other.artifacts().repair()
     assert answers_of(other) == before
@@ -59,7 +63,7 @@ def test_they_are_recovered_from_the_shards_of_other_layers_too(copy):
 @pytest.mark.parametrize("gone", ["a shard", "the store"])
 def test_answers_that_no_shard_holds_are_generated_again_only_when_asked(copy, gone):
     job, generated = copy.but("train.epochs=3", "until=extract"), []
-    split, before = job.artifacts().training, answers_of(job)
+    split, before = job.artifacts().training_split, answers_of(job)
     lost = split.store.shards()[1].sample_ids if gone == "a shard" else list(split.ids)
     split.store.path("shard-000001").unlink() if gone == "a shard" else shutil.rmtree(split.store.folder)
     empty(split.answers.path)
@@ -73,7 +77,7 @@ def test_answers_that_no_shard_holds_are_generated_again_only_when_asked(copy, g
 
 
 def test_restoring_the_file_ends_the_refusal_and_a_finished_run_does_without(copy, caplog):
-    split = copy.artifacts().training
+    split = copy.artifacts().training_split
     saved = split.answers.path.read_bytes()
     shutil.rmtree(split.store.folder)
     empty(split.answers.path)
@@ -99,7 +103,7 @@ def test_a_lost_shard_record_is_rebuilt_from_its_shard(copy, harm):
 @pytest.mark.parametrize("fault", ["states", "tokens", "doubled"])
 def test_a_shard_without_a_record_is_not_taken_on_trust(copy, fault):
     job = copy.but("train.epochs=3", "until=extract")
-    store = job.artifacts().training.store
+    store = job.artifacts().training_split.store
     path, content = store.path("shard-000001"), bytearray(store.path("shard-000001").read_bytes())
     if fault == "doubled":
         path = store.path("shard-000099")

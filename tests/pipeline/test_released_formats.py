@@ -201,7 +201,7 @@ def test_a_run_that_was_killed_in_extraction_redoes_no_answer_and_no_shard(relea
     job = released("format1_killed/extracting").but("until=extract")
     generated = []
     before = job.shard_files()
-    splits = job.artifacts().training, job.artifacts().evaluation
+    splits = job.artifacts().training_split, job.artifacts().evaluation_split
     unanswered = [
         sample.input_ids
         for split in splits
@@ -231,14 +231,14 @@ def test_a_run_that_was_killed_in_a_later_round_redoes_no_shard_and_no_step(
     [training] = job.folder.glob("checkpoints/*/")
     position = read_position(training)
     steps = metrics_path(training).read_text()
-    before = job.artifacts().training.store.shards()
+    before = job.artifacts().training_split.store.shards()
     assert position.round == 1 and {shard.state for shard in before} == {"ready", "retired"}
 
     assert job.run() == ["train"]
     assert f"Resuming from step {position.step}." in caplog.text
     later = map(json.loads, metrics_path(training).read_text().removeprefix(steps).splitlines())
     assert min(line["step"] for line in later if line["kind"] == "train") == position.step + 1
-    after = job.artifacts().training.store.shards()[: len(before)]
+    after = job.artifacts().training_split.store.shards()[: len(before)]
     assert [shard.checksum for shard in after] == [shard.checksum for shard in before]
     assert caplog.text.count("Round ") == rounds_left
     assert all(new.startswith("loads/") for new in result_names(job.folder) - names)

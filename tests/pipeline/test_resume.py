@@ -31,7 +31,7 @@ def job(copy):
 
 def to_do(job, *overrides):
     with job.but(*overrides).opened() as run:
-        return run.remaining_stages(run.foresee())
+        return run.remaining_stages(run.done_by_stage())
 
 
 def test_what_decides_no_result_invalidates_nothing(job):
@@ -144,7 +144,7 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 5000)])
 def test_a_damaged_shard_is_named_and_it_alone_is_prefilled_again(job, damage, command):
-    store = job.artifacts().training.store
+    store = job.artifacts().training_split.store
     shard, requests = store.shards()[1], []
     path, tokens = (
         store.path(shard.name),
@@ -163,7 +163,7 @@ def test_a_damaged_shard_is_named_and_it_alone_is_prefilled_again(job, damage, c
 
 
 def test_damage_that_only_the_trainer_can_see_is_repaired_on_the_way(job, caplog):
-    store = job.artifacts().training.store
+    store = job.artifacts().training_split.store
     flip_a_bit(store.path(store.shards()[0].name))
     job = job.but("train.epochs=1", "until=train")
     assert job.run() == ["train"]
@@ -177,7 +177,7 @@ def test_what_export_and_evaluate_find_damaged_is_made_up_for_by_the_earlier_sta
     flip_a_bit(newest_checkpoint(at.training_folder).path / "weights.safetensors")
     assert job.run("redo=export") == ["export"] and "So train runs again" in caplog.text
     assert (job.folder / "draft/model.safetensors").read_bytes() == draft
-    flip_a_bit(at.evaluation.store.path("shard-000000"))
+    flip_a_bit(at.evaluation_split.store.path("shard-000000"))
     assert job.run("redo=evaluate") == ["evaluate"] and "So extract runs again" in caplog.text
     job.assert_each_sample_is_stored_once()
 
@@ -202,7 +202,7 @@ def test_a_newer_format_is_refused_and_left_as_it_is(job, pattern):
 
 
 def test_the_training_shards_may_be_deleted_once_training_is_finished(job):
-    shutil.rmtree(job.artifacts().training.store.folder)
+    shutil.rmtree(job.artifacts().training_split.store.folder)
     assert job.run("evaluate.draft_tokens=2") == ["evaluate"]
 
 
@@ -210,7 +210,7 @@ def test_status_counts_what_is_stored(job, command):
     at = job.artifacts()
     tokens = sum(
         len(each.input_ids)
-        for split in (at.training, at.evaluation)
+        for split in (at.training_split, at.evaluation_split)
         for each in split.store.sequences(split.ids)
     )
     found = json.loads(command("status", job.folder, "--json")[1])
@@ -252,5 +252,7 @@ def test_clean_works_when_nothing_can_be_written(job):
 def test_clean_removes_nothing_unconfirmed(job, command, monkeypatch):
     before = job.shard_files()
     monkeypatch.setattr("builtins.input", lambda _: "")
-    assert "Nothing was removed" in command("clean", job.folder, job.artifacts().training.store.folder)[1]
+    assert (
+        "Nothing was removed" in command("clean", job.folder, job.artifacts().training_split.store.folder)[1]
+    )
     assert job.shard_files() == before

@@ -40,7 +40,7 @@ def unbounded(inputs, tmp_path_factory):
 
 
 def bounded(unbounded, tmp_path, *overrides):
-    budget = size_of(unbounded.artifacts().training.store.folder) // 5
+    budget = size_of(unbounded.artifacts().training_split.store.folder) // 5
     return Job(tmp_path / "run", *unbounded.overrides, f"shards.disk_budget={budget}", *overrides)
 
 
@@ -90,7 +90,7 @@ def test_each_sample_is_trained_on_once_within_the_budget_also_when_killed(unbou
         job.run()
     job.assert_each_sample_is_stored_once()
     job.assert_each_sample_was_trained_on_once_an_epoch()
-    assert all(shard.state == "ready" for shard in job.artifacts().evaluation.store.shards())
+    assert all(shard.state == "ready" for shard in job.artifacts().evaluation_split.store.shards())
     assert vocabulary(job) == vocabulary(unbounded)
     assert abs(count_published(folder) - planned) <= 1  # the plan takes all samples to be of the mean length
     assert final_loss(job) == pytest.approx(final_loss(unbounded), rel=0.03)
@@ -109,7 +109,7 @@ def test_a_later_epoch_prefills_the_stored_answers(unbounded, tmp_path):
     with never_over_budget(job), proxied(job, note) as job:
         job.run()
     at = job.artifacts()
-    assert len(generated) == len(set(generated)) == len(at.training.ids) + len(at.evaluation.ids)
+    assert len(generated) == len(set(generated)) == len(at.training_split.ids) + len(at.evaluation_split.ids)
     job.assert_each_sample_was_trained_on_once_an_epoch()
     assert job.run() == []
 
@@ -130,7 +130,7 @@ def test_a_budget_set_after_an_interruption_makes_room_for_evaluation(job, tmp_p
     job = job.but(f"shards.disk_budget={budget}", f"evaluate.path={prompts}")
     assert job.run() == ["prepare", "extract"]
     assert size_of(job.folder / "shards") <= budget
-    assert all(shard.state == "ready" for shard in job.artifacts().evaluation.store.shards())
+    assert all(shard.state == "ready" for shard in job.artifacts().evaluation_split.store.shards())
 
 
 def test_the_engine_stays_busy_to_the_end_of_a_round(job, llama, tmp_path, monkeypatch):

@@ -55,7 +55,7 @@ def test_an_engine_that_answers_health_but_no_request_is_ended_however_that_show
     stuck = pytest.raises(Stalled, match="answers /health, but no request")
     with stuck, once_extracted(5, lambda: flag.write_text("")):
         job.run("engine.request_timeout=10", "engine.max_set_aside=1")
-    assert not list_engines() and not job.artifacts().training.set_aside()
+    assert not list_engines() and not job.artifacts().training_split.set_aside()
     assert len(loads_of(job.folder)) == 3
 
 

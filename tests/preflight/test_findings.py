@@ -1,12 +1,12 @@
 import pytest
 
-from eagle3pipe.preflight.findings import Check, require_passed
+from eagle3pipe.preflight.findings import CheckResult, require_passed
 from eagle3pipe.system.errors import Refusal
 
 
 def test_a_plan_is_worth_repeating_only_if_it_has_changed_much():
     def plan(message, status="pass"):
-        return Check("plan", status, message)
+        return CheckResult("plan", status, message)
 
     first = plan("37,100 tokens in 2.5 h.")
     assert plan("36,900 tokens in 2.4 h.").is_about(first)
@@ -15,9 +15,12 @@ def test_a_plan_is_worth_repeating_only_if_it_has_changed_much():
 
 
 def test_the_refusal_alone_tells_each_failed_check_and_its_fix():
-    passed = [Check("model", "pass", "Fine."), Check("plan", "warn", "Long.", "Wait.")]
+    passed = [CheckResult("model", "pass", "Fine."), CheckResult("plan", "warn", "Long.", "Wait.")]
     require_passed(passed)
-    failed = [Check("disk", "fail", "Full.", "Free some."), Check("gpus", "fail", "None.", "Add one.")]
+    failed = [
+        CheckResult("disk", "fail", "Full.", "Free some."),
+        CheckResult("gpus", "fail", "None.", "Add one."),
+    ]
     with pytest.raises(Refusal) as refusal:
         require_passed(passed + failed)
     heading, *paragraphs = str(refusal.value).split("\n\n")

@@ -140,7 +140,7 @@ def test_prepared_samples_are_counted_without_reading_the_data_again(job):
     job.data.unlink()
     job.remaining = ["fetch", "extract", "train"]
     checks = job.run()
-    assert f"{len(artifacts.training.ids)} training samples: about" in checks["plan"].message
+    assert f"{len(artifacts.training_split.ids)} training samples: about" in checks["plan"].message
     assert {"tokenizer", "data"}.isdisjoint(checks)
 
 
@@ -260,7 +260,7 @@ def test_later_turns_are_counted_as_extraction_would_make_them(bench, save_token
     at = job.artifacts()
     chat, tokens = load_chat(at.settings.model, at.target), 0
     answer = chat.encode("y" * 39 + "<|im_end|>")  # as long as an answer may be
-    for sample in map(at.training.samples.get, at.training.ids):
+    for sample in map(at.training_split.samples.get, at.training_split.ids):
         prompts = [chat.next_prompt(sample, [answer] * turn) for turn in range(3)]
         lengths = [len(prompt) + 40 for prompt in prompts if prompt]
         tokens += max(lengths) if save_tokenizer is tiny.save_tokenizer else sum(lengths)

@@ -104,7 +104,7 @@ def test_stored_states_give_the_models_distribution_and_stored_answers_are_its_o
     assert preflight(job) == {}
     job.run()
     at = job.artifacts()
-    for sequence in at.training.store.sequences(at.training.ids):
+    for sequence in at.training_split.store.sequences(at.training_split.ids):
         logits = model(torch.tensor(sequence.input_ids[None, :-1]).long()).logits[0]
         divergences.append(divergence(at.target, sequence.states_tensor()[:, -1].float(), logits))
         answered = sequence.loss_mask[1:]

@@ -126,7 +126,7 @@ def test_the_states_are_those_of_transformers(story):
     import torch
 
     model, last = story.reference.model, []
-    sequences = stored(story.artifacts.training) + stored(story.artifacts.evaluation)
+    sequences = stored(story.artifacts.training_split) + stored(story.artifacts.evaluation_split)
     assert len(sequences) == SAMPLES
     with model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0])), torch.no_grad():
         for sequence in sequences:
@@ -139,7 +139,7 @@ def test_the_states_are_those_of_transformers(story):
 def test_greedy_answers_ignore_the_models_sampling_defaults(story):
     import torch
 
-    sequences = stored(story.artifacts.evaluation)
+    sequences = stored(story.artifacts.evaluation_split)
     assert sequences
     for sequence in sequences:
         with torch.no_grad():
@@ -152,7 +152,7 @@ def test_sampled_answers_stay_in_the_nucleus_and_end_with_the_turn(story):
     import torch
 
     ahead, ends = [], set()
-    for sequence in stored(story.artifacts.training):
+    for sequence in stored(story.artifacts.training_split):
         tokens, answered = torch.tensor(sequence.input_ids).long(), sequence.loss_mask[1:]
         with torch.no_grad():
             chances = (story.reference(tokens[None, :-1]).logits[0] / 0.6).softmax(-1)

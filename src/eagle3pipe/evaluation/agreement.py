@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from eagle3pipe.drafts.acceptance import before_loop
-from eagle3pipe.evaluation.figures import Figures, Replayed, Runs, lead, runs_of
+from eagle3pipe.evaluation.figures import AcceptedBySample, Figures, Replayed, accepted_by_sample, lead
 from eagle3pipe.samples import Turn
 from eagle3pipe.settings.evaluate import EvaluateSettings
 
@@ -117,7 +117,7 @@ def compare(
     """`served` of evaluation.json, from the trials with the draft and without it."""
     replies = drafted["replies"]
     kept = [before_loop(each["answer"]) for each in replies]
-    by_sample: Runs = {}
+    by_sample: AcceptedBySample = {}
     for each, length, stored in zip(replies, kept, replayed, strict=True):
         for run in _runs(each["accepted"], length):
             by_sample.setdefault(stored.sample_id, []).append(run)
@@ -189,9 +189,9 @@ def _probe_warnings(agreement: dict[str, Any]) -> list[str]:
     return [f"The comparison with the replay is inconclusive: {found}. {why}"]
 
 
-def _length_warnings(served: Runs, replayed: list[Replayed], draft_tokens: int) -> list[str]:
+def _length_warnings(served: AcceptedBySample, replayed: list[Replayed], draft_tokens: int) -> list[str]:
     """The probes are greedy and short, so they miss a server that goes wrong in whole or sampled answers."""
-    stored = runs_of(replayed, draft_tokens)
+    stored = accepted_by_sample(replayed, draft_tokens)
     if served.keys().isdisjoint(stored):
         return []
     found = lead(served, stored, draft_tokens)

@@ -20,7 +20,7 @@ _RESAMPLES = 2000
 _SHORTEST_CONTEXT = 128
 
 Figures = dict[str, Any]
-Runs = dict[str, list[int]]  # by sample, the accepted tokens of each draft
+AcceptedBySample = dict[str, list[int]]  # by sample, the accepted tokens of each draft
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def load_replayed(path: Path) -> list[Replayed] | None:
 
 
 def summarise(answers: list[Replayed], draft_tokens: int) -> Figures:
-    by_sample = runs_of(answers, draft_tokens)
+    by_sample = accepted_by_sample(answers, draft_tokens)
     if not by_sample:
         raise Refusal(
             "No evaluation prompt has an answer of two tokens or more, so there is nothing to draft.",
@@ -75,7 +75,9 @@ def summarise(answers: list[Replayed], draft_tokens: int) -> Figures:
         "by_context_length": {
             f"{low}-{high}": _length(by_context[low, high], draft_tokens) for low, high in sorted(by_context)
         },
-        "by_draft_tokens": {str(count): _length(runs_of(answers, count), count) for count in counts},
+        "by_draft_tokens": {
+            str(count): _length(accepted_by_sample(answers, count), count) for count in counts
+        },
         "looping": _looping(answers, draft_tokens),
     }
 
@@ -98,10 +100,12 @@ def by_source(answers: list[Replayed], sources: Mapping[str, str], draft_tokens:
 
 def paired(ours: list[Replayed], theirs: list[Replayed], draft_tokens: int) -> Figures:
     """By how much one draft is ahead of another."""
-    return lead(runs_of(ours, draft_tokens), runs_of(theirs, draft_tokens), draft_tokens)
+    return lead(
+        accepted_by_sample(ours, draft_tokens), accepted_by_sample(theirs, draft_tokens), draft_tokens
+    )
 
 
-def lead(first: Runs, second: Runs, draft_tokens: int) -> Figures:
+def lead(first: AcceptedBySample, second: AcceptedBySample, draft_tokens: int) -> Figures:
     """Both are resampled on the same prompts, so that what makes a prompt easy or hard cancels out."""
     both = sorted(first.keys() & second.keys())
     sides = [{sample_id: side[sample_id] for sample_id in both} for side in (first, second)]
@@ -111,21 +115,21 @@ def lead(first: Runs, second: Runs, draft_tokens: int) -> Figures:
     return {"difference": means[0] - means[1], "difference_interval": interval, "samples": len(both)}
 
 
-def runs_of(answers: Iterable[Replayed], draft_tokens: int) -> Runs:
+def accepted_by_sample(answers: Iterable[Replayed], draft_tokens: int) -> AcceptedBySample:
     return _grouped(answers, draft_tokens, lambda *_: None).get(None, {})
 
 
 def _grouped(
     answers: Iterable[Replayed], draft_tokens: int, group_of: Callable[[Replayed, int], Any]
-) -> dict[Any, Runs]:
-    groups: dict[Any, Runs] = {}
+) -> dict[Any, AcceptedBySample]:
+    groups: dict[Any, AcceptedBySample] = {}
     for answer in answers:
         for newest, accepted in answer.drafts(draft_tokens):
             groups.setdefault(group_of(answer, newest), {}).setdefault(answer.sample_id, []).append(accepted)
     return groups
 
 
-def _length(by_sample: Runs, draft_tokens: int) -> Figures:
+def _length(by_sample: AcceptedBySample, draft_tokens: int) -> Figures:
     runs = np.concatenate(list(by_sample.values()))
     lengths = 1 + _resampled_shares(by_sample, draft_tokens).sum(axis=1)
     interval = _interval(lengths, len(by_sample), 1, 1 + draft_tokens)
@@ -151,7 +155,7 @@ def _looping(answers: list[Replayed], draft_tokens: int) -> Figures:
     return {"answers": len(loops), "tokens": sum(map(len, loops)), "acceptance_length": length}
 
 
-def _resampled_shares(by_sample: Runs, draft_tokens: int) -> npt.NDArray[np.float64]:
+def _resampled_shares(by_sample: AcceptedBySample, draft_tokens: int) -> npt.NDArray[np.float64]:
     """Acceptance by position, [resamples, positions]. Draws whole samples, whose drafts are alike.
 
     The draws depend on the number of samples alone, which is what pairs two drafts.

@@ -32,7 +32,7 @@ def import_hidden_states(run: Run, states: Path) -> tuple[int, int]:
     run.artifacts.require_both_splits()
     run.note_artifacts("extract")
     run.record.save()
-    split, shards = run.artifacts.training, run.settings.shards
+    split, shards = run.artifacts.training_split, run.settings.shards
     split.check_shards()
     new = split.ids[split.index.ledger().unrecorded(split.usable())]
     room = float("inf")

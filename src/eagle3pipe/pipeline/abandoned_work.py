@@ -33,11 +33,13 @@ class _Job:
         return training + folder.engine_seconds(self.samples)
 
 
-def find_abandoned_work(at: Artifacts, folder: RunFolder, command: Command) -> list[str]:
+def find_abandoned_work(artifacts: Artifacts, folder: RunFolder, command: Command) -> list[str]:
     """Return a warning for each unfinished training or extraction, until newer work has taken longer."""
     stores = {store.folder.name: store for store in folder.stores if store.inputs.get("for") == "training"}
-    own_store = stores.get(fingerprint(at.store_inputs("training", at.settings.model.layer_ids)))
-    own_training = at.training_folder if SampleSet.exists(at.samples_folder) else None
+    own_store = stores.get(
+        fingerprint(artifacts.store_inputs("training", artifacts.settings.model.layer_ids))
+    )
+    own_training = artifacts.training_folder if SampleSet.exists(artifacts.samples_folder) else None
 
     def job_of(training: StoredTraining, without: StoredShards | None) -> _Job:
         store = stores.get(training.inputs.get("the shards", ""))

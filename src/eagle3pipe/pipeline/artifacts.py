@@ -61,7 +61,7 @@ def draft_folder_of(training: Path) -> Path:
     return training.parents[1] / "drafts" / fingerprint(draft_inputs(training))
 
 
-def given_drafts(settings: Settings, named: Sequence[str]) -> list[GivenDraft]:
+def find_given_drafts(settings: Settings, named: Sequence[str]) -> list[GivenDraft]:
     """Those to measure: the named ones or the one that is fine-tuned, then the baseline."""
     found = [find_draft(source, settings.run_dir) for source in named]
     start, baseline = settings.train.init_from, settings.evaluate.baseline
@@ -132,37 +132,46 @@ class Artifacts:
 
     def hash_again(self) -> None:
         """Forget all that depends on the user's files, so that they are hashed again."""
-        hashed = ("sample_inputs", "prompt_inputs", "training", "evaluations", "training_inputs", "rounds")
+        hashed = (
+            "sample_inputs",
+            "prompt_inputs",
+            "training_split",
+            "evaluation_splits",
+            "training_inputs",
+            "rounds",
+        )
         for name in hashed:
             vars(self).pop(name, None)
 
     @cached_property
-    def training(self) -> Split:
+    def training_split(self) -> Split:
         return self._split("training", self.samples_folder, self.settings.model.layer_ids)
 
     @cached_property
-    def given(self) -> list[GivenDraft]:
-        return given_drafts(self.settings, self.named)
+    def given_drafts(self) -> list[GivenDraft]:
+        return find_given_drafts(self.settings, self.named)
 
     @cached_property
-    def evaluations(self) -> list[Split]:
+    def evaluation_splits(self) -> list[Split]:
         """The same prompts and answers once for each choice of layers, the run's own first."""
         own = self.target.layout(self.settings.model.layer_ids).draft_layers
-        choices = dict.fromkeys(map(tuple, [own, *(each.layer_ids(self.target) for each in self.given)]))
+        choices = dict.fromkeys(
+            map(tuple, [own, *(each.layer_ids(self.target) for each in self.given_drafts)])
+        )
         return [self._split("evaluation", self.prompts_folder, list(layers)) for layers in choices]
 
     @property
-    def evaluation(self) -> Split:
-        return self.evaluations[0]
+    def evaluation_split(self) -> Split:
+        return self.evaluation_splits[0]
 
     @property
     def splits(self) -> list[Split]:
-        return [self.training, *self.evaluations] if self.trains else self.evaluations
+        return [self.training_split, *self.evaluation_splits] if self.trains else self.evaluation_splits
 
     def unscheduled(self) -> list[Work]:
         """What the evaluation prompts lack, except in the split that a training's scheduler looks after."""
         works = []
-        for split in self.evaluations[1:] if self.trains else self.evaluations:
+        for split in self.evaluation_splits[1:] if self.trains else self.evaluation_splits:
             ledger, usable = split.index.ledger(), split.usable()
             works.append(Work.of(split, ledger.lost(usable), ledger.unrecorded(usable)))
         return list(filter(None, works))
@@ -179,7 +188,7 @@ class Artifacts:
     @property
     def to_answer(self) -> list[Split]:
         """A training that train.max_steps has ended never needs the samples of its later rounds."""
-        return self.splits if self.will_train else self.evaluations
+        return self.splits if self.will_train else self.evaluation_splits
 
     @property
     def will_train(self) -> bool:
@@ -250,7 +259,7 @@ class Artifacts:
     @cached_property
     def training_inputs(self) -> Inputs:
         own = training_inputs(self.settings.train, self.settings.draft, self.root)
-        shards, samples = self.training.store.folder.name, self.training.ids.fingerprint
+        shards, samples = self.training_split.store.folder.name, self.training_split.ids.fingerprint
         return own | {"the shards": shards, "the training samples": samples}
 
     @property
@@ -265,7 +274,7 @@ class Artifacts:
 
     @cached_property
     def rounds(self) -> Rounds:
-        return Rounds(self.training, self.evaluation, self.training_folder, self.rules)
+        return Rounds(self.training_split, self.evaluation_split, self.training_folder, self.rules)
 
     def schedule(self) -> Schedule:
         return self.rounds.schedule(self.engines())

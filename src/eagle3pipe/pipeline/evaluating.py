@@ -63,31 +63,41 @@ class Measurement:
         return Score(self.stored, self.about, self.stored.figures() or {})
 
 
-def measurements(at: Artifacts) -> list[Measurement]:
+def measurements(artifacts: Artifacts) -> list[Measurement]:
     """The first is the one in evaluation.json, a fine-tune's start the second, and the baseline the last."""
-    return ([_measurement(at, None)] if at.trains else []) + [_measurement(at, each) for each in at.given]
+    return ([_measurement(artifacts, None)] if artifacts.trains else []) + [
+        _measurement(artifacts, each) for each in artifacts.given_drafts
+    ]
 
 
-def _measurement(at: Artifacts, given: GivenDraft | None) -> Measurement:
+def _measurement(artifacts: Artifacts, given: GivenDraft | None) -> Measurement:
     if given is None:
-        name = at.draft_folder.name
-        split = at.evaluation
+        name = artifacts.draft_folder.name
+        split = artifacts.evaluation_split
     else:
-        name = own_name(given.source, at.root) or given.digest
-        layers = given.layer_ids(at.target)
-        split = next(each for each in at.evaluations if each.store.layout.draft_layers == layers)
+        name = own_name(given.source, artifacts.root) or given.digest
+        layers = given.layer_ids(artifacts.target)
+        split = next(each for each in artifacts.evaluation_splits if each.store.layout.draft_layers == layers)
     states = fingerprint([split.store.folder.name, list(split.ids)])
-    inputs = evaluation_id_inputs(name, states, at.settings.evaluate.draft_tokens)
-    return Measurement(name, given, split, inputs, StoredEvaluation.of(at.root, inputs))
+    inputs = evaluation_id_inputs(name, states, artifacts.settings.evaluate.draft_tokens)
+    return Measurement(name, given, split, inputs, StoredEvaluation.of(artifacts.root, inputs))
 
 
-def drafts_to_read(at: Artifacts) -> list[GivenDraft]:
+def drafts_to_read(artifacts: Artifacts) -> list[GivenDraft]:
     """The given drafts whose weights will be needed."""
     with suppress(Refusal):  # for preflight's `data` to report
-        if at.is_prepared and at.settings.redo != "evaluate":
-            served = at.given[0] if at.settings.evaluate.serve and not at.trains else None
-            return [each for each in at.given if each is served or not _is_replayed(_measurement(at, each))]
-    return at.given
+        if artifacts.is_prepared and artifacts.settings.redo != "evaluate":
+            served = (
+                artifacts.given_drafts[0]
+                if artifacts.settings.evaluate.serve and not artifacts.trains
+                else None
+            )
+            return [
+                each
+                for each in artifacts.given_drafts
+                if each is served or not _is_replayed(_measurement(artifacts, each))
+            ]
+    return artifacts.given_drafts
 
 
 def _is_replayed(measurement: Measurement) -> bool:
@@ -121,7 +131,7 @@ class Evaluate(Stage):
     effects = (Affects.SCORES,)
 
     def inputs(self) -> Inputs:
-        every = measurements(self.at)
+        every = measurements(self.artifacts)
         inputs = every[0].inputs | {"evaluate.serve": self.settings.evaluate.serve}
         if self.settings.evaluate.baseline:
             inputs["the baseline"] = every[-1].name
@@ -131,29 +141,29 @@ class Evaluate(Stage):
 
     @property
     def _is_a_finetune(self) -> bool:
-        return self.at.trains and self.settings.train.finetune
+        return self.artifacts.trains and self.settings.train.finetune
 
     def outputs(self) -> dict[str, Path]:
-        return {"evaluation": measurements(self.at)[0].stored.folder}
+        return {"evaluation": measurements(self.artifacts)[0].stored.folder}
 
     def parents(self) -> dict[Path, list[Path]]:
-        return {each.stored.folder: [each.split.store.folder] for each in measurements(self.at)}
+        return {each.stored.folder: [each.split.store.folder] for each in measurements(self.artifacts)}
 
     def done(self) -> bool:
-        first, *others = measurements(self.at)
+        first, *others = measurements(self.artifacts)
         if self.settings.evaluate.serve and not read_if_whole(first.stored.served):
             return False
         if (
-            self.at.trains and not others
+            self.artifacts.trains and not others
         ):  # with nothing to compare, the figures for each prompt are not needed
             return bool(read_if_whole(first.stored.replayed))
         return all(map(_is_replayed, (first, *others)))
 
-    def saved(self) -> tuple[int, ...]:
-        return (len(list(self.at.root.glob("evaluations/*/*.json"))),)
+    def progress_counters(self) -> tuple[int, ...]:
+        return (len(list(self.artifacts.root.glob("evaluations/*/*.json"))),)
 
     def work(self) -> None:
-        every = measurements(self.at)
+        every = measurements(self.artifacts)
         for each in every:
             if _is_replayed(each):
                 continue
@@ -166,30 +176,30 @@ class Evaluate(Stage):
                 warn_of_absence(trouble)
         if self.settings.evaluate.serve and not read_if_whole(every[0].stored.served):
             self._serve(every[0])
-        if self.at.trains:
-            log_evaluation(self.at.training_folder, self._figures())
+        if self.artifacts.trains:
+            log_evaluation(self.artifacts.training_folder, self._figures())
 
     def _loader(self, given: GivenDraft | None) -> Callable[[], Draft]:
         if given is None:
-            return partial(Draft.load, self.at.draft_folder)
-        if find_draft(given.source, self.at.root).digest != given.digest:
+            return partial(Draft.load, self.artifacts.draft_folder)
+        if find_draft(given.source, self.artifacts.root).digest != given.digest:
             raise Refusal(
                 f"{given.title} has changed since the run began.",
                 "Repeat the command to measure it as it is now.",
             )
-        return partial(given.load, self.at.target)
+        return partial(given.load, self.artifacts.target)
 
     def _replay(self, measurement: Measurement) -> list[Replayed]:
         from eagle3pipe.data.chat.encoding import load_chat
 
-        at = self.at
+        artifacts = self.artifacts
         split = measurement.split
         count = self.settings.evaluate.draft_tokens
         devices = replay_devices(self.settings)
         try:
             answers = replay_draft(
                 self._loader(measurement.given),
-                at.target,
+                artifacts.target,
                 split.store,
                 list(split.usable_ids()),
                 count,
@@ -200,7 +210,7 @@ class Evaluate(Stage):
             raise UpstreamDamaged(
                 "extract", f"{damaged}.", "Repeat the command: it prefills that shard again."
             ) from damaged
-        decode = load_chat(self.settings.model, at.target).decode
+        decode = load_chat(self.settings.model, artifacts.target).decode
         figures = summarise(answers, count)
         shown = islice(zip(split.turns(), answers, strict=True), EXAMPLES)
         figures["examples"] = [readable_example(turn, answer, count, decode) for turn, answer in shown]
@@ -215,34 +225,34 @@ class Evaluate(Stage):
     def _record(self, measurement: Measurement) -> None:
         given = measurement.given
         if given and measurement.name == given.digest:
-            write_origin(self.at.root, measurement.name, origin_of_given(given, self.at.target))
+            write_origin(self.artifacts.root, measurement.name, origin_of_given(given, self.artifacts.target))
         if read_if_whole(measurement.stored.about) != measurement.about:
             write_json(measurement.stored.about, measurement.about)
 
     def _serve(self, measurement: Measurement) -> None:
-        at = self.at
+        artifacts = self.artifacts
         split = measurement.split
         answers = load_replayed(measurement.stored.depths) or []
         if [each.digest for each in answers] != [fingerprint(answer) for _, answer in split.turns()]:
             answers = self._replay(measurement)  # the answers were lost, and have been generated again
-        folder = at.draft_folder
+        folder = artifacts.draft_folder
         if measurement.given:  # as it would be exported, so that vLLM feeds it the layers that were replayed
             folder = measurement.stored.folder / "draft"
-            write_links(folder, for_vllm(measurement.given, at.target))
+            write_links(folder, for_vllm(measurement.given, artifacts.target))
         folders = measurement.stored.folder, self._without_draft()
         served = measure_served(
-            self.settings, at.target, speculation_of(folder, at.target), split, answers, folders
+            self.settings, artifacts.target, speculation_of(folder, artifacts.target), split, answers, folders
         )
         write_json(measurement.stored.served, served)
 
     def _without_draft(self) -> Path:
         """Where the timing of the target alone is kept. All drafts share it, which saves a load for each."""
         return StoredEvaluation.of(
-            self.at.root, evaluation_id_inputs(None, answers_id(self.at.evaluation), None)
+            self.artifacts.root, evaluation_id_inputs(None, answers_id(self.artifacts.evaluation_split), None)
         ).folder
 
     def _figures(self) -> Figures:
-        every = measurements(self.at)
+        every = measurements(self.artifacts)
         evaluate = self.settings.evaluate
         ours = every[0].score()
         figures = dict(ours.figures)
@@ -258,8 +268,8 @@ class Evaluate(Stage):
             figures["speed"] = speed
         return figures
 
-    def present(self) -> None:
-        every = measurements(self.at)
+    def publish(self) -> None:
+        every = measurements(self.artifacts)
         for each in every:
             if each.stored.figures():  # an optional baseline may have none
                 self._record(each)
@@ -271,9 +281,9 @@ class Evaluate(Stage):
                     "and the best checkpoint's %.3f.",
                     *(self.settings.train.init_from, start, ours),
                 )
-        write_json(self.at.root / "evaluation.json", self._figures())
+        write_json(self.artifacts.root / "evaluation.json", self._figures())
 
     def reset(self, record: RunRecord) -> None:
-        for each in measurements(self.at):
+        for each in measurements(self.artifacts):
             discard(each.stored.folder)
         discard(self._without_draft())

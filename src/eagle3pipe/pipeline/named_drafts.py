@@ -14,7 +14,7 @@ from eagle3pipe.drafts.io.given import (
     find_draft,
     find_warm_start,
 )
-from eagle3pipe.pipeline.artifacts import given_drafts
+from eagle3pipe.pipeline.artifacts import find_given_drafts
 from eagle3pipe.pipeline.changes import as_typed
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings
@@ -111,7 +111,7 @@ def _completed(settings: Settings, named: Sequence[str]) -> Settings:
         baseline = baseline or (start if settings.train.finetune else None)
     settings = _with_baseline(settings, baseline, settings.evaluate.baseline_is_optional)
     settings = settings.changed("train", init_from=start)
-    drafts = ([find_warm_start(start, folder)] if start else []) + given_drafts(settings, named)
+    drafts = ([find_warm_start(start, folder)] if start else []) + find_given_drafts(settings, named)
     target = resolve_target(settings.model, folder)
     layer_ids = settings.model.layer_ids
     for draft in drafts:

@@ -9,7 +9,7 @@ from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.evaluating import drafts_to_read
 from eagle3pipe.preflight.checks.gpus import require_free_gpus, waits_for_gpus
 from eagle3pipe.preflight.context import PreflightContext, Prepared
-from eagle3pipe.preflight.findings import Check, require_passed
+from eagle3pipe.preflight.findings import CheckResult, require_passed
 from eagle3pipe.preflight.runner import FROM_SAMPLES, check_prepared, run_preflight
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.store.lost_answers import recover_answers
@@ -26,18 +26,18 @@ class Preflight:
     """The checks of one command, and those that it still owes."""
 
     def __init__(self, artifacts: Artifacts) -> None:
-        self.checks: list[Check] = []
+        self.checks: list[CheckResult] = []
         self.has_run = False
-        self._at = artifacts
+        self._artifacts = artifacts
         self._guessed_for: list[StageName] = []  # the stages that were planned from the first rows alone
         self._put_off = False  # the trials on GPUs were skipped, because the user's server held them
 
     def context(self, remaining: list[StageName]) -> PreflightContext:
         # Samples that are yet to be prepared anew must not stay open in the run's own artifacts.
-        return context_of(self._at.afresh() if "prepare" in remaining else self._at, remaining)
+        return context_of(self._artifacts.afresh() if "prepare" in remaining else self._artifacts, remaining)
 
     def check(self, remaining: list[StageName]) -> None:
-        settings = self._at.settings
+        settings = self._artifacts.settings
         retries = settings.retries.get("preflight", 0)
         context = with_retries(lambda: self._attempt(remaining), retries, settings.retry_delay)
         self.has_run = True
@@ -46,7 +46,7 @@ class Preflight:
         self._put_off = has_passed and waits_for_gpus(context)
 
     def _attempt(self, remaining: list[StageName]) -> PreflightContext:
-        limit = self._at.settings.timeouts.get("preflight") or float("inf")
+        limit = self._artifacts.settings.timeouts.get("preflight") or float("inf")
         deadline = time.monotonic() + limit
         context = self.context(remaining)
         with left_when(lambda: time.monotonic() > deadline):
@@ -60,7 +60,7 @@ class Preflight:
     def check_all_samples(self) -> None:
         """Repeat the checks that depend on the samples. Nothing is downloaded or loaded yet."""
         with suppress(Refusal):  # the extract stage will say why
-            repair_for_the_plan(self._at.afresh())
+            repair_for_the_plan(self._artifacts.afresh())
         before = self.checks
         self.checks = check_prepared(self.context(self._guessed_for), before)
         repeated = [check for check in self.checks if check.id in FROM_SAMPLES]
@@ -90,7 +90,7 @@ def context_of(artifacts: Artifacts, remaining: Collection[StageName]) -> Prefli
         remaining=frozenset(remaining) - {"preflight"},
         trains=artifacts.trains,
         find_prepared=lambda: _prepared(artifacts),
-        find_drafts=lambda: artifacts.given,
+        find_drafts=lambda: artifacts.given_drafts,
         find_unread_drafts=lambda: drafts_to_read(artifacts),
     )
 
@@ -107,9 +107,9 @@ def _prepared(artifacts: Artifacts) -> Prepared:
         return Prepared()
     has_training = artifacts.trains and SampleSet.exists(artifacts.samples_folder)
     has_prompts = (has_training or not artifacts.trains) and artifacts.is_prepared
-    prepared = Prepared(evaluations=artifacts.evaluations if has_prompts else [])
+    prepared = Prepared(evaluations=artifacts.evaluation_splits if has_prompts else [])
     if has_training:
-        prepared.training = artifacts.training
+        prepared.training = artifacts.training_split
         prepared.training_folder = artifacts.training_folder
     with suppress(Refusal):  # a check will say why
         if artifacts.trains and not has_training:

@@ -21,7 +21,7 @@ from eagle3pipe.pipeline.stages import Export, Extract, Fetch, Prepare, Stage
 from eagle3pipe.pipeline.training import Train
 from eagle3pipe.preflight.checks.gpus import require_free_gpus
 from eagle3pipe.preflight.checks.plan import answers_first
-from eagle3pipe.preflight.findings import Check, require_passed
+from eagle3pipe.preflight.findings import CheckResult, require_passed
 from eagle3pipe.settings import Settings
 from eagle3pipe.stage_names import STAGES, StageName
 from eagle3pipe.store.answers import noting_answers
@@ -82,9 +82,9 @@ class Run:
         self._stages = {name: STAGE_TYPES[name](self.artifacts) for name in stages[1:]}
         self._preflight = Preflight(self.artifacts)
         self._repaired: set[StageName] = set()  # by preflight, so that a first attempt need not do it again
-        self.entries = dict(record.stages)
+        self.stage_records = dict(record.stages)
         if named and record.artifact("shards"):  # `status` and `clean` keep showing the folder's training
-            self.entries |= {name: StageRecord() for name in ("prepare", "fetch", "extract")}
+            self.stage_records |= {name: StageRecord() for name in ("prepare", "fetch", "extract")}
 
     def _steps(self) -> list[Step]:
         """Return all that follows preflight, in order."""
@@ -95,7 +95,7 @@ class Run:
             self._main_step("fetch"),
             Step("extract", lambda: self.artifacts.answers_due, self._ask_the_users_servers),
             Step("extract", preflight.has_put_off_checks, self._check_gpus, is_check=True),
-            Step("extract", self._answers_first, self._ask_a_plain_engine),
+            Step("extract", self._plain_engine_is_due, self._ask_a_plain_engine),
             self._main_step("extract"),
             self._main_step("train"),
             self._main_step("export"),
@@ -124,7 +124,7 @@ class Run:
     def _check_gpus(self) -> None:
         self._preflight.check_gpus(self._still_to_run())
 
-    def _answers_first(self) -> bool:
+    def _plain_engine_is_due(self) -> bool:
         if self.settings.engine.backend != "vllm" or self._stages["extract"].done():
             return False
         if not lack_answers(self.artifacts.to_answer):
@@ -132,12 +132,12 @@ class Run:
         return answers_first(self._preflight.context(self._still_to_run()))
 
     def _ask_a_plain_engine(self) -> None:
-        at = self.artifacts
-        answer_first(self.settings, at.target, at.to_answer, at.next_prompt)
+        artifacts = self.artifacts
+        answer_first(self.settings, artifacts.target, artifacts.to_answer, artifacts.next_prompt)
 
     def run_stage(self, name: StageName) -> bool:
         """Run a stage's steps. Returns whether there was work to do."""
-        entry = self.entries[name]
+        stage_record = self.stage_records[name]
         try:
             with explaining(self.settings.run_dir):
                 if name == "preflight":
@@ -145,7 +145,7 @@ class Run:
                     worked = bool(self.checks)
                 else:
                     worked = self._run_steps(name)
-                entry.status = "done"
+                stage_record.status = "done"
                 if name == self.stage_names[-1] and (self.artifacts.trains or self.settings.redo):
                     self.record.redoing = None
                 self.record.save()
@@ -153,7 +153,7 @@ class Run:
                     self.record.folder / "settings.json", self.settings.public() | {KEEPS_DEFAULTS: True}
                 )
         except BaseException as error:
-            entry.status = "pending" if isinstance(error, GpusTaken) else "failed"
+            stage_record.status = "pending" if isinstance(error, GpusTaken) else "failed"
             if isinstance(error, StatesInDoubt):
                 self.record.distrusted = True
             with suppress(OSError):
@@ -169,7 +169,7 @@ class Run:
             if step.stage == name:
                 worked |= self._run_step(step)
         with self._watched(name):
-            self._stages[name].present()
+            self._stages[name].publish()
             self._write_manifests(name)
         return worked
 
@@ -186,7 +186,7 @@ class Run:
         return False
 
     def _begin(self, name: StageName) -> None:
-        entry, stage = self.entries[name], self._stages[name]
+        stage_record, stage = self.stage_records[name], self._stages[name]
         self._reset_if_due(name)
         if name == "extract" and "train" in self.stage_names:  # it makes the training's first round
             self._reset_if_due("train")
@@ -194,13 +194,13 @@ class Run:
             stage.repair()
         self._repaired.discard(name)
         now = StageRecord(inputs=hide_in(stage.inputs()), command=self._command(self.artifacts))
-        reasons = reasons_to_rerun(entry, now, stage.effects)
+        reasons = reasons_to_rerun(stage_record, now, stage.effects)
         if reasons and not stage.done():
             log.info("%s runs again, since %s.", name, " and ".join(reasons))
-        if now.inputs != entry.inputs:
-            entry.seconds = 0.0
-        entry.inputs = now.inputs
-        entry.command = now.command
+        if now.inputs != stage_record.inputs:
+            stage_record.seconds = 0.0
+        stage_record.inputs = now.inputs
+        stage_record.command = now.command
         self.note_artifacts(name)
         if name in ("extract", "train"):  # their results exist long before they are finished
             self._write_manifests(name)
@@ -215,8 +215,8 @@ class Run:
     def _redo_is_due(self, name: StageName) -> bool:
         return self.settings.redo == name and self.record.redoing != name
 
-    def _command(self, at: Artifacts) -> Command:
-        asked, contents = self._asked, at.contents()
+    def _command(self, artifacts: Artifacts) -> Command:
+        asked, contents = self._asked, artifacts.contents()
         if "train.init_from" in contents and asked.train.init_from is None:
             contents["model.public_draft"] = contents.pop("train.init_from")
         return Command(asked.public(), asked.overrides, asked.presets, contents)
@@ -229,7 +229,7 @@ class Run:
     def note_artifacts(self, name: StageName) -> None:
         """Record the stage's outputs as its current ones, for `status` and `clean`."""
         outputs = self._stages[name].outputs()
-        self.entries[name].artifacts = {role: result_name(path) for role, path in outputs.items()}
+        self.stage_records[name].artifacts = {role: result_name(path) for role, path in outputs.items()}
 
     @contextmanager
     def _watched(self, name: StageName) -> Iterator[None]:
@@ -248,19 +248,19 @@ class Run:
 
     @contextmanager
     def _running(self, name: StageName) -> Iterator[None]:
-        entry = self.entries[name]
-        entry.status = "running"
+        stage_record = self.stage_records[name]
+        stage_record.status = "running"
         self.record.save()
         started = time.monotonic()
         try:
             yield
         finally:
-            entry.seconds += time.monotonic() - started
+            stage_record.seconds += time.monotonic() - started
 
-    def saved(self, name: StageName) -> tuple[int, ...]:
-        """See `Stage.saved`. Empty if that cannot be told."""
+    def progress_counters(self, name: StageName) -> tuple[int, ...]:
+        """See `Stage.progress_counters`. Empty if that cannot be told."""
         with suppress(Explained, OSError):
-            return self._stages[name].saved() if name in self._stages else ()
+            return self._stages[name].progress_counters() if name in self._stages else ()
         return ()
 
     @cached_property
@@ -270,13 +270,13 @@ class Run:
         if not (self.artifacts.trains and folder.stores):
             return []
         # Samples that are to be prepared anew must not stay open in the run's own artifacts.
-        at = self.artifacts.afresh() if self.settings.redo else self.artifacts
+        artifacts = self.artifacts.afresh() if self.settings.redo else self.artifacts
         with suppress(Refusal, HubTrouble):  # preflight or the stage will say why
-            return find_abandoned_work(at, folder, self._command(at))
+            return find_abandoned_work(artifacts, folder, self._command(artifacts))
         return []
 
     @property
-    def checks(self) -> list[Check]:
+    def checks(self) -> list[CheckResult]:
         """What preflight has found. It runs when this is first asked for, which may be before the flow."""
         if not self._preflight.has_run:
             self._check_what_remains()
@@ -289,13 +289,13 @@ class Run:
                 self._repaired.add("extract")
             elif (self.record.folder / "shards").exists():
                 repair_for_the_plan(self.artifacts.afresh())
-        done = self.foresee()
+        done = self.done_by_stage()
         for name in done:
-            self.entries[name].status = "done" if done[name] else "pending"
+            self.stage_records[name].status = "done" if done[name] else "pending"
             if done[name] or (name in ("extract", "train") and done["prepare"]):
                 with suppress(Refusal):
                     self.note_artifacts(name)
-        self.entries["preflight"].status = "running"
+        self.stage_records["preflight"].status = "running"
         self.record.save()
 
         if self.settings.redo == "preflight":
@@ -309,9 +309,9 @@ class Run:
         started = time.monotonic()
         self._preflight.check(remaining)
         if self._preflight.checks:
-            self.entries["preflight"].seconds = time.monotonic() - started
+            self.stage_records["preflight"].seconds = time.monotonic() - started
 
-    def foresee(self) -> dict[StageName, bool]:
+    def done_by_stage(self) -> dict[StageName, bool]:
         """Return whether each stage is done. One whose inputs have yet to be made counts as not done."""
         done: dict[StageName, bool] = {}
         for name, stage in self._stages.items():
@@ -327,12 +327,12 @@ class Run:
         return done
 
     def remaining_stages(self, done: dict[StageName, bool]) -> list[StageName]:
-        """Return the stages that will work, by what `foresee` gave; `extract` if the engine will."""
+        """Return the stages that will work, by what `done_by_stage` gave; `extract` if the engine will."""
         later = done["extract"] and self.artifacts.trains and self.artifacts.schedule().engine_later
         return [name for name in done if not done[name] or (name == "extract" and later)]
 
     def _still_to_run(self) -> list[StageName]:
-        return [name for name in self.remaining_stages(self.foresee()) if name in self.stage_names]
+        return [name for name in self.remaining_stages(self.done_by_stage()) if name in self.stage_names]
 
     @property
     def _is_new(self) -> bool:

@@ -44,7 +44,7 @@ class Stage(ABC):
     effects: ClassVar[tuple[Affects, ...]] = ()  # of the settings that make it run again
 
     def __init__(self, artifacts: Artifacts) -> None:
-        self.at = artifacts
+        self.artifacts = artifacts
         self.settings = artifacts.settings
 
     @abstractmethod
@@ -70,7 +70,7 @@ class Stage(ABC):
     def work(self) -> None:
         """Goes on from wherever an earlier attempt ended."""
 
-    def saved(self) -> tuple[int, ...]:
+    def progress_counters(self) -> tuple[int, ...]:
         """Counters of its saved work. When an attempt has raised them, the retries are counted anew."""
         return ()
 
@@ -78,7 +78,7 @@ class Stage(ABC):
     def reset(self, record: RunRecord) -> None:
         """Discard its result, for `redo`."""
 
-    def present(self) -> None:  # noqa: B027
+    def publish(self) -> None:  # noqa: B027
         """Make the fixed names in the run folder show this result, whether it is new or reused."""
 
 
@@ -87,33 +87,33 @@ class Prepare(Stage):
     _stamps: dict[str, list[int]] | None = None  # of the user's files, from just before they were hashed
 
     def inputs(self) -> Inputs:
-        return self.at.prompt_inputs
+        return self.artifacts.prompt_inputs
 
     def outputs(self) -> dict[str, Path]:
-        return self.at.sample_sets | {"target": self.at.target.folder}
+        return self.artifacts.sample_sets | {"target": self.artifacts.target.folder}
 
     def repair(self) -> None:
         self._stamps = self._stamps_now()
-        if not self.at.is_prepared:  # preflight has hashed the files, and may have taken minutes since
-            self.at.hash_again()
+        if not self.artifacts.is_prepared:  # preflight has hashed the files, and may have taken minutes since
+            self.artifacts.hash_again()
 
     def done(self) -> bool:
-        return self.at.is_prepared
+        return self.artifacts.is_prepared
 
     def work(self) -> None:
         from eagle3pipe.data.prepare import prepare_evaluation, prepare_samples
 
-        at, data, model = self.at, self.settings.data, self.settings.model
+        artifacts, data, model = self.artifacts, self.settings.data, self.settings.model
         if self._stamps is None:
             self.repair()
         try:
-            if at.reads_data and not SampleSet.exists(at.samples_folder):
-                prepare_samples(data, model, at.target, at.samples_folder, self._confirm)
-            if not SampleSet.exists(at.prompts_folder):
-                samples = SampleSet(at.samples_folder) if at.reads_data else None
+            if artifacts.reads_data and not SampleSet.exists(artifacts.samples_folder):
+                prepare_samples(data, model, artifacts.target, artifacts.samples_folder, self._confirm)
+            if not SampleSet.exists(artifacts.prompts_folder):
+                samples = SampleSet(artifacts.samples_folder) if artifacts.reads_data else None
                 evaluate = self.settings.evaluate
                 prepare_evaluation(
-                    evaluate, data, model, at.target, samples, at.prompts_folder, self._confirm
+                    evaluate, data, model, artifacts.target, samples, artifacts.prompts_folder, self._confirm
                 )
         except Refusal:
             self._confirm()  # a file that is being written looks damaged
@@ -122,9 +122,9 @@ class Prepare(Stage):
     def _stamps_now(self) -> dict[str, list[int]]:
         data, evaluate = self.settings.data, self.settings.evaluate
         stamps = file_stamps([evaluate.source], "evaluate.path") if evaluate.path else {}
-        if self.at.reads_data:
+        if self.artifacts.reads_data:
             stamps |= file_stamps(data.sources, "data.path")
-        if self.at.reads_data and data.general:
+        if self.artifacts.reads_data and data.general:
             stamps |= file_stamps([data.general], GENERAL_PATH)
         return stamps
 
@@ -137,14 +137,14 @@ class Prepare(Stage):
                 "If it is still being written to, train on a copy.",
             )
 
-    def present(self) -> None:
+    def publish(self) -> None:
         from eagle3pipe.data.prepare import check_rejections
 
-        if self.at.reads_data:
-            check_rejections(SampleSet(self.at.samples_folder), self.settings.data)
+        if self.artifacts.reads_data:
+            check_rejections(SampleSet(self.artifacts.samples_folder), self.settings.data)
 
     def reset(self, record: RunRecord) -> None:
-        for folder in self.at.sample_sets.values():
+        for folder in self.artifacts.sample_sets.values():
             discard(folder)
 
 
@@ -152,31 +152,31 @@ class Fetch(Stage):
     effects = (Affects.TARGET,)
 
     def inputs(self) -> Inputs:
-        return {"model": self.at.target.fingerprint}
+        return {"model": self.artifacts.target.fingerprint}
 
     def outputs(self) -> dict[str, Path]:
-        return {"target": self.at.target.folder}
+        return {"target": self.artifacts.target.folder}
 
     def done(self) -> bool:
-        target = self.at.target
+        target = self.artifacts.target
         return target.has_tensors and (target.local or not missing_weights(target) or not self._loads())
 
     def work(self) -> None:
-        download_weights(self.at.target, whole=not self.settings.engine.urls)
-        if not self.at.target.has_tensors:
-            require_unchanged(self.at.target)
-            copy_tensors(self.at.target, self.settings.model.trust_remote_code)
+        download_weights(self.artifacts.target, whole=not self.settings.engine.urls)
+        if not self.artifacts.target.has_tensors:
+            require_unchanged(self.artifacts.target)
+            copy_tensors(self.artifacts.target, self.settings.model.trust_remote_code)
 
-    def saved(self) -> tuple[int, ...]:
-        return (-len(missing_weights(self.at.target)),)
+    def progress_counters(self) -> tuple[int, ...]:
+        return (-len(missing_weights(self.artifacts.target)),)
 
     def reset(self, record: RunRecord) -> None:
-        self.at.target.tensors.unlink(missing_ok=True)
+        self.artifacts.target.tensors.unlink(missing_ok=True)
 
     def _loads(self) -> bool:
         if self.settings.engine.urls:
             return False
-        return not self.at.is_prepared or self.at.needs_engine
+        return not self.artifacts.is_prepared or self.artifacts.needs_engine
 
 
 class Extract(Stage):
@@ -185,11 +185,11 @@ class Extract(Stage):
     effects = (*OF_SHARDS, Affects.EVALUATION_ANSWERS)
 
     def inputs(self) -> Inputs:
-        self.at.require_both_splits()
-        evaluation = self.at.evaluation
-        if not self.at.trains:
+        self.artifacts.require_both_splits()
+        evaluation = self.artifacts.evaluation_split
+        if not self.artifacts.trains:
             return {**evaluation.store.about["inputs"], "the evaluation prompts": evaluation.ids.fingerprint}
-        training = self.at.training
+        training = self.artifacts.training_split
         return {
             **evaluation.store.about["inputs"],
             **training.store.about["inputs"],
@@ -199,54 +199,69 @@ class Extract(Stage):
         }
 
     def outputs(self) -> dict[str, Path]:
-        at = self.at
-        found = {"shards": at.training.store.folder, "answers": at.training.answers.path} if at.trains else {}
+        artifacts = self.artifacts
+        found = (
+            {
+                "shards": artifacts.training_split.store.folder,
+                "answers": artifacts.training_split.answers.path,
+            }
+            if artifacts.trains
+            else {}
+        )
         return found | {
-            "evaluation_shards": at.evaluation.store.folder,
-            "evaluation_answers": at.evaluation.answers.path,
+            "evaluation_shards": artifacts.evaluation_split.store.folder,
+            "evaluation_answers": artifacts.evaluation_split.answers.path,
         }
 
     def parents(self) -> dict[Path, list[Path]]:
-        at = self.at
-        stores = {split.store.folder: [split.samples.folder, at.target.folder] for split in at.splits}
+        artifacts = self.artifacts
+        stores = {
+            split.store.folder: [split.samples.folder, artifacts.target.folder] for split in artifacts.splits
+        }
         return super().parents() | stores
 
     def repair(self) -> None:
-        self.at.repair()
+        self.artifacts.repair()
         if discards_refuted(self.settings):  # not in `reset`, since a resumed redo skips that
-            forget_refuted(self.at.splits)
+            forget_refuted(self.artifacts.splits)
 
     def done(self) -> bool:
-        at = self.at
-        return not (at.unscheduled() or (at.trains and at.schedule().waits_for_engine) or at.answers_due)
+        artifacts = self.artifacts
+        return not (
+            artifacts.unscheduled()
+            or (artifacts.trains and artifacts.schedule().waits_for_engine)
+            or artifacts.answers_due
+        )
 
     def work(self) -> None:
-        with self.at.engines() as engines:
-            for work in self.at.unscheduled():  # one by one: the first answers, and the others only prefill
+        with self.artifacts.engines() as engines:
+            for (
+                work
+            ) in self.artifacts.unscheduled():  # one by one: the first answers, and the others only prefill
                 self._within_budget(work, engines)
-            if self.at.trains:
-                self.at.rounds.advance(engines)
-                self.at.rounds.free(engines)
+            if self.artifacts.trains:
+                self.artifacts.rounds.advance(engines)
+                self.artifacts.rounds.free(engines)
             elif not self._training_is_extracting():
                 engines.finish()
 
     def _training_is_extracting(self) -> bool:
         """Then the engine stays, so that resuming the folder's training needs no load."""
-        entry = RunRecord.load(self.at.root).stages["extract"]
+        entry = RunRecord.load(self.artifacts.root).stages["extract"]
         return "shards" in entry.artifacts and entry.status == "failed"
 
     def _within_budget(self, work: Work, engines: Engines) -> None:
-        budget, shards = self.settings.shards.disk_budget, self.at.root / "shards"
+        budget, shards = self.settings.shards.disk_budget, self.artifacts.root / "shards"
         engines.extract([work if budget is None else replace(work, room=budget - size_of(shards))])
         work.split.index.save()
-        if budget is not None and any(each.split is work.split for each in self.at.unscheduled()):
+        if budget is not None and any(each.split is work.split for each in self.artifacts.unscheduled()):
             raise OverBudget.of(budget, shards, "the evaluation prompts")
 
-    def saved(self) -> tuple[int, ...]:
-        return extraction_counters(self.at)
+    def progress_counters(self) -> tuple[int, ...]:
+        return extraction_counters(self.artifacts)
 
     def reset(self, record: RunRecord) -> None:
-        for split in self.at.splits:
+        for split in self.artifacts.splits:
             split.check_shards()
             recover_answers(split, give_up=True)
             split.record_set_aside({})
@@ -255,22 +270,24 @@ class Extract(Stage):
                     split.store.invalidate(shard, REDO_ASKED)
         if record.distrusted:
             self._discard_what_was_made_from_them(RunFolder(record))
-            record.distrusted = not self.at.trains  # `evaluate` has not redone the training shards
+            record.distrusted = not self.artifacts.trains  # `evaluate` has not redone the training shards
 
     def _discard_what_was_made_from_them(self, folder: RunFolder) -> None:
         log.warning("The canary has doubted these states, so what was trained or measured on them is redone.")
-        stores = {result_name(split.store.folder) for split in self.at.splits}
+        stores = {result_name(split.store.folder) for split in self.artifacts.splits}
         for evaluation in folder.results("evaluations"):
             if stores & set(folder.manifest(evaluation).parents):
                 discard(evaluation)
-        for training in folder.trainings_on(self.at.training.store.folder) if self.at.trains else []:
+        for training in (
+            folder.trainings_on(self.artifacts.training_split.store.folder) if self.artifacts.trains else []
+        ):
             set_training_aside(training.folder)
 
 
-def extraction_counters(at: Artifacts) -> tuple[int, int]:
+def extraction_counters(artifacts: Artifacts) -> tuple[int, int]:
     """The count of answers and extracted sequences; and that of shards on disk, which a repair raises."""
     new = on_disk = 0
-    for split in at.splits:
+    for split in artifacts.splits:
         ledger = split.index.ledger()
         new += split.answers.count() + len(ledger.sequences)
         on_disk += int(ledger.where(READY).sum())
@@ -288,30 +305,37 @@ def set_training_aside(training: Path) -> None:
 
 class Export(Stage):
     def inputs(self) -> Inputs:
-        return draft_inputs(self.at.training_folder)
+        return draft_inputs(self.artifacts.training_folder)
 
     def outputs(self) -> dict[str, Path]:
-        return {"draft": self.at.draft_folder}
+        return {"draft": self.artifacts.draft_folder}
 
     def parents(self) -> dict[Path, list[Path]]:
-        return {self.at.draft_folder: [self.at.target.folder]}  # `eagle3pipe export` reads it
+        return {self.artifacts.draft_folder: [self.artifacts.target.folder]}  # `eagle3pipe export` reads it
 
     def done(self) -> bool:
-        return all(has_content(self.at.draft_folder / name) for name in (*DRAFT_FILES, "README.md"))
+        return all(has_content(self.artifacts.draft_folder / name) for name in (*DRAFT_FILES, "README.md"))
 
     def work(self) -> None:
-        at = self.at
+        artifacts = self.artifacts
         export_draft(
-            at.training_folder, at.target, at.draft_folder, partial(serve_command, self.settings, at.target)
+            artifacts.training_folder,
+            artifacts.target,
+            artifacts.draft_folder,
+            partial(serve_command, self.settings, artifacts.target),
         )
 
-    def present(self) -> None:
-        at = self.at
-        if read_origin(at.root, at.draft_folder.name) is None:
-            config = json.loads((at.draft_folder / CONFIG_FILE).read_bytes())
-            write_origin(at.root, at.draft_folder.name, origin_of_trained(at.training_folder, config))
-        link(at.root / "draft", at.draft_folder)
+    def publish(self) -> None:
+        artifacts = self.artifacts
+        if read_origin(artifacts.root, artifacts.draft_folder.name) is None:
+            config = json.loads((artifacts.draft_folder / CONFIG_FILE).read_bytes())
+            write_origin(
+                artifacts.root,
+                artifacts.draft_folder.name,
+                origin_of_trained(artifacts.training_folder, config),
+            )
+        link(artifacts.root / "draft", artifacts.draft_folder)
 
     def reset(self, record: RunRecord) -> None:
-        discard(self.at.draft_folder)
-        discard(self.at.root / "origins" / f"{self.at.draft_folder.name}.json")
+        discard(self.artifacts.draft_folder)
+        discard(self.artifacts.root / "origins" / f"{self.artifacts.draft_folder.name}.json")

@@ -24,55 +24,62 @@ class Train(Stage):
     effects = (Affects.WEIGHTS,)
 
     def inputs(self) -> Inputs:
-        return self.at.training_inputs
+        return self.artifacts.training_inputs
 
     def outputs(self) -> dict[str, Path]:
-        return {"training": self.at.training_folder}
+        return {"training": self.artifacts.training_folder}
 
     def parents(self) -> dict[Path, list[Path]]:
-        return {self.at.training_folder: [self.at.training.store.folder, self.at.evaluation.store.folder]}
+        return {
+            self.artifacts.training_folder: [
+                self.artifacts.training_split.store.folder,
+                self.artifacts.evaluation_split.store.folder,
+            ]
+        }
 
     def repair(self) -> None:
-        folder = self.at.training_folder
+        folder = self.artifacts.training_folder
         if not read_if_whole(folder / "started.json"):
             write_json(folder / "started.json", {"id": secrets.token_hex(8), "inputs": self.inputs()})
         if self.done() and not read_if_whole(folder / "job.json"):  # the export reads it
-            save_job(folder, job_of(self.at))
+            save_job(folder, job_of(self.artifacts))
 
     def done(self) -> bool:
-        return read_position(self.at.training_folder).finished
+        return read_position(self.artifacts.training_folder).finished
 
     def work(self) -> None:
-        train_in_rounds(self.at)
+        train_in_rounds(self.artifacts)
 
-    def saved(self) -> tuple[int, ...]:
-        position = read_position(self.at.training_folder)
+    def progress_counters(self) -> tuple[int, ...]:
+        position = read_position(self.artifacts.training_folder)
         return (
             position.step,
             position.round,
-            count_published(self.at.training_folder),
-            *extraction_counters(self.at),
+            count_published(self.artifacts.training_folder),
+            *extraction_counters(self.artifacts),
         )
 
     def reset(self, record: RunRecord) -> None:
-        set_training_aside(self.at.training_folder)
+        set_training_aside(self.artifacts.training_folder)
 
 
-def train_in_rounds(at: Artifacts) -> None:
-    rounds, folder = at.rounds, at.training_folder
+def train_in_rounds(artifacts: Artifacts) -> None:
+    rounds, folder = artifacts.rounds, artifacts.training_folder
     idle_starts = 0
     ending: Ending | None = None
-    with at.engines() as engines:
+    with artifacts.engines() as engines:
         while not (before := read_position(folder)).finished:
             # Where one shard has rotted others may have, and each would cost a model load of its own.
-            at.repair(thorough=ending == "damaged" and not engines.warm)
+            artifacts.repair(thorough=ending == "damaged" and not engines.warm)
             # Beside the trainer, the round after its own is made while it works.
-            ready = rounds.rules.together and rounds.has_live_round and not at.schedule().waits_for_engine
+            ready = (
+                rounds.rules.together and rounds.has_live_round and not artifacts.schedule().waits_for_engine
+            )
             while not ready and rounds.advance(engines):
                 ready = rounds.has_live_round
             rounds.free(engines)
-            count_later_tokens(at)
-            with running_trainer(folder, job_of(at)) as trainer:
+            count_later_tokens(artifacts)
+            with running_trainer(folder, job_of(artifacts)) as trainer:
                 ending = _beside(trainer, rounds, engines) if rounds.rules.together else trainer.wait(None)
             idle_starts = idle_starts + 1 if read_position(folder) == before else 0
             if idle_starts == _IDLE_STARTS:
@@ -85,13 +92,13 @@ def train_in_rounds(at: Artifacts) -> None:
         engines.finish()
 
 
-def count_later_tokens(at: Artifacts) -> None:
+def count_later_tokens(artifacts: Artifacts) -> None:
     """So that the draft's vocabulary comes from all that is known, and not from the first round alone."""
-    split, folder = at.training, at.training_folder
-    if at.rounds.rules.budget is None or load_counts(folder) is not None:
+    split, folder = artifacts.training_split, artifacts.training_folder
+    if artifacts.rounds.rules.budget is None or load_counts(folder) is not None:
         return
     if first := read_round(folder, 0):
-        save_counts(folder, split, split.ids[~split.ids.among(first.samples)], at.target.vocab_size)
+        save_counts(folder, split, split.ids[~split.ids.among(first.samples)], artifacts.target.vocab_size)
 
 
 def _beside(trainer: TrainerProcess, rounds: Rounds, engines: Engines) -> Ending:
@@ -109,20 +116,20 @@ def _beside(trainer: TrainerProcess, rounds: Rounds, engines: Engines) -> Ending
     return ending
 
 
-def job_of(at: Artifacts) -> Job:
-    settings = at.settings
+def job_of(artifacts: Artifacts) -> Job:
+    settings = artifacts.settings
     return Job(
-        name=f"{settings.model_name}-{at.training_folder.name[:6]}",
-        target=at.target.folder,
-        shards=at.training.store.create().folder,
-        validation_shards=at.evaluation.store.create().folder,
-        validation_ids=list(at.evaluation.usable_ids()),
+        name=f"{settings.model_name}-{artifacts.training_folder.name[:6]}",
+        target=artifacts.target.folder,
+        shards=artifacts.training_split.store.create().folder,
+        validation_shards=artifacts.evaluation_split.store.create().folder,
+        validation_ids=list(artifacts.evaluation_split.usable_ids()),
         train=settings.train,
         draft=settings.draft,
         wandb=settings.wandb,
         env=given_to_ranks(settings),
         settings=settings.public(),
-        wait_for_rounds=at.rounds.rules.together,
-        validation_prompts=answers_id(at.evaluation),
-        start_digest=at.training_inputs.get("train.init_from contents"),
+        wait_for_rounds=artifacts.rounds.rules.together,
+        validation_prompts=answers_id(artifacts.evaluation_split),
+        start_digest=artifacts.training_inputs.get("train.init_from contents"),
     )

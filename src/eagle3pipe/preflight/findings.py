@@ -66,7 +66,7 @@ def short_list(items: list[str], most: int = 5) -> str:
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckResult:
     """One row of the report."""
 
     id: str
@@ -74,7 +74,7 @@ class Check:
     message: str
     fix: str = ""
 
-    def is_about(self, other: "Check") -> bool:
+    def is_about(self, other: "CheckResult") -> bool:
         """Whether it says the same, with figures that are within a fifth of the other's."""
         words, figures = _words_and_figures(self.message)
         other_words, other_figures = _words_and_figures(other.message)
@@ -88,24 +88,24 @@ def _words_and_figures(message: str) -> tuple[list[str], list[float]]:
     return pieces[::2], list(map(float, pieces[1::2]))
 
 
-def by_importance(checks: list[Check]) -> list[Check]:
+def by_importance(checks: list[CheckResult]) -> list[CheckResult]:
     """Failures, warnings and the plan first, so that thirty passes do not bury them."""
 
-    def place(check: Check) -> tuple[int, int]:
+    def place(check: CheckResult) -> tuple[int, int]:
         size = _SIZES.index(check.id) if check.id in _SIZES else len(_SIZES)
         return ("fail", "warn", "pass", "skip").index(check.status), size
 
     return sorted(checks, key=place)
 
 
-def worth_reading(checks: list[Check]) -> list[Check]:
+def worth_reading(checks: list[CheckResult]) -> list[CheckResult]:
     """The warnings; and the sizes, unless there is no plan and they only say why."""
     planned = not any(check.id == "plan" and check.status == "skip" for check in checks)
     sizes = [check for check in checks if check.id in _SIZES and check.status != "fail" and planned]
     return [check for check in by_importance(checks) if check.status == "warn" or check in sizes]
 
 
-def require_passed(checks: Sequence[Check], state: str = "Nothing was loaded.") -> None:
+def require_passed(checks: Sequence[CheckResult], state: str = "Nothing was loaded.") -> None:
     """Raises a Refusal that repeats each failed check, since Prefect and a notification show it alone."""
     failed = [check for check in checks if check.status == "fail"]
     if not failed:

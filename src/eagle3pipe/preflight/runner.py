@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass
 
 from eagle3pipe.apicheck.ty_server import TyFailed
 from eagle3pipe.plan.first_rows import CannotEstimate
-from eagle3pipe.preflight.catalogue import CATALOGUE, Entry
+from eagle3pipe.preflight.catalogue import CATALOGUE, CheckDefinition
 from eagle3pipe.preflight.checks.all_reduce import adopt_peer_to_peer_choice
 from eagle3pipe.preflight.checks.gpus import PUT_OFF, waits_for_gpus
 from eagle3pipe.preflight.checks.rehearsals import clear_rehearsal
 from eagle3pipe.preflight.context import PreflightContext
-from eagle3pipe.preflight.findings import CannotRun, Check, Finding, refused, worst
+from eagle3pipe.preflight.findings import CannotRun, CheckResult, Finding, refused, worst
 from eagle3pipe.system.errors import Explained
 from eagle3pipe.system.files import write_json
 from eagle3pipe.system.hub import HubTrouble
@@ -30,7 +30,7 @@ class _Result:
     blocker: str | None = None  # the failed check that also stops those after this one
 
 
-def run_preflight(context: PreflightContext, earlier: Sequence[Check] = ()) -> list[Check]:
+def run_preflight(context: PreflightContext, earlier: Sequence[CheckResult] = ()) -> list[CheckResult]:
     """Runs the checks and stores their report, which also keeps those `earlier` rows that are not run again.
 
     With no stage remaining, the stored report is left alone. A failed check is a row and not an exception,
@@ -50,21 +50,25 @@ def run_preflight(context: PreflightContext, earlier: Sequence[Check] = ()) -> l
     return checks
 
 
-def check_prepared(context: PreflightContext, checks: list[Check]) -> list[Check]:
+def check_prepared(context: PreflightContext, checks: list[CheckResult]) -> list[CheckResult]:
     """The report again, with plan and disk from the prepared samples in place of the first rows."""
     findings = _run_all(context, [entry for entry in CATALOGUE if entry.id in FROM_SAMPLES])
     return _report(context, findings, checks)
 
 
-def _report(context: PreflightContext, findings: dict[str, Finding], earlier: Sequence[Check]) -> list[Check]:
+def _report(
+    context: PreflightContext, findings: dict[str, Finding], earlier: Sequence[CheckResult]
+) -> list[CheckResult]:
     rows = {check.id: check for check in earlier}
     for id, finding in findings.items():
-        rows[id] = Check(id, finding.status, context.redact(finding.message), context.redact(finding.fix))
+        rows[id] = CheckResult(
+            id, finding.status, context.redact(finding.message), context.redact(finding.fix)
+        )
     write_json(context.settings.run_dir / "preflight.json", {"checks": list(map(asdict, rows.values()))})
     return list(rows.values())
 
 
-def _run_all(context: PreflightContext, entries: list[Entry]) -> dict[str, Finding]:
+def _run_all(context: PreflightContext, entries: list[CheckDefinition]) -> dict[str, Finding]:
     """Only slow checks get a thread. The others import libraries, which is not safe from several threads."""
     results: dict[str, Future[_Result]] = {}
     with ThreadPoolExecutor(len(CATALOGUE)) as pool:
@@ -81,7 +85,9 @@ def _run_all(context: PreflightContext, entries: list[Entry]) -> dict[str, Findi
     return {id: finding for id, finding in findings.items() if finding}
 
 
-def _run(entry: Entry, context: PreflightContext, results: Mapping[str, Future[_Result]]) -> _Result:
+def _run(
+    entry: CheckDefinition, context: PreflightContext, results: Mapping[str, Future[_Result]]
+) -> _Result:
     try:
         if not entry.needed(context):
             return _Result(None)
@@ -94,7 +100,9 @@ def _run(entry: Entry, context: PreflightContext, results: Mapping[str, Future[_
     except (CannotRun, CannotEstimate, TyFailed) as reason:
         finding = Finding("skip", str(reason))
     except Exception as error:
-        if skipped := _blocked(entry.after + entry.despite, results):  # it has met that check's fault again
+        if skipped := _blocked(
+            entry.after + entry.even_if_failed, results
+        ):  # it has met that check's fault again
             return skipped
         finding = refused(error) if isinstance(error, Explained) else _crashed(entry, error)
     if finding.status == "fail" and entry.id in context.settings.preflight.waive:
@@ -102,7 +110,7 @@ def _run(entry: Entry, context: PreflightContext, results: Mapping[str, Future[_
     return _Result(finding, entry.id if finding.status == "fail" else None)
 
 
-def _crashed(entry: Entry, error: Exception) -> Finding:
+def _crashed(entry: CheckDefinition, error: Exception) -> Finding:
     log.debug("The check %s crashed.", entry.id, exc_info=error)
     fix = f"If that shows nothing wrong with the job, go past it with 'preflight.waive=[{entry.id}]'."
     return Finding("fail", f"The check itself failed: {type(error).__name__}: {error}", fix)

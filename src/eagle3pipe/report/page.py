@@ -8,10 +8,10 @@ from eagle3pipe.drafts.io.card import versions
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.origins import describe_answers
 from eagle3pipe.pipeline.run import Run
-from eagle3pipe.preflight.findings import Check, by_importance
+from eagle3pipe.preflight.findings import CheckResult, by_importance
 from eagle3pipe.report.charts import training_charts
 from eagle3pipe.report.ranking import RankedDraft
-from eagle3pipe.report.summary import UNKNOWN_SPEED, Findings, describe_extraction
+from eagle3pipe.report.summary import UNKNOWN_SPEED, EvaluationSummary, describe_extraction
 from eagle3pipe.report.verdict import (
     FROM_STEP_COSTS,
     caveats,
@@ -34,11 +34,11 @@ def write_report(run: Run) -> None:
         finalize=_shown,
         undefined=jinja2.StrictUndefined,
     )
-    at = run.artifacts
-    found = Findings(run)
-    metrics = read_metrics(at.training_folder, sample_ids=False) if at.trains else []
-    figures = read_json(at.root / "evaluation.json")
-    checks = (read_if_whole(at.root / "preflight.json") or {}).get("checks", [])
+    artifacts = run.artifacts
+    found = EvaluationSummary(run)
+    metrics = read_metrics(artifacts.training_folder, sample_ids=False) if artifacts.trains else []
+    figures = read_json(artifacts.root / "evaluation.json")
+    checks = (read_if_whole(artifacts.root / "preflight.json") or {}).get("checks", [])
     ranking = found.ranking
     content = {
         "name": run.settings.model_name,
@@ -52,7 +52,7 @@ def write_report(run: Run) -> None:
         "title": ranking.title(found.measured),
         "evaluation": figures,
         "caveats": caveats(found.measured),
-        "examples": read_json(measurements(at)[0].stored.replayed)["examples"],
+        "examples": read_json(measurements(artifacts)[0].stored.replayed)["examples"],
         "serve_label": found.serve_label,
         "serve": found.serve_command,
         "sglang": found.sglang_command,
@@ -60,13 +60,13 @@ def write_report(run: Run) -> None:
         "stages": _stages(run, metrics),
         "data": _samples(run).summary,
         "extraction": describe_extraction(run),
-        "checks": by_importance([Check(**check) for check in checks]),
+        "checks": by_importance([CheckResult(**check) for check in checks]),
         "provenance": _provenance(run, found.measured),
     }
     page = templates.get_template("page.html").render(
         hide_in(content), charts=training_charts(metrics) if metrics else [], advice=describe_advice
     )
-    with atomic(at.root / "report.html") as temporary:
+    with atomic(artifacts.root / "report.html") as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
 
@@ -79,7 +79,7 @@ def _samples(run: Run) -> SampleSet:
     return SampleSet(run.artifacts.samples_folder if run.artifacts.trains else run.artifacts.prompts_folder)
 
 
-def _row(draft: RankedDraft, found: Findings) -> dict[str, Any]:
+def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
     """Return what the table of drafts in page.html shows of one."""
     score, best = draft.score, found.best.score
     is_behind = draft.is_ranked and draft is not found.best
@@ -96,21 +96,23 @@ def _row(draft: RankedDraft, found: Findings) -> dict[str, Any]:
 
 
 def _stages(run: Run, metrics: list[dict[str, Any]]) -> list[dict[str, str]]:
-    at = run.artifacts
+    artifacts = run.artifacts
     amounts = {
         "prepare": (_samples(run).summary["rows"], "rows"),
         "train": (max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0), "tokens"),
-        "evaluate": (read_json(at.root / "evaluation.json")["tokens"], "tokens"),
+        "evaluate": (read_json(artifacts.root / "evaluation.json")["tokens"], "tokens"),
     }
-    if at.trains and run.settings.shards.disk_budget is None:  # else most extraction falls in the train stage
-        ledgers = [split.index.ledger() for split in (at.training, at.evaluation)]
+    if (
+        artifacts.trains and run.settings.shards.disk_budget is None
+    ):  # else most extraction falls in the train stage
+        ledgers = [split.index.ledger() for split in (artifacts.training_split, artifacts.evaluation_split)]
         amounts["extract"] = (
             sum(ledger.tokens_in(ledger.where(READY, RETIRED)) for ledger in ledgers),
             "tokens",
         )
     rows = []
     for name in run.stage_names:
-        stage = run.entries[name]
+        stage = run.stage_records[name]
         amount, unit = amounts.get(name, (0, ""))
         rate = f"{amount / stage.seconds:,.0f} {unit}/s" if amount and stage.seconds else ""
         rows.append({"name": name, "time": show_duration(stage.seconds), "rate": rate})
@@ -118,10 +120,10 @@ def _stages(run: Run, metrics: list[dict[str, Any]]) -> list[dict[str, str]]:
 
 
 def _provenance(run: Run, draft: RankedDraft) -> dict[str, str]:
-    at, data, train = run.artifacts, run.settings.data, run.settings.train
-    layers = at.evaluation.store.layout
+    artifacts, data, train = run.artifacts, run.settings.data, run.settings.train
+    layers = artifacts.evaluation_split.store.layout
     recipe = train.model_dump(mode="json", exclude={"devices"}) | {
-        "lr": f"{train.peak_lr(at.target.hidden_size):.2g}"
+        "lr": f"{train.peak_lr(artifacts.target.hidden_size):.2g}"
     }
     of_training = {
         "Data": ", ".join(each.path or "the bundled prompts" for each in data.sources),
@@ -130,10 +132,10 @@ def _provenance(run: Run, draft: RankedDraft) -> dict[str, str]:
         "Steps": draft.origin.facts.get("training", ""),
     }
     return {
-        "Target": f"{at.target.path} at {at.target.revision}",
+        "Target": f"{artifacts.target.path} at {artifacts.target.revision}",
         "Layers": f"{layers.draft_layers} feed the draft, and {layers.last_layer} gives its training targets "
         "(id i is the input of layer i)",
-        **(of_training if at.trains else {}),
+        **(of_training if artifacts.trains else {}),
         "Evaluation prompts": run.settings.evaluate.path or "the held-out split",
         "Draft": draft.path,
         "Versions": versions(),

@@ -44,7 +44,7 @@ _ENDED_EARLY = {
 }
 
 
-class Findings:
+class EvaluationSummary:
     """What a finished evaluation comes to."""
 
     def __init__(self, run: Run) -> None:
@@ -110,26 +110,38 @@ class Findings:
 
 
 def summary_lines(run: Run) -> list[tuple[str, str]]:
-    at, ran = run.artifacts, run.stage_names
+    artifacts, ran = run.artifacts, run.stage_names
     lines = []
     if "prepare" in ran:
-        lines.append(("Data", describe(SampleSet(at.samples_folder if at.trains else at.prompts_folder))))
+        lines.append(
+            (
+                "Data",
+                describe(
+                    SampleSet(artifacts.samples_folder if artifacts.trains else artifacts.prompts_folder)
+                ),
+            )
+        )
     if "extract" in ran:
         lines.append(("Extracted", describe_extraction(run)))
     if "export" in ran:
-        lines.append(("Draft", f"{at.root / 'draft'} (now {at.draft_folder.name})"))
+        lines.append(("Draft", f"{artifacts.root / 'draft'} (now {artifacts.draft_folder.name})"))
     if "evaluate" in ran:
         return lines + _evaluation_lines(run)
     if "export" in ran:
         lines.append(
-            ("Serve it", serve_command(run.settings, at.target, speculation_of(at.draft_folder, at.target)))
+            (
+                "Serve it",
+                serve_command(
+                    run.settings, artifacts.target, speculation_of(artifacts.draft_folder, artifacts.target)
+                ),
+            )
         )
     return [*lines, ("Stopped after", f"{ran[-1]}; repeat the command without until= to go on")]
 
 
 def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
     figures = read_json(run.artifacts.root / "evaluation.json")
-    found = Findings(run)
+    found = EvaluationSummary(run)
     low, high = figures["confidence_interval"]
     details = f"95%: {low:.2f} to {high:.2f}; {describe_measurement(figures)}"
     lines = [("Acceptance length", f"{figures['acceptance_length']:.3f} ({details})")]
@@ -171,10 +183,14 @@ def _describe_served(served: dict[str, Any], rates: str | None) -> str:
 
 
 def describe_extraction(run: Run) -> str:
-    at = run.artifacts
+    artifacts = run.artifacts
     samples = tokens = set_aside = 0
     ended_early = Counter[CutOff]()
-    for split in [at.training, at.evaluation] if at.trains else [at.evaluation]:
+    for split in (
+        [artifacts.training_split, artifacts.evaluation_split]
+        if artifacts.trains
+        else [artifacts.evaluation_split]
+    ):
         ledger = split.index.ledger()
         shards = ledger.where(READY, RETIRED)
         extracted = ledger.held_by(shards)
@@ -184,11 +200,10 @@ def describe_extraction(run: Run) -> str:
         for reason, ids in split.answers.cut_off_ids().items():
             ended_early[reason] += int((split.ids.among(ids) & extracted).sum())
     parts = [f"{counted(samples, 'sample')}, {counted(tokens, 'token')}"]
+    limits = vars(artifacts.evaluation_split.sampling)
     for reason, (noun, clause) in _ENDED_EARLY.items():
         if ended_early[reason]:
-            parts.append(
-                f"{counted(ended_early[reason], noun)} {clause.format(**vars(at.evaluation.sampling))}"
-            )
+            parts.append(f"{counted(ended_early[reason], noun)} {clause.format(**limits)}")
     if set_aside:
         parts.append(f"{counted(set_aside, 'sample')} left out (shards/*/set_aside.json says why)")
     return "; ".join([*parts, f"model loads: {len(loads_of(run.record.folder))} in this folder"])

@@ -92,7 +92,7 @@ def read_exchange(row: Fields, named: Mapping[RowPart, str]) -> Exchange:
         elif isinstance(path[-2], dict) and path[-2] is not top:
             request = path[-2]
     else:
-        request = _unnamed_request(top)
+        request = _detect_request(top)
     if "answer" in paths:
         response = _find_response({"choices": paths["answer"][-1]}) if paths["answer"] else None
     else:
@@ -137,7 +137,7 @@ def _has_plain_prompt(row: Fields) -> bool:
     return is_text and not _has_text(row, USUAL_NAMES["messages"])
 
 
-def _unnamed_request(row: Fields) -> Fields | None:
+def _detect_request(row: Fields) -> Fields | None:
     filled = {name: row[name] for name in _PROMPTS if name != "user" and not is_blank(row.get(name))}
     return None if _has_plain_prompt(row) or _has_text(filled, _PROMPTS) else _find_request(filled or row)
 

@@ -146,16 +146,16 @@ class LayerWeights(Weights, ABC):
         outputs: list[Tensor],
         last_states: Tensor,
         rows: Rows,
-        shares: Tensor | None,
+        row_weights: Tensor | None,
         hybrid: bool,
     ) -> tuple[Tensor, list[Tensor]]:
         """Sums of losses and of hits [2, steps], and the gradient of each output.
 
-        `shares` [steps] is the weight of one row's loss; without it there are no gradients. The head's
+        `row_weights` [steps] is the weight of one row's loss; without it there are no gradients. The head's
         backward follows its forward at once, so only one chunk of either model's logits ever exists.
         """
         steps, count = rows.scored.shape
-        weights = rows.scored.float() if shares is None else rows.scored * shares[:, None]
+        weights = rows.scored.float() if row_weights is None else rows.scored * row_weights[:, None]
         targets = last_states[rows.padded].to(self.dtype)
         targets = ops.normalise(targets, self.target_norm, len(self.target_norm), self.shape.norm_eps)
         chunks = math.ceil(count * len(self.target_head) / ops.LOGITS_AT_ONCE)
@@ -164,14 +164,14 @@ class LayerWeights(Weights, ABC):
         gradients: list[list[Tensor]] = [[] for _ in outputs]
         for low in range(0, count, size):
             high = min(low + size, count)
-            summary = ops.summarise(targets[low : high + steps - 1] @ self.target_head.T)
+            summary = ops.target_statistics(targets[low : high + steps - 1] @ self.target_head.T)
             for k, output in enumerate(outputs):
                 x = output[low:high]
-                logits, kept = (linear(x, self.head), None) if shares is None else self.head.forward(x)
+                logits, kept = (linear(x, self.head), None) if row_weights is None else self.head.forward(x)
                 target = [part[k : k + high - low] for part in summary]
-                losses, hits, logits = ops.compare(logits, target, weights[k, low:high], hybrid)
+                losses, hits, logits = ops.loss_and_gradient(logits, target, weights[k, low:high], hybrid)
                 results[0, k, low:high], results[1, k, low:high] = losses, hits
-                if shares is not None:
+                if row_weights is not None:
                     gradients[k].append(self.head.backward(logits, kept))
                 del logits, target
             del summary

@@ -120,14 +120,14 @@ def attend(
     return torch.cat(outputs).flatten(1)
 
 
-def summarise(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """What `compare` needs of the target's logits, row by row."""
+def target_statistics(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """What `loss_and_gradient` needs of the target's logits, row by row."""
     log_p = logits.log_softmax(1)
     p = log_p.exp()
     return p, log_p.mul_(p).sum(1), logits.max(1).indices
 
 
-def compare(
+def loss_and_gradient(
     logits: Tensor, target: list[Tensor], weights: Tensor, hybrid: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, whether its best token is the target's, and the gradient of the weighted losses.

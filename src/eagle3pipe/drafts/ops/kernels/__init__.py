@@ -9,7 +9,7 @@ does not specialise on them: a new batch never compiles anything.
 from eagle3pipe.drafts.ops.kernels.attention import attend
 from eagle3pipe.drafts.ops.kernels.elementwise import add_rotate, swiglu
 from eagle3pipe.drafts.ops.kernels.fp8 import Fp8Matrix
-from eagle3pipe.drafts.ops.kernels.loss import compare, summarise
+from eagle3pipe.drafts.ops.kernels.loss import loss_and_gradient, target_statistics
 from eagle3pipe.drafts.ops.kernels.norm import add_norm, normalise
 from eagle3pipe.drafts.ops.kernels.update import adamw, descend, mirror, nesterov, split_gradient
 

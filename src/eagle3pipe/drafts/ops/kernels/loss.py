@@ -80,14 +80,14 @@ def _compare(
     tl.store(Losses + row, blend * tl.sum(divergences) + (1 - blend) * (1 - overlap))
 
 
-def summarise(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def target_statistics(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows, vocabulary = logits.shape
     lse, best = logits.new_empty(rows, dtype=torch.float32), logits.new_empty(rows, dtype=torch.int32)
     _summarise[(rows,)](logits, lse, best, vocabulary, COLUMNS, num_warps=WARPS)
     return logits, lse, best
 
 
-def compare(
+def loss_and_gradient(
     logits: Tensor, target: list[Tensor], weights: Tensor, hybrid: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, vocabulary = logits.shape
