@@ -26,6 +26,8 @@ from pathlib import Path
 
 import xxhash
 
+from eagle3pipe.samples import Tokens
+from eagle3pipe.store.answers import Answer, CutOff
 from eagle3pipe.store.checkpoints import Cursor, new_checkpoint
 from eagle3pipe.store.rounds import Round, publish_round
 from eagle3pipe.store.samples import SampleWriter, pack
@@ -88,7 +90,11 @@ def synthetic(job: Job, samples: int, budget: bool) -> Job:
     job.run("until=fetch")
     write_samples(job.artifacts().samples_folder, samples)
     at, a_round = job.artifacts(), math.ceil(samples / A_SHARD / ROUNDS)
-    write_shards(at.evaluation_split, 0)
+    prompts = at.evaluation_split
+    for sample in map(prompts.samples.get, prompts.ids):  # even with `keep`, the target answers these
+        prompts.answers.add(sample.id, Answer([Tokens(sample.input_ids, sample.loss_mask)], CutOff.NO))
+    prompts.answers.flush()
+    write_shards(prompts, 0)
     write_shards(at.training_split, (ROUNDS - 2) * a_round if budget else 0)
     if budget:
         for index in range(ROUNDS - 1):

@@ -108,9 +108,7 @@ class Trial:
         return max(steps, default=0), set(self.job.folder.glob("shards/*/*.safetensors"))
 
     def stage(self) -> str | None:
-        record = (
-            read_if_whole(self.job.folder / "run.json") if (self.job.folder / "run.json").exists() else None
-        )
+        record = read_if_whole(self.job.folder / "run.json", newest=2)
         if not record or f"pid {self.command.process.pid} " not in record["holder"]:
             return None
         return next((name for name in STAGES if record["stages"][name]["status"] != "done"), "the end")

@@ -19,6 +19,8 @@ from eagle3pipe.store.manifest import Command
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_if_whole, read_json, write_json
 
+_FORMAT = 2  # so that the releases before manifests refuse the folder
+
 StageStatus = Literal["pending", "running", "failed", "done"]
 
 
@@ -52,7 +54,7 @@ class RunRecord:
             raise Refusal(
                 f"{folder} is not a run folder: it has no run.json.", f"Give a run's run.dir{hint}."
             )
-        content = read_json(folder / "run.json")
+        content = read_json(folder / "run.json", _FORMAT)
         stages = {}
         for name, stage in content.pop("stages").items():
             command = stage.pop("command", None)
@@ -76,7 +78,9 @@ class RunRecord:
         return self
 
     def save(self) -> None:
-        write_json(self.folder / "run.json", {k: v for k, v in asdict(self).items() if k != "folder"})
+        content = asdict(self) | {"format": _FORMAT}
+        del content["folder"]
+        write_json(self.folder / "run.json", content)
 
     @property
     def current(self) -> set[str]:
@@ -96,7 +100,9 @@ def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
         lock = filelock.FileLock(folder / "run.lock", thread_local=False)
         lock.acquire(patience)
     except filelock.Timeout:
-        holder = (read_if_whole(folder / "run.json") or {}).get("holder", "a process that just started")
+        holder = (read_if_whole(folder / "run.json", _FORMAT) or {}).get(
+            "holder", "a process that just started"
+        )
         raise Refusal(
             f"{folder} is in use by {holder}.", "Wait for it, stop it, or choose another run.dir."
         ) from None
@@ -104,7 +110,7 @@ def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
         raise Refusal(f"Cannot write to run.dir={folder}: {error.strerror}.", "Choose another.") from error
     try:
         record = RunRecord(folder)
-        if read_if_whole(folder / "run.json"):
+        if read_if_whole(folder / "run.json", _FORMAT):
             record = RunRecord.load(folder).abandoned()
         since = time.strftime("%Y-%m-%d %H:%M")
         record.holder = f"pid {os.getpid()} on {socket.gethostname()}, since {since}"
