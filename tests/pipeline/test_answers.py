@@ -101,7 +101,7 @@ def test_the_plan_for_more_data_goes_by_what_the_run_has_measured(copy):
 
 def test_the_answers_of_the_first_release_are_used_under_a_higher_limit(stored):
     own = stored.artifacts()
-    old = {each: own.training.answers.get(each) for each in own.training.ids}
+    old = {each: own.training_split.answers.get(each) for each in own.training_split.ids}
     assert CutOff.BY_LENGTH in {answer.cut_off for answer in old.values()}
     split = stored.but("data.max_length=256").artifacts().under_the_old_limit("training")
     assert {each: split.known_tokens(split.samples.get(each)) for each in old} == {
