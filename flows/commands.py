@@ -153,10 +153,10 @@ def clean(options: Namespace) -> int:
     RunRecord.load(options.run_dir)
     with hold(options.run_dir) as record:
         cleaning = Cleaning(record)
-        chosen = cleaning.named(options.names) if options.names else cleaning.superseded()
-        if cleaning.kept() and not options.names:
+        chosen = cleaning.named(options.names) if options.names else cleaning.superseded
+        if cleaning.kept and not options.names:
             folder = shlex.quote(str(options.run_dir))
-            show(f"Kept. These go only when named, as in: eagle3pipe clean {folder} NAME", cleaning.kept())
+            show(f"Kept. These go only when named, as in: eagle3pipe clean {folder} NAME", cleaning.kept)
         if not chosen:
             say("Nothing is superseded.")
             return 0

@@ -100,7 +100,7 @@ def test_a_warm_start_keeps_weights_shape_and_vocabulary(request, ours, target, 
 )
 def test_settings_that_a_warm_start_ignores_are_named(public, target, tmp_path, caplog, asked, said):
     caplog.set_level(logging.INFO, "eagle3pipe.pipeline.named_drafts")
-    tiny_target = [f"model.path={target.path}", "model.layer_ids=null", "evaluate.baseline=null"]
+    tiny_target = [f"model.path={target.path}", "model.layer_ids=null", f"model.public_draft={public}"]
     command = ["+model=kimi_k25", *tiny_target, f"run.dir={tmp_path}", f"train.init_from={public}", *asked]
     settings = with_drafts(load_settings(command))
     shape = planned_shape(settings.draft, settings.train, target, tmp_path)

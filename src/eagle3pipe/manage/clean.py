@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from eagle3pipe.pipeline.changes import OF_DRAFT, OF_SHARDS, diff
-from eagle3pipe.pipeline.retention import reasons_to_keep, superseded
-from eagle3pipe.pipeline.run_folder import KINDS, RunFolder, StoredShards, StoredTraining, count_answers
+from eagle3pipe.pipeline.retention import reasons_to_keep
+from eagle3pipe.pipeline.run_folder import RunFolder, StoredShards, StoredTraining, count_answers
 from eagle3pipe.store.answers import turns_path
 from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.manifest import manifest_path, result_name
@@ -32,20 +32,14 @@ class Cleaning:
         indexes = self._folder.results("index")
         self._leftovers = [index for index in indexes if not (root / "shards" / index.stem).exists()]
         self._leftovers += sorted(root.glob(f"*/*.old{PARTIAL}"))
-        self._results = [result for kind in KINDS for result in self._folder.results(kind)]
-
-    def superseded(self) -> list[Path]:
-        return superseded(self._folder) + self._leftovers
-
-    def kept(self) -> list[Path]:
-        """Return the results that the latest settings do not use, but that go only when named."""
-        unused = [result for result in self._results if result_name(result) not in self._record.current]
-        return [result for result in unused if result in self._reasons]
+        unused = self._folder.unused()
+        self.kept = [result for result in unused if result in self._reasons]  # these go only when named
+        self.superseded = [result for result in unused if result not in self._reasons] + self._leftovers
 
     def named(self, names: list[str]) -> list[Path]:
         """Find results by their paths, from the run folder or from here."""
         run_dir = self._record.folder
-        by_path = {result.resolve(): result for result in self._results + self._leftovers}
+        by_path = {result.resolve(): result for result in self._folder.all_results() + self._leftovers}
         chosen = []
         for name in names:
             result = by_path.get((run_dir / name).resolve()) or by_path.get(Path(name).resolve())
@@ -85,9 +79,8 @@ class Cleaning:
             return what, _time(folder.engine_seconds(store.samples), "up to")  # a prefill is faster
         if kind == "checkpoints":
             stored = StoredTraining.read(result)
-            return f"a training{self._other_settings(result)}, at step {stored.cursor.step:,}", _time(
-                stored.seconds
-            )
+            what = f"a training{self._other_settings(result)}, at step {stored.cursor.step:,}"
+            return what, _time(stored.seconds)
         if kind == "drafts":
             training = folder.training_of(result)
             cost = f"{_time(training.seconds)} of training" if training else "a whole training"

@@ -5,7 +5,7 @@ from typing import Any
 
 from eagle3pipe.store.answers import answering_progress
 from eagle3pipe.store.checkpoints import read_position
-from eagle3pipe.store.ledger import READY, RETIRED, Index
+from eagle3pipe.store.ledger import Index
 from eagle3pipe.store.metrics import latest_step
 from eagle3pipe.store.record import RunRecord, loads_of
 from eagle3pipe.store.samples import SampleSet
@@ -18,10 +18,10 @@ def run_status(folder: Path) -> dict[str, Any]:
     for held_out, roles in ((False, ("samples", "shards")), (True, ("prompts", "evaluation_shards"))):
         sample_set, store = map(record.artifact, roles)
         if sample_set and store and (store / "store.json").exists():
-            ledger = Index(SampleSet(sample_set), held_out, ShardStore.open(store)).ledger()
-            extracted = ledger.where(READY, RETIRED)
-            samples += int(ledger.held_by(extracted).sum())
-            tokens += ledger.tokens_in(extracted)
+            index = Index(SampleSet(sample_set), held_out, ShardStore.open(store))
+            extracted, their_tokens = index.ledger().extracted()
+            samples += int(extracted.sum())
+            tokens += their_tokens
     if training := record.artifact("training"):
         step = read_position(training).step
         if record.stages["train"].status == "running":

@@ -3,9 +3,8 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from eagle3pipe.pipeline.stages import REDO_ASKED
 from eagle3pipe.store.record import RunRecord, hold
-from eagle3pipe.store.shards import ShardStore
+from eagle3pipe.store.shards import REDO_ASKED, ShardStore
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.progress import track
 

@@ -65,9 +65,8 @@ class Measurement:
 
 def measurements(artifacts: Artifacts) -> list[Measurement]:
     """The first is the one in evaluation.json, a fine-tune's start the second, and the baseline the last."""
-    return ([_measurement(artifacts, None)] if artifacts.trains else []) + [
-        _measurement(artifacts, each) for each in artifacts.given_drafts
-    ]
+    trained = [_measurement(artifacts, None)] if artifacts.trains else []
+    return trained + [_measurement(artifacts, given) for given in artifacts.given_drafts]
 
 
 def _measurement(artifacts: Artifacts, given: GivenDraft | None) -> Measurement:
@@ -153,9 +152,8 @@ class Evaluate(Stage):
         first, *others = measurements(self.artifacts)
         if self.settings.evaluate.serve and not read_if_whole(first.stored.served):
             return False
-        if (
-            self.artifacts.trains and not others
-        ):  # with nothing to compare, the figures for each prompt are not needed
+        # With nothing to compare, the figures for each prompt are not needed.
+        if self.artifacts.trains and not others:
             return bool(read_if_whole(first.stored.replayed))
         return all(map(_is_replayed, (first, *others)))
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from eagle3pipe.drafts.eagle3.shape import Shape
 from eagle3pipe.drafts.io.given import (
     BASELINE,
     INIT_FROM,
@@ -41,6 +40,13 @@ def with_drafts(settings: Settings, named: Sequence[str] = ()) -> Settings:
     """
     if not named:
         _warn_of_general_prompts(settings.data)
+    settings = _with_usable_baseline(settings, named)
+    if start := settings.train.init_from:
+        _warn_of_ignored_shape(settings, start)
+    return settings
+
+
+def _with_usable_baseline(settings: Settings, named: Sequence[str]) -> Settings:
     if not settings.evaluate.baseline_is_optional:
         return _completed(settings, named)
     required = _completed(_with_baseline(settings, None), named)  # a fine-tune has its start as the baseline
@@ -116,8 +122,6 @@ def _completed(settings: Settings, named: Sequence[str]) -> Settings:
     layer_ids = settings.model.layer_ids
     for draft in drafts:
         draft.shape(target)
-    if start:
-        _warn_of_ignored_shape(settings, drafts[0].shape(target), start)
     if start and layer_ids is not None:
         drafts[0].check_layers(layer_ids, target)
     if named and settings.engine.urls:
@@ -130,8 +134,9 @@ def _completed(settings: Settings, named: Sequence[str]) -> Settings:
     return settings.model_copy(update={"model": model})
 
 
-def _warn_of_ignored_shape(settings: Settings, shape: Shape, start: str) -> None:
+def _warn_of_ignored_shape(settings: Settings, start: str) -> None:
     """Only overrides are named. A model's preset may give a shape too, and that is not the user's mistake."""
+    shape = find_warm_start(start, settings.run_dir).shape(resolve_target(settings.model, settings.run_dir))
     own = asdict(shape) | {"kind": shape.kind, "rope_theta": shape.rope["rope_theta"]}
     asked = settings.draft.model_dump(exclude=set(WARM_SHAPE), exclude_none=True)
     ignored = [

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from eagle3pipe.pipeline.artifacts import draft_folder_of
-from eagle3pipe.pipeline.run_folder import KINDS, RunFolder
+from eagle3pipe.pipeline.run_folder import RunFolder
 from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.manifest import result_name
 from eagle3pipe.system.files import has_content
@@ -11,9 +11,8 @@ from eagle3pipe.system.files import has_content
 
 def superseded(folder: RunFolder) -> list[Path]:
     """Return the results that the latest settings do not use, and that nothing else keeps."""
-    kept, current = reasons_to_keep(folder), folder.record.current
-    results = [result for kind in KINDS for result in folder.results(kind)]
-    return [result for result in results if result not in kept and result_name(result) not in current]
+    kept = reasons_to_keep(folder)
+    return [result for result in folder.unused() if result not in kept]
 
 
 def reasons_to_keep(folder: RunFolder) -> dict[Path, str]:

@@ -146,15 +146,23 @@ class RunFolder:
             found = [path for path in found if any(path.glob("*.json")) or newest_checkpoint(path)]
         return [path for path in found if path.suffix in ("", ".sqlite", ".npz")]
 
+    def all_results(self) -> list[Path]:
+        return [result for kind in KINDS for result in self.results(kind)]
+
+    def unused(self) -> list[Path]:
+        """Return the results that the latest settings do not use."""
+        current = self.record.current
+        return [result for result in self.all_results() if result_name(result) not in current]
+
     def manifest(self, result: Path) -> Manifest:
         return read_manifest(result) or migrate.unrecorded_manifest(result, self.record)
 
     def store_missing_records(self) -> None:
         """Call this before changing the folder, since they are worked out from files that will change."""
         migrate.drop_noted_settings(self.record)
-        for kind in KINDS:
-            for result in self.results(kind):
-                write_manifest(result, self.manifest(result))
+        for result in self.all_results():
+            if read_manifest(result) is None:
+                write_manifest(result, migrate.unrecorded_manifest(result, self.record))
         for name, origin in self.origins.items():
             if origin.target:
                 write_origin(self.root, name, origin)

@@ -28,14 +28,13 @@ from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.manifest import read_manifest, result_name, write_manifest
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
+from eagle3pipe.store.shards import REDO_ASKED
 from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.files import discard, has_content, link, size_of
 from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
 
 log = logging.getLogger(__name__)
-
-REDO_ASKED = "redo=extract asked for it"  # why a whole shard is to be prefilled again
 
 
 class Stage(ABC):

@@ -19,7 +19,6 @@ from eagle3pipe.report.verdict import (
     describe_measurement,
     verdict,
 )
-from eagle3pipe.store.ledger import READY, RETIRED
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.files import atomic, read_if_whole, read_json
@@ -102,14 +101,11 @@ def _stages(run: Run, metrics: list[dict[str, Any]]) -> list[dict[str, str]]:
         "train": (max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0), "tokens"),
         "evaluate": (read_json(artifacts.root / "evaluation.json")["tokens"], "tokens"),
     }
-    if (
-        artifacts.trains and run.settings.shards.disk_budget is None
-    ):  # else most extraction falls in the train stage
-        ledgers = [split.index.ledger() for split in (artifacts.training_split, artifacts.evaluation_split)]
-        amounts["extract"] = (
-            sum(ledger.tokens_in(ledger.where(READY, RETIRED)) for ledger in ledgers),
-            "tokens",
-        )
+    # Under a budget, most extraction falls in the train stage.
+    if artifacts.trains and run.settings.shards.disk_budget is None:
+        splits = artifacts.training_split, artifacts.evaluation_split
+        extracted = [split.index.ledger().extracted() for split in splits]
+        amounts["extract"] = (sum(tokens for _, tokens in extracted), "tokens")
     rows = []
     for name in run.stage_names:
         stage = run.stage_records[name]

@@ -25,7 +25,6 @@ from eagle3pipe.report.verdict import (
     verdict,
 )
 from eagle3pipe.store.answers import CutOff
-from eagle3pipe.store.ledger import READY, RETIRED
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.errors import Refusal
@@ -191,11 +190,9 @@ def describe_extraction(run: Run) -> str:
         if artifacts.trains
         else [artifacts.evaluation_split]
     ):
-        ledger = split.index.ledger()
-        shards = ledger.where(READY, RETIRED)
-        extracted = ledger.held_by(shards)
+        extracted, their_tokens = split.index.ledger().extracted()
         samples += int(extracted.sum())
-        tokens += ledger.tokens_in(shards)
+        tokens += their_tokens
         set_aside += int((~split.usable()).sum())
         for reason, ids in split.answers.cut_off_ids().items():
             ended_early[reason] += int((split.ids.among(ids) & extracted).sum())

@@ -52,6 +52,11 @@ class Ledger:
         held[self.sequences["sample"][shards.take(self.sequences["shard"])]] = True
         return held
 
+    def extracted(self) -> tuple[Mask, int]:
+        """The samples that have been extracted, and their tokens. Retired shards count."""
+        shards = self.where(READY, RETIRED)
+        return self.held_by(shards), self.tokens_in(shards)
+
     def holding(self, samples: Mask) -> Mask:
         """The shards that hold any of these samples."""
         holding = np.zeros(len(self.shards), np.bool_)

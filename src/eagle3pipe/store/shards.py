@@ -20,6 +20,7 @@ from eagle3pipe.system.files import FP8_FORMAT, PARTIAL, read_if_whole, read_jso
 _PREFIX = "shard-"
 _RECORD = ".json"
 SHARD_FILE = ".safetensors"
+REDO_ASKED = "redo=extract asked for it"  # why a whole shard is to be prefilled again
 DISTRUSTED = "the engine that wrote it failed on a later sample"  # its answers may be forgotten too
 
 
