@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import xxhash
+
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_NESTING = 64
 TOO_LARGE = "row too large"
@@ -30,6 +32,12 @@ class Row:
     number: int  # from 1: the line in JSON Lines and CSV, the position in anything else
     content: str | dict[str, Any] | BadRow  # text is JSON, left for the workers to parse
     size: int = 0  # characters
+
+    @property
+    def digest(self) -> str:
+        """Of its content alone, so it is the same after its file is renamed or compressed."""
+        text = self.content if isinstance(self.content, str) else repr(self.content)
+        return xxhash.xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
 
 
 def text_row(file: str, number: int, text: str) -> Row:

@@ -35,6 +35,8 @@ class Packed:
     truncated: bool
     label: str | None = None  # from its row's `source` or `category` column
     served: bool = False  # its answers are those to logged requests
+    row_digest: str | None = None  # of the row in the user's files that it comes from
+    day: str | None = None  # of its request, as YYYY-MM-DD
 
 
 def prompt_digest(ids: list[int]) -> str:
@@ -81,6 +83,8 @@ class SampleWriter:
             f"CREATE TABLE samples (prompt, {_COLUMNS}, UNIQUE (id));"
             "CREATE TABLE labels (id PRIMARY KEY, label);"
             "CREATE TABLE served (id PRIMARY KEY);"
+            "CREATE TABLE choosing (id PRIMARY KEY);"
+            "CREATE TABLE origins (id, row_digest, day);"
         )
         self.counts = dict.fromkeys(
             ("samples", "held_out", "duplicates", "tokens", "supervised_tokens", "truncated"), 0
@@ -92,6 +96,9 @@ class SampleWriter:
             "INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (packed.prompt, packed.id, source, row, held_out, *content),
         ).rowcount
+        self._database.execute(
+            "INSERT INTO origins VALUES (?, ?, ?)", (packed.id, packed.row_digest, packed.day)
+        )
         if not added:
             self.counts["duplicates"] += 1
             return
@@ -124,6 +131,8 @@ class SampleSet:
         self.first_rejections: dict[str, str] = facts["first_rejections"]  # where, by reason and by loss
         self.stop_token_ids: list[int] = facts["stop_token_ids"]
         self.tokenizer_probe: tuple[str, list[int]] = tuple(facts["tokenizer_probe"])
+        # Each local source that was read: its settings as `source`, with an absolute path, and its `digest`.
+        self.local_sources: list[dict[str, Any]] | None = facts.get("local_sources")
         self.rejected_path = folder / REJECTED
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
@@ -173,6 +182,14 @@ class SampleSet:
     def served(self) -> set[str]:
         """The held-out samples whose answers are those to logged requests."""
         return {id for (id,) in self._table("served")}
+
+    def choosing(self) -> set[str]:
+        """The prompts that choose among weights and drafts. The others give the verdict."""
+        return {id for (id,) in self._table("choosing")}
+
+    def days(self) -> dict[str, str]:
+        """The day of each sample whose row has a time."""
+        return {id: day for id, _, day in self._table("origins") if day}
 
     def _table(self, name: str) -> list[Any]:
         """All rows of a table. Empty if it is missing, as in a set from the first release."""
