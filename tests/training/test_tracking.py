@@ -39,27 +39,33 @@ def history(path):
             }
 
 
-def tracked(target, tmp_path):
+def tracked(target, tmp_path, mode="auto"):
     run = Run(tmp_path, target, max_steps=3)
-    run.job = replace(run.job, wandb=WandbSettings())
+    run.job = replace(run.job, wandb=WandbSettings(mode=mode))
     save_job(run.folder, run.job)
     return run
 
 
-def test_it_is_online_only_when_logged_in(tmp_path, monkeypatch):
+def test_it_is_online_only_when_asked_and_logged_in(tmp_path, monkeypatch):
     assert [wandb_mode(WandbSettings(mode=mode)) for mode in ("auto", "online")] == ["offline"] * 2
     (tmp_path / "netrc").write_text("machine api.wandb.ai login user password not-a-key")
-    assert [wandb_mode(WandbSettings(mode=mode)) for mode in ("auto", "offline")] == ["online", "offline"]
+    monkeypatch.setenv("WANDB_MODE", "online")
+    modes = [wandb_mode(WandbSettings(mode=mode)) for mode in ("auto", "offline", "online")]
+    assert modes == ["offline", "offline", "online"]
     monkeypatch.setenv("WANDB_MODE", "disabled")
     assert wandb_mode(WandbSettings()) == "disabled"
 
 
-def test_one_offline_run_goes_on_across_processes(target, tmp_path, monkeypatch):
+def test_a_logged_in_user_gets_one_offline_run_across_processes(target, tmp_path, monkeypatch):
     monkeypatch.setattr(tracking, "CLOSING_SECONDS", 300)
     run = tracked(target, tmp_path)
-    with following_metrics(run.folder, run.job):
-        run.train()
-    log_evaluation(run.folder, {"acceptance_length": 1.5, "examples": [{"prompt_ids": [1]}]})
+    with wandb_server() as (url, uploaded):
+        monkeypatch.setenv("WANDB_BASE_URL", url)
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        with following_metrics(run.folder, run.job):
+            run.train()
+        log_evaluation(run.folder, {"acceptance_length": 1.5, "examples": [{"prompt_ids": [1]}]})
+    assert not uploaded
     files = sorted(run.folder.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     rows = [row for path in files for row in history(path)]
@@ -71,12 +77,12 @@ def test_one_offline_run_goes_on_across_processes(target, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("forgetful", [False, True], ids=["", "step reads 0 after a resume"])
-def test_a_logged_in_user_gets_each_line_once_in_one_run(target, tmp_path, monkeypatch, caplog, forgetful):
+def test_an_online_run_gets_each_line_once(target, tmp_path, monkeypatch, caplog, forgetful):
     monkeypatch.setattr(tracking, "CLOSING_SECONDS", 300)
     if forgetful:
         (tmp_path / "sitecustomize.py").write_text("import wandb\nwandb.Run.step = 0")
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    run = tracked(target, tmp_path)
+    run = tracked(target, tmp_path, "online")
     with wandb_server() as (url, runs):
         monkeypatch.setenv("WANDB_BASE_URL", url)
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
@@ -90,7 +96,7 @@ def test_a_logged_in_user_gets_each_line_once_in_one_run(target, tmp_path, monke
 
 
 def test_a_server_that_never_answers_costs_a_warning(target, tmp_path, monkeypatch, caplog):
-    run = tracked(target, tmp_path)
+    run = tracked(target, tmp_path, "online")
     monkeypatch.setattr(tracking, "CLOSING_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")

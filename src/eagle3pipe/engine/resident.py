@@ -22,7 +22,7 @@ from eagle3pipe.engine.stalls import await_answer, end_dying, watching_engine
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.system.errors import Refusal, StageFailure
-from eagle3pipe.system.files import atomic, fingerprint, locked
+from eagle3pipe.system.files import atomic, fingerprint, locked, write_secret
 from eagle3pipe.system.processes import Child, Mark, claimed_port
 from eagle3pipe.system.progress import track
 from eagle3pipe.system.units import show_duration
@@ -129,9 +129,7 @@ def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Pat
     if run_dir:
         (run_dir / "loads").mkdir(parents=True, exist_ok=True)
     env["VLLM_API_KEY"] = secrets.token_urlsafe(32)
-    with atomic(folder / "key") as temporary:
-        temporary.touch(mode=0o600)
-        temporary.write_text(env["VLLM_API_KEY"])
+    write_secret(folder / "key", env["VLLM_API_KEY"])
     (folder / "answered").unlink(missing_ok=True)
     if (folder / "engine.log").exists():
         (folder / "engine.log").replace(folder / "engine.before.log")

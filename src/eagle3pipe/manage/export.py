@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, WEIGHTS_FILE
+from eagle3pipe.drafts.eagle3.draft import WEIGHTS_FILE
 from eagle3pipe.drafts.eagle3.window import length_warning
 from eagle3pipe.drafts.io.card import model_card, public_name, shape_facts
 from eagle3pipe.drafts.io.copies import write_copy
@@ -44,8 +44,6 @@ def export_to_folder(run_dir: Path, destination: Path, name: str | None, format_
         said.append(
             f"{counted(unranked, 'draft is', 'drafts are')} not ranked; `eagle3pipe drafts` says why."
         )
-    if target.local and target.path in (destination / CONFIG_FILE).read_text():
-        said.append(f"Its {CONFIG_FILE} names the target by its local path, from which speculators loads it.")
     shape, served = export.draft.shape(target), served_length(settings, target)
     if warning := length_warning(shape, chosen.origin.trained_length, served):
         said.append(" ".join(warning))

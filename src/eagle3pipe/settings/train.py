@@ -123,7 +123,7 @@ class TrainSettings(StepSettings):
 
 class WandbSettings(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` is `online` if you are logged in to W&B, else `offline`."""
+    """Only `online` uploads anything. `auto` is `offline`, unless `WANDB_MODE` is `disabled`."""
     project: str = "eagle3pipe"
     """The W&B project."""
     entity: str | None = None

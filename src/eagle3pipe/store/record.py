@@ -3,6 +3,7 @@
 It is for people and commands. Whether a stage is done is decided by the artifacts, not by this.
 """
 
+import logging
 import os
 import socket
 import time
@@ -17,7 +18,9 @@ import filelock
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.store.manifest import Command
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.files import read_if_whole, read_json, write_json
+from eagle3pipe.system.files import make_private, read_if_whole, read_json, write_json
+
+log = logging.getLogger(__name__)
 
 _FORMAT = 2  # so that the releases before manifests refuse the folder
 
@@ -96,7 +99,8 @@ class RunRecord:
 def hold(folder: Path, patience: float = 2) -> Iterator[RunRecord]:
     """Take the run folder for this process alone. The lock dies with it."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        if not make_private(folder):
+            log.warning("Other users can read %s. To keep a run private, give it a folder inside.", folder)
         lock = filelock.FileLock(folder / "run.lock", thread_local=False)
         lock.acquire(patience)
     except filelock.Timeout:

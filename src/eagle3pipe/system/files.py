@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -45,6 +46,27 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def make_private(folder: Path) -> bool:
+    """Create a folder for its owner alone, or close one that is open to all. Returns whether it is closed.
+
+    One that is open only to a group was shared on purpose, and so is another user's or one like /tmp.
+    """
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.stat()
+    is_ours = found.st_uid == os.geteuid() and not found.st_mode & stat.S_ISVTX
+    if is_ours and found.st_mode & stat.S_IRWXO:
+        with suppress(OSError):  # some file systems have no modes
+            folder.chmod(found.st_mode & ~(stat.S_IRWXG | stat.S_IRWXO))
+    return not folder.stat().st_mode & stat.S_IRWXO
+
+
+def write_secret(path: Path, secret: str) -> None:
+    """Store a text atomically, in a file that only its owner can read."""
+    with atomic(path) as temporary:
+        temporary.touch(mode=0o600)
+        temporary.write_text(secret)
 
 
 def remove(path: Path) -> None:

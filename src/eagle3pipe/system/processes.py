@@ -19,6 +19,7 @@ from typing import IO, Any, Literal
 import psutil
 
 from eagle3pipe.system.cores import without_our_spin
+from eagle3pipe.system.files import make_private
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}  # for ranks that share a machine
 
@@ -219,4 +220,7 @@ def claimed_port(preferred: int | None = None) -> Iterator[tuple[int, int]]:
 def home() -> Path:
     """Where things that outlive a run are registered: engines and the local Prefect server."""
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return Path(os.environ.get("EAGLE3PIPE_HOME") or state / "eagle3pipe").absolute()
+    folder = Path(os.environ.get("EAGLE3PIPE_HOME") or state / "eagle3pipe").absolute()
+    with suppress(OSError):  # whoever needs to write there says so
+        make_private(folder)
+    return folder

@@ -41,14 +41,13 @@ def _logged_in() -> bool:
 
 
 def wandb_mode(wandb: WandbSettings) -> str:
-    mode = os.environ.get("WANDB_MODE", "auto") if wandb.mode == "auto" else wandb.mode
-    if mode in ("offline", "disabled"):
-        return mode
-    if _logged_in():
-        return "online"
-    if mode == "online":
+    """Only wandb.mode=online uploads. A login or WANDB_MODE may be meant for other work."""
+    if wandb.mode == "auto":
+        return "disabled" if os.environ.get("WANDB_MODE") == "disabled" else "offline"
+    if wandb.mode == "online" and not _logged_in():
         log.warning("W&B is to be online, but you are not logged in (`wandb login`); it stays offline.")
-    return "offline"
+        return "offline"
+    return wandb.mode
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import filecmp
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,21 @@ def for_vllm(draft: GivenDraft, target: Target) -> Contents:
     vLLM would otherwise feed the draft its default layers, whatever SGLang's key says.
     """
     contents: Contents = {name: draft.path(name) for name in [*draft.files, CONFIG_FILE]}
-    config = kind_reading(draft.config).corrected_for_vllm(draft.config)
+    config = _without_local_paths(kind_reading(draft.config).corrected_for_vllm(draft.config))
     layer_ids = draft.layer_ids(target)
     if config.get(KEY) != layer_ids:
         config = with_layer_ids(config, layer_ids, target)
     if config != draft.config:
         contents[CONFIG_FILE] = config_bytes(config)
     return contents
+
+
+def _without_local_paths(value: Any) -> Any:
+    """Such as a local target's. vLLM does not read it, and speculators takes null for "not named"."""
+    if isinstance(value, dict):
+        return {key: _without_local_paths(each) for key, each in value.items()}
+    is_path = isinstance(value, str) and value.startswith(("/", "./", "../", "~"))
+    return None if is_path else value
 
 
 def write_links(folder: Path, contents: Contents) -> None:
@@ -48,7 +57,10 @@ def write_links(folder: Path, contents: Contents) -> None:
 
 
 def write_copy(folder: Path, contents: Contents) -> None:
-    """Copy into a new or empty folder, or finish the same copy. Nothing else is overwritten."""
+    """Copy into a new or empty folder, or finish the same copy. Nothing else is overwritten.
+
+    Whatever the umask, a server that runs as another user can read it.
+    """
 
     def is_ours(path: Path) -> bool:
         content = contents.get(path.name)
@@ -64,6 +76,10 @@ def write_copy(folder: Path, contents: Contents) -> None:
         raise Refusal(
             f"{folder} already holds something else, so nothing was written.", "Give a new or empty folder."
         )
+    absent_parents = [parent for parent in folder.parents if not parent.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in [*absent_parents, folder]:
+        _open_to_all(each, 0o555)
     # The config last, so that a copy that was cut short does not load.
     for name in sorted(contents, key=lambda name: name == CONFIG_FILE):
         content = contents[name]
@@ -72,3 +88,9 @@ def write_copy(folder: Path, contents: Contents) -> None:
                 shutil.copyfile(content, temporary)
             else:
                 temporary.write_bytes(content)
+            _open_to_all(temporary, 0o444)
+
+
+def _open_to_all(path: Path, rights: int) -> None:
+    with suppress(PermissionError):  # another user's folder, or a file system without modes
+        path.chmod(path.stat().st_mode | rights)
