@@ -214,10 +214,11 @@ class Extract(Stage):
 
     def parents(self) -> dict[Path, list[Path]]:
         artifacts = self.artifacts
-        stores = {
-            split.store.folder: [split.samples.folder, artifacts.target.folder] for split in artifacts.splits
-        }
-        return super().parents() | stores
+        parents = {}
+        for split in artifacts.splits:
+            parents[split.store.folder] = [split.samples.folder, artifacts.target.folder]
+            parents[split.answers.path] = [split.samples.folder]  # which tells `clean` whose they are
+        return parents
 
     def repair(self) -> None:
         self.artifacts.repair()

@@ -18,6 +18,7 @@ import numpy as np
 from eagle3pipe.samples import Tokens
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.samples import prompt_digest
+from eagle3pipe.store.tables import copy_without
 from eagle3pipe.system.errors import Damaged
 from eagle3pipe.system.files import (
     FORMAT,
@@ -178,6 +179,15 @@ class Answers:
             _delete(database, "unverified", "sample_id", sample_ids)
         self.turns.drop(sample_ids)
 
+    def erase(self, sample_ids: Collection[str]) -> None:
+        """Like `forget`, but no byte of their answers stays in the files."""
+        if self.path.exists():
+            self.count()  # it refuses a damaged file
+            with atomic(self.path) as temporary:
+                copy_without(self.path, temporary, "sample_id", sample_ids)
+        self.turns.drop(sample_ids)
+        self.turns.rewrite()  # without any line that a kill has torn
+
     def unverified_servers(self) -> list[str]:
         return sorted(self._column("SELECT DISTINCT server FROM unverified"))
 
@@ -319,10 +329,13 @@ class TurnJournal:
     def drop(self, sample_ids: Iterable[str]) -> None:
         with self._lock:
             dropped = self._lines.keys() & sample_ids
-            if not dropped:
-                return
             for sample_id in dropped:
                 del self._lines[sample_id]
+        if dropped:
+            self.rewrite()
+
+    def rewrite(self) -> None:
+        with self._lock:
             if not self._lines:
                 self._path.unlink(missing_ok=True)
                 return

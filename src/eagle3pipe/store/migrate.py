@@ -19,6 +19,7 @@ KEEPS_DEFAULTS = "keeps_defaults"  # a key of every settings.json after format 1
 _FORMAT_1_DEFAULTS = Path(__file__).with_name("defaults_of_format_1.json")  # never write it anew
 # What each kind of result may have been made from. All of those count, so that `clean` keeps enough.
 _MADE_FROM = {
+    "answers": ("samples",),
     "shards": ("samples", "target"),
     "checkpoints": ("shards",),
     "drafts": ("target",),

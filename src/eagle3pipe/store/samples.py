@@ -4,7 +4,7 @@ import sqlite3
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ import xxhash
 
 from eagle3pipe.samples import Sample
 from eagle3pipe.store.ids import SampleIds
+from eagle3pipe.store.tables import copy_without
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.files import has_content, read_if_whole, read_json, write_json
+from eagle3pipe.system.files import atomic, has_content, read_if_whole, read_json, write_json
 
 _TABLE = "samples.sqlite"
 _SUMMARY = "summary.json"
@@ -139,7 +140,18 @@ class SampleSet:
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        return has_content(folder / _TABLE) and read_if_whole(folder / _SUMMARY) is not None
+        """Whether it holds all that its name promises. One that `erase` has pruned does not."""
+        facts = read_if_whole(folder / _SUMMARY)
+        return has_content(folder / _TABLE) and facts is not None and not facts.get("pruned")
+
+    def erase(self, sample_ids: Collection[str]) -> None:
+        """Take out these samples, and all quotes of rejected rows."""
+        facts = read_json(self.folder / _SUMMARY) | {"pruned": True}
+        write_json(self.folder / _SUMMARY, facts)
+        self.rejected_path.write_bytes(b"")
+        with atomic(self.folder / _TABLE) as temporary:
+            copy_without(self.folder / _TABLE, temporary, "id", sample_ids)
+            write_json(self.folder / _SUMMARY, facts | {"first_rejections": {}})
 
     def _select(self, query: str, *values: object) -> list[Any]:
         path = self.folder.absolute() / _TABLE
@@ -190,6 +202,14 @@ class SampleSet:
     def days(self) -> dict[str, str]:
         """The day of each sample whose row has a time."""
         return {id: day for id, _, day in self._table("origins") if day}
+
+    def origins(self) -> list[tuple[str, str | None]]:
+        """Each sample's id with the digest of each row that gave it. Rows of the hub have none."""
+        return self._select("SELECT id, row_digest FROM origins")
+
+    def files(self) -> list[tuple[str, str]]:
+        """Each sample's id with the name that its file or dataset had when it was read."""
+        return self._select("SELECT id, source FROM samples")
 
     def _table(self, name: str) -> list[Any]:
         """All rows of a table. Empty if it is missing, as in a set from the first release."""

@@ -110,13 +110,15 @@ class ShardWriter:
         self._written = self._written_back = self._file.seek(HEADER_BYTES)
 
     def add(self, sequence: Sequence) -> None:
+        """Its states are in bfloat16, or as a shard of this dtype has stored them."""
         length = len(sequence.input_ids)
         if sequence.states.shape != (length - 1, *self._layout.shape):
             raise ValueError(f"{length} tokens came with states of shape {sequence.states.shape}")
         states: np.ndarray = np.ascontiguousarray(sequence.states)
-        scales = None
-        if self.dtype == "fp8":
+        scales = sequence.scales
+        if self.dtype == "fp8" and scales is None:
             states, scales = narrow(states)
+        if scales is not None:
             self._scales.append(scales)
         self._file.write(states.data)
         self._checksums.append(_checksum(states, scales))

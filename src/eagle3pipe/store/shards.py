@@ -5,7 +5,7 @@ so a lost or retired shard can be prefilled again from the stored answers.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
@@ -262,6 +262,34 @@ class ShardStore:
         """Delete a shard and its record, so that its samples count as never extracted."""
         self.path(shard.name).unlink(missing_ok=True)
         self._record_path(shard.name).unlink()
+
+    def erase(self, shard: Shard, sample_ids: Container[str]) -> None:
+        """Take these samples out of a shard's file and record. It needs room for a copy of the others."""
+        kept = [index for index, sample_id in enumerate(shard.sample_ids) if sample_id not in sample_ids]
+        if not kept:
+            self.forget(shard)
+            return
+        if shard.state == "ready":
+            try:
+                self._rewrite(shard, kept)
+                return
+            except DamagedShard as damaged:
+                shard = replace(shard, state="pending", damage=damaged.reason)
+        self.path(shard.name).unlink(missing_ok=True)
+        kept_ids = [shard.sample_ids[index] for index in kept]
+        self.record(replace(shard, sample_ids=kept_ids, lengths=[shard.lengths[index] for index in kept]))
+
+    def _rewrite(self, shard: Shard, indexes: list[int]) -> None:
+        reader = self.reader(shard)
+        writer = self.writer(shard, shard.dtype)
+        try:
+            for index in indexes:
+                writer.add(reader.read_as_stored(index))
+            # After a kill, a file without a record gets a new one. One with the wrong record is damaged.
+            self._record_path(shard.name).unlink()
+            self.commit(writer)
+        finally:
+            writer.abandon()
 
     def sweep(self, retired: Iterable[int] = ()) -> None:
         """Delete what a killed run left: partial files, and shards that are unrecorded or retired."""
