@@ -223,7 +223,7 @@ class Extractor(RequestLoop[_Item, list[Sequence]]):
                 f"The engine failed on {count:,} of {len(split.ids):,} samples, which is more than "
                 f"engine.max_set_aside={self._engine.max_set_aside}. The last failure: {reason}."
             )
-        log.warning("Set sample %s aside: %s. See %s", item.sample.id, reason, split.set_aside_path)
+        log.warning("Set sample %s aside: %s. See %s", item.sample.id, reason, split.store.set_aside_path)
         await self._take_result(item, [])
 
     def _generating(self) -> int:

@@ -77,7 +77,7 @@ class _Samples:
     def __init__(self, split: Split) -> None:
         own = split.samples.folder
         others = [path for path in sorted(own.parent.glob("[0-9a-f]" * 16)) if path != own]
-        self._sets = [split.samples, *map(SampleSet, filter(SampleSet.exists, others))]
+        self._sets = [split.samples, *map(SampleSet, filter(SampleSet.is_readable, others))]
 
     def find(self, sample_id: str) -> Sample | None:
         for each in self._sets:

@@ -126,3 +126,8 @@ def unrecorded_start(run_dir: Path, link: str) -> str | None:
         if fingerprint([config, file_digest(weights)]) == named[link]["digest"]:
             return weights.parent.name
     return None
+
+
+def quoting_reports(run_dir: Path) -> list[Path]:
+    """Return the folder's report if it is of a release whose reports showed example answers."""
+    return [page for page in run_dir.glob("report.html") if b"<h2>Example answers</h2>" in page.read_bytes()]

@@ -141,17 +141,19 @@ class SampleSet:
     @staticmethod
     def exists(folder: Path) -> bool:
         """Whether it holds all that its name promises. One that `erase` has pruned does not."""
-        facts = read_if_whole(folder / _SUMMARY)
-        return has_content(folder / _TABLE) and facts is not None and not facts.get("pruned")
+        return SampleSet.is_readable(folder) and not read_json(folder / _SUMMARY).get("pruned")
+
+    @staticmethod
+    def is_readable(folder: Path) -> bool:
+        return has_content(folder / _TABLE) and read_if_whole(folder / _SUMMARY) is not None
 
     def erase(self, sample_ids: Collection[str]) -> None:
         """Take out these samples, and all quotes of rejected rows."""
-        facts = read_json(self.folder / _SUMMARY) | {"pruned": True}
-        write_json(self.folder / _SUMMARY, facts)
+        facts = read_json(self.folder / _SUMMARY)
+        write_json(self.folder / _SUMMARY, facts | {"pruned": True, "first_rejections": {}})
         self.rejected_path.write_bytes(b"")
         with atomic(self.folder / _TABLE) as temporary:
             copy_without(self.folder / _TABLE, temporary, "id", sample_ids)
-            write_json(self.folder / _SUMMARY, facts | {"first_rejections": {}})
 
     def _select(self, query: str, *values: object) -> list[Any]:
         path = self.folder.absolute() / _TABLE
@@ -206,6 +208,9 @@ class SampleSet:
     def origins(self) -> list[tuple[str, str | None]]:
         """Each sample's id with the digest of each row that gave it. Rows of the hub have none."""
         return self._select("SELECT id, row_digest FROM origins")
+
+    def all_ids(self) -> list[str]:
+        return [id for (id,) in self._select("SELECT id FROM samples")]
 
     def files(self) -> list[tuple[str, str]]:
         """Each sample's id with the name that its file or dataset had when it was read."""

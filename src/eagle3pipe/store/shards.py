@@ -47,6 +47,10 @@ class Shard:
     damage: str | None = None  # why it is pending
     dtype: Dtype = "bfloat16"
 
+    @property
+    def number(self) -> int:
+        return int(self.name.removeprefix(_PREFIX))
+
 
 @dataclass(frozen=True)
 class Location:
@@ -96,6 +100,10 @@ class ShardStore:
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}{SHARD_FILE}"
+
+    @property
+    def set_aside_path(self) -> Path:
+        return self.folder / "set_aside.json"
 
     def listing(self, suffix: str = _RECORD) -> dict[int, int]:
         """The number and inode of each record, or of each shard file with `suffix=SHARD_FILE`."""
@@ -255,7 +263,7 @@ class ShardStore:
     def record(self, shard: Shard) -> Shard:
         """Write a shard's record."""
         write_json(self._record_path(shard.name), {"format": format_of(shard.dtype), **vars(shard)})
-        self.written.append(int(shard.name.removeprefix(_PREFIX)))
+        self.written.append(shard.number)
         return shard
 
     def forget(self, shard: Shard) -> None:

@@ -143,15 +143,11 @@ class Split:
 
     def set_aside(self) -> dict[str, str]:
         """The samples that the engine always failed on, each with the reason."""
-        return dict((read_if_whole(self.set_aside_path) or {}).get("samples", {}))
+        return dict((read_if_whole(self.store.set_aside_path) or {}).get("samples", {}))
 
     def record_set_aside(self, samples: dict[str, str]) -> None:
         self.store.create()
-        write_json(self.set_aside_path, {"samples": samples})
-
-    @property
-    def set_aside_path(self) -> Path:
-        return self.store.folder / "set_aside.json"
+        write_json(self.store.set_aside_path, {"samples": samples})
 
     def usable(self) -> Mask:
         return ~self.ids.among(self.set_aside())

@@ -20,6 +20,7 @@ from eagle3pipe.store.recordings import RECORDING_SUFFIX, read_recording
 from eagle3pipe.system.errors import Refusal
 
 BUNDLED = Path(__file__).parents[1] / "prompts.jsonl"
+BUNDLED_NAME = "bundled prompts"
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".parquet", ".arrow")
 DATA_SUFFIXES = (*_JSON, ".csv", ".tsv", *_TABLES, RECORDING_SUFFIX)
@@ -47,7 +48,7 @@ def is_data_file(path: Path) -> bool:
 
 def read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
     """Yield each row, and how many bytes of a text file have been read."""
-    name = "bundled prompts" if path == BUNDLED else str(path)
+    name = BUNDLED_NAME if path == BUNDLED else str(path)
     suffix = suffix_of(path)
     if suffix in _TABLES:
         yield from ((row, 0) for row in numbered(name, table_records(path)))
