@@ -14,9 +14,10 @@ services:
     <<: *image
     command: [prefect, server, start, --host, 0.0.0.0, --port, "4200"]
     ports:
-      - 127.0.0.1:4200:4200  # it has no login, so the host offers it on loopback only
+      - 127.0.0.1:4200:4200
     environment:
       PREFECT_HOME: /prefect
+      PREFECT_SERVER_API_AUTH_STRING: &password ${PREFECT_API_AUTH_STRING:?write it to docker/.env, as docs/docker.md shows}
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api  # as the browser reaches it
       PREFECT_SERVER_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200,http://localhost:4200
       PREFECT_SERVER_ANALYTICS_ENABLED: "false"
@@ -36,6 +37,7 @@ services:
         condition: service_healthy
     environment:
       PREFECT_API_URL: http://prefect:4200/api
+      PREFECT_API_AUTH_STRING: *password
       PREFECT_UI_URL: http://127.0.0.1:4200
       HF_HOME: /huggingface
       # Passed on from your shell, if set there.

@@ -112,7 +112,7 @@ def build_parser() -> argparse.ArgumentParser:
     check = command("check-api", "check one package's calls against another's source")
     check.add_argument("client", type=Path, metavar="CLIENT_DIR")
     check.add_argument("library", type=Path, metavar="LIBRARY_DIR")
-    ui = command("ui", "start the Prefect UI with past runs, and print its address")
+    ui = command("ui", "start the Prefect UI with past runs, and print its address and password")
     ui.add_argument("--stop", action="store_true", help="stop the local Prefect server instead")
     takes_settings(command("deploy", "let runs be started from the Prefect UI, with these defaults"))
     for sub in (status, inspect, engines, drafts):

@@ -6,7 +6,6 @@ from argparse import Namespace
 from pathlib import Path
 
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.redaction import hide
 from eagle3pipe.system.units import counted, show_bytes
 from flows.console import console, say, show_drafts, showing
 
@@ -179,7 +178,7 @@ def _confirmed(question: str) -> bool:
 
 def import_states(options: Namespace) -> int:
     from eagle3pipe.manage.import_states import import_hidden_states
-    from flows.config import load_settings
+    from flows.config import load_settings, public_argument
     from flows.invocation import open_run
 
     implied = [f"run.dir={options.run_dir}", f"data.path={options.dataset}", "data.responses=keep"]
@@ -190,7 +189,7 @@ def import_states(options: Namespace) -> int:
         taken, left = import_hidden_states(run, options.states)
         notifier.result = f"Imported {taken:,} samples."
     say(f"Imported {taken:,} samples; {left:,} others and the evaluation prompts are left for the engine.")
-    arguments = [*map(hide, options.overrides), *implied, *_own_presets(options)]
+    arguments = [*map(public_argument, options.overrides), *implied, *_own_presets(options)]
     say(f"To train: eagle3pipe train {shlex.join(arguments)}")
     return 0
 
@@ -261,19 +260,22 @@ def ui(options: Namespace) -> int:
     if not server.answers():
         say("Starting the local Prefect server.")
     server.wait()
-    say(f"The Prefect UI is at {server.address('/runs')}")
+    print(f"The Prefect UI is at {server.address('/runs')}")  # whole, where `say` would cut its path
+    if server.password:
+        print(f"Its password is {server.password}")
     return 0
 
 
 def deploy(options: Namespace) -> int:
-    from flows.config import load_settings
+    from flows.config import load_settings, public_argument
     from flows.server import find_or_start
 
     overrides = options.overrides or ["+model=smollm2_135m"]
     load_settings(overrides, options.config_dir)
-    if any(hide(override) != override for override in overrides):
+    if private := [public_argument(each) for each in overrides if public_argument(each) != each]:
         raise Refusal(
-            "The UI would show a secret in these overrides.", "Export it as an environment variable instead."
+            f"Prefect would store what may be a secret: {' '.join(private)}.",
+            "Export the value as a variable, and write '${oc.env:VARIABLE}' in its place.",
         )
     with showing():
         server = find_or_start()
@@ -281,6 +283,7 @@ def deploy(options: Namespace) -> int:
     server.connect()
     from flows.deployment import serve
 
-    say(f"Start runs at {server.address('/deployments')}\nThey run here, for as long as this command does.")
+    say(f"Start runs at {server.address('/deployments')}{server.login_hint}")
+    say("They run here, for as long as this command does.")
     serve(overrides, options.config_dir)
     return 0

@@ -21,8 +21,10 @@ from pydantic_core import ErrorDetails
 
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.effects import FIELDS
+from eagle3pipe.settings.public import public_setting
 from eagle3pipe.stage_names import STAGES
 from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.redaction import HIDDEN, hide
 from flows.defaults import Defaults
 from flows.presets import GROUPS, WHOLE_RUN, describe_presets, presets
 
@@ -64,6 +66,17 @@ def _choices(override: str) -> list[str]:
     if not values:
         raise Refusal(f"{override} lists no values.", f"List them, as in {key}=1,2,3.")
     return [f"{override.partition('=')[0]}={each}" for each in dict.fromkeys(values)]
+
+
+def public_argument(argument: str) -> str:
+    """Return a word of a command as it may be stored: `NAME=***` for an override that may hold a secret."""
+    if not re.match(r"\+*(engine|hardware|notify)\b[^=]*=", argument):
+        return hide(argument)
+    for key, text in map(_split, _choices(argument)):
+        value = OverridesParser.create().parse_override(_as_hydra(key, text)).value()
+        if public_setting(key, value) != value:
+            return f"{argument.partition('=')[0]}={HIDDEN}"
+    return argument
 
 
 def newer_defaults(overrides: list[str], config_dir: Path | None, settings: Settings) -> list[str]:

@@ -1,6 +1,7 @@
 """The terminal and the run's log file: log lines, progress, preflight's findings and the list of drafts."""
 
 import logging
+import os
 import textwrap
 import threading
 import time
@@ -13,7 +14,7 @@ from rich.console import Console
 
 from eagle3pipe.system import progress
 from eagle3pipe.system.progress import Progress
-from eagle3pipe.system.redaction import hide, printable
+from eagle3pipe.system.redaction import hide, printable, storable
 from eagle3pipe.system.units import show_duration
 
 if TYPE_CHECKING:
@@ -30,13 +31,15 @@ _VERDICTS = {"fail": "Checks that failed", "pass": "Checks that passed", "skip":
 
 
 def plain(text: str) -> str:
-    """Text that cannot steer a terminal or give a secret away."""
-    return printable(hide(text))
+    """Text that cannot steer a terminal, or give away a key or the user's data."""
+    return printable(storable(text))
 
 
 def say(text: str, style: str | None = None, to: Console = console) -> None:
+    is_detached = "EAGLE3PIPE_RUN" in os.environ  # then the output is logs/console.log
+    shown = plain(text) if is_detached else printable(hide(text))
     with suppress(OSError, SystemExit):  # a closed terminal or pipe is no reason to stop a run
-        to.print(plain(text), style=style, soft_wrap=True)
+        to.print(shown, style=style, soft_wrap=True)
 
 
 def _say_with_time(text: str, style: str | None = None) -> None:

@@ -14,6 +14,7 @@ import yaml
 
 from eagle3pipe.settings.effects import FIELDS, NEUTRAL
 from eagle3pipe.settings.fields import Section
+from eagle3pipe.settings.public import public_setting
 from eagle3pipe.store.migrate import unrecorded_defaults
 from eagle3pipe.system.files import read_if_whole, write_json
 from eagle3pipe.system.redaction import hide
@@ -63,10 +64,14 @@ def keep_defaults(run_dir: Path) -> None:
     """Before the folder's first settings.json is written."""
     path = run_dir / "defaults.json"
     defaults = asdict(Defaults.of_folder(run_dir))
-    defaults["conf"] = {name: text for name, text in defaults["conf"].items() if not _holds_a_secret(text)}
+    defaults["conf"] = {
+        name: text for name, text in defaults["conf"].items() if not _may_hold_a_secret(name, text)
+    }
     if read_if_whole(path) != defaults:
         write_json(path, defaults)
 
 
-def _holds_a_secret(preset: str) -> bool:
-    return hide(preset) != preset or "://" in str((yaml.safe_load(preset) or {}).get("notify"))
+def _may_hold_a_secret(path: str, preset: str) -> bool:
+    content = yaml.safe_load(preset) or {}
+    section = "hardware" if path.startswith("hardware/") else ""
+    return hide(preset) != preset or public_setting(section, content) != content

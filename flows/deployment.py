@@ -26,7 +26,8 @@ def train(overrides: list[str], config_dir: str | None = None) -> State:
         settings = load_settings(overrides, Path(config_dir) if config_dir else None)
         with get_client(sync_client=True) as client:
             client.update_flow_run(flow_run.id, name=run_name(settings.model_name))
-        with open_run(settings) as (run, notifier):
+        presets = ["--config-dir", config_dir] if config_dir else []
+        with open_run(settings, arguments=["train", *overrides, *presets]) as (run, notifier):
             outcome = Outcome()
             state = run_stages(run, outcome)
             conclude(run, notifier, outcome.stage, outcome.error)

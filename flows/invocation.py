@@ -5,8 +5,10 @@ import os
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from eagle3pipe.engine.registry import in_use, list_engines
@@ -19,8 +21,9 @@ from eagle3pipe.store.record import RunRecord, hold
 from eagle3pipe.system.errors import GpusTaken, Refusal, StageFailure, explaining
 from eagle3pipe.system.interrupts import Stopped, stop_on_signals
 from eagle3pipe.system.processes import Child, Mark
-from eagle3pipe.system.redaction import HIDDEN, hide
+from eagle3pipe.system.redaction import HIDDEN
 from eagle3pipe.system.units import show_duration
+from flows.config import public_argument
 from flows.console import errors, logging_to_file, say, show_checks, show_drafts, showing
 from flows.defaults import keep_defaults
 from flows.notify import Notifier
@@ -35,8 +38,23 @@ def log_path(settings: Settings) -> Path:
     return settings.run_dir / "logs" / "run.log"
 
 
+def _command_line(arguments: Sequence[str] = ()) -> str:
+    """Without secrets. The default is this process's own."""
+    program = "python -m flows.train" if sys.argv[0].endswith("train.py") else "eagle3pipe"
+    return f"{program} {shlex.join(map(public_argument, arguments or sys.argv[1:]))}"
+
+
+@cache  # once for all runs of a sweep
+def _keep_command(run_dir: Path, line: str) -> None:
+    with (run_dir / "commands.log").open("a", encoding="utf-8", errors="replace") as file:
+        file.write(f"# {time.strftime('%Y-%m-%d %H:%M:%S')} in {Path.cwd()}\n{line}\n")
+
+
 @contextmanager
-def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Run, Notifier]]:
+def open_run(
+    settings: Settings, named: Sequence[str] = (), arguments: Sequence[str] = ()
+) -> Iterator[tuple[Run, Notifier]]:
+    """`arguments` are those of the same command, for a run that was not started from a shell."""
     with (
         explaining(settings.run_dir),
         hold(settings.run_dir) as record,
@@ -46,6 +64,7 @@ def open_run(settings: Settings, named: Sequence[str] = ()) -> Iterator[tuple[Ru
         explaining(settings.run_dir),  # again, while the log can take a traceback
     ):
         log.info("Run folder: %s", settings.run_dir)
+        _keep_command(settings.run_dir, _command_line(arguments))
         keep_defaults(settings.run_dir)
         run = Run(settings, record, named)
         run.on_stall = notifier.stalled
@@ -77,7 +96,7 @@ def run_all(variants: list[tuple[Settings, list[str]]], named: list[str]) -> int
     servers: list[Server] = []
     worst, failed, folders = 0, [], []
     for number, (settings, overrides) in enumerate(variants, 1):
-        varied = " ".join(hide(override) for override in overrides if override not in shared)
+        varied = " ".join(public_argument(override) for override in overrides if override not in shared)
         if varied:
             say(f"\nRun {number} of {len(variants)}: {varied}", "bold")
         status, stage = _run_one(settings, overrides, named, varied, servers)
@@ -152,10 +171,9 @@ def _run_one(
 
 def _say_how_to_resume(settings: Settings) -> None:
     _say_what_is_running(settings)
-    program = "python -m flows.train" if sys.argv[0].endswith("train.py") else "eagle3pipe"
-    shown = list(map(hide, sys.argv[1:]))
-    say(f"To resume, repeat the command: {program} {shlex.join(shown)}", to=errors)
-    if shown != sys.argv[1:]:
+    line = _command_line()
+    say(f"To resume, repeat the command: {line}", to=errors)
+    if HIDDEN in line:
         say(f"Put your own values back in place of {HIDDEN}.", to=errors)
 
 

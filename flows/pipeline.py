@@ -18,9 +18,9 @@ from eagle3pipe.report.summary import EvaluationSummary, summary_lines
 from eagle3pipe.stage_names import StageName
 from eagle3pipe.system.errors import Explained, GpusTaken, StageFailure, explained
 from eagle3pipe.system.interrupts import left_when, stop_on_signals
-from eagle3pipe.system.redaction import hide
 from eagle3pipe.system.retry import Retries
 from eagle3pipe.system.units import show_duration
+from flows.config import public_argument
 from flows.console import plain
 from flows.monitor import Monitor
 from flows.server import Server
@@ -45,17 +45,17 @@ def run_as_flow(run: Run, overrides: list[str], varied: str, server: Server) -> 
     """`varied` is what sets this run apart in a sweep."""
     outcome = Outcome()
     named = run.artifacts.named
-    name = _title(run, hide(named[0]) if named else varied)
+    name = _title(run, plain(named[0]) if named else varied)
 
     @flow(name=FLOW_NAME, flow_run_name=run_name(name), persist_result=False)
     def train(overrides: list[str]) -> State:
-        log.info("Watch it at %s", server.address(f"/runs/flow-run/{flow_run.id}"))
+        log.info("Watch it at %s%s", server.address(f"/runs/flow-run/{flow_run.id}"), server.login_hint)
         return run_stages(run, outcome, varied)
 
     state, ending = None, "it does not answer"
     with left_when(lambda: outcome.ended and server.is_given_up(outcome.ended), again=0.2):
         try:
-            state = train([hide(override) for override in [*named, *overrides]], return_state=True)
+            state = train(list(map(public_argument, [*named, *overrides])), return_state=True)
             ending = f"{state.name}: {state.message}"
         except Exception as error:
             ending = repr(error)

@@ -3,6 +3,7 @@
 import getpass
 import logging
 import os
+import secrets
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 import httpx
 
 from eagle3pipe.system.errors import StageFailure
-from eagle3pipe.system.files import locked, read_if_whole, write_json
+from eagle3pipe.system.files import has_content, locked, make_private, read_if_whole, write_json, write_secret
 from eagle3pipe.system.processes import Child, Mark, Process, claimed_port, end, home
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ _NO_TELEMETRY = {
 class Server:
     api: str
     process: Process | None = None  # of the local one
+    password: str = field(default="", repr=False)  # of the local one, as Prefect's `USER:SECRET`
     _gone: threading.Event = field(default_factory=threading.Event, compare=False)
 
     @cached_property
@@ -49,6 +51,10 @@ class Server:
             return root
         return base and root + base.rstrip("/").removeprefix(httpx.URL(root).path.rstrip("/"))
 
+    @property
+    def login_hint(self) -> str:
+        return "\n`eagle3pipe ui` prints its password." if self.password else ""
+
     def answers(self, timeout: float = 30) -> bool:
         """The local one is asked something that needs its database, which may have been deleted."""
         try:
@@ -57,8 +63,9 @@ class Server:
                 return reply.status_code < 500
             if not self.process.listens_on(httpx.URL(self.api).port or 0):  # a stranger may have got the port
                 return False
-            reply = httpx.post(f"{self.api}/flows/count", timeout=timeout, trust_env=False, verify=False)
-            return reply.is_success
+            user, _, secret = self.password.partition(":")
+            with httpx.Client(auth=(user, secret), timeout=timeout, trust_env=False, verify=False) as client:
+                return client.post(f"{self.api}/flows/count").is_success
         except (httpx.HTTPError, httpx.InvalidURL):
             return False
 
@@ -109,7 +116,7 @@ class Server:
         os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
         os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # more would delay the exit in an outage
         if self.process:
-            os.environ["PREFECT_HOME"] = str(_folder())
+            os.environ.update(PREFECT_HOME=str(_folder()), PREFECT_API_AUTH_STRING=self.password)
             direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
             os.environ["no_proxy"] = f"{direct},127.0.0.1" if direct else "127.0.0.1"
 
@@ -128,14 +135,17 @@ class Server:
 
 def find_or_start() -> Server:
     """Returns at once; a local server that is still starting is awaited with `wait`."""
-    if api := os.environ.get("PREFECT_API_URL"):
+    api = os.environ.get("PREFECT_API_URL")
+    if api and not _is_local(api):
         if Server(api).answers():
             return Server(api)
         log.warning("PREFECT_API_URL=%s does not answer; using a local Prefect server instead.", api)
+    make_private(_folder())  # also where the home folder is shared
     with locked(_folder() / "start.lock"):
         if server := _local():
             starting = not (_folder() / "answered").exists()
-            if starting or ((_folder() / "prefect.db").exists() and server.answers()):
+            works = starting or ((_folder() / "prefect.db").exists() and server.answers())
+            if works and server.password:
                 return server
             stop_local(grace=5)
         with claimed_port(_USUAL_PORT) as (port, claim):
@@ -159,7 +169,23 @@ def _local() -> Server | None:
     if record is None:
         return None
     process = Process(**record["process"])
-    return Server(record["api"], process) if process.alive else None
+    if not process.alive:
+        return None
+    has_password = record.get("has_password") and has_content(_folder() / "password")
+    return Server(record["api"], process, _password() if has_password else "")
+
+
+def _is_local(api: str) -> bool:
+    server = _local()
+    return server is not None and server.api == api.rstrip("/").replace("//localhost:", "//127.0.0.1:")
+
+
+def _password() -> str:
+    """It outlasts a restart, so that a browser and a running deployment stay logged in."""
+    path = _folder() / "password"
+    if not has_content(path):
+        write_secret(path, f"admin:{secrets.token_hex(16)}")
+    return path.read_text()
 
 
 def _start(port: int, claim: int) -> Server:
@@ -172,9 +198,10 @@ def _start(port: int, claim: int) -> Server:
     env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     env |= _NO_TELEMETRY | {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api}
     env["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = f"http://127.0.0.1:{port},http://localhost:{port}"
+    env["PREFECT_SERVER_API_AUTH_STRING"] = _password()
     command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
     with (folder / "server.log").open("wb") as output:
         child = Child(command, Mark("prefect"), env, output, "stays", cwd=folder, pass_fds=[claim])
     process = Process.of(child.pid)
-    write_json(folder / "server.json", {"api": api, "process": asdict(process)})
-    return Server(api, process)
+    write_json(folder / "server.json", {"api": api, "process": asdict(process), "has_password": True})
+    return Server(api, process, _password())

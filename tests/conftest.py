@@ -77,15 +77,17 @@ def pytest_unconfigure(config):
 def prefect():
     """The API address of one real server for all workers; PREFECT_API_URL names it from here on.
 
-    TEST_PREFECT_API_URL may name one that is up already, which saves its start.
+    TEST_PREFECT_API_URL may name one that is up already, which saves its start. Its password is then taken
+    from PREFECT_API_AUTH_STRING.
     """
     api = os.environ.get("TEST_PREFECT_API_URL")
-    if api is None:
-        with at_home(os.environ["TEST_PREFECT_HOME"]):
-            server = find_or_start()
-            server.wait()
-        api = server.api
     with pytest.MonkeyPatch.context() as patch:
+        if api is None:
+            with at_home(os.environ["TEST_PREFECT_HOME"]):
+                server = find_or_start()
+                server.wait()
+            api = server.api
+            patch.setenv("PREFECT_API_AUTH_STRING", server.password)
         patch.setenv("PREFECT_API_URL", api)
         yield api
 

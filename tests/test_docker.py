@@ -27,6 +27,12 @@ def test_ports_are_published_on_loopback_only():
     assert {port.split(":")[0] for port in ports} == {"127.0.0.1"}
 
 
+def test_prefect_does_not_start_without_a_password():
+    password = SERVICES["prefect"]["environment"]["PREFECT_SERVER_API_AUTH_STRING"]
+    assert password.startswith("${PREFECT_API_AUTH_STRING:?")
+    assert SERVICES["pipeline"]["environment"]["PREFECT_API_AUTH_STRING"] == password
+
+
 def test_shared_memory_holds_kimis_handover_with_room_to_spare():
     size = TypeAdapter(ByteSize).validate_python(SERVICES["pipeline"]["shm_size"])
     assert size >= 1.5 * load_settings(["+model=kimi_k25"]).engine.handover_size

@@ -292,7 +292,7 @@ def main() -> int:
     os.environ.pop("PREFECT_API_URL", None)
     try:
         (server := find_or_start()).wait()
-        os.environ["PREFECT_API_URL"] = server.api
+        os.environ |= {"PREFECT_API_URL": server.api, "PREFECT_API_AUTH_STRING": server.password}
         with ProcessPoolExecutor(options.workers) as pool:
             shares = [len(range(each, options.faults, options.workers)) for each in range(options.workers)]
             futures = [

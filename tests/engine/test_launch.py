@@ -9,9 +9,11 @@ import pytest
 from eagle3pipe.drafts.eagle3.kinds import shape_of
 from eagle3pipe.engine.launch import answering_launch, extraction_launch, serving_launch
 from eagle3pipe.engine.serve_commands import serve_command
+from eagle3pipe.settings import Settings
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 from flows.config import load_settings
+from flows.console import plain
 from tests.preflight.bench import write
 
 HANDOVER = Path("/handover")
@@ -183,6 +185,25 @@ def test_the_serve_command_survives_a_shell_and_holds_no_secret(kimi):
         '3, "attention_backend": "TRITON_ATTN"}'
     )  # as stored ids have it
     assert "hunter2" not in command
+
+
+def test_the_serve_command_from_stored_settings_keeps_all_usual_options(kimi, monkeypatch):
+    monkeypatch.setenv("CACHE_KEY", "production")
+    usual = [
+        *("--max-num-batched-tokens", "131072", "--kv-cache-memory-bytes", "20G", "--swap-space", "16"),
+        *("--reasoning-parser", "kimi_k2", "--tool-call-parser", "kimi_k2", "--mm-encoder-tp-mode", "data"),
+        *("--dtype", "bfloat16", "-q", "fp8", "--chat-template", "/production/chat.jinja", "--enforce-eager"),
+        *("--compilation-config.cudagraph_mode", "PIECEWISE", "--limit-mm-per-prompt.image=0"),
+    ]
+    given = f"engine.args={usual}", "engine.flags.hf_overrides={a:b}", "engine.env.CACHE_KEY=production"
+    settings = settings_with(*given, "engine.flags.model_loader_extra_config={s3_secret:hunter2}")
+    draft = shape_of(settings.draft, kimi).speculation(Path("/production/draft"), kimi)
+    command = serve_command(settings, kimi, draft)
+    assert serve_command(Settings(**settings.public()), kimi, draft) == command == plain(command)
+    assert [line for line in command.splitlines() if "***" in line] == [
+        "  --model-loader-extra-config '***' \\"
+    ]
+    assert "--moe-backend marlin" in command and '"/production/draft"' in command
 
 
 def test_extraction_decodes_one_token_a_step_where_vllm_can(kimi, tmp_path):

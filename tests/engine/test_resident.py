@@ -17,7 +17,7 @@ from eagle3pipe.engine.stalls import give_up, why_it_was_lost
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.system import progress
-from eagle3pipe.system.errors import Refusal, Stalled
+from eagle3pipe.system.errors import Refusal, StageFailure, Stalled
 from eagle3pipe.system.processes import Mark
 from eagle3pipe.system.watchdog import watching_stage
 from tests.pipeline.runs import wait_for
@@ -48,6 +48,14 @@ def test_only_an_engine_of_the_same_model_and_command_is_attached_to(target, tmp
     assert started(replace(target, revision="other"), on_cpu) != first
     assert started(target, replace(on_cpu, command=[*LAUNCH.command, "--more"])) != first
     assert (first.folder / "key").stat().st_mode & 0o077 == 0
+
+
+def test_a_secret_that_the_server_repeats_reaches_neither_its_log_nor_the_failure(target):
+    dying = "import os; raise ValueError('no such key: ' + os.environ['APIKEY'])"
+    launch = Launch([sys.executable, "-c", dying], {"APIKEY": "hunter2"}, secrets=["hunter2"])
+    with pytest.raises(StageFailure, match=r"ValueError: no such key: \*\*\*") as failure:
+        started(target, launch)
+    assert "hunter2" not in failure.value.log.read_text()
 
 
 def test_no_second_engine_starts_on_occupied_gpus(target, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The real command in a process of its own, and what the Prefect server saw of it."""
 
 import itertools
+import os
 import re
 import select
 import signal
@@ -57,11 +58,15 @@ class Command:
         return self.output
 
 
+def login():
+    return tuple(os.environ["PREFECT_API_AUTH_STRING"].split(":"))
+
+
 def ask(method, address, body=None):
     """The server answers 503 while another request writes to its database. So this asks again."""
 
     def answered():
-        response = httpx.request(method, address, json=body, timeout=60, trust_env=False)
+        response = httpx.request(method, address, json=body, auth=login(), timeout=60, trust_env=False)
         return response.status_code != 503 and response
 
     return wait_for(answered).raise_for_status().json()

@@ -11,7 +11,7 @@ import yaml
 from eagle3pipe.preflight.findings import CheckResult
 from flows import usage
 from flows.cli import main
-from flows.config import load_settings
+from flows.config import load_settings, public_argument, sweep
 from flows.console import show_checks
 from flows.presets import GROUPS, presets
 
@@ -60,6 +60,38 @@ def test_cfg_shows_no_secret(printed):
     secrets = "engine.env.HF_TOKEN=hunter2hunter2", "notify.urls=[json://host/hunter2hunter2]"
     text = printed("train", *KIMI, *secrets, "--cfg", "job")
     assert "HF_TOKEN" in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "engine.env.OPENAI_APIKEY=hunter2",
+        "++hardware.env.pw=hunter2",
+        "engine={env:{A:hunter2}}",
+        "engine.env={A:1},{A:hunter2}",
+        "engine.flags.api_key=[a,hunter2]",
+        "engine.args=[--api-key,a,hunter2]",
+        "engine.args=[--dtype,auto,'--hf-tok=hunter2']",
+        "engine.args=[--dtype,auto,'--api-key hunter2']",
+        "engine.args=[--api-key,-hunter2]",
+        "engine.args=[--seed,1],[--api-key,hunter2]",
+        "engine.env.RESULT_BACKEND=redis://:hunter2@host",
+        "engine.urls=[http://host:1/hunter2/v1]",
+        "engine.answer_urls=['http://host/?key=hunter2']",
+        "notify.urls=[tgram://hunter2/1?a=b]",
+    ],
+)
+def test_an_override_that_may_hold_a_secret_is_hidden_however_it_is_spelled(override):
+    assert public_argument(override) == f"{override.partition('=')[0]}=***"
+    for each in sweep(["+model=smollm2_135m", override]):
+        assert "hunter2" not in str(load_settings(each).public())
+
+
+def test_a_deployment_takes_a_secret_only_from_the_environment(printed):
+    said = printed("deploy", *KIMI, "engine.env.APIKEY=hunter2", status=2)
+    assert "engine.env.APIKEY=***" in said and "hunter2" not in said
+    safe = ["engine.env.APIKEY=${oc.env:APIKEY}", "engine.urls=[http://a:1/v1]", "hardware=sm120x8", "-m"]
+    assert list(map(public_argument, safe)) == safe
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate"])

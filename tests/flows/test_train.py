@@ -21,7 +21,7 @@ from eagle3pipe.store.record import is_held
 from eagle3pipe.system.processes import Mark
 from flows.server import stop_local
 from tests import tiny
-from tests.flows.commands import Command, ask, cable_to, cancel, flow_run_of, hold_extraction, seen
+from tests.flows.commands import Command, ask, cable_to, cancel, flow_run_of, hold_extraction, login, seen
 from tests.flows.receiver import receiving
 from tests.pipeline.runs import Job, wait_for
 
@@ -226,7 +226,9 @@ def test_losing_the_prefect_server_and_its_history_loses_no_work(job, prefect):
 def test_a_run_can_be_started_from_the_deployment_with_overrides(job, prefect):
     def deployment():
         return (
-            httpx.get(f"{prefect}/deployments/name/eagle3pipe/train", timeout=60, trust_env=False)
+            httpx.get(
+                f"{prefect}/deployments/name/eagle3pipe/train", auth=login(), timeout=60, trust_env=False
+            )
             .json()
             .get("id")
         )
@@ -244,6 +246,7 @@ def test_a_run_can_be_started_from_the_deployment_with_overrides(job, prefect):
     flow_run = flow_run_of(prefect, started)
     assert (flow_run["state_name"], flow_run["tags"]) == ("Completed", [job.settings().model_name])
     assert "Prepared 7 samples" in (job.folder / "logs/run.log").read_text()
+    assert (job.folder / "commands.log").read_text().endswith(" until=prepare data.max_samples=7\n")
 
 
 def test_over_ssh_the_address_comes_with_its_tunnel(prefect, monkeypatch):

@@ -13,6 +13,8 @@ from eagle3pipe.engine.handover import wait_for_writer
 from eagle3pipe.engine.launch import launch_for
 from eagle3pipe.engine.resident import use_engine
 
+PATH_KEY = "planted-gateway-key"  # a relay's address may end with it, as some gateways' do
+
 
 @contextmanager
 def relaying(url, key, spoil):
@@ -21,7 +23,8 @@ def relaying(url, key, spoil):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            content, status = client.request(self.command, self.path, content=body).content, 200
+            route = self.path.removeprefix(f"/{PATH_KEY}")
+            content, status = client.request(self.command, route, content=body).content, 200
             if body:
                 reply = json.loads(content or "{}")
                 status = spoil(json.loads(body), reply) or 200

@@ -1,42 +1,36 @@
 import pytest
 
-from eagle3pipe.system.redaction import hide, hide_in, printable
+from eagle3pipe.system.errors import one_line
+from eagle3pipe.system.redaction import as_quote, hide, printable, storable
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "shown"),
     [
-        "engine.env.HF_TOKEN=hunter2hunter2",
-        "{'WANDB_API_KEY': 'hunter2hunter2'}",
-        "https://me:hunter2hunter2@example.org/model",
-        "engine.args=[--hf-token=hunter2hunter2]",
-        "engine.args=[--hf-token,hunter2hunter2]",
-        "vllm serve --api-key hunter2hunter2 --port 1",
-        "notify.urls=[json://example.org/a, tgram://hunter2hunter2/1]",
-        "+notify.url=tgram://hunter2hunter2/1",
-        "notify.urls=[json://example.org/a,\n tgram://hunter2hunter2/1]",
+        ("http://host:8000/hunter2/v1 refuses", "http://host:8000/*** refuses"),
+        ("at https://host?key=hunter2.", "at https://host/***."),
+        ("for url 'http://host/api?key=hunter2/flows/'", "for url 'http://host/***'"),
+        ("https://me:hunter2@host", "https://***@host"),
+        ("https://me:hunter2/x@host", "https://***"),
+        ("[http://[::1]:1/a@hunter2,http://b:2]", "[http://[::1]:1/***,http://b:2]"),
+        ("tgram://hunter2/1", "tgram://***"),
+        ("https://huggingface.co/a/b?token=hunter2", "https://huggingface.co/***"),
     ],
 )
-def test_a_secret_is_hidden_however_it_is_spelled(text):
-    assert "hunter2" not in hide(text)
+def test_an_address_keeps_only_its_host_and_port(text, shown):
+    assert hide(text) == hide(shown) == shown
 
 
-def test_the_value_of_a_secret_variable_is_hidden_anywhere(monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hunter2hunter2")
-    assert hide("401 for hunter2hunter2.") == "401 for ***."
-
-
-def test_settings_lose_their_secrets_and_nothing_else():
-    settings = {"env": {"HF_TOKEN": "x", "NCCL_DEBUG": "INFO"}, "args": ["--api-key", "y", "--seed", "1"]}
-    assert hide_in(settings) == {
-        "env": {"HF_TOKEN": "***", "NCCL_DEBUG": "INFO"},
-        "args": ["--api-key", "***", "--seed", "1"],
-    }
-
-
-def test_ordinary_text_is_left_alone():
-    text = "the last token: <|im_end|> at data.max_new_tokens=100000000, in http://127.0.0.1:4200/runs"
+def test_ordinary_text_is_left_alone(monkeypatch):
+    monkeypatch.setenv("CACHE_KEY", "production")
+    text = "the last token: /production/run, http://127.0.0.1:4200/v2/runs/flow-run/1-a, http://host/v1."
     assert hide(text) == text
+
+
+def test_a_quote_is_not_stored_even_if_it_has_our_marks_or_is_cut_short():
+    message = f"Found {as_quote('« a » secret')} in line 3."
+    assert storable(message) == "Found «…» in line 3."
+    assert storable(one_line(message, 20)) == "Found «…»"
 
 
 def test_text_cannot_steer_a_terminal():

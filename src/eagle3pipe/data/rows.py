@@ -7,6 +7,8 @@ from typing import Any
 
 import xxhash
 
+from eagle3pipe.system.redaction import as_quote
+
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_NESTING = 64
 TOO_LARGE = "row too large"
@@ -63,9 +65,9 @@ def _too_deep() -> BadRow:
 
 
 def quoted(value: object) -> str:
-    """Return a piece of the user's data for a message: short, on one line and without control characters."""
+    """Return a piece of the user's data for a message: short, on one line, and marked to stay out of logs."""
     text = repr(value)
-    return text if len(text) <= 100 else text[:97] + "..."
+    return as_quote(text if len(text) <= 100 else text[:97] + "...")
 
 
 def checked_unicode(text: str) -> str:

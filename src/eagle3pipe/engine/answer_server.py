@@ -11,6 +11,8 @@ from typing import Any, Self
 from eagle3pipe.engine.client import Answered, Client, EmptyAnswer, NotReached, Request, RequestFailed
 from eagle3pipe.engine.pool import ATTEMPTS, Limit, Pool
 from eagle3pipe.system.errors import Refusal, one_line
+from eagle3pipe.system.files import fingerprint
+from eagle3pipe.system.redaction import hide
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,11 @@ class ServedModel:
     context: int | None
     reserve: int = 0  # tokens of the context that a request cannot use
     architectures: list[str] = field(default_factory=list)  # only SGLang tells
+
+
+def server_name(url: str) -> str:
+    """What is stored with a server's answers. A short hash tells apart the servers behind one gateway."""
+    return url if hide(url) == url else f"{hide(url)}{fingerprint(url)[:4]}"
 
 
 def is_named_after(source: str, model_path: str) -> bool:
@@ -188,7 +195,7 @@ class AnswerPool(Pool):
                 if token in request.stop_token_ids:
                     cut_off = False
                     break
-        return Answered(answer, [], cut_off, f"{client.url} ({model.source})")
+        return Answered(answer, [], cut_off, f"{server_name(client.url)} ({model.source})")
 
     def _after_answer(self, client: Client) -> None:
         super()._after_answer(client)

@@ -9,6 +9,7 @@ import httpx
 
 from eagle3pipe.engine.handover import BadStates, take_states
 from eagle3pipe.states import Layout, States
+from eagle3pipe.system.redaction import as_quote
 from eagle3pipe.system.units import counted
 
 _LOCK_SECONDS = 120.0
@@ -215,7 +216,7 @@ class Client:
         try:
             return dict(response.json())
         except (ValueError, TypeError) as error:
-            raise RequestFailed(f"{route} failed: {error!r}", response.status_code) from error
+            raise RequestFailed(f"{route} gave no JSON object", response.status_code) from error
 
     async def _send(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
         try:
@@ -227,6 +228,6 @@ class Client:
         except httpx.HTTPError as error:
             raise RequestFailed(f"{route} failed: {error!r}") from error
         status = response.status_code
-        if status != 200:
-            raise RequestFailed(f"{route} answered {status}: {response.text[:300]}", status)
+        if status != 200:  # the reply may repeat the prompt or our key
+            raise RequestFailed(f"{route} answered {status}: {as_quote(response.text[:300])}", status)
         return response

@@ -5,8 +5,11 @@ Usage, by `resident.py` alone: python -m eagle3pipe.engine.keeper ORDERS COMMAND
 
 import json
 import os
+import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +17,14 @@ from pathlib import Path
 from eagle3pipe.engine.registry import RECORD, Resident, in_use
 from eagle3pipe.system.files import write_json
 from eagle3pipe.system.processes import Child, Mark, Process
+from eagle3pipe.system.redaction import without_words
+
+
+def _copy_to_log(lines: Iterable[bytes], secrets: list[str]) -> None:
+    """vLLM logs its options, and an error may repeat a variable."""
+    for line in lines:
+        with suppress(OSError):  # on a full disk, the server must not wait for its pipe
+            os.write(1, without_words(line.decode(errors="replace"), secrets).encode())
 
 
 def main() -> None:
@@ -22,7 +33,13 @@ def main() -> None:
     record = orders["record"]
     if os.fork():  # leave the pipeline's process tree, which a scheduler may kill as a whole
         return
-    server = Child(sys.argv[2:], Mark("engine", record["id"]), os.environ, None, "stays")
+    secrets = json.loads(os.environ.pop("EAGLE3PIPE_SECRETS"))
+    # Where it can, the server writes its log itself, and so does not depend on this process.
+    output = subprocess.PIPE if secrets else None
+    mark = Mark("engine", record["id"])
+    server = Child(sys.argv[2:], mark, os.environ, output, "stays", stderr=subprocess.STDOUT)
+    copying = threading.Thread(target=_copy_to_log, args=[server.stdout or [], secrets], daemon=True)
+    copying.start()
     try:
         write_json(folder / RECORD, {**record, "server": asdict(Process.of(server.pid))})
     except OSError:
@@ -39,6 +56,7 @@ def main() -> None:
     last_used = time.monotonic()
     while (folder / RECORD).exists():
         if server.ended_within(0.5):
+            copying.join(2)
             print(f"eagle3pipe: the server ended with status {server.returncode}.")
             break
         if in_use(folder):

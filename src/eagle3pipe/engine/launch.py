@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from eagle3pipe.engine.installed import engine_python, find_vllm
@@ -24,6 +24,7 @@ from eagle3pipe.store.peer_to_peer import with_peer_choice
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import fingerprint
 from eagle3pipe.system.processes import LOOPBACK, home, on_devices
+from eagle3pipe.system.redaction import without_words
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 
@@ -51,6 +52,7 @@ class Launch:
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)  # on top of ours
     handover: Path | None = None  # where the server writes states, if it does
+    secrets: list[str] = field(default_factory=list)  # words that its log must not have
 
 
 def given_environment(settings: Settings) -> dict[str, str]:
@@ -81,7 +83,8 @@ def replica_command(settings: Settings, target: Target) -> str:
     hardware = settings.hardware.model_copy(update={"env": untried})
     launch = extraction_launch(settings.model_copy(update={"hardware": hardware}), target, handover)
     env = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
-    return " ".join([*env, shlex.join([*launch.command, "--host", "127.0.0.1", "--port", "8000"])])
+    line = " ".join([*env, shlex.join([*launch.command, "--host", "127.0.0.1", "--port", "8000"])])
+    return without_words(line, launch.secrets)
 
 
 def extraction_launch(settings: Settings, target: Target, handover: Path) -> Launch:
@@ -93,7 +96,7 @@ def extraction_launch(settings: Settings, target: Target, handover: Path) -> Lau
     command += ["--layer-ids", *map(str, layer_ids), "--handover", str(handover)]
     if settings.model.trust_remote_code:
         command.append("--trust-remote-code")
-    return Launch(command, given_environment(settings), handover)
+    return Launch(command, given_environment(settings), handover, settings.secrets())
 
 
 def _vllm_extraction_launch(
@@ -135,7 +138,7 @@ def _vllm_extraction_launch(
     has_old_runner = vllm and vllm.read("v1/spec_decode/extract_hidden_states.py")
     tuning = _HEADROOM if has_old_runner else _HEADROOM | _ONE_TOKEN_A_STEP
     launch = _vllm_launch(settings, target, overlay(tuning, options))
-    return Launch(launch.command, launch.env | {"PYTORCH_CUDA_ALLOC_CONF": allocator}, handover)
+    return replace(launch, env=launch.env | {"PYTORCH_CUDA_ALLOC_CONF": allocator}, handover=handover)
 
 
 def answering_launch(settings: Settings, target: Target) -> Launch:
@@ -183,4 +186,5 @@ def _vllm_launch(settings: Settings, target: Target, options: Options) -> Launch
         raise Refusal(
             "engine.env or hardware.env has VLLM_API_KEY.", "Remove it: the engine's key is generated."
         )
-    return Launch([engine_python(settings.engine), "-m", *entry, model, *as_arguments(options)], env)
+    command = [engine_python(settings.engine), "-m", *entry, model, *as_arguments(options)]
+    return Launch(command, env, secrets=settings.secrets())

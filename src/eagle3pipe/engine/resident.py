@@ -128,6 +128,7 @@ def _start(launch: Launch, target: Target, folder: Path, lock: int, run_dir: Pat
             raise Refusal(f"{launch.handover} belongs to another user.", "Set engine.handover_dir.")
     if run_dir:
         (run_dir / "loads").mkdir(parents=True, exist_ok=True)
+    env["EAGLE3PIPE_SECRETS"] = json.dumps(launch.secrets)  # for the keeper
     env["VLLM_API_KEY"] = secrets.token_urlsafe(32)
     write_secret(folder / "key", env["VLLM_API_KEY"])
     (folder / "answered").unlink(missing_ok=True)

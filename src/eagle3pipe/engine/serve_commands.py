@@ -14,6 +14,7 @@ from eagle3pipe.engine.vllm_args import (
     user_options,
 )
 from eagle3pipe.settings import Settings
+from eagle3pipe.settings.public import public_value
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.target.facts import Target
 
@@ -23,6 +24,8 @@ def serve_command(settings: Settings, target: Target, draft: Speculation) -> str
     options = target_options(settings, target, speculation_options(settings, draft))
     for private in (CONNECTOR, "--hf-token"):
         options.pop(private, None)
+    for name in options.keys() & user_options(settings.engine).keys():
+        options[name] = [public_value(name, value) for value in options[name]]
     if not target.local:
         options["--revision"] = [target.revision]
     if target.max_positions > 32768:  # the cache for Kimi's whole context does not fit beside its weights

@@ -14,6 +14,7 @@ from eagle3pipe.extraction.dialogue import NextPrompt
 from eagle3pipe.settings.engine import EngineSettings
 from eagle3pipe.store.split import Split
 from eagle3pipe.system.progress import Progress, track
+from eagle3pipe.system.redaction import storable
 from eagle3pipe.system.units import counted
 
 Item = TypeVar("Item")
@@ -145,7 +146,7 @@ class RequestLoop(ABC, Generic[Item, Result]):
 
     async def _note_failure(self, split: Split, sample_id: str, reason: str, earlier: int = 0) -> bool:
         """Return whether, with the `earlier` ones, too many samples have failed. Raise if a server is why."""
-        self._failed[split][sample_id] = reason
+        self._failed[split][sample_id] = storable(reason)
         self._failures_in_a_row += 1
         allowed = math.ceil(self._engine.max_set_aside * len(split.ids))
         too_many = len(self._failed[split]) + earlier > allowed

@@ -41,7 +41,6 @@ from eagle3pipe.system.errors import (
 )
 from eagle3pipe.system.files import write_json
 from eagle3pipe.system.hub import HubTrouble, with_retries
-from eagle3pipe.system.redaction import hide_in
 from eagle3pipe.system.watchdog import watching_stage
 
 log = logging.getLogger(__name__)
@@ -193,7 +192,7 @@ class Run:
         if name not in self._repaired:
             stage.repair()
         self._repaired.discard(name)
-        now = StageRecord(inputs=hide_in(stage.inputs()), command=self._command(self.artifacts))
+        now = StageRecord(inputs=stage.inputs(), command=self._command(self.artifacts))
         reasons = reasons_to_rerun(stage_record, now, stage.effects)
         if reasons and not stage.done():
             log.info("%s runs again, since %s.", name, " and ".join(reasons))

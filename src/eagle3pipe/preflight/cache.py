@@ -19,6 +19,7 @@ from eagle3pipe.preflight.findings import Finding
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import fingerprint, read_json, write_json
 from eagle3pipe.system.processes import home
+from eagle3pipe.system.redaction import storable
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def remembered(name: str, inputs: object, probe: Callable[[], Finding], slow: bo
         log.info("preflight: running the slow check `%s`; once it passes, later runs skip it", name)
     finding = probe()
     if finding.status == "pass":
-        entry.write({"message": finding.message})
+        entry.write({"message": storable(finding.message)})
     return finding
 
 

@@ -34,7 +34,7 @@ from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.split import Split, lack_answers
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.hub import HubTrouble
-from eagle3pipe.system.redaction import HIDDEN, hide, hide_in
+from eagle3pipe.system.redaction import hide, without_words
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
 from eagle3pipe.training.launch import given_to_ranks, training_environment
@@ -85,11 +85,7 @@ class PreflightContext:
 
     def redact(self, text: str) -> str:
         """The text without secrets from the settings, which quoted commands and output may hold."""
-        given = self.settings.hardware.env | self.settings.engine.env
-        secrets = [given[name] for name, shown in hide_in(given).items() if shown == HIDDEN]
-        for secret in filter(None, [*secrets, self.vllm_option("--hf-token")]):
-            text = text.replace(secret, HIDDEN)
-        return hide(text)
+        return hide(without_words(text, self.settings.secrets()))
 
     # What remains to be done.
 

@@ -18,6 +18,7 @@ from eagle3pipe.preflight.findings import CannotRun, CheckResult, Finding, refus
 from eagle3pipe.system.errors import Explained
 from eagle3pipe.system.files import write_json
 from eagle3pipe.system.hub import HubTrouble
+from eagle3pipe.system.redaction import storable
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,8 @@ def _report(
         rows[id] = CheckResult(
             id, finding.status, context.redact(finding.message), context.redact(finding.fix)
         )
-    write_json(context.settings.run_dir / "preflight.json", {"checks": list(map(asdict, rows.values()))})
+    stored = [{key: storable(text) for key, text in asdict(row).items()} for row in rows.values()]
+    write_json(context.settings.run_dir / "preflight.json", {"checks": stored})
     return list(rows.values())
 
 

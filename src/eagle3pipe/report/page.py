@@ -22,7 +22,7 @@ from eagle3pipe.report.verdict import (
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.files import atomic, read_if_whole, read_json
-from eagle3pipe.system.redaction import hide_in, printable
+from eagle3pipe.system.redaction import hide, printable
 from eagle3pipe.system.units import show_duration
 
 
@@ -63,7 +63,7 @@ def write_report(run: Run) -> None:
         "provenance": _provenance(run, found.measured),
     }
     page = templates.get_template("page.html").render(
-        hide_in(content), charts=training_charts(metrics) if metrics else [], advice=describe_advice
+        content, charts=training_charts(metrics) if metrics else [], advice=describe_advice
     )
     with atomic(artifacts.root / "report.html") as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
@@ -71,7 +71,7 @@ def write_report(run: Run) -> None:
 
 def _shown(value: object) -> object:
     """Every value passes here, so none of the user's text reaches the page with its control characters."""
-    return value if hasattr(value, "__html__") else printable(str(value))  # a macro's have passed already
+    return value if hasattr(value, "__html__") else printable(hide(str(value)))  # a macro's have passed
 
 
 def _samples(run: Run) -> SampleSet:

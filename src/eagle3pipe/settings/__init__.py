@@ -13,10 +13,10 @@ from eagle3pipe.settings.hardware import HardwareSettings
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.settings.notify import NotifySettings
 from eagle3pipe.settings.preflight import PreflightSettings
+from eagle3pipe.settings.public import public_setting, withheld_words
 from eagle3pipe.settings.shards import ShardSettings
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
 from eagle3pipe.stage_names import StageName
-from eagle3pipe.system.redaction import hide_in
 
 
 class RunSettings(Section):
@@ -74,7 +74,11 @@ class Settings(Section):
 
     def public(self) -> dict[str, Any]:
         """Return the values as JSON, without secrets."""
-        return hide_in(self.model_dump(mode="json"))
+        return public_setting("", self.model_dump(mode="json"))
+
+    def secrets(self) -> list[str]:
+        """Return the words that `public` leaves out, to keep them out of an engine's output too."""
+        return withheld_words(self.model_dump(mode="json") | {"run": str(self.run_dir)})
 
     @property
     def model_name(self) -> str:

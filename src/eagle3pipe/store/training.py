@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
+from eagle3pipe.settings.public import public_value
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
 from eagle3pipe.store.ids import SampleIds
 from eagle3pipe.store.split import Split
 from eagle3pipe.system.files import read_if_whole, read_json, write_json
-from eagle3pipe.system.redaction import hide_in
 
 Ending = Literal["finished", "needs_round", "damaged", "stopped"]  # why the trainer exited
 Counts = npt.NDArray[np.int64]  # [2, V]: how often each token is supervised, and how often it occurs at all
@@ -44,7 +44,7 @@ class Job:
 
 def save_job(training: Path, job: Job) -> None:
     """Paths are stored relative to the folder, which other nodes may mount elsewhere. Secrets stay out."""
-    public = {name: value for name, value in hide_in(job.env).items() if value == job.env[name]}
+    public = {name: value for name, value in job.env.items() if public_value(name, value) == value}
     content = asdict(replace(job, env=public))
     content |= {name: os.path.relpath(content[name].resolve(), training.resolve()) for name in _PATHS}
     content |= {name: content[name].model_dump(mode="json") for name in _SECTIONS}

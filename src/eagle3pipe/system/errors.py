@@ -69,8 +69,8 @@ def one_line(text: object, most: int = 400) -> str:
 
 
 def explained(error: Exception, run_dir: Path) -> Explained:
-    """The traceback goes to the run's log."""
-    log.debug("The cause:", exc_info=error)
+    """The traceback goes to the run's log. Not a refusal's, where a library may quote the refused data."""
+    log.debug("The cause: %s", error, exc_info=None if is_lasting(error) else error)
     if isinstance(error, Explained):
         return error
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -1,20 +1,17 @@
-"""Text made safe to show, log or store: without secrets, and without characters that a terminal obeys."""
+"""Text made safe to show or store: without keys, the user's data, or characters that a terminal obeys.
 
-import os
+`settings/public.py` decides which settings are safe.
+"""
+
 import re
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterable
 
 HIDDEN = "***"
-_KINDS = "(?:key|token|secret|password|passwd|auth_string|credentials?)"
-_SECRET_NAME = re.compile(rf"(^|[_.-]){_KINDS}$", re.IGNORECASE)
-_NAMED_SECRET = re.compile(
-    rf"""((?:[_.-]{_KINDS}['"]?[=:] ?|--[\w-]{{0,40}}{_KINDS}['"]?[, ] ?)['"]?)[^\s,}}\]'"]{{8,}}""",
-    re.IGNORECASE,
-)
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
-# Any part of such an address may be its secret. One that `${oc.env:NAME}` stands for has no `://`.
-_NOTIFY_ADDRESSES = re.compile(r"(\bnotify[.\w]*=)(?!\*\*\*)(?=.*://).*", re.DOTALL)
+# It ends before the next address of a list, and before the punctuation of its sentence.
+_ADDRESS = re.compile(r"""\b([a-z][a-z\d+]*)://((?:(?!,\w+://)[^\s'"<>«»])*[^\s'"<>«».,;:)\]])""", re.I)
+_SERVER = re.compile(r"(?P<login>[^/]*@)?(?P<host>(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d+)?)(?P<path>[/?#].*)?")
+_SAFE_PATH = re.compile(r"(/v\d|/api)?(/runs(/flow-run/[\w-]+)?|/deployments)?/?")  # OpenAI's and Prefect's
+_QUOTE = re.compile("«[^»]*»?")  # a message that was cut short may lack the closing mark
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -23,31 +20,35 @@ def printable(text: str) -> str:
 
 
 def hide(text: str) -> str:
-    """Hides secret environment variables' values, `A_TOKEN=value`, `--a-key value` and passwords in URLs."""
-    text = _NOTIFY_ADDRESSES.sub(lambda match: match[1] + HIDDEN, text)
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
-            text = text.replace(value, HIDDEN)
-    text = _NAMED_SECRET.sub(lambda match: match[1] + HIDDEN, text)
-    return _URL_PASSWORD.sub(HIDDEN, text)
+    """Cut each address down to its host and port, since any other part may be a key."""
+    return _ADDRESS.sub(_public_address, text)
 
 
-def _is_secret_name(name: str) -> bool:
-    """A bare "token:" or "key:" is ordinary prose here."""
-    found = _SECRET_NAME.search(name)
-    return found is not None and bool(found[1])
+def _public_address(address: re.Match[str]) -> str:
+    scheme = address[1]
+    server = _SERVER.fullmatch(address[2])
+    if scheme not in ("http", "https", "tcp") or server is None:  # in Apprise's, even the host is a key
+        return f"{scheme}://{HIDDEN}"
+    login = f"{HIDDEN}@" if server["login"] else ""
+    path = server["path"] or ""
+    is_hub_page = server["host"] == "huggingface.co" and "?" not in path
+    if not (is_hub_page or _SAFE_PATH.fullmatch(path)):
+        path = f"/{HIDDEN}"
+    return f"{scheme}://{login}{server['host']}{path}"
 
 
-def hide_in(value: Any) -> Any:
-    """Hide the secrets in a JSON value, as `hide` does in text."""
-    if isinstance(value, dict):
-        return {
-            name: HIDDEN if _is_secret_name(name) and isinstance(each, str) else hide_in(each)
-            for name, each in value.items()
-        }
-    if isinstance(value, list):
-        return [
-            HIDDEN if str(before).startswith("--") and _is_secret_name(before) else hide_in(each)
-            for before, each in pairwise(["", *value])
-        ]
-    return hide(value) if isinstance(value, str) else value
+def without_words(text: str, words: Iterable[str]) -> str:
+    """For the output of a program that was given these words, and may repeat them."""
+    for word in words:
+        text = text.replace(word, HIDDEN)
+    return text
+
+
+def as_quote(text: str) -> str:
+    """Mark a part of a message that may hold the user's data. It is shown on the terminal alone."""
+    return "«" + text.replace("»", r"\xbb") + "»"
+
+
+def storable(text: str) -> str:
+    """Return a message as it may be logged or sent. Those copies outlive the data that it quotes."""
+    return hide(_QUOTE.sub("«…»", text))

@@ -164,8 +164,7 @@ def _role(fields: dict[str, Any], roles: Mapping[str, str]) -> str:
         raise BadRow("no role", f"a message needs `role` or `from`, and has {quoted(list(fields))}")
     role = roles.get(speaker.lower()) or _ROLES.get(speaker.lower())
     if role is None:
-        name = speaker if speaker.isidentifier() and len(speaker) < 40 else "NAME"
-        fix = f"say what {quoted(speaker)} is with data.roles, as in +data.roles.{name}=assistant"
+        fix = f"say what {quoted(speaker)} is with data.roles, as in +data.roles.NAME=assistant"
         raise BadRow("unknown role", fix)
     return role
 

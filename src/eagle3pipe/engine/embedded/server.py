@@ -7,6 +7,7 @@ import os
 import random
 import select
 import threading
+import traceback
 import uuid
 from contextlib import suppress
 from functools import cached_property
@@ -55,6 +56,7 @@ class Handler(BaseHTTPRequestHandler):
         except (ValueError, KeyError, TypeError) as error:
             self._send(400, {"error": repr(error)})
         except Exception as error:
+            traceback.print_exc()  # a reply's text stays out of the run's log
             self._send(500, {"error": repr(error)})
             raise
 

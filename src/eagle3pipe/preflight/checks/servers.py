@@ -11,7 +11,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from eagle3pipe.data.chat.encoding import load_chat
-from eagle3pipe.engine.answer_server import ServedModel, TokenizerProbe, examine, is_named_after
+from eagle3pipe.engine.answer_server import ServedModel, TokenizerProbe, examine, is_named_after, server_name
 from eagle3pipe.engine.client import Client, NoAnswer, RequestFailed
 from eagle3pipe.extraction.authorship import refutation
 from eagle3pipe.preflight.checks.model import DIMENSIONS
@@ -87,7 +87,7 @@ def check_answer_servers(context: PreflightContext) -> Iterator[Finding]:
 def _has_written(context: PreflightContext, urls: list[str]) -> bool:
     """Whether one of these servers has written answers for this run before."""
     writers = [name for split in context.splits for name in split.answers.unverified_servers()]
-    return any(name.split()[0] in urls for name in writers)
+    return any(name.split()[0] in map(server_name, urls) for name in writers)
 
 
 async def _ask_answer_server(context: PreflightContext, url: str, probe: TokenizerProbe) -> Finding | None:

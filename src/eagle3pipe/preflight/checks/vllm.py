@@ -253,7 +253,7 @@ def check_kv_cache(context: PreflightContext) -> Finding:
     if breaks:
         message = f"{found} Your --kv-cache-dtype {chosen} keeps it, so decoding would fail after the load."
         return Finding("fail", message, "Remove the option, or set it to bfloat16.")
-    fix = "If the load fails on it, add engine.args=[--kv-cache-dtype=bfloat16]." if status == "warn" else ""
+    fix = "If the load fails on it, add engine.flags.kv_cache_dtype=bfloat16." if status == "warn" else ""
     return Finding(status, f"{found} It is left to vLLM, which has FP8 backends for such attention.", fix)
 
 
