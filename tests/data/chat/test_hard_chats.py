@@ -127,7 +127,7 @@ def test_template_drops(imitation, responses):
     with pytest.raises(Refusal, match="2 x template drops part of the row"):
         prepare(CHATS / "template_drops.jsonl", responses=responses)
     call, system = (entry["detail"] for entry in prepare.rejected())
-    assert "a tool call, 'tide'" in call and "system, 'Answer in French.'" in system
+    assert "a tool call, «'tide'»" in call and "system, «'Answer in French.'»" in system
 
 
 def test_reasoning_in_two_places_must_agree(imitation):

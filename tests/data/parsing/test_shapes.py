@@ -97,11 +97,7 @@ def nested(depth):
         (turns("", "A"), "empty prompt", "no text"),
         ({"messages": [SYSTEM, assistant("A")]}, "no prompt", "user"),
         ({"messages": [{"content": "Q"}]}, "no role", "role"),
-        (
-            {"messages": [user("Q"), {"role": "mine", "content": "A"}]},
-            "unknown role",
-            "'mine'» is with data.roles",
-        ),
+        ({"messages": [user("Q"), {"role": "mine", "content": "A"}]}, "unknown role", "data.roles.mine="),
         (turns([{"type": "image_url", "image_url": "cat.png"}], "A"), "image content", "only text"),
         ({"prompt": "Q", "response": "A", "images": ["cat.png"]}, "image content", "only text"),
         ({"text": "Q"}, "unknown columns", "data.columns.prompt"),

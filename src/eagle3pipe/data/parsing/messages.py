@@ -18,6 +18,7 @@ from eagle3pipe.data.parsing.columns import (
 )
 from eagle3pipe.data.parsing.logs import is_cut
 from eagle3pipe.data.rows import BadRow, parse_json, quoted
+from eagle3pipe.system.redaction import as_quote
 
 Message = dict[str, Any]
 Call = dict[str, Any]
@@ -164,7 +165,9 @@ def _role(fields: dict[str, Any], roles: Mapping[str, str]) -> str:
         raise BadRow("no role", f"a message needs `role` or `from`, and has {quoted(list(fields))}")
     role = roles.get(speaker.lower()) or _ROLES.get(speaker.lower())
     if role is None:
-        fix = f"say what {quoted(speaker)} is with data.roles, as in +data.roles.NAME=assistant"
+        name = speaker if speaker.isidentifier() and len(speaker) < 40 else "NAME"
+        override = as_quote(f"+data.roles.{name}=assistant")
+        fix = f"say what {quoted(speaker)} is with data.roles, as in {override}"
         raise BadRow("unknown role", fix)
     return role
 
