@@ -50,7 +50,7 @@ def two(further, tmp_path):
 
 def test_a_warm_start_from_the_folders_own_link_is_resolved_once(further, two, finished, caplog):
     assert further.run() == [] and two.run(f"train.init_from={two.folder}/../two/draft/") == []
-    assert f"stays the draft that it first named here, {two.folder}/drafts/" in caplog.text
+    assert f"Training starts from {two.folder}/drafts/" in caplog.text
     assert (two.folder / "draft").resolve().name != finished.artifacts().draft_folder.name
 
 
@@ -90,9 +90,9 @@ def test_a_default_learning_rate_is_listed_by_its_value(copy, listed):
 
 def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, tmp_path):
     prompts = tiny.save_conversations(tmp_path / "prompts.jsonl", 3, seed=5)
-    worst = listed(two)[1]
-    two.but(f"evaluate.path={prompts}").evaluating(worst["path"]).run()
-    assert [(each["name"] == worst["name"], each["ranked"], each["best"]) for each in listed(two)] == [
+    best = listed(two)[0]
+    two.but(f"evaluate.path={prompts}").evaluating(best["path"]).run()
+    assert [(each["name"] == best["name"], each["ranked"], each["best"]) for each in listed(two)] == [
         (True, True, True),
         (False, False, False),
     ]
@@ -101,7 +101,7 @@ def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, 
 
 
 def test_a_score_on_the_same_prompts_with_other_answers_is_called_that(two, listed, command):
-    two.but("data.max_length=127").evaluating(listed(two)[1]["path"]).run()
+    two.but("data.max_length=127").evaluating(listed(two)[0]["path"]).run()
     assert "[not ranked: the same prompts, answered with other" in command("drafts", two.folder)[1]
 
 
@@ -280,7 +280,9 @@ def test_a_draft_that_has_left_its_folder_is_not_recommended(copy, listed, comma
 def test_evaluate_takes_the_link_as_it_is_now(two):
     job = two.but(f"evaluate.baseline={two.folder / 'draft'}").evaluating(two.folder / "draft")
     job.run()
-    assert "evaluate.baseline" not in read_json(two.folder / "init_from.json")["links"]
+    assert (
+        read_json(two.folder / "evaluation.json")["baseline"]["name"] == (two.folder / "draft").resolve().name
+    )
 
 
 def test_a_doubtful_served_check_and_its_rates_are_never_left_out(stored, command, tmp_path):

@@ -58,12 +58,11 @@ def preset(tmp_path, monkeypatch):
     return "+model=public"
 
 
-def test_a_start_that_no_checkpoint_beats_stays_the_best(copy, other_layers, command, caplog, tmp_path):
+def test_a_start_that_no_checkpoint_beats_stays_the_best(copy, other_layers, command, tmp_path):
     """The rate is too low to change a weight."""
     start, shards = (copy.folder / "draft").resolve(), copy.shard_files()
     job = copy.but(RECIPE, f"train.init_from={copy.folder / 'draft'}", "train.lr=1e-20", "train.epochs=1")
     assert job.run() == ["prepare", "extract", "train", "export", "evaluate"]
-    assert f"No checkpoint beats {start}" in caplog.text
     at, before = job.artifacts(), copy.artifacts()
     assert list(at.evaluation_split.ids) == list(before.evaluation_split.ids)
     assert (

@@ -1,12 +1,14 @@
 """Tiny trainings on a tiny model's real states."""
 
 import json
+import shutil
 import threading
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from eagle3pipe.settings.train import DraftSettings, TrainSettings, WandbSettings
 from eagle3pipe.states import Layout
@@ -160,3 +162,11 @@ def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)
     path.write_text(json.dumps(content))
+
+
+def spoilt(draft, folder, factor=-1):
+    """A copy of a draft with its final norm scaled. Negated, it is useless; doubled, it drafts the same."""
+    shutil.copytree(draft, folder)
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"norm.weight": factor * tensors["norm.weight"]}, folder / "model.safetensors")
+    return folder

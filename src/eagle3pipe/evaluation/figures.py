@@ -98,6 +98,11 @@ def by_source(answers: list[Replayed], sources: Mapping[str, str], draft_tokens:
     return {name: _length(groups[name], draft_tokens) for name in names}
 
 
+def acceptance_length(answers: list[Replayed], draft_tokens: int) -> float:
+    runs = [accepted for answer in answers for _, accepted in answer.drafts(draft_tokens)]
+    return 1 + sum(runs) / max(len(runs), 1)
+
+
 def paired(ours: list[Replayed], theirs: list[Replayed], draft_tokens: int) -> Figures:
     """By how much one draft is ahead of another."""
     return lead(

@@ -15,6 +15,7 @@ from eagle3pipe.data.inputs import evaluation_inputs, prompt_reading_inputs, sam
 from eagle3pipe.drafts.io.given import BASELINE, GivenDraft, find_draft, find_warm_start
 from eagle3pipe.extraction.packer import Work
 from eagle3pipe.extraction.session import Engines
+from eagle3pipe.pipeline.origins import own_name
 from eagle3pipe.pipeline.rounds import Rounds, recover_rounds
 from eagle3pipe.samples import Sample
 from eagle3pipe.scheduler import Rules, Schedule
@@ -25,6 +26,7 @@ from eagle3pipe.settings.fields import Affects
 from eagle3pipe.settings.train import WARM_SHAPE, DraftSettings, TrainSettings
 from eagle3pipe.store.answers import Answers, answers_path, under_other_limits
 from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.ids import Mask
 from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.manifest import contents_in
 from eagle3pipe.store.samples import SampleSet
@@ -61,20 +63,26 @@ def draft_folder_of(training: Path) -> Path:
     return training.parents[1] / "drafts" / fingerprint(draft_inputs(training))
 
 
+def measures_start(settings: Settings) -> bool:
+    """Whether a training is compared with its start: in a fine-tune, or if that is the folder's own."""
+    start = settings.train.init_from
+    return bool(start and (settings.train.finetune or own_name(start, settings.run_dir)))
+
+
 def find_given_drafts(settings: Settings, named: Sequence[str]) -> list[GivenDraft]:
     """Those to measure: the named ones or the one that is fine-tuned, then the baseline."""
     found = [find_draft(source, settings.run_dir) for source in named]
     start, baseline = settings.train.init_from, settings.evaluate.baseline
-    if settings.train.finetune and start:
+    if start and measures_start(settings):
         found.append(find_warm_start(start, settings.run_dir))
         if baseline == start:
             return found
     return found + ([find_draft(baseline, settings.run_dir, BASELINE)] if baseline else [])
 
 
-def answers_id(split: Split) -> str:
-    """An id of its prompts and of how they are answered. Only scores with the same id can be compared."""
-    return fingerprint([split.answers.path.name, sorted(split.ids)])
+def answers_id(split: Split, prompts: Mask) -> str:
+    """An id of these prompts and of how they are answered. Only scores with the same id can be compared."""
+    return fingerprint([split.answers.path.name, sorted(split.ids[prompts])])
 
 
 class Artifacts:

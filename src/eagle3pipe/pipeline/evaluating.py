@@ -16,6 +16,7 @@ from eagle3pipe.evaluation.figures import (
     EXAMPLES,
     Figures,
     Replayed,
+    acceptance_length,
     by_source,
     load_replayed,
     readable_example,
@@ -25,11 +26,12 @@ from eagle3pipe.evaluation.figures import (
 from eagle3pipe.evaluation.replay import replay_devices, replay_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.evaluation.speed import speed_of
-from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
+from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id, measures_start
 from eagle3pipe.pipeline.named_drafts import BASELINE_TROUBLES, warn_of_absence
 from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
-from eagle3pipe.pipeline.run_folder import Score
+from eagle3pipe.pipeline.run_folder import RunFolder, Score
 from eagle3pipe.pipeline.stages import Stage
+from eagle3pipe.pipeline.verdicts import Contest, record_verdict
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.fields import Affects
 from eagle3pipe.store.evaluations import StoredEvaluation, evaluation_id_inputs
@@ -57,7 +59,17 @@ class Measurement:
     @property
     def about(self) -> Inputs:
         states = self.inputs["the evaluation prompts"]
-        return {"draft": self.name, "states": states, "answers": answers_id(self.split)}
+        return {"draft": self.name, "states": states, "answers": answers_id(self.split, ~self.split.choosing)}
+
+    @property
+    def chosen_by(self) -> str | None:
+        """An id of the choosing prompts and their answers, if there are any."""
+        return answers_id(self.split, self.split.choosing) if self.split.choosing.any() else None
+
+    @property
+    def is_scored(self) -> bool:
+        """The choosing prompts are no part of its id, so a score may be of others."""
+        return bool(read_if_whole(self.stored.replayed)) and self.chosen_by in (None, self.score().chosen_by)
 
     def score(self) -> Score:
         return Score(self.stored, self.about, self.stored.figures() or {})
@@ -77,7 +89,7 @@ def _measurement(artifacts: Artifacts, given: GivenDraft | None) -> Measurement:
         name = own_name(given.source, artifacts.root) or given.digest
         layers = given.layer_ids(artifacts.target)
         split = next(each for each in artifacts.evaluation_splits if each.store.layout.draft_layers == layers)
-    states = fingerprint([split.store.folder.name, list(split.ids)])
+    states = fingerprint([split.store.folder.name, list(split.ids[~split.choosing])])
     inputs = evaluation_id_inputs(name, states, artifacts.settings.evaluate.draft_tokens)
     return Measurement(name, given, split, inputs, StoredEvaluation.of(artifacts.root, inputs))
 
@@ -100,7 +112,7 @@ def drafts_to_read(artifacts: Artifacts) -> list[GivenDraft]:
 
 
 def _is_replayed(measurement: Measurement) -> bool:
-    return all(map(read_if_whole, (measurement.stored.replayed, measurement.stored.depths)))
+    return measurement.is_scored and bool(read_if_whole(measurement.stored.depths))
 
 
 def sources_of(samples: SampleSet, settings: Settings) -> dict[str, str]:
@@ -134,13 +146,13 @@ class Evaluate(Stage):
         inputs = every[0].inputs | {"evaluate.serve": self.settings.evaluate.serve}
         if self.settings.evaluate.baseline:
             inputs["the baseline"] = every[-1].name
-        if self._is_a_finetune:
+        if self._measures_start:
             inputs["the start"] = every[1].name
         return inputs
 
     @property
-    def _is_a_finetune(self) -> bool:
-        return self.artifacts.trains and self.settings.train.finetune
+    def _measures_start(self) -> bool:
+        return self.artifacts.trains and measures_start(self.settings)
 
     def outputs(self) -> dict[str, Path]:
         return {"evaluation": measurements(self.artifacts)[0].stored.folder}
@@ -154,7 +166,7 @@ class Evaluate(Stage):
             return False
         # With nothing to compare, the figures for each prompt are not needed.
         if self.artifacts.trains and not others:
-            return bool(read_if_whole(first.stored.replayed))
+            return first.is_scored
         return all(map(_is_replayed, (first, *others)))
 
     def progress_counters(self) -> tuple[int, ...]:
@@ -195,7 +207,7 @@ class Evaluate(Stage):
         count = self.settings.evaluate.draft_tokens
         devices = replay_devices(self.settings)
         try:
-            answers = replay_draft(
+            replayed = replay_draft(
                 self._loader(measurement.given),
                 artifacts.target,
                 split.store,
@@ -208,13 +220,20 @@ class Evaluate(Stage):
             raise UpstreamDamaged(
                 "extract", f"{damaged}.", "Repeat the command: it prefills that shard again."
             ) from damaged
+        choosing = split.samples.choosing()
+        answers = [each for each in replayed if each.sample_id not in choosing]
         decode = load_chat(self.settings.model, artifacts.target).decode
         figures = summarise(answers, count)
-        shown = islice(zip(split.turns(), answers, strict=True), EXAMPLES)
+        shown = islice(zip(split.turns(split.verdict_ids()), answers, strict=True), EXAMPLES)
         figures["examples"] = [readable_example(turn, answer, count, decode) for turn, answer in shown]
         sampling = {"temperature": split.sampling.temperature, "top_p": split.sampling.top_p}
         self._record(measurement)
         save_replayed(measurement.stored.depths, answers)
+        if measurement.chosen_by:
+            length = acceptance_length([each for each in replayed if each.sample_id in choosing], count)
+            write_json(
+                measurement.stored.choosing, {"answers": measurement.chosen_by, "acceptance_length": length}
+            )
         write_json(measurement.stored.replayed, figures | sampling)
         title = measurement.given.title if measurement.given else "The trained draft"
         log.info("%s has an acceptance length of %.3f.", title, figures["acceptance_length"])
@@ -231,7 +250,8 @@ class Evaluate(Stage):
         artifacts = self.artifacts
         split = measurement.split
         answers = load_replayed(measurement.stored.depths) or []
-        if [each.digest for each in answers] != [fingerprint(answer) for _, answer in split.turns()]:
+        digests = [fingerprint(answer) for _, answer in split.turns(split.verdict_ids())]
+        if [each.digest for each in answers] != digests:
             answers = self._replay(measurement)  # the answers were lost, and have been generated again
         folder = artifacts.draft_folder
         if measurement.given:  # as it would be exported, so that vLLM feeds it the layers that were replayed
@@ -245,9 +265,8 @@ class Evaluate(Stage):
 
     def _without_draft(self) -> Path:
         """Where the timing of the target alone is kept. All drafts share it, which saves a load for each."""
-        return StoredEvaluation.of(
-            self.artifacts.root, evaluation_id_inputs(None, answers_id(self.artifacts.evaluation_split), None)
-        ).folder
+        answers = measurements(self.artifacts)[0].about["answers"]
+        return StoredEvaluation.of(self.artifacts.root, evaluation_id_inputs(None, answers, None)).folder
 
     def _figures(self) -> Figures:
         every = measurements(self.artifacts)
@@ -271,15 +290,13 @@ class Evaluate(Stage):
         for each in every:
             if each.stored.figures():  # an optional baseline may have none
                 self._record(each)
-        if self._is_a_finetune:
-            ours, start = (each.score().acceptance_length for each in every[:2])
-            if ours <= start:
-                log.warning(
-                    "No checkpoint beats %s, which training started from: its acceptance length is %.3f, "
-                    "and the best checkpoint's %.3f.",
-                    *(self.settings.train.init_from, start, ours),
-                )
-        write_json(self.artifacts.root / "evaluation.json", self._figures())
+        artifacts, inputs = self.artifacts, self.inputs()
+        write_json(artifacts.root / "evaluation.json", self._figures())
+        samples = artifacts.samples_folder.name if artifacts.trains else None
+        contest = Contest(
+            every[0].stored.folder.name, inputs.get("the baseline"), inputs.get("the start"), samples
+        )
+        record_verdict(RunFolder(RunRecord.load(artifacts.root)), contest)
 
     def reset(self, record: RunRecord) -> None:
         for each in measurements(self.artifacts):

@@ -3,25 +3,16 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
-from eagle3pipe.drafts.io.given import (
-    BASELINE,
-    INIT_FROM,
-    RECORD_FILE,
-    GivenDraft,
-    find_draft,
-    find_warm_start,
-)
+from eagle3pipe.drafts.io.given import BASELINE, GivenDraft, find_draft, find_warm_start
 from eagle3pipe.pipeline.artifacts import find_given_drafts
 from eagle3pipe.pipeline.changes import as_typed
+from eagle3pipe.pipeline.starts import with_starts
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.settings.train import WARM_SHAPE
-from eagle3pipe.store.migrate import unrecorded_start
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.files import read_if_whole, write_json
 from eagle3pipe.system.hub import HubTrouble
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import resolve_target
@@ -40,6 +31,7 @@ def with_drafts(settings: Settings, named: Sequence[str] = ()) -> Settings:
     """
     if not named:
         _warn_of_general_prompts(settings.data)
+        settings = with_starts(settings)
     settings = _with_usable_baseline(settings, named)
     if start := settings.train.init_from:
         _warn_of_ignored_shape(settings, start)
@@ -49,9 +41,10 @@ def with_drafts(settings: Settings, named: Sequence[str] = ()) -> Settings:
 def _with_usable_baseline(settings: Settings, named: Sequence[str]) -> Settings:
     if not settings.evaluate.baseline_is_optional:
         return _completed(settings, named)
-    required = _completed(_with_baseline(settings, None), named)  # a fine-tune has its start as the baseline
+    without = settings.model_copy(update={"evaluate": settings.evaluate.with_baseline(None)})
+    required = _completed(without, named)
     baseline = str(settings.evaluate.baseline)
-    if required.evaluate.baseline or baseline in named:
+    if baseline in named:
         return required
     try:
         _require_same_layers(baseline, required)
@@ -91,31 +84,11 @@ def warn_of_absence(trouble: Exception) -> None:
     )
 
 
-def _with_baseline(settings: Settings, baseline: str | None, optional: bool = False) -> Settings:
-    return settings.model_copy(update={"evaluate": settings.evaluate.with_baseline(baseline, optional)})
-
-
-def _start_of(settings: Settings) -> str | None:
-    train = settings.train
-    start = train.init_from or (settings.model.public_draft if train.finetune else None)
-    if train.finetune and not start:
-        raise Refusal(
-            f"There is no draft to fine-tune: the {settings.model.name} preset names no public one.",
-            "Give one as train.init_from, a folder or a hub id; or leave out +recipe=finetune to train "
-            "from nothing.",
-        )
-    return start and _pinned(start, settings.run_dir, INIT_FROM)
-
-
 def _completed(settings: Settings, named: Sequence[str]) -> Settings:
     folder, baseline = settings.run_dir, settings.evaluate.baseline
-    start = None if named else _start_of(settings)
+    start = None if named else settings.train.init_from
     if not (start or baseline or named):
         return settings
-    if not named:
-        baseline = baseline and _pinned(baseline, folder, BASELINE)
-        baseline = baseline or (start if settings.train.finetune else None)
-    settings = _with_baseline(settings, baseline, settings.evaluate.baseline_is_optional)
     settings = settings.changed("train", init_from=start)
     drafts = ([find_warm_start(start, folder)] if start else []) + find_given_drafts(settings, named)
     target = resolve_target(settings.model, folder)
@@ -172,24 +145,3 @@ def _require_captured(
             f"Give 'model.layer_ids={own}' here and to `eagle3pipe engine command`, start the servers anew, "
             "and name only drafts of those layers.",
         )
-
-
-def _pinned(source: str, run_dir: Path, setting: str) -> str:
-    """The run folder's own `draft` link moves on with each training, so a setting follows it only once."""
-    given = Path(source).expanduser()
-    link = run_dir.resolve() / "draft"
-    if given.parent.resolve() / given.name != link:
-        return source
-    record = read_if_whole(run_dir / RECORD_FILE) or {}
-    links = record.setdefault("links", {})
-    if setting not in links:
-        if not link.exists():
-            raise Refusal(f"{setting}={source} does not exist yet.", "Train a draft there, or name another.")
-        earlier = unrecorded_start(run_dir, source) if setting == INIT_FROM else None
-        links[setting] = earlier or link.resolve().name
-        write_json(run_dir / RECORD_FILE, record)
-    folder = run_dir / "drafts" / links[setting]
-    if link.resolve() != folder.resolve():
-        said = "%s=%s stays the draft that it first named here, %s. For the latest, give %s."
-        log.warning(said, setting, source, folder, link.resolve())
-    return str(folder)

@@ -55,6 +55,12 @@ def own_name(source: str, run_dir: Path) -> str | None:
     return folder.name if folder.parent == (run_dir / "drafts").resolve() else None
 
 
+def is_draft_link(source: str, run_dir: Path) -> bool:
+    """Whether it is the run folder's own `draft` link, which moves on with each training."""
+    given = Path(source).expanduser()
+    return given.parent.resolve() / given.name == run_dir.resolve() / "draft"
+
+
 def origin_of_given(draft: GivenDraft, target: Target) -> DraftOrigin:
     source = draft.source if draft.commit else str(draft.path("config.json").parent)
     return DraftOrigin(

@@ -7,18 +7,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from eagle3pipe.drafts.io.given import INIT_FROM, find_warm_start
 from eagle3pipe.extraction.answering import answer_first, answer_from_urls
 from eagle3pipe.pipeline.abandoned_work import find_abandoned_work
 from eagle3pipe.pipeline.artifacts import Artifacts
 from eagle3pipe.pipeline.changes import reasons_to_rerun
 from eagle3pipe.pipeline.evaluating import Evaluate
 from eagle3pipe.pipeline.named_drafts import with_drafts
+from eagle3pipe.pipeline.origins import is_draft_link
 from eagle3pipe.pipeline.preflight import Preflight, repair_for_the_plan
 from eagle3pipe.pipeline.retention import superseded
 from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.run_folder import RunFolder
 from eagle3pipe.pipeline.stages import Export, Extract, Fetch, Prepare, Stage
+from eagle3pipe.pipeline.starts import named_start, record_starts, store_missing_starts
 from eagle3pipe.pipeline.training import Train
+from eagle3pipe.pipeline.verdicts import store_missing_verdict
 from eagle3pipe.preflight.checks.gpus import require_free_gpus
 from eagle3pipe.preflight.checks.plan import answers_first
 from eagle3pipe.preflight.findings import CheckResult, require_passed
@@ -72,7 +76,10 @@ class Run:
         stages = _stages_of(settings, trains=not named)
         self.stage_names = stages[: stages.index(settings.until) + 1]
         self.record = record
-        RunFolder(record).store_missing_records()
+        folder = RunFolder(record)
+        folder.store_missing_records()
+        store_missing_verdict(folder)
+        store_missing_starts(record.folder)
         self._asked = settings
         retries = settings.retries.get("preflight", 0)
         self.settings = with_retries(partial(with_drafts, settings, named), retries, settings.retry_delay)
@@ -187,6 +194,8 @@ class Run:
     def _begin(self, name: StageName) -> None:
         stage_record, stage = self.stage_records[name], self._stages[name]
         self._reset_if_due(name)
+        if name == "extract" and self.artifacts.trains:
+            record_starts(self._asked, self.artifacts)
         if name == "extract" and "train" in self.stage_names:  # it makes the training's first round
             self._reset_if_due("train")
         if name not in self._repaired:
@@ -216,8 +225,12 @@ class Run:
 
     def _command(self, artifacts: Artifacts) -> Command:
         asked, contents = self._asked, artifacts.contents()
-        if "train.init_from" in contents and asked.train.init_from is None:
-            contents["model.public_draft"] = contents.pop("train.init_from")
+        start = named_start(asked) if contents.pop(INIT_FROM, None) else None
+        if start:  # as it was named, although it may stand for the winner
+            setting = INIT_FROM if asked.train.init_from else "model.public_draft"
+            is_link = is_draft_link(start, artifacts.root)
+            source = str(artifacts.settings.train.init_from) if is_link else start
+            contents[setting] = find_warm_start(source, artifacts.root).digest
         return Command(asked.public(), asked.overrides, asked.presets, contents)
 
     def _write_manifests(self, name: StageName) -> None:

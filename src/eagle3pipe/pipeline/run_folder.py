@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE
+from eagle3pipe.drafts.io.given import still_holds
 from eagle3pipe.evaluation.figures import Figures, load_replayed, paired
 from eagle3pipe.pipeline.artifacts import draft_folder_of
 from eagle3pipe.pipeline.origins import DraftOrigin, origin_of_trained, read_origin, write_origin
@@ -23,6 +24,7 @@ from eagle3pipe.store.rounds import count_published, read_round
 from eagle3pipe.store.shards import Shard, ShardStore, read_about
 from eagle3pipe.system.errors import Damaged, Refusal
 from eagle3pipe.system.files import read_if_whole, write_json
+from eagle3pipe.system.hub import cache_folder
 
 KINDS = ("answers", "shards", "checkpoints", "drafts", "samples", "target", "evaluations")
 
@@ -94,7 +96,7 @@ def count_answers(path: Path | None) -> int:
 
 @dataclass(frozen=True)
 class Score:
-    """The figures of one draft on one set of answers."""
+    """The figures of one draft on the answers to one set of verdict prompts."""
 
     evaluation: StoredEvaluation
     about: dict[str, Any]  # the `draft`'s name, and ids of the `states` and the `answers`
@@ -112,6 +114,15 @@ class Score:
     def prompts(self) -> set[str]:
         """Their sample ids. Empty without the figures for each prompt."""
         return {answer.sample_id for answer in load_replayed(self.evaluation.depths) or []}
+
+    @cached_property
+    def choosing(self) -> dict[str, Any]:
+        """Its `acceptance_length` on the choosing prompts, and the id of their `answers`. May be empty."""
+        return read_if_whole(self.evaluation.choosing) or {}
+
+    @property
+    def chosen_by(self) -> str | None:
+        return self.choosing.get("answers")
 
     def is_comparable(self, other: "Score") -> bool:
         """Whether both are on the same answers, with as many draft tokens."""
@@ -205,6 +216,21 @@ class RunFolder:
             if origin := recorded.get(draft.name) or self._unrecorded_origin(draft):
                 origins[draft.name] = origin
         return origins
+
+    def folder_of(self, draft: str) -> Path:
+        """Return the folder that a server is given."""
+        origin = self.origins[draft]
+        if origin.source is None:
+            return self.root / "drafts" / draft
+        if origin.commit:
+            return cache_folder(origin.source) / "snapshots" / origin.commit
+        return Path(origin.source)
+
+    def is_gone(self, draft: str) -> bool:
+        """Whether a draft from elsewhere has left the local folder where it was measured."""
+        origin = self.origins[draft]
+        is_local = origin.source is not None and origin.commit is None
+        return is_local and not still_holds(self.folder_of(draft), draft, origin.config, origin.files)
 
     def _unrecorded_origin(self, draft: Path) -> DraftOrigin | None:
         try:

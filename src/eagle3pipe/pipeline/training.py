@@ -117,19 +117,23 @@ def _beside(trainer: TrainerProcess, rounds: Rounds, engines: Engines) -> Ending
 
 
 def job_of(artifacts: Artifacts) -> Job:
-    settings = artifacts.settings
+    settings, held_out = artifacts.settings, artifacts.evaluation_split
+    # Earlier releases set no prompts apart, and chose the weights on all of them.
+    choosing = (
+        held_out.ids.among(held_out.ids) if held_out.samples.local_sources is None else held_out.choosing
+    )
     return Job(
         name=f"{settings.model_name}-{artifacts.training_folder.name[:6]}",
         target=artifacts.target.folder,
         shards=artifacts.training_split.store.create().folder,
-        validation_shards=artifacts.evaluation_split.store.create().folder,
-        validation_ids=list(artifacts.evaluation_split.usable_ids()),
+        validation_shards=held_out.store.create().folder,
+        validation_ids=list(held_out.ids[choosing & held_out.usable()]),
         train=settings.train,
         draft=settings.draft,
         wandb=settings.wandb,
         env=given_to_ranks(settings),
         settings=settings.public(),
         wait_for_rounds=artifacts.rounds.rules.together,
-        validation_prompts=answers_id(artifacts.evaluation_split),
+        validation_prompts=answers_id(held_out, choosing),
         start_digest=artifacts.training_inputs.get("train.init_from contents"),
     )

@@ -17,7 +17,6 @@ from eagle3pipe.report.verdict import (
     caveats,
     describe_advice,
     describe_measurement,
-    verdict,
 )
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.samples import SampleSet
@@ -41,10 +40,11 @@ def write_report(run: Run) -> None:
     ranking = found.ranking
     content = {
         "name": run.settings.model_name,
-        "verdict": verdict(ranking),
+        "verdict": found.verdict,
         "drafts": [_row(each, found) for each in ranking.drafts],
         "measurement": describe_measurement(figures),
         "speed": found.speed,
+        "draft_tokens": found.draft_tokens,
         "unknown_speed": UNKNOWN_SPEED,
         "from_step_costs": FROM_STEP_COSTS,
         "served_rates": found.served_rates,
@@ -80,8 +80,9 @@ def _samples(run: Run) -> SampleSet:
 
 def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
     """Return what the table of drafts in page.html shows of one."""
-    score, best = draft.score, found.best.score
-    is_behind = draft.is_ranked and draft is not found.best
+    first = found.ranking.ranked[0]
+    score, best = draft.score, first.score
+    is_behind = draft.is_ranked and draft is not first
     marks = found.ranking.marks(draft)
     if draft is found.measured:
         marks.append("this run")

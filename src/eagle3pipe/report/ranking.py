@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.drafts.eagle3.kinds import kind_reading
-from eagle3pipe.drafts.io.given import still_holds
 from eagle3pipe.evaluation.speed import StepCosts
 from eagle3pipe.pipeline.changes import OF_DRAFT, diff
 from eagle3pipe.pipeline.origins import DraftOrigin
 from eagle3pipe.pipeline.run_folder import RunFolder, Score
+from eagle3pipe.pipeline.verdicts import Contest, Verdict, entrants, first_score, standing
 from eagle3pipe.settings.hardware import HardwareSettings
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.hub import cache_folder
 from eagle3pipe.system.units import counted
 
 _MOST_IN_TITLE = 3  # overrides
@@ -32,8 +31,8 @@ class RankedDraft:
     name: str
     folder: Path  # that a server is given
     origin: DraftOrigin
-    score: Score | None  # on the latest prompts if it has one, else its newest
-    is_ranked: bool  # its score is on the latest prompts, and it can be served
+    score: Score | None  # on the verdict's prompts if it has one, else its newest
+    is_ranked: bool  # its score is on the verdict's prompts, and it can be served
     is_gone: bool  # from the folder where it was measured
 
     @property
@@ -47,55 +46,34 @@ class RankedDraft:
 
 
 class Ranking:
-    def __init__(self, record: RunRecord) -> None:
-        self.folder = RunFolder(record)
-        inputs = record.stages["evaluate"].inputs
-        self.baseline: str | None = inputs.get("the baseline")
-        self.start: str | None = inputs.get("the start")  # the draft that the last command fine-tuned
+    """The drafts by one verdict: the standing one, unless another is given."""
 
-    @cached_property
-    def latest(self) -> Score | None:
-        """The score of the last command that measured. Only those that are comparable to it are ranked."""
-        current, scores = self.folder.record.artifact("evaluation"), self.folder.scores
-        for score in scores:
-            if current and score.evaluation.folder.name == current.name:
-                return score
-        return scores[-1] if scores else None
+    def __init__(self, record: RunRecord, verdict: Verdict | None = None) -> None:
+        self.folder = RunFolder(record)
+        self.verdict = verdict or standing(self.folder)
+        contest = self.verdict.contest if self.verdict else Contest(None)
+        self.baseline = contest.baseline
+        self.start = contest.start
+        self.latest = first_score(self.folder, contest)  # only scores that are comparable to it are ranked
+        self._entrants = entrants(self.folder, contest)
 
     @cached_property
     def drafts(self) -> list[RankedDraft]:
-        """The best first.
+        """The one to serve, then the others that are ranked, then the rest; each by falling score."""
+        rest = [self._draft(name) for name in self.folder.origins if name not in self._entrants]
+        rest.sort(key=lambda draft: -draft.score.acceptance_length if draft.score else 0)
+        best = self.verdict.best if self.verdict else None
+        ranked = sorted(self._entrants, key=lambda name: name != best)
+        return [*map(self._draft, ranked), *rest]
 
-        The baseline wins a tie, being served already. Next come a fine-tune's start, and then a draft that
-        was trained here, since more is known of it than of its exported copy.
-        """
-        return sorted(
-            (self._draft(name, origin) for name, origin in self.folder.origins.items()),
-            key=lambda draft: (
-                not draft.is_ranked,
-                -draft.score.acceptance_length if draft.score else 0,
-                draft.name != self.baseline,
-                draft.name != self.start,
-                bool(draft.origin.source),
-            ),
+    def _draft(self, name: str) -> RankedDraft:
+        folder = self.folder
+        newest = next((score for score in reversed(folder.scores) if score.draft == name), None)
+        score = self._entrants.get(name, newest)
+        is_ranked = name in self._entrants
+        return RankedDraft(
+            name, folder.folder_of(name), folder.origins[name], score, is_ranked, folder.is_gone(name)
         )
-
-    def _draft(self, name: str, origin: DraftOrigin) -> RankedDraft:
-        is_gone = False
-        if origin.source is None:
-            folder = self.folder.root / "drafts" / name
-        elif origin.commit:
-            folder = cache_folder(origin.source) / "snapshots" / origin.commit
-        else:
-            folder = Path(origin.source)
-            is_gone = not still_holds(folder, name, origin.config, origin.files)
-        scores = [score for score in self.folder.scores if score.draft == name]
-        if not (scores and self.latest):
-            return RankedDraft(name, folder, origin, None, False, is_gone)
-        comparable = [score for score in scores if score.is_comparable(self.latest)]
-        was_just_measured = name in (self.latest.draft, self.baseline, self.start)
-        is_ranked = bool(comparable) and (was_just_measured or not is_gone)
-        return RankedDraft(name, folder, origin, (comparable or scores)[-1], is_ranked, is_gone)
 
     @property
     def ranked(self) -> list[RankedDraft]:
@@ -184,7 +162,7 @@ class Ranking:
 
     @cached_property
     def step_costs(self) -> StepCosts | None:
-        """`hardware.step_costs` of the last command that measured."""
+        """`hardware.step_costs` of the command that gave the verdict."""
         if self.latest is None:
             return None
         settings = self.folder.manifest(self.latest.evaluation.folder).command.settings

@@ -15,6 +15,7 @@ from eagle3pipe.engine.serve_commands import serve_command, served_length, sglan
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.run import Run
+from eagle3pipe.pipeline.verdicts import judge, last_contest
 from eagle3pipe.report.ranking import Ranking
 from eagle3pipe.report.verdict import (
     caveats,
@@ -50,9 +51,12 @@ class EvaluationSummary:
         self._settings = run.settings
         self._target = run.artifacts.target
         self._root = run.artifacts.root
-        self.ranking = Ranking(run.record)
+        self.standing = Ranking(run.record)
+        folder = self.standing.folder
+        self.ranking = Ranking(run.record, judge(folder, last_contest(folder)))  # of this command's drafts
         self.measured = self.ranking.named(measurements(run.artifacts)[0].name)  # that of evaluation.json
-        self.best = self.ranking.ranked[0]
+        self.best = self.standing.ranked[0]
+        self.verdict = verdict(self.ranking, self.standing)
 
     @cached_property
     def speed(self) -> dict[str, Any] | None:
@@ -61,16 +65,21 @@ class EvaluationSummary:
         return speed_of(score.figures, self._settings.hardware.step_costs) if score else None
 
     @property
+    def draft_tokens(self) -> int:
+        """That `speed` is for."""
+        return int(self.best.score.figures["draft_tokens"]) if self.best.score else 0
+
+    @property
     def served_rates(self) -> str | None:
         """The tokens per second in vLLM with this run's draft, unless `speed` shows them already."""
         served = self.measured.score and self.measured.score.figures.get("served")
-        if not served or (self.measured is self.best and "agreement" in served):
+        if not served or (self.measured == self.best and "agreement" in served):
             return None
         return describe_rates(served)
 
     @property
     def serve_label(self) -> str:
-        return "To try it anyway" if too_slow(self.best, self.ranking) else "Serve it"
+        return "To try it anyway" if too_slow(self.best, self.standing) else "Serve it"
 
     @property
     def serve_command(self) -> str:
@@ -158,8 +167,8 @@ def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
     if served := figures.get("served"):
         lines.append(("Served by vLLM", _describe_served(served, found.served_rates)))
         lines += [("WARNING", warning) for warning in served["warnings"]]
-    lines.append(("Verdict", verdict(found.ranking)))
-    speed = describe_speed(found.speed, figures["draft_tokens"]) if found.speed else [UNKNOWN_SPEED]
+    lines.append(("Verdict", found.verdict))
+    speed = describe_speed(found.speed, found.draft_tokens) if found.speed else [UNKNOWN_SPEED]
     lines.append(("Its speed", "\n  ".join(speed)))
     lines.append(("Report", str(run.artifacts.root / "report.html")))
     lines += [("WARNING", warning) for warning in found.length_warnings]

@@ -5,22 +5,30 @@ from typing import Any
 
 from eagle3pipe.evaluation.figures import FEWEST_PROMPTS, Figures
 from eagle3pipe.evaluation.speed import can_speed_up, speed_of
-from eagle3pipe.pipeline.run_folder import Score
+from eagle3pipe.pipeline.verdicts import Verdict
 from eagle3pipe.report.ranking import RankedDraft, Ranking
 from eagle3pipe.system.units import counted
 
 FROM_STEP_COSTS = "from hardware.step_costs (the presets' are for Kimi on eight SM120 cards)"
-_DEFAULT = "The serve command and `export` use the first of the two."
 
 
-def verdict(ranking: Ranking) -> str:
-    if not ranking.ranked:
+def verdict(ranking: Ranking, standing: Ranking | None = None) -> str:
+    """`standing` is the ranking that `export` goes by, if it is another."""
+    if ranking.verdict is None:
         return "No draft has been measured here."
     best = ranking.ranked[0]
+    stays = _stays(ranking, standing)
     slow = too_slow(best, ranking)
-    said = [f"Serve no draft: even the best {slow}."] if slow else []
-    said += [*_fruitless(ranking), _comparison(ranking, serve=not slow), *served_doubts(best)]
-    return " ".join([*said, *_also_ran(ranking)])
+    said = [f"{'Serve none of these' if stays else 'Serve no draft'}: even the best {slow}."] if slow else []
+    said += [*_fruitless(ranking), _comparison(ranking, ranking.verdict, serve=not (slow or stays))]
+    return " ".join([*said, *served_doubts(best), *_also_ran(ranking, ranking.verdict), *stays])
+
+
+def _stays(ranking: Ranking, standing: Ranking | None) -> list[str]:
+    if standing is None or standing.verdict is None or standing.ranked[0].name == ranking.ranked[0].name:
+        return []
+    title = standing.title(standing.ranked[0])
+    return [f"The verdict of {standing.verdict.date} stands, so {title} stays the draft to serve and export."]
 
 
 def too_slow(draft: RankedDraft, ranking: Ranking) -> str | None:
@@ -35,18 +43,13 @@ def too_slow(draft: RankedDraft, ranking: Ranking) -> str | None:
     return f"has an acceptance length of {length:.3f}, too low to pay for its own drafting time{how}"
 
 
-def _also_ran(ranking: Ranking) -> list[str]:
+def _also_ran(ranking: Ranking, found: Verdict) -> list[str]:
     """Where the last command's draft stands, if the comparison leaves it out."""
     return [
         f"The last command measured {ranking.title(each)}, which ranks {place} of {len(ranking.ranked)}."
         for place, each in enumerate(ranking.ranked[1:], 2)
-        if ranking.latest and each.name == ranking.latest.draft and each is not _rival(ranking)
+        if ranking.latest and each.name == ranking.latest.draft and each.name != found.rival
     ]
-
-
-def _rival(ranking: Ranking) -> RankedDraft:
-    others = ranking.ranked[1:]
-    return next((each for each in others if each.name == ranking.baseline), others[0])
 
 
 def _fruitless(ranking: Ranking) -> list[str]:
@@ -69,37 +72,27 @@ def served_doubts(draft: RankedDraft) -> list[str]:
     ]
 
 
-def _comparison(ranking: Ranking, serve: bool) -> str:
-    """The best draft against the baseline, and against the next best."""
-    best, *others = ranking.ranked
-    ours, title = _score(best), ranking.title(best)
-    choice = f"Serve {title}" if serve else f"The best is {title}"
-    if not others:
+def _comparison(ranking: Ranking, found: Verdict, serve: bool) -> str:
+    best, lead = ranking.title(ranking.ranked[0]), found.lead
+    choice = f"Serve {best}" if serve else f"The best is {best}"
+    if found.rival is None or lead is None:
         return f"{choice}, the only ranked draft. To compare it with another, set evaluate.baseline."
-    rival = _rival(ranking)
-    lead = ours.lead_over(_score(rival))
-    found = f"acceptance length {ours.acceptance_length:.3f} against {_score(rival).acceptance_length:.3f}"
+    rival = ranking.title(ranking.named(found.rival))
+    default = " The serve command and `export` use the first of the two." if serve else ""
+    figures = f"acceptance length {found.lengths[found.best]:.3f} against {found.lengths[found.rival]:.3f}"
     if lead["samples"] < FEWEST_PROMPTS:
         return (
-            f"There are too few prompts to compare {title} with {ranking.title(rival)}: {found}, on "
-            f"{counted(lead['samples'], 'prompt')}. Give more in evaluate.path. {_DEFAULT}"
+            f"There are too few prompts to compare {best} with {rival}: {figures}, on "
+            f"{counted(lead['samples'], 'prompt')}. Give more in evaluate.path.{default}"
         )
     low, high = lead["difference_interval"]
-    found += f", a difference of {lead['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f})"
-    if low <= 0:
+    figures += f", a difference of {lead['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f})"
+    if not found.is_decisive:
         return (
-            f"These {lead['samples']:,} prompts cannot tell {title} from {ranking.title(rival)}: {found}. "
-            f"{'Serve either, or measure' if serve else 'Measure'} on more prompts. {_DEFAULT}"
+            f"These {lead['samples']:,} prompts cannot tell {best} from {rival}: {figures}. "
+            f"{'Serve either, or measure' if serve else 'Measure'} on more prompts.{default}"
         )
-    said = f"{choice}. On the same {lead['samples']:,} prompts, it beats {ranking.title(rival)}: {found}."
-    if rival is not others[0] and ours.lead_over(_score(others[0]))["difference_interval"][0] <= 0:
-        said += f" The prompts cannot tell it from {ranking.title(others[0])}."
-    return said
-
-
-def _score(draft: RankedDraft) -> Score:
-    assert draft.score is not None
-    return draft.score
+    return f"{choice}. On the same {lead['samples']:,} prompts, it beats {rival}: {figures}."
 
 
 def caveats(draft: RankedDraft) -> list[str]:
@@ -109,7 +102,7 @@ def caveats(draft: RankedDraft) -> list[str]:
             "The exported weights were chosen on these same prompts, which flatters the figure a little. "
             "For an unbiased one, set evaluate.path to new prompts; nothing is trained again."
         )
-    looping = _score(draft).figures.get("looping", {})
+    looping = draft.score.figures.get("looping", {}) if draft.score else {}
     if looping.get("answers"):
         said.append(
             f"{looping['answers']:,} of the answers got stuck in a loop. Their {looping['tokens']:,} "

@@ -34,6 +34,11 @@ class StoredEvaluation:
         return self.folder / "depths.json"
 
     @property
+    def choosing(self) -> Path:
+        """Its score on the choosing prompts. All other files are about the verdict prompts."""
+        return self.folder / "choosing.json"
+
+    @property
     def served(self) -> Path:
         return self.folder / "served.json"
 
@@ -42,7 +47,7 @@ class StoredEvaluation:
         figures = read_if_whole(self.replayed)
         if figures is None:
             return None
-        del figures["examples"]
+        figures.pop("examples", None)
         if served := read_if_whole(self.served):
             figures["served"] = served
         return with_later_figures(figures)

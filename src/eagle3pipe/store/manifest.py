@@ -23,6 +23,12 @@ def contents_in(inputs: dict[str, Any]) -> dict[str, str]:
     return {name.removesuffix(" contents"): digest for name, digest in digests.items()}
 
 
+def data_digests(inputs: dict[str, Any]) -> list[str]:
+    """Return the digests of the data's own files, among the inputs of its samples."""
+    contents = contents_in(inputs)
+    return [digest for name, digest in contents.items() if name.startswith(("data.path", "data.mix."))]
+
+
 @dataclass(frozen=True)
 class Manifest:
     command: Command

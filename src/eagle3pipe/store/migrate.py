@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from eagle3pipe.store.manifest import Command, Manifest, contents_in, result_name
+from eagle3pipe.store.manifest import Command, Manifest, contents_in, data_digests, result_name
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.files import file_digest, fingerprint, read_if_whole, read_json
 
@@ -116,16 +116,26 @@ def with_later_figures(figures: dict[str, Any]) -> dict[str, Any]:
     return {"temperature": 0.0, "top_p": 1.0} | figures
 
 
-def unrecorded_start(run_dir: Path, link: str) -> str | None:
-    """Return the draft that the folder's `draft` link pointed to when format 1 began a warm start from it."""
-    named = (read_if_whole(run_dir / "init_from.json") or {}).get("drafts", {})
-    if link not in named:
-        return None
+def unrecorded_starts(record: RunRecord) -> list[dict[str, Any]]:
+    """Return the versions of starts.json for the last training of a folder that has no such file."""
+    data = data_digests(record.stages["prepare"].inputs)
+    named = read_if_whole(record.folder / "init_from.json") or {}
+    drafts = named.get("links", {})  # where format 2 pinned the `draft` link, by setting
+    for source, draft in named.get("drafts", {}).items():
+        if Path(source).name == "draft" and "train.init_from" not in drafts:
+            drafts |= _start_by_link(record.folder, draft["digest"])
+    if digest := record.stages["train"].inputs.get("train.init_from contents"):
+        drafts[digest] = digest
+    return [{"data": data, "drafts": drafts}] if data else []
+
+
+def _start_by_link(run_dir: Path, digest: str) -> dict[str, str]:
+    """Format 1 recorded only the digest of the draft that the link pointed to."""
     for weights in run_dir.glob(f"drafts/{'?' * 16}/model.safetensors"):
         config = json.loads(weights.with_name("config.json").read_bytes())
-        if fingerprint([config, file_digest(weights)]) == named[link]["digest"]:
-            return weights.parent.name
-    return None
+        if fingerprint([config, file_digest(weights)]) == digest:
+            return {"train.init_from": weights.parent.name}
+    return {}
 
 
 def quoting_reports(run_dir: Path) -> list[Path]:

@@ -131,11 +131,20 @@ class Split:
         start, _ = supervised_spans(tokens.loss_mask)[-1]
         return self.sampling.limit_met_by(tokens.input_ids[start:])
 
-    def turns(self) -> Iterator[Turn]:
+    @cached_property
+    def choosing(self) -> Mask:
+        """The prompts that choose among weights and drafts. The others give the verdict."""
+        return self.ids.among(self.samples.choosing())
+
+    def verdict_ids(self) -> SampleIds:
+        return self.ids[self.usable() & ~self.choosing]
+
+    def turns(self, ids: SampleIds | None = None) -> Iterator[Turn]:
         """Every prompt with its answer, in the order of the samples, from the shards. No state is read."""
-        located = self.store.locate(self.usable_ids())
+        ids = self.usable_ids() if ids is None else ids
+        located = self.store.locate(ids)
         tokens: dict[str, list[Tokens]] = {}  # of the shard that was read last
-        for sample_id in filter(located.get, self.usable_ids()):
+        for sample_id in filter(located.get, ids):
             if sample_id not in tokens:
                 tokens = self.store.reader(located[sample_id][0].shard).tokens()
             for sequence in tokens[sample_id]:
