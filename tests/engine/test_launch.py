@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from eagle3pipe.drafts.eagle3.kinds import shape_of
-from eagle3pipe.engine.launch import answering_launch, extraction_launch, serving_launch
+from eagle3pipe.engine.launch import answering_launch, extraction_launch, replica_command, serving_launch
 from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.settings import Settings
 from eagle3pipe.system.errors import Refusal
@@ -204,6 +204,13 @@ def test_the_serve_command_from_stored_settings_keeps_all_usual_options(kimi, mo
         "  --model-loader-extra-config '***' \\"
     ]
     assert "--moe-backend marlin" in command and '"/production/draft"' in command
+
+
+def test_a_replicas_command_lacks_only_the_values_that_may_be_secrets(kimi):
+    connector = "engine.flags.kv_transfer_config={kv_connector_extra_config:{login:hunter2}}"
+    settings = settings_with(connector, "engine.env.APIKEY=hunter3", "engine.handover_dir=/handover")
+    line = replica_command(settings, kimi)
+    assert "hunter" not in line and "APIKEY=*** " in line and line.count("***") == 2
 
 
 def test_extraction_decodes_one_token_a_step_where_vllm_can(kimi, tmp_path):

@@ -1,6 +1,5 @@
 """What other users of the machine can read."""
 
-import json
 import os
 import stat
 
@@ -57,9 +56,3 @@ def test_an_export_is_readable_by_all_and_has_no_local_path(server, copy, comman
     assert {mode(path) for path in folder.iterdir()} == {0o644}
     assert str(llama) in (copy.folder / "draft/config.json").read_text()
     assert "/" not in (folder / "config.json").read_text()
-
-
-def test_an_earlier_releases_draft_is_exported_without_its_local_path(stored, command, tmp_path):
-    assert command("export", stored.folder, tmp_path / "out")[0] == 0
-    config = json.loads((tmp_path / "out/config.json").read_text())
-    assert config["speculators_config"]["verifier"]["name_or_path"] is None

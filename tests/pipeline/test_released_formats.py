@@ -167,8 +167,11 @@ def test_the_earlier_commands_of_a_folder_have_nothing_left_to_do(released):
 def test_export_copies_the_best_draft(name, released, printed, tmp_path):
     printed("export", released(name).folder, "exported")
     best = tmp_path / OUTPUTS[name]["drafts"][0]["path"]
-    for file in ("model.safetensors", "config.json"):
-        assert (tmp_path / "exported" / file).read_bytes() == (best / file).read_bytes()
+    weights = "model.safetensors"
+    assert (tmp_path / "exported" / weights).read_bytes() == (best / weights).read_bytes()
+    config = json.loads((best / "config.json").read_text())
+    config["speculators_config"]["verifier"]["name_or_path"] = None  # it was the target's local path
+    assert json.loads((tmp_path / "exported/config.json").read_text()) == config
     assert (tmp_path / "exported/README.md").exists()
 
 

@@ -24,7 +24,7 @@ _SAFE_NAME = re.compile(rf"({_SAFE_BEGINNINGS})-.*|(.*-)?({_SAFE_ENDINGS})")
 _SAFE_VALUE = re.compile(r"-?\d{1,5}(\.\d+)?[kmg]?|true|false|none|auto|\$\{oc\.env:\w+\}|", re.IGNORECASE)
 _OPTION = re.compile(r"(?P<name>--[a-z][a-z\d_-]*|-[a-zA-Z]{1,3}\d?)(\.[\w.+-]+)?")
 _BY_NAME = ("engine.env.", "engine.flags.", "hardware.env.")
-_WORD = re.compile(r"""[^\s"'\\,:=/?&\[\]{}]{6,}""")
+_WORD = re.compile(r"""[^\s"'\\,:=/?&\[\]{}]{6,}+(?!\\?":)""")  # in JSON, but not a key
 
 
 def public_setting(setting: str, value: Any) -> Any:
