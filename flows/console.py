@@ -170,19 +170,24 @@ def show_checks(checks: "list[CheckResult]") -> None:
 
 
 def show_drafts(ranking: "Ranking") -> None:
+    from eagle3pipe.report.ranking import describe_requests
     from eagle3pipe.report.verdict import caveats, describe_measurement, verdict
 
     if ranking.drafts:
-        say(f"{'name':<18}{'length':<8}{'95% interval':<15}what differs", "bold")
+        say(f"{'name':<18}{'date':<12}{'length':<8}{'95% interval':<15}its data, and what differs", "bold")
     for each in ranking.drafts:
         length = interval = ""
         if each.score:
             length = f"{each.score.acceptance_length:.3f}"
             interval = "{:.2f} to {:.2f}".format(*each.score.figures["confidence_interval"])
         marks = ranking.marks(each)
-        what = [each.origin.source or ranking.overrides(each), *(f"[{mark}]" for mark in marks)]
+        what = [
+            describe_requests(each.origin),
+            each.origin.source or ranking.overrides(each),
+            *(f"[{mark}]" for mark in marks),
+        ]
         say(
-            f"{each.name:<18}{length:<8}{interval:<15}{' '.join(filter(None, what))}",
+            f"{each.name:<18}{each.date or '':<12}{length:<8}{interval:<15}{' '.join(filter(None, what))}",
             "green" if "best" in marks else None,
         )
     if ranking.latest:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from eagle3pipe.drafts.acceptance import drafts_in
-from eagle3pipe.evaluation.agreement import PROBE_TOKENS, compare, probe_starts
+from eagle3pipe.evaluation.agreement import PROBE_TOKENS, compare, probe_starts, without_tokens
 from eagle3pipe.evaluation.figures import Replayed, summarise
 from eagle3pipe.evaluation.served import Trial, measure_served, rate_of_a_stream, require_drafts
 from eagle3pipe.settings import Settings
@@ -50,9 +50,15 @@ def served(prompts=32, wrong=0.0, noise=0.0, strays=0.0, depths=(0, 0, 1, 2, 5),
             each["accepted"] = [accepted for _, accepted in drafts_in(steps, 3)]
     probes = [reply(turn, start, PROBE_TOKENS) for turn, start in probe_starts(replayed)]
     drafted = {"replies": replies, "probes": probes, "rates": {"1": 30, "8": 120, "12": 150}}
-    plain = {"replies": [{"answer": stored}] * prompts, "rates": {"1": 20, "8": 100, "12": 140}}
+    plain = {
+        "replies": [{"answer": stored, "accepted": []}] * prompts,
+        "probes": [],
+        "rates": {"1": 20, "8": 100, "12": 140},
+    }
     evaluate = EvaluateSettings(temperature=temperature)
-    return compare(drafted, plain, [([1], stored)] * prompts, replayed, evaluate), summarise(replayed, 3)
+    trials = [without_tokens(each, [([1], stored)] * prompts, replayed) for each in (drafted, plain)]
+    assert "answer" not in str(trials)
+    return compare(*trials, replayed, evaluate), summarise(replayed, 3)
 
 
 def test_a_server_that_drafts_as_the_replay_has_its_figures():

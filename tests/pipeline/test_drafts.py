@@ -3,6 +3,7 @@
 import filecmp
 import json
 import shutil
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from eagle3pipe.system.files import read_json, write_json
 from tests import tiny
 from tests.pipeline.runs import Job
 from tests.sglang.stored import as_published
-from tests.training.runs import assert_same, edit_json, flip_bit
+from tests.training.runs import assert_same, flip_bit, spoilt
 
 pytestmark = pytest.mark.slow
 
@@ -79,13 +80,14 @@ def test_drafts_lists_what_differs_also_after_the_trainings_are_cleaned_away(two
     assert "too few prompts to compare" in command("drafts", two.folder)[1]
 
 
-def test_a_default_learning_rate_is_listed_by_its_value(copy, listed):
+def test_a_default_learning_rate_is_listed_by_its_value(copy, listed, command):
     job = copy.but("train.lr=null", "train.max_steps=1")
     job.run()
     default = job.settings().train.peak_lr(job.artifacts().target.hidden_size)
     rates = sorted(each["settings"]["train.lr"] for each in listed(job))
     assert rates == pytest.approx(sorted([3e-3, default]), rel=0.01)
-    assert "(train.max_steps=1, train.lr=null)" in job.summary()["Verdict"]
+    assert f"of {date.today()} (train.max_steps=1, train.lr={default:.3g})" in job.summary()["Verdict"]
+    assert "null" not in command("drafts", job.folder)[1]
 
 
 def test_a_score_on_other_prompts_is_shown_but_not_ranked(two, listed, command, tmp_path):
@@ -105,13 +107,16 @@ def test_a_score_on_the_same_prompts_with_other_answers_is_called_that(two, list
     assert "[not ranked: the same prompts, answered with other" in command("drafts", two.folder)[1]
 
 
-def test_a_draft_stays_ahead_of_its_own_export(copy, listed, command, tmp_path):
-    (own,) = listed(copy)
-    command("export", copy.folder, tmp_path / "out")
-    edit_json(tmp_path / "out/config.json", lambda config: config.update(note="so that it is another draft"))
-    copy.evaluating(tmp_path / "out").run()
-    best, second = listed(copy)
-    assert (best["name"], second["acceptance_length"]) == (own["name"], own["acceptance_length"])
+@pytest.mark.parametrize("server", ["vllm", "sglang"])
+def test_a_draft_and_its_export_are_one_row(copy, listed, command, tmp_path, server):
+    before, out = listed(copy), tmp_path / "out"
+    (copy.folder / "draft/trained_on.json").touch()
+    command("export", copy.folder, out, "--format", server)
+    assert filecmp.cmp(out / "trained_on.json", copy.folder / "draft/trained_on.json")
+    assert copy.evaluating(out).run() == ["evaluate"] and listed(copy) == before
+    assert command("export", copy.folder, tmp_path / "again", "--draft", out)[0] == 0
+    command("clean", copy.folder, before[0]["path"], "--yes")
+    assert [(each["path"], each["best"]) for each in listed(copy)] == [(str(out), True)]
 
 
 def test_an_export_is_real_files_with_a_card_that_holds_nothing_local(two, listed, command, tmp_path, llama):
@@ -229,12 +234,12 @@ def test_a_folder_without_a_draft_has_none_to_list_or_export(job, listed, comman
 
 def test_drafts_from_elsewhere_are_listed_and_handed_on_too(copy, listed, command, tmp_path, monkeypatch):
     repository, commit = tmp_path / "hub/models--someone--draft", "a" * 40
-    shutil.copytree(copy.folder / "draft", repository / "snapshots" / commit)
+    spoilt(copy.folder / "draft", repository / "snapshots" / commit, 2)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    local = shutil.copytree(copy.folder / "draft", tmp_path / "local")
+    local = spoilt(copy.folder / "draft", tmp_path / "local", 4)
     assert copy.evaluating(local).run("evaluate.baseline=someone/draft") == ["evaluate"]
     paths = [each["path"] for each in listed(copy)]
     assert paths[0] == "someone/draft" and str(local) in paths and len(paths) == 3
@@ -266,7 +271,7 @@ def test_a_folder_of_the_first_release_is_listed_and_exported_as_it_is(stored, l
 
 @pytest.mark.parametrize("change", ["removed", "overwritten", "touched"])
 def test_a_draft_that_has_left_its_folder_is_not_recommended(copy, listed, command, tmp_path, change):
-    local = shutil.copytree(copy.folder / "draft", tmp_path / "local")
+    local = spoilt(copy.folder / "draft", tmp_path / "local", 2)
     copy.evaluating(local).run()
     copy.run()
     weights = local / "model.safetensors"

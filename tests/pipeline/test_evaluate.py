@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from eagle3pipe.engine.client import Client, Request
 from eagle3pipe.evaluation.served import Trial, run_trial
@@ -20,7 +20,7 @@ from eagle3pipe.system.files import read_json
 from tests import tiny
 from tests.pipeline.proxy import proxied
 from tests.pipeline.runs import Job, once_extracted
-from tests.training.runs import edit_json, flip_bit
+from tests.training.runs import edit_json, flip_bit, spoilt
 
 pytestmark = pytest.mark.slow
 
@@ -38,10 +38,7 @@ def draft(finished, tmp_path):
 
 @pytest.fixture
 def useless(finished, tmp_path):
-    folder = shutil.copytree(finished.folder / "draft", tmp_path / "useless")
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    save_file(tensors | {"norm.weight": -tensors["norm.weight"]}, folder / "model.safetensors")
-    return folder
+    return spoilt(finished.folder / "draft", tmp_path / "useless")
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +172,7 @@ def test_an_evaluation_leaves_an_interrupted_training_its_engine_and_its_redo(jo
 
 
 def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(learnt, useless, prompts):
-    draft = shutil.copytree(learnt.folder / "draft", useless.with_name("same"))
+    draft = spoilt(learnt.folder / "draft", useless.with_name("same"), 2)
     job = learnt.but(f"evaluate.path={prompts}", f"evaluate.baseline={useless}")
     assert job.run() == ["prepare", "extract", "evaluate"]
     ours, theirs = figures(job), figures(job)["baseline"]
@@ -183,7 +180,8 @@ def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(l
     assert 0 < theirs["difference_interval"][0] < theirs["difference"] < theirs["difference_interval"][1]
     own = job.artifacts().draft_folder
     assert re.match(
-        rf"Serve draft {own.name}. On the same \d+ prompts, it beats the baseline", job.summary()["Verdict"]
+        rf"Serve draft {own.name} of [\d-]+. On the same \d+ prompts, it beats the baseline",
+        job.summary()["Verdict"],
     )
     assert f'"{own}"' in job.summary()["Serve it"]
     shutil.rmtree(useless)
@@ -227,7 +225,7 @@ def test_a_draft_that_gains_nothing_is_recommended_nowhere(copy, useless, comman
 
 def test_a_verdict_on_two_others_says_where_the_last_draft_stands(learnt, useless, prompts, tmp_path):
     folder = shutil.copytree(learnt.folder, tmp_path / "three", symlinks=True)
-    same = shutil.copytree(learnt.folder / "draft", tmp_path / "same")
+    same = spoilt(learnt.folder / "draft", tmp_path / "same", 2)
     job = Job(folder, *learnt.overrides, f"evaluate.path={prompts}")
     job.run()
     job.evaluating(same).run()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from eagle3pipe.evaluation.figures import Replayed, acceptance_length
+from eagle3pipe.report.drift import weeks
 from eagle3pipe.report.ranking import Ranking
 from eagle3pipe.report.verdict import verdict
 from eagle3pipe.store.record import RunRecord
@@ -68,6 +69,17 @@ def test_of_equal_drafts_one_is_named_the_winner_one_time_in_twenty(
 def test_a_better_draft_is_found_in_a_sweep(tmp_path, choosing):
     gains = [0, 0, 0, 0.15, 0, 0, 0, 0, 0]
     assert winners(tmp_path, gains, True, choosing, seeds=20).count(3) >= 17
+
+
+def test_the_prompts_of_each_week_compare_the_two_drafts_apart(tmp_path):
+    ranking = simulated(tmp_path, 0, [0.2, 0], baseline=True, choosing=0, prompts=24)
+    days = ["2027-01-03"] * 3 + ["2027-01-04"] * 10 + ["2027-01-10"] * 10  # a Sunday, a Monday and a Sunday
+    rows = weeks(ranking, {str(number): day for number, day in enumerate(days)})
+    assert [(*row.labels, row.winner) for row in rows] == [
+        ("2026-12-28", "3", "cannot tell"),
+        ("2027-01-04", "20", "old"),
+    ]
+    assert rows[1].lead["difference"] == pytest.approx(rows[1].new - rows[1].old)
 
 
 def test_the_figure_of_a_sweeps_pick_is_not_flattered(tmp_path):

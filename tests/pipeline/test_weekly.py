@@ -7,7 +7,8 @@ import sqlite3
 import pytest
 
 from eagle3pipe.pipeline.run_folder import RunFolder
-from eagle3pipe.pipeline.verdicts import history
+from eagle3pipe.report.drift import refreshes
+from eagle3pipe.report.page import write_report
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.files import read_json
 from tests import tiny
@@ -102,7 +103,12 @@ def test_on_new_data_it_goes_on_from_the_winner_and_resumes_from_that(weekly, co
     prompts = tiny.save_conversations(tmp_path / "prompts.jsonl", 3, seed=5)
     weekly.but(f"evaluate.path={prompts}").evaluating(loser).run()
     assert served(weekly, command) == winner
-    assert len(history(RunFolder(RunRecord.load(weekly.folder)))) == 2
+    first, second = refreshes(RunFolder(RunRecord.load(weekly.folder)))
+    assert first.winner == "new" != second.winner and first.old < first.new and second.old > second.new
+    weekly.run()
+    with weekly.opened() as run:
+        write_report(run)
+    assert f"{first.new:.3f}" in (weekly.folder / "report.html").read_text().partition('id="refreshes"')[2]
 
     tiny.save_conversations(tmp_path / "logs.jsonl", 60, seed=3)
     link = weekly.folder / "draft"

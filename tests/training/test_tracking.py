@@ -64,7 +64,7 @@ def test_a_logged_in_user_gets_one_offline_run_across_processes(target, tmp_path
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         with following_metrics(run.folder, run.job):
             run.train()
-        log_evaluation(run.folder, {"acceptance_length": 1.5, "examples": [{"prompt_ids": [1]}]})
+        log_evaluation(run.folder, {"acceptance_length": 1.5})
     assert not uploaded
     files = sorted(run.folder.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name

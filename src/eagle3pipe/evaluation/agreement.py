@@ -6,15 +6,17 @@ those are the stored ones, each of its drafts must be accepted exactly as far as
 """
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 from eagle3pipe.drafts.acceptance import before_loop
 from eagle3pipe.evaluation.figures import AcceptedBySample, Figures, Replayed, accepted_by_sample, lead
 from eagle3pipe.samples import Turn
 from eagle3pipe.settings.evaluate import EvaluateSettings
+from eagle3pipe.system.files import fingerprint
 
 PROBE_TOKENS = 16
 _PLACES = 400  # that are probed, twice each
@@ -30,7 +32,7 @@ _TO_CHECK = "vLLM's version and engine.args, and measure again with redo=evaluat
 class Probe:
     turn: int
     start: int  # tokens of the stored answer that were given
-    answer: list[int]
+    shared: int  # tokens of the server's answer, before it leaves the stored one
     accepted: list[int]  # at each of the server's steps
 
 
@@ -44,26 +46,38 @@ def probe_starts(replayed: list[Replayed]) -> list[tuple[int, int]]:
     return [(turn, start + more) for turn, start in chosen for more in (0, 1)]
 
 
-def _comparable(probe: Probe, stored: list[int]) -> Iterator[tuple[int, int, int]]:
+def without_tokens(trial: dict[str, Any], turns: list[Turn], replayed: list[Replayed]) -> dict[str, Any]:
+    """Return what `compare` needs of a server's replies. It may outlive the data, since it quotes nothing."""
+    replies = [
+        {
+            "digest": fingerprint(each["answer"]),
+            "before_loop": before_loop(each["answer"]),
+            "accepted": each["accepted"],
+        }
+        for each in trial["replies"]
+    ]
+    probes = []
+    # A trial without the draft has no probes.
+    for (turn, start), reply in zip(probe_starts(replayed), trial["probes"], strict=False):
+        stored = turns[turn][1][start : replayed[turn].before_loop]
+        shared = sum(takewhile(bool, map(operator.eq, reply["answer"], stored)))
+        probes.append({"shared": shared, "accepted": reply["accepted"]})
+    return {"replies": replies, "probes": probes, "rates": trial["rates"]}
+
+
+def _comparable(probe: Probe) -> Iterator[tuple[int, int, int]]:
     """For each draft on the stored answer: the token that it follows, how many of it were accepted, and
     for how many tokens after that the server's answer is still the stored one."""
-    shared = 0
-    for served, expected in zip(probe.answer, stored[probe.start :], strict=False):
-        if served != expected:
-            break
-        shared += 1
     newest = 0
     for accepted in probe.accepted:
-        ahead = shared - 1 - newest
+        ahead = probe.shared - 1 - newest
         if ahead < 1:
             return
         yield probe.start + newest, accepted, ahead
         newest += accepted + 1
 
 
-def judge(
-    probes: list[Probe], turns: list[Turn], replayed: list[Replayed], draft_tokens: int
-) -> dict[str, Any]:
+def judge(probes: list[Probe], replayed: list[Replayed], draft_tokens: int) -> dict[str, Any]:
     """Drafts that both sides reject at once do not count: a useless draft would agree on all of those."""
     first: dict[tuple[int, int], tuple[int, int]] = {}
     with_replay: list[bool] = []
@@ -74,8 +88,7 @@ def judge(
             outcomes.append(min(one, ahead) == min(other, ahead))
 
     for probe in probes:
-        stored = turns[probe.turn][1][: replayed[probe.turn].before_loop]
-        for newest, accepted, ahead in _comparable(probe, stored):
+        for newest, accepted, ahead in _comparable(probe):
             if earlier := first.get((probe.turn, newest)):
                 note(with_itself, accepted, earlier[0], min(ahead, earlier[1]))
             else:
@@ -108,15 +121,11 @@ def _interval(hits: int, count: int) -> tuple[float, float]:
 
 
 def compare(
-    drafted: dict[str, Any],
-    plain: dict[str, Any],
-    turns: list[Turn],
-    replayed: list[Replayed],
-    evaluate: EvaluateSettings,
+    drafted: dict[str, Any], plain: dict[str, Any], replayed: list[Replayed], evaluate: EvaluateSettings
 ) -> Figures:
     """`served` of evaluation.json, from the trials with the draft and without it."""
     replies = drafted["replies"]
-    kept = [before_loop(each["answer"]) for each in replies]
+    kept = [each["before_loop"] for each in replies]
     by_sample: AcceptedBySample = {}
     for each, length, stored in zip(replies, kept, replayed, strict=True):
         for run in _runs(each["accepted"], length):
@@ -124,14 +133,14 @@ def compare(
     runs = list(chain(*by_sample.values()))
     starts = zip(probe_starts(replayed), drafted["probes"], strict=True)
     probes = [Probe(*start, **reply) for start, reply in starts]
-    agreement = judge(probes, turns, replayed, evaluate.draft_tokens)
+    agreement = judge(probes, replayed, evaluate.draft_tokens)
     pairs = zip(replies, plain["replies"], strict=True)
-    identical = sum(ours["answer"] == theirs["answer"] for ours, theirs in pairs)
+    identical = sum(ours["digest"] == theirs["digest"] for ours, theirs in pairs)
     warnings = _probe_warnings(agreement) or _length_warnings(by_sample, replayed, evaluate.draft_tokens)
     agrees = not warnings
-    if identical < len(turns) and not evaluate.temperature:
+    if identical < len(replayed) and not evaluate.temperature:
         warnings.append(
-            f"{len(turns) - identical} of {len(turns)} answers differ from those without the draft. In "
+            f"{len(replayed) - identical} of {len(replayed)} answers differ from those without the draft. In "
             "16 bits that is expected, since rounding depends on the batch; in float32 it is a fault."
         )
     rates = {
@@ -143,7 +152,7 @@ def compare(
         "acceptance_length": 1 + sum(runs) / len(runs),
         "acceptance_by_position": [sum(run > position for run in runs) / len(runs) for position in positions],
         "samples": len({each.sample_id for each in replayed}),
-        "answers": len(turns),
+        "answers": len(replayed),
         "tokens": sum(kept),
         "drafts": len(runs),
         "accepted": sum(runs),

@@ -15,7 +15,6 @@ from eagle3pipe.system.files import read_if_whole, write_json
 
 MOST_DRAFT_TOKENS = 7  # that are always replayed
 FEWEST_PROMPTS = 5  # for an interval: one of two equal drafts wins on so many in a row once in 32 times
-EXAMPLES = 6  # answers that the report shows
 _RESAMPLES = 2000
 _SHORTEST_CONTEXT = 128
 
@@ -176,10 +175,7 @@ def _resampled_shares(by_sample: AcceptedBySample, draft_tokens: int) -> npt.NDA
 def readable_example(
     turn: Turn, replayed: Replayed, draft_tokens: int, decode: Callable[[list[int]], str]
 ) -> dict[str, Any]:
-    """A prompt and its answer as text, so that showing them needs no tokenizer.
-
-    The answer is in pieces, each with whether it came from the draft.
-    """
+    """A prompt and its answer as text. The answer is in pieces, each with whether it came from the draft."""
     prompt, answer = turn
     marks = [False]
     for _, accepted in drafts_in(replayed.depths, draft_tokens):

@@ -21,14 +21,14 @@ from eagle3pipe.engine.registry import Resident, list_engines
 from eagle3pipe.engine.resident import find_engine, release, use_engine
 from eagle3pipe.engine.stalls import supervising
 from eagle3pipe.engine.vllm_args import Speculation
-from eagle3pipe.evaluation.agreement import PROBE_TOKENS, compare, probe_starts
+from eagle3pipe.evaluation.agreement import PROBE_TOKENS, compare, probe_starts, without_tokens
 from eagle3pipe.evaluation.figures import Figures, Replayed
 from eagle3pipe.samples import Turn
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.split import Split
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.files import fingerprint, read_if_whole, read_json, write_json
+from eagle3pipe.system.files import fingerprint, read_if_whole, write_json
 from eagle3pipe.system.interrupts import run_async
 from eagle3pipe.system.progress import track
 from eagle3pipe.system.watchdog import Watch
@@ -71,14 +71,16 @@ def measure_served(
     def measured(name: str, launch: Launch, trial: Trial, folder: Path) -> dict[str, Any]:
         inputs = [launch.command, launch.env, trial.concurrency, [each.digest for each in replayed]]
         path = folder / f"trial-{fingerprint(inputs)}.json"
-        if read_if_whole(path) is None:
-            write_json(path, _measure(name, launch, settings, target, trial))
-        return read_json(path)
+        found = read_if_whole(path) or _measure(name, launch, settings, target, trial)
+        if "answer" in found["replies"][0]:  # as it is measured, and as earlier releases stored it
+            found = without_tokens(found, turns, replayed)
+            write_json(path, found)
+        return found
 
     drafted = measured("with the draft", serving_launch(settings, target, draft), trial, folders[0])
     unprobed = replace(trial, probes=[])
     plain = measured("without the draft", serving_launch(settings, target, None), unprobed, folders[1])
-    served = compare(drafted, plain, turns, replayed, settings.evaluate)
+    served = compare(drafted, plain, replayed, settings.evaluate)
     for warning in served["warnings"]:
         log.log(logging.ERROR if served["agreement"]["verdict"] == "disagrees" else logging.WARNING, warning)
     return served

@@ -35,7 +35,8 @@ def export_to_folder(run_dir: Path, destination: Path, name: str | None, format_
     settings, target = _serving_settings(chosen, ranking), stored_target(folder)
     export = EXPORT_FORMATS[format_name](_as_measured(chosen, ranking.title(chosen)), target)
     command = export.command(settings, destination)  # first, since it may refuse
-    write_copy(destination, {_CARD: _card(export, chosen, ranking, settings).encode()} | export.contents())
+    contents = export.contents() | {path.name: path for path in chosen.folder.glob("trained_on.json")}
+    write_copy(destination, contents | {_CARD: _card(export, chosen, ranking, settings).encode()})
     said = [f"Exported {ranking.title(chosen)} to {destination}.", *served_doubts(chosen)]
     if slow := too_slow(chosen, ranking):
         said.append(f"Serving it is not recommended: it {slow}.")

@@ -3,23 +3,20 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from eagle3pipe.drafts.eagle3.draft import Draft, speculation_of
 from eagle3pipe.drafts.io.copies import for_vllm, write_links
 from eagle3pipe.drafts.io.given import GivenDraft, find_draft
 from eagle3pipe.evaluation.figures import (
-    EXAMPLES,
     Figures,
     Replayed,
     acceptance_length,
     by_source,
     load_replayed,
-    readable_example,
     save_replayed,
     summarise,
 )
@@ -27,8 +24,9 @@ from eagle3pipe.evaluation.replay import replay_devices, replay_draft
 from eagle3pipe.evaluation.served import measure_served
 from eagle3pipe.evaluation.speed import speed_of
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id, measures_start
+from eagle3pipe.pipeline.duplicates import original_of
 from eagle3pipe.pipeline.named_drafts import BASELINE_TROUBLES, warn_of_absence
-from eagle3pipe.pipeline.origins import origin_of_given, own_name, write_origin
+from eagle3pipe.pipeline.origins import origin_of_given, own_name, read_origin, write_origin
 from eagle3pipe.pipeline.run_folder import RunFolder, Score
 from eagle3pipe.pipeline.stages import Stage
 from eagle3pipe.pipeline.verdicts import Contest, record_verdict
@@ -187,7 +185,9 @@ class Evaluate(Stage):
         if self.settings.evaluate.serve and not read_if_whole(every[0].stored.served):
             self._serve(every[0])
         if self.artifacts.trains:
-            log_evaluation(self.artifacts.training_folder, self._figures())
+            figures = self._figures()
+            figures.pop("by_source", None)  # its labels come from the data
+            log_evaluation(self.artifacts.training_folder, figures)
 
     def _loader(self, given: GivenDraft | None) -> Callable[[], Draft]:
         if given is None:
@@ -200,8 +200,6 @@ class Evaluate(Stage):
         return partial(given.load, self.artifacts.target)
 
     def _replay(self, measurement: Measurement) -> list[Replayed]:
-        from eagle3pipe.data.chat.encoding import load_chat
-
         artifacts = self.artifacts
         split = measurement.split
         count = self.settings.evaluate.draft_tokens
@@ -222,10 +220,7 @@ class Evaluate(Stage):
             ) from damaged
         choosing = split.samples.choosing()
         answers = [each for each in replayed if each.sample_id not in choosing]
-        decode = load_chat(self.settings.model, artifacts.target).decode
         figures = summarise(answers, count)
-        shown = islice(zip(split.turns(split.verdict_ids()), answers, strict=True), EXAMPLES)
-        figures["examples"] = [readable_example(turn, answer, count, decode) for turn, answer in shown]
         sampling = {"temperature": split.sampling.temperature, "top_p": split.sampling.top_p}
         self._record(measurement)
         save_replayed(measurement.stored.depths, answers)
@@ -240,9 +235,11 @@ class Evaluate(Stage):
         return answers
 
     def _record(self, measurement: Measurement) -> None:
-        given = measurement.given
+        given, root, target = measurement.given, self.artifacts.root, self.artifacts.target
         if given and measurement.name == given.digest:
-            write_origin(self.artifacts.root, measurement.name, origin_of_given(given, self.artifacts.target))
+            known = read_origin(root, given.digest)
+            copy_of = known.copy_of if known else original_of(given, RunFolder(RunRecord(root)), target)
+            write_origin(root, given.digest, replace(origin_of_given(given, target), copy_of=copy_of))
         if read_if_whole(measurement.stored.about) != measurement.about:
             write_json(measurement.stored.about, measurement.about)
 

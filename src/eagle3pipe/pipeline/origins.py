@@ -31,10 +31,14 @@ class DraftOrigin:
     chosen_on: list[str] = field(default_factory=list)  # the prompts that chose its best checkpoint
     facts: Facts = field(default_factory=dict)
     trained_length: int | None = None  # of its samples, in tokens; not known of a warm start
+    date: str | None = None  # as YYYY-MM-DD
+    requests: int | None = None  # in its data
+    days: list[str] | None = None  # of the first and the last of those
     # Of one that was only measured:
     source: str | None = None  # a hub id, or a folder with its links resolved
     commit: str | None = None
     files: dict[str, list[int]] = field(default_factory=dict)  # as in GivenDraft
+    copy_of: str | None = None  # the name of a draft with the same weights, which was here first
 
 
 def read_origin(run_dir: Path, name: str) -> DraftOrigin | None:

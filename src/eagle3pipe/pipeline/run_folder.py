@@ -208,6 +208,16 @@ class RunFolder:
 
     @cached_property
     def origins(self) -> dict[str, DraftOrigin]:
+        """As `all_origins`, with one name for one set of weights."""
+        return {name: origin for name, origin in self.all_origins.items() if self.original(name) == name}
+
+    def original(self, draft: str) -> str:
+        """Return the name of the draft that this one is a copy of, while that is there. Or else its own."""
+        name = self.all_origins[draft].copy_of if draft in self.all_origins else None
+        return name if name in self.all_origins and not self.is_gone(name) else draft
+
+    @cached_property
+    def all_origins(self) -> dict[str, DraftOrigin]:
         """Every draft by its name: first those that were only measured here, then those that were trained."""
         paths = sorted(self.root.glob("origins/*.json"))
         recorded = {path.stem: read_origin(self.root, path.stem) for path in paths}
@@ -219,7 +229,7 @@ class RunFolder:
 
     def folder_of(self, draft: str) -> Path:
         """Return the folder that a server is given."""
-        origin = self.origins[draft]
+        origin = self.all_origins[draft]
         if origin.source is None:
             return self.root / "drafts" / draft
         if origin.commit:
@@ -228,7 +238,7 @@ class RunFolder:
 
     def is_gone(self, draft: str) -> bool:
         """Whether a draft from elsewhere has left the local folder where it was measured."""
-        origin = self.origins[draft]
+        origin = self.all_origins[draft]
         is_local = origin.source is not None and origin.commit is None
         return is_local and not still_holds(self.folder_of(draft), draft, origin.config, origin.files)
 
@@ -251,6 +261,6 @@ class RunFolder:
             about = read_if_whole(evaluation.about)
             about = about or migrate.unrecorded_about(folder, list(self.origins), self.record)
             figures = evaluation.figures()
-            if about and figures and about["draft"] in self.origins:
-                scores.append(Score(evaluation, about, figures))
+            if about and figures and about["draft"] in self.all_origins:
+                scores.append(Score(evaluation, about | {"draft": self.original(about["draft"])}, figures))
         return sorted(scores, key=lambda score: score.evaluation.replayed.stat().st_mtime)

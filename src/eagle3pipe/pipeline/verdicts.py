@@ -1,6 +1,6 @@
 """Which draft wins a comparison, and `verdicts.json`: the verdict that stands, after those before it."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import date
 from statistics import NormalDist
 
@@ -36,10 +36,10 @@ class Verdict:
 
     @property
     def is_decisive(self) -> bool:
-        return self.lead is not None and _is_clear(self.lead)
+        return self.lead is not None and is_clear(self.lead)
 
 
-def _is_clear(lead: Figures) -> bool:
+def is_clear(lead: Figures) -> bool:
     return bool(lead["samples"] >= FEWEST_PROMPTS and lead["difference_interval"][0] > 0)
 
 
@@ -60,7 +60,7 @@ def entrants(folder: RunFolder, contest: Contest) -> dict[str, Score]:
     measured = first.draft, contest.baseline, contest.start
     scores = {
         score.draft: score
-        for score in folder.scores
+        for score in sorted(folder.scores, key=lambda score: "served" in score.figures)  # the last counts
         if score.is_comparable(first) and (score.draft in measured or not folder.is_gone(score.draft))
     }
 
@@ -77,9 +77,11 @@ def judge(folder: RunFolder, contest: Contest) -> Verdict | None:
     first = first_score(folder, contest)
     if first is None:
         return None
+    baseline, start = (name and folder.original(name) for name in (contest.baseline, contest.start))
+    contest = Contest(first.evaluation.folder.name, baseline, start, contest.samples)
     pair, lead = compare(list(entrants(folder, contest).values()), contest.incumbent, first.chosen_by)
     return Verdict(
-        replace(contest, evaluation=first.evaluation.folder.name),
+        contest,
         date.fromtimestamp(first.evaluation.replayed.stat().st_mtime).isoformat(),
         best=pair[0].draft,
         rival=pair[1].draft if lead else None,
@@ -108,7 +110,7 @@ def compare(
     # The two highest of several are closer than any two, so that test needs no widening.
     comparisons = len(challengers) if defenders else 1
     lead = _widened(pair[0].lead_over(pair[1]), comparisons)
-    if not _is_clear(lead) and [score for score in preferred if score in pair] == pair[::-1]:
+    if not is_clear(lead) and [score for score in preferred if score in pair] == pair[::-1]:
         pair.reverse()
         lead = _widened(pair[0].lead_over(pair[1]), comparisons)
     return pair, lead

@@ -1,16 +1,19 @@
-"""`report.html`: one page that needs no network, no script and no other file."""
+"""`report.html`, which holds no text of the data, and `examples.html`. They need no network or other file."""
 
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from eagle3pipe.drafts.io.card import versions
+from eagle3pipe.evaluation.figures import load_replayed, readable_example
 from eagle3pipe.pipeline.evaluating import measurements
 from eagle3pipe.pipeline.origins import describe_answers
 from eagle3pipe.pipeline.run import Run
 from eagle3pipe.preflight.findings import CheckResult, by_importance
 from eagle3pipe.report.charts import training_charts
-from eagle3pipe.report.ranking import RankedDraft
+from eagle3pipe.report.drift import refreshes, weeks
+from eagle3pipe.report.ranking import RankedDraft, describe_requests
 from eagle3pipe.report.summary import UNKNOWN_SPEED, EvaluationSummary, describe_extraction
 from eagle3pipe.report.verdict import (
     FROM_STEP_COSTS,
@@ -20,18 +23,14 @@ from eagle3pipe.report.verdict import (
 )
 from eagle3pipe.store.metrics import read_metrics
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.system.files import atomic, read_if_whole, read_json
+from eagle3pipe.system.files import atomic, fingerprint, read_if_whole, read_json
 from eagle3pipe.system.redaction import hide, printable
 from eagle3pipe.system.units import show_duration
 
+_EXAMPLES = 6  # prompts
+
 
 def write_report(run: Run) -> None:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("eagle3pipe.report", "."),
-        autoescape=True,
-        finalize=_shown,
-        undefined=jinja2.StrictUndefined,
-    )
     artifacts = run.artifacts
     found = EvaluationSummary(run)
     metrics = read_metrics(artifacts.training_folder, sample_ids=False) if artifacts.trains else []
@@ -51,7 +50,8 @@ def write_report(run: Run) -> None:
         "title": ranking.title(found.measured),
         "evaluation": figures,
         "caveats": caveats(found.measured),
-        "examples": read_json(measurements(artifacts)[0].stored.replayed)["examples"],
+        "refreshes": refreshes(ranking.folder),
+        "weeks": weeks(ranking, artifacts.evaluation_split.samples.days()),
         "serve_label": found.serve_label,
         "serve": found.serve_command,
         "sglang": found.sglang_command,
@@ -61,12 +61,38 @@ def write_report(run: Run) -> None:
         "extraction": describe_extraction(run),
         "checks": by_importance([CheckResult(**check) for check in checks]),
         "provenance": _provenance(run, found.measured),
+        "charts": training_charts(metrics) if metrics else [],
+        "advice": describe_advice,
     }
-    page = templates.get_template("page.html").render(
-        content, charts=training_charts(metrics) if metrics else [], advice=describe_advice
+    _write("page.html", artifacts.root / "report.html", content)
+    private = {"by_source": figures.get("by_source", {}), "examples": _examples(run)}
+    _write("examples.html", artifacts.root / "examples.html", content | private)
+
+
+def _write(template: str, path: Path, content: dict[str, Any]) -> None:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("eagle3pipe.report", "."),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
     )
-    with atomic(artifacts.root / "report.html") as temporary:
+    page = templates.get_template(template).render(content)
+    with atomic(path) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _examples(run: Run) -> list[dict[str, Any]]:
+    from eagle3pipe.data.chat.encoding import load_chat
+
+    measurement = measurements(run.artifacts)[0]
+    split, draft_tokens = measurement.split, run.settings.evaluate.draft_tokens
+    answers = load_replayed(measurement.stored.depths) or []
+    decode = load_chat(run.settings.model, run.artifacts.target).decode
+    return [
+        readable_example(turn, answer, draft_tokens, decode)
+        for turn, answer in zip(split.turns(split.verdict_ids()[:_EXAMPLES]), answers, strict=False)
+        if answer.digest == fingerprint(turn[1])  # a lost answer is generated anew
+    ]
 
 
 def _shown(value: object) -> object:
@@ -88,6 +114,8 @@ def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
         marks.append("this run")
     return {
         "name": draft.origin.source or draft.name,
+        "date": draft.date or "",
+        "data": describe_requests(draft.origin),
         "settings": found.ranking.overrides(draft),
         "figures": score and score.figures,
         "lead": score.lead_over(best) if is_behind and score and best else None,

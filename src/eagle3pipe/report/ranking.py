@@ -1,13 +1,14 @@
 """Every draft of a run folder with its score, and which of them to serve. It only reads."""
 
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from eagle3pipe.drafts.eagle3.kinds import kind_reading
 from eagle3pipe.evaluation.speed import StepCosts
-from eagle3pipe.pipeline.changes import OF_DRAFT, diff
+from eagle3pipe.pipeline.changes import OF_DRAFT, as_typed, diff
 from eagle3pipe.pipeline.origins import DraftOrigin
 from eagle3pipe.pipeline.run_folder import RunFolder, Score
 from eagle3pipe.pipeline.verdicts import Contest, Verdict, entrants, first_score, standing
@@ -40,9 +41,23 @@ class RankedDraft:
         return self.origin.source or str(self.folder)
 
     @property
+    def date(self) -> str | None:
+        """When it was trained here. Earlier releases did not record that, and its folder's time stands in."""
+        if self.origin.source:
+            return None
+        return self.origin.date or date.fromtimestamp(self.folder.stat().st_mtime).isoformat()
+
+    @property
     def is_flattered(self) -> bool:
         """Whether its weights were chosen on prompts that it is scored on."""
         return self.score is not None and not self.score.prompts.isdisjoint(self.origin.chosen_on)
+
+
+def describe_requests(origin: DraftOrigin) -> str:
+    if not origin.requests:
+        return ""
+    requests = counted(origin.requests, "request")
+    return f"{requests} of {' to '.join(dict.fromkeys(origin.days))}" if origin.days else requests
 
 
 class Ranking:
@@ -81,13 +96,14 @@ class Ranking:
 
     def named(self, name: str) -> RankedDraft:
         """Find a draft by its name or the start of that, or by its path."""
-        root = self.folder.root
+        folder, root = self.folder, self.folder.root
         paths = Path(name).expanduser().resolve(), (root / name).resolve()
-        found = [
-            draft
-            for draft in self.drafts
-            if draft.name.startswith(name) or name == draft.path or draft.folder.resolve() in paths
-        ]
+        names = {
+            folder.original(each)
+            for each, origin in folder.all_origins.items()
+            if each.startswith(name) or name == origin.source or folder.folder_of(each).resolve() in paths
+        }
+        found = [draft for draft in self.drafts if draft.name in names]
         found = [draft for draft in found if not draft.is_gone] or found  # a folder may have held several
         if len(found) != 1:
             known = ", ".join(draft.name for draft in found or self.drafts)
@@ -104,7 +120,7 @@ class Ranking:
         }
 
     def _overrides(self, draft: RankedDraft) -> dict[str, str]:
-        """Return what the user typed for it and not for another draft, by setting."""
+        """Return what the user chose for it and not for another draft, by setting, as it took effect."""
         if not draft.origin.settings:  # it was only measured here, or how it was trained is not known
             return {}
         own = self.folder.manifest(draft.folder).command
@@ -112,8 +128,10 @@ class Ranking:
         for other in self.drafts:
             if other.origin.settings:
                 overrides |= diff(self.folder.manifest(other.folder).command, own, OF_DRAFT).new_overrides()
-        if dtype := self.differing(draft).get("shards.dtype"):  # that of its shards, whatever was typed
-            overrides["shards.dtype"] = f"shards.dtype={dtype}"
+        for name, value in draft.origin.settings.items():
+            if name in overrides or (name == "shards.dtype" and name in self.differing(draft)):
+                overrides[name] = f"{name}={as_typed(value)}"
+        overrides = {name: text for name, text in overrides.items() if not text.endswith("=null")}
         if draft.origin.started_from:
             return overrides
         return {name: text for name, text in overrides.items() if name not in _OF_A_START}
@@ -124,7 +142,7 @@ class Ranking:
     def title(self, draft: RankedDraft) -> str:
         """Return a name that is short enough for a sentence. `overrides` has the whole list."""
         origin = draft.origin
-        name = origin.source or f"draft {draft.name}"
+        name = origin.source or f"draft {draft.name} of {draft.date}"
         if draft.name == self.baseline:
             return f"the baseline, {name}"
         details = []
@@ -178,6 +196,9 @@ class Ranking:
                 "confidence_interval": draft.score and draft.score.figures["confidence_interval"],
                 "settings": self.differing(draft),
                 "started_from": draft.origin.started_from,
+                "date": draft.date,
+                "requests": draft.origin.requests,
+                "days": draft.origin.days,
                 "ranked": draft.is_ranked,
                 "best": draft in self.ranked[:1],
             }

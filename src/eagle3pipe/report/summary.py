@@ -54,7 +54,8 @@ class EvaluationSummary:
         self.standing = Ranking(run.record)
         folder = self.standing.folder
         self.ranking = Ranking(run.record, judge(folder, last_contest(folder)))  # of this command's drafts
-        self.measured = self.ranking.named(measurements(run.artifacts)[0].name)  # that of evaluation.json
+        self._measured_name = measurements(run.artifacts)[0].name  # which may be a copy's
+        self.measured = self.ranking.named(self._measured_name)  # that of evaluation.json
         self.best = self.standing.ranked[0]
         self.verdict = verdict(self.ranking, self.standing)
 
@@ -95,12 +96,9 @@ class EvaluationSummary:
     @property
     def sglang_command(self) -> str | None:
         """If the best draft is an export for SGLang. Only its card tells, since vLLM reads its config too."""
-        ours, best = self.measured.score, self.best.score
-        # An export ranks just behind the draft that it is a copy of.
-        draft = (
-            self.measured if ours and best and ours.acceptance_length == best.acceptance_length else self.best
-        )
-        config, folder = draft.origin.config, draft.folder
+        drafts = self.ranking.folder
+        name = self._measured_name if self.measured.name == self.best.name else self.best.name
+        config, folder = drafts.all_origins[name].config, drafts.folder_of(name)
         with suppress(OSError, Refusal):
             for_sglang = b"sglang serve" in (folder / "README.md").read_bytes()
             if for_sglang and sglang_layer_ids(config, self._target) == read_layer_ids(config, self._target):

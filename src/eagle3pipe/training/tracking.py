@@ -82,8 +82,7 @@ def following_metrics(folder: Path, job: Job) -> Iterator[None]:
 def log_evaluation(folder: Path, evaluation: dict[str, Any]) -> None:
     """Add the evaluation's figures to the training's metrics and its W&B run. Never raises."""
     try:
-        figures = {key: value for key, value in evaluation.items() if key not in ("examples", "format")}
-        append_metrics(folder, "evaluation", read_position(folder).step, **figures)
+        append_metrics(folder, "evaluation", read_position(folder).step, **evaluation)
         with following_metrics(folder, load_job(folder)):
             pass
     except Exception as error:
