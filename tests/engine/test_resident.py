@@ -92,6 +92,7 @@ def test_files_of_a_killed_runs_requests_are_swept_on_attaching(target, tmp_path
     (launch.handover / "cmpl-stray.safetensors").touch()
     started(target, launch)
     assert not list(launch.handover.iterdir())
+    assert launch.handover.stat().st_mode & 0o077 == 0
 
 
 def test_the_longest_idle_timeout_holds_until_the_engine_ends(target):

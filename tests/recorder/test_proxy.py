@@ -142,6 +142,14 @@ def test_stopping_lets_the_requests_in_flight_end_even_if_they_are_still_being_s
     assert recorder.process.wait(60) == 0 and len(recorder.rows()) == 1
 
 
+def test_a_key_in_the_servers_address_is_not_shown(server, tmp_path):
+    command = [sys.executable, "-m", "flows.cli", "record", f"{server.url}/sk-secret", tmp_path, "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        first_line = process.stdout.readline()
+        process.terminate()
+    assert f"Recording {server.url}/*** to" in first_line
+
+
 def test_a_malformed_request_does_not_bring_its_key_into_the_output(recorder):
     with socket.create_connection(("127.0.0.1", httpx.URL(recorder.url).port)) as connection:
         connection.sendall(b"GET / HTTP/1.1\r\nAuthorization: Bearer sk-secret\r\r\n\r\n")
