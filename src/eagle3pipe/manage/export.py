@@ -128,9 +128,9 @@ def _scores(chosen: RankedDraft, ranking: Ranking) -> str:
         text += f"**Serving it is not recommended:** it {slow}.\n"
     if chosen.is_flattered:
         text += "These weights were chosen on the same prompts, which flatters the figures a little.\n"
-    for other in ranking.ranked if chosen.is_ranked else []:
-        if other.name == ranking.baseline != chosen.name and other.score:
-            lead = score.lead_over(other.score)
+    for other in ranking.ranked:
+        lead = ranking.lead(chosen, other) if other.name == ranking.baseline else None
+        if lead and other.score:
             low, high = lead["difference_interval"]
             name = f"`{other.origin.source}`" if other.origin.commit else "draft"
             text += (

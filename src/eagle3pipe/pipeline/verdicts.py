@@ -38,6 +38,15 @@ class Verdict:
     def is_decisive(self) -> bool:
         return self.lead is not None and is_clear(self.lead)
 
+    def lead_of(self, draft: str) -> Figures | None:
+        """Return the lead of one of its two drafts over the other."""
+        return self.lead if draft == self.best or self.lead is None else reversed_lead(self.lead)
+
+
+def reversed_lead(lead: Figures) -> Figures:
+    low, high = lead["difference_interval"]
+    return lead | {"difference": -lead["difference"], "difference_interval": [-high, -low]}
+
 
 def is_clear(lead: Figures) -> bool:
     return bool(lead["samples"] >= FEWEST_PROMPTS and lead["difference_interval"][0] > 0)
@@ -112,7 +121,7 @@ def compare(
     lead = _widened(pair[0].lead_over(pair[1]), comparisons)
     if not is_clear(lead) and [score for score in preferred if score in pair] == pair[::-1]:
         pair.reverse()
-        lead = _widened(pair[0].lead_over(pair[1]), comparisons)
+        lead = reversed_lead(lead)
     return pair, lead
 
 

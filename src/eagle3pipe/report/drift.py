@@ -5,7 +5,7 @@ from datetime import date, timedelta
 
 from eagle3pipe.evaluation.figures import Figures, Replayed, acceptance_length, load_replayed, paired
 from eagle3pipe.pipeline.run_folder import RunFolder
-from eagle3pipe.pipeline.verdicts import Verdict, history, is_clear
+from eagle3pipe.pipeline.verdicts import Verdict, history, is_clear, reversed_lead
 from eagle3pipe.report.ranking import Ranking, describe_requests
 
 
@@ -22,12 +22,7 @@ class Comparison:
             return ""
         if is_clear(self.lead):
             return "new"
-        return "old" if is_clear(_reversed(self.lead)) else "cannot tell"
-
-
-def _reversed(lead: Figures) -> Figures:
-    low, high = lead["difference_interval"]
-    return lead | {"difference": -lead["difference"], "difference_interval": [-high, -low]}
+        return "old" if is_clear(reversed_lead(self.lead)) else "cannot tell"
 
 
 def _new_and_old(verdict: Verdict) -> tuple[str, str | None]:
@@ -44,11 +39,10 @@ def refreshes(folder: RunFolder) -> list[Comparison]:
             continue
         new, old = _new_and_old(verdict)
         labels = verdict.date, describe_requests(folder.origins[new]) if new in folder.origins else ""
-        if old is None or verdict.lead is None:
+        if old is None:
             rows.append(Comparison(labels, verdict.lengths[new]))
         else:
-            lead = verdict.lead if new == verdict.best else _reversed(verdict.lead)
-            rows.append(Comparison(labels, verdict.lengths[new], verdict.lengths[old], lead))
+            rows.append(Comparison(labels, verdict.lengths[new], verdict.lengths[old], verdict.lead_of(new)))
     return rows
 
 

@@ -106,9 +106,6 @@ def _samples(run: Run) -> SampleSet:
 
 def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
     """Return what the table of drafts in page.html shows of one."""
-    first = found.ranking.ranked[0]
-    score, best = draft.score, first.score
-    is_behind = draft.is_ranked and draft is not first
     marks = found.ranking.marks(draft)
     if draft is found.measured:
         marks.append("this run")
@@ -117,8 +114,8 @@ def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
         "date": draft.date or "",
         "data": describe_requests(draft.origin),
         "settings": found.ranking.overrides(draft),
-        "figures": score and score.figures,
-        "lead": score.lead_over(best) if is_behind and score and best else None,
+        "figures": draft.score and draft.score.figures,
+        "lead": found.ranking.lead(draft, found.ranking.ranked[0]),
         "marks": marks,
     }
 

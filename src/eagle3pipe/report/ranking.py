@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.drafts.eagle3.kinds import kind_reading
+from eagle3pipe.evaluation.figures import Figures
 from eagle3pipe.evaluation.speed import StepCosts
 from eagle3pipe.pipeline.changes import OF_DRAFT, as_typed, diff
 from eagle3pipe.pipeline.origins import DraftOrigin
@@ -93,6 +94,14 @@ class Ranking:
     @property
     def ranked(self) -> list[RankedDraft]:
         return [draft for draft in self.drafts if draft.is_ranked]
+
+    def lead(self, draft: RankedDraft, other: RankedDraft) -> Figures | None:
+        """Return by how much one is ahead of the other, if both are ranked."""
+        if draft.name == other.name or not (draft.is_ranked and other.is_ranked):
+            return None
+        if self.verdict and self.verdict.lengths.keys() == {draft.name, other.name}:
+            return self.verdict.lead_of(draft.name)
+        return self._entrants[draft.name].lead_over(self._entrants[other.name])
 
     def named(self, name: str) -> RankedDraft:
         """Find a draft by its name or the start of that, or by its path."""
