@@ -110,7 +110,7 @@ def inspect(options: Namespace) -> int:
 
     record = RunRecord.load(options.run_dir)
     if options.json:
-        keys = "id", "source", "row", "input_ids", "loss_mask"
+        keys = "id", "source", "row", "held_out", "input_ids", "loss_mask"
         for sample in answered_samples(record):
             print(json.dumps({key: getattr(sample, key) for key in keys}))
         return 0

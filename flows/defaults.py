@@ -15,7 +15,7 @@ import yaml
 from eagle3pipe.settings.effects import FIELDS, NEUTRAL
 from eagle3pipe.settings.fields import Section
 from eagle3pipe.settings.public import public_setting
-from eagle3pipe.store.migrate import unrecorded_defaults
+from eagle3pipe.store.migrate import WITHDRAWN_DEFAULTS, unrecorded_defaults
 from eagle3pipe.system.files import read_if_whole, write_json
 from eagle3pipe.system.redaction import hide
 from flows.presets import CONF
@@ -47,6 +47,7 @@ class Defaults:
             return present
         kept = Defaults(**stored)
         settings = present.settings | NEUTRAL | kept.settings
+        settings |= {name: present.settings[name] for name in WITHDRAWN_DEFAULTS}
         return Defaults({name: settings[name] for name in present.settings}, present.conf | kept.conf)
 
     def beneath(self, content: dict[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def _keep_command(run_dir: Path, line: str) -> None:
 
 @contextmanager
 def open_run(
-    settings: Settings, named: Sequence[str] = (), arguments: Sequence[str] = ()
+    settings: Settings, named: Sequence[str] = (), arguments: Sequence[str] = (), sweep_goes_on: bool = False
 ) -> Iterator[tuple[Run, Notifier]]:
     """`arguments` are those of the same command, for a run that was not started from a shell."""
     with (
@@ -66,7 +66,7 @@ def open_run(
         log.info("Run folder: %s", settings.run_dir)
         _keep_command(settings.run_dir, _command_line(arguments))
         keep_defaults(settings.run_dir)
-        run = Run(settings, record, named)
+        run = Run(settings, record, named, sweep_goes_on)
         run.on_stall = notifier.stalled
         for warning in run.abandoned_work:
             log.warning("%s", warning)
@@ -94,12 +94,15 @@ def run_all(variants: list[tuple[Settings, list[str]]], named: list[str]) -> int
         )
     shared = set.intersection(*(set(overrides) for _, overrides in variants))
     servers: list[Server] = []
-    worst, failed, folders = 0, [], []
+    worst = 0
+    failed: list[str] = []
+    folders: list[Path] = []
     for number, (settings, overrides) in enumerate(variants, 1):
         varied = " ".join(public_argument(override) for override in overrides if override not in shared)
         if varied:
             say(f"\nRun {number} of {len(variants)}: {varied}", "bold")
-        status, stage = _run_one(settings, overrides, named, varied, servers)
+        goes_on = bool(failed) or any(later.run_dir == settings.run_dir for later, _ in variants[number:])
+        status, stage = _run_one(settings, overrides, named, varied, goes_on, servers)
         worst = max(worst, status)
         if status:
             failed.append(varied)
@@ -126,13 +129,18 @@ def _loads_again(settings: Settings) -> bool:
 
 
 def _run_one(
-    settings: Settings, overrides: list[str], named: list[str], varied: str, connected: list[Server]
+    settings: Settings,
+    overrides: list[str],
+    named: list[str],
+    varied: str,
+    sweep_goes_on: bool,
+    connected: list[Server],
 ) -> tuple[int, StageName | None]:
     """The exit status, and the stage in which the flow ended."""
     stop_on_signals()
     stage: StageName | None = None
     try:
-        with open_run(settings, named) as (run, notifier):
+        with open_run(settings, named, sweep_goes_on=sweep_goes_on) as (run, notifier):
             server = find_or_start()  # it starts while preflight works
             notifier.stage = "preflight"
             if run.checks:

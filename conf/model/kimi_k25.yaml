@@ -10,6 +10,9 @@ model:
   public_draft: lightseekorg/kimi-k2.5-eagle3-mla  # the one in vLLM's and SGLang's recipes
   layer_ids: [2, 30, 58]  # the last layer, 61, is always added
   trust_remote_code: true  # the tokenizer is Python code that comes with the model
+  # As Kimi is meant to be served when it thinks. With model.thinking=false, that is 0.6.
+  temperature: 1.0
+  top_p: 0.95
 
 preflight:
   rehearse: true  # minutes, against a download, a load and hours of extraction
@@ -57,6 +60,3 @@ train:
 
 evaluate:
   baseline: ${model.public_draft}
-  # As Kimi is meant to be served when it thinks. With model.thinking=false, that is 0.6.
-  temperature: 1.0
-  top_p: 0.95

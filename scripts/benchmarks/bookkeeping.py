@@ -61,7 +61,7 @@ def write_samples(folder: Path, count: int) -> None:
     """In place of the few that were really prepared."""
     facts = read_json(folder / "summary.json")
     shutil.rmtree(folder)
-    writer, sample = SampleWriter(folder), pack(list(range(TOKENS)), [0] * 8 + [1] * (TOKENS - 8), "")
+    writer, sample = SampleWriter(folder), pack(list(range(TOKENS)), [0] * 8 + [1] * (TOKENS - 8))
     for row in range(count + 1):
         writer.add(replace(sample, id=xxhash.xxh3_128_hexdigest(b"%d" % row)), "synthetic", row, row == count)
     writer.finish(facts | {"summary": facts["summary"] | writer.counts | {"rows": count + 1}})

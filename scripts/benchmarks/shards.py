@@ -94,7 +94,7 @@ def write_plainly(folder: Path, samples: int, _url: str) -> float:
 def extract(dtype: Dtype, folder: Path, samples: int, url: str) -> float:
     if dtype == "fp8":
         import torch  # noqa: F401, as the canary has by then
-    writer, sample = SampleWriter(folder / "samples"), pack(list(range(TOKENS)), [1] * TOKENS, "")
+    writer, sample = SampleWriter(folder / "samples"), pack(list(range(TOKENS)), [1] * TOKENS)
     for row in range(samples):
         writer.add(replace(sample, id=f"{row:032x}"), "benchmark", row, False)
     writer.finish({"summary": {}, "first_rejections": {}, "stop_token_ids": [], "tokenizer_probe": ["", []]})

@@ -12,9 +12,10 @@ from eagle3pipe.data.chat.rewriting import adapt, check_rendering, with_placehol
 from eagle3pipe.data.parsing.messages import CONTEXT
 from eagle3pipe.data.parsing.shapes import Conversation, ParseOptions, parse_row
 from eagle3pipe.data.rows import BadRow, Row
+from eagle3pipe.data.sides import Clues
 from eagle3pipe.samples import Tokens
 from eagle3pipe.settings.data import DataSettings, Source
-from eagle3pipe.store.samples import Packed, pack, prompt_digest
+from eagle3pipe.store.samples import Packed, pack
 
 _LENGTH_STEP = 1024  # of a suggested data.max_length
 
@@ -30,13 +31,23 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """What a row tells besides its text."""
+
+    clues: Clues
+    row_digest: str
+    day: str | None
+    sampling: tuple[float | None, float | None]  # temperature and top_p
+
+
+@dataclass(frozen=True)
 class ServedRequest:
     """A request that is logged with its token ids."""
 
     tokens: "array[int]"  # the prompt and the answer, cut at data.max_length
     start: int  # of the answer; like `stop`, it may lie beyond that cut
     stop: int
-    session: list[int]  # digests that it shares with the other requests of its session
+    provenance: Provenance
     label: str | None
 
 
@@ -87,7 +98,7 @@ class Converter:
         longest = requests[-1]
         kept = KeptAnswers([Tokens(ids[:end], mask[:end])], turns_left_out=longest.stop > len(ids))
         converted = self._pack_answers(kept, self._fitting_length(longest.stop))
-        converted.samples = [replace(each, label=longest.label, served=True) for each in converted.samples]
+        converted.samples = [replace(each, label=longest.label) for each in converted.samples]
         return converted
 
     def adapted(self, conversation: Conversation, options: ParseOptions) -> Conversation:
@@ -107,8 +118,7 @@ class Converter:
                 converted = self._from_text(self.adapted(row.content, options), task, answers)
         except BadRow as error:
             return Converted(fault=error.detached())
-        served = options.answers and (row.logged or bool(task.joined))
-        converted.samples = [replace(each, label=row.label, served=served) for each in converted.samples]
+        converted.samples = [replace(each, label=row.label) for each in converted.samples]
         return converted
 
     def _from_tokens(self, tokens: Tokens, kept: bool) -> Converted:
@@ -162,9 +172,7 @@ class Converter:
         kept = self.chat.with_answers(conversation, limit)
         is_cut = kept.turns_left_out or any(end > limit for end in kept.ends.values())
         fitting = self._length_for(conversation) if is_cut else 0
-        # The first prompt decides what is held out, even if its answer is only context.
-        prompt = self.chat.prompt(conversation, turns[0], limit) if CONTEXT in messages[turns[0]] else None
-        converted = self._pack_answers(kept, fitting, prompt)
+        converted = self._pack_answers(kept, fitting)
         for number, turn in joined.items():
             converted.tokens_alone[number] = min(kept.ends.get(turn, limit if fitting else 0), limit)
         return converted
@@ -172,12 +180,12 @@ class Converter:
     def _pack_prompt(self, ids: list[int], later_turns: str | None = None) -> Converted:
         """`later_turns` is the conversation as `Chat.next_prompt` takes it."""
         if len(ids) < self.max_length:
-            return Converted([pack(ids, None, prompt_digest(ids), later_turns)])
+            return Converted([pack(ids, None, later_turns)])
         can_fit = len(ids) < self.chat.context_length
         fitting = self._fitting_length(len(ids) + self.max_new_tokens) if can_fit else 0
         raise self._too_long("prompt too long", "it leaves no room for an answer in", fitting)
 
-    def _pack_answers(self, kept: KeptAnswers, fitting: int, prompt: list[int] | None = None) -> Converted:
+    def _pack_answers(self, kept: KeptAnswers, fitting: int) -> Converted:
         limit = self.max_length
         samples = []
         for tokens in kept.sequences:
@@ -186,8 +194,7 @@ class Converter:
                 is_cut = len(tokens.input_ids) > limit or (
                     kept.turns_left_out and tokens is kept.sequences[-1]
                 )
-                digest = prompt_digest(prompt or first_prompt(kept.sequences[0]))
-                samples.append(pack(ids, mask, digest, truncated=is_cut))
+                samples.append(pack(ids, mask, truncated=is_cut))
         if not samples:
             raise self._too_long("answer truncated away", "no answer starts within", fitting)
         return Converted(samples, kept.losses, fitting)

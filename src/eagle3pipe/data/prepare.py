@@ -1,29 +1,32 @@
-"""The prepare stage: rows to a SampleSet with its held-out split, and the prompts to evaluate on."""
+"""The prepare stage: rows to a SampleSet with its held-out split."""
 
 import filecmp
 import json
 import logging
 import math
 import shutil
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from eagle3pipe.data.chat.encoding import Chat, load_chat
-from eagle3pipe.data.convert import data_converter, first_prompt, prompt_converter
-from eagle3pipe.data.inputs import pinned_commit, prompt_source
-from eagle3pipe.data.readers.locations import DATA_PATH, EVALUATE_PATH, GENERAL_PATH
-from eagle3pipe.data.readers.sources import estimate_rows, interleave, read_in_turns, read_source, shuffled
+from eagle3pipe.data.convert import Converter, data_converter, prompt_converter
+from eagle3pipe.data.draw import drawn_by_session, shuffled
+from eagle3pipe.data.readers.files import BUNDLED_NAME
+from eagle3pipe.data.readers.locations import DATA_PATH, EVALUATE_PATH, GENERAL_PATH, Location
+from eagle3pipe.data.readers.sources import estimate_rows, interleave, read_source
+from eagle3pipe.data.rows import Row
 from eagle3pipe.data.sessions import row_results
+from eagle3pipe.data.sides import KEYS
+from eagle3pipe.data.snapshot import Snapshot
 from eagle3pipe.data.tally import RowResult, Tally, describe, list_reasons, rejection_fix, warn_of_losses
-from eagle3pipe.samples import Sample, Tokens, supervised_spans
+from eagle3pipe.samples import Sample
 from eagle3pipe.settings.data import DataSettings, Source
-from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.settings.model import ModelSettings
-from eagle3pipe.store.samples import REJECTED, SampleSet, SampleWriter, pack, prompt_digest, unpack
+from eagle3pipe.store.samples import REJECTED, Packed, SampleSet, SampleWriter, unpack
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import atomic
 from eagle3pipe.system.progress import Progress, track
@@ -34,27 +37,21 @@ log = logging.getLogger(__name__)
 
 
 class _HoldOut:
-    """Decides each prompt's side when it is first seen, so that later rows change nothing.
+    """A session is held out if its key is low enough, unless `most` samples are held out already."""
 
-    The first prompt trains and the second is held out, which gives the smallest sets both sides.
-    The others go by their digest until `data.max_held_out` samples are held out.
-    """
+    def __init__(self, share: float, most: float) -> None:
+        self._below = share * KEYS
+        self._most = most
+        self._sessions: set[int] = set()
 
-    def __init__(self, data: DataSettings) -> None:
-        self._data = data
-        self._first: str | None = None
-        self.prompts: set[str] = set()  # that are held out
-
-    def decide(self, prompt: str, held_so_far: int) -> bool:
-        self._first = self._first or prompt
-        drawn = int(prompt, 16) < self._data.held_out * 2**64 and held_so_far < self._data.max_held_out
-        if prompt != self._first and (drawn or not self.prompts):
-            self.prompts.add(prompt)
-        return prompt in self.prompts
+    def decide(self, session: int, held_so_far: int) -> bool:
+        if session < self._below and held_so_far < self._most:
+            self._sessions.add(session)
+        return session in self._sessions
 
 
 @dataclass
-class _Collector:
+class Collector:
     """Gives a writer the samples of rows, up to a limit, and counts what became of each row."""
 
     writer: SampleWriter
@@ -62,11 +59,31 @@ class _Collector:
     tally: Tally
     listing: TextIO  # of the rejected rows
     progress: Progress
+    snapshot: Snapshot
+    local_sources: list[dict[str, Any]] = field(default_factory=list)  # as in SampleSet
+    lasting_files: set[str] = field(default_factory=lambda: {BUNDLED_NAME})  # and datasets on the hub
+
+    def locate(self, source: Source, setting: str) -> Location:
+        """Return where to read a source, and note it for `clean`."""
+        location = self.snapshot.take(source, setting)
+        if not location.files:
+            self.lasting_files.add(str(source.path))
+        elif source.path:
+            absolute = source.model_dump() | {"path": str(Path(source.path).expanduser().absolute())}
+            digest = self.snapshot.digest(source, setting)
+            self.local_sources.append({"setting": setting, "source": absolute, "digest": digest})
+        return location
 
     def lacking(self) -> float:
         return (self.max_samples or math.inf) - self.writer.counts["samples"]
 
-    def collect(self, results: Generator[RowResult, None, None], hold_out: _HoldOut | None) -> None:
+    def add(self, packed: Packed, result: RowResult, held_out: bool) -> None:
+        origin = result.origin
+        if origin and result.file in self.lasting_files:
+            origin = replace(origin, row_digest=None)
+        self.writer.add(packed, result.file, result.line, held_out, origin)
+
+    def collect(self, results: Generator[RowResult, None, None], hold_out: _HoldOut | None = None) -> None:
         """Without a `hold_out` to decide, all samples are held out."""
         counts = self.writer.counts
         with closing(results):
@@ -76,9 +93,9 @@ class _Collector:
                     why = {"reason": result.rejection.reason, "detail": result.rejection.detail}
                     self.listing.write(json.dumps({"file": result.file, "line": result.line} | why) + "\n")
                 for packed in result.samples:
-                    if self.lacking():
-                        held_out = hold_out is None or hold_out.decide(result.split_key, counts["held_out"])
-                        self.writer.add(packed, result.file, result.line, held_out)
+                    if self.lacking() and result.origin:
+                        held_out = not hold_out or hold_out.decide(result.origin.session, counts["held_out"])
+                        self.add(packed, result, held_out)
                 if not self.lacking() or self.tally.limit.is_reached:
                     break
                 if self.tally.limit.rows % 256 == 0:
@@ -86,9 +103,9 @@ class _Collector:
 
 
 @contextmanager
-def _new_set(
+def new_set(
     folder: Path, label: str, name: str | None, max_samples: int | None, data: DataSettings, chat: Chat
-) -> Iterator[_Collector]:
+) -> Iterator[Collector]:
     """Write what the block collects to `folder`, under a progress bar called `label`.
 
     `name` is the setting that the rows come from; without one, an empty set is no error.
@@ -100,44 +117,40 @@ def _new_set(
         track(label, max_samples, "samples") as progress,
     ):
         with (temporary / REJECTED).open("w") as listing:
-            yield _Collector(writer, max_samples, tally, listing, progress)
+            collector = Collector(writer, max_samples, tally, listing, progress, Snapshot(folder.parents[1]))
+            yield collector
         progress.update(writer.counts["samples"], total=writer.counts["samples"])
-        if name is not None and (not writer.counts["samples"] or tally.limit.is_reached):
+        if name is not None and (not tally.has_samples or tally.limit.is_reached):
             raise tally.refusal(name, _show_rejected(temporary / REJECTED, folder))
-        facts = {"stop_token_ids": chat.stop_token_ids, "tokenizer_probe": chat.probe}
-        writer.finish({"summary": tally.summary(writer.counts), "first_rejections": tally.first, **facts})
+        facts = {
+            "summary": tally.summary(writer.counts),
+            "first_rejections": tally.first,
+            "stop_token_ids": chat.stop_token_ids,
+            "tokenizer_probe": chat.probe,
+            "local_sources": collector.local_sources,
+        }
+        writer.finish(facts)
 
 
-def prepare_samples(
-    data: DataSettings,
-    model: ModelSettings,
-    target: Target,
-    folder: Path,
-    confirm: Callable[[], None] = lambda: None,
-) -> SampleSet:
-    """Write the training and held-out samples to `folder`, which is `samples/<fingerprint>`.
-
-    `confirm` is called once all rows are read, and may raise to discard the result.
-    """
+def prepare_samples(data: DataSettings, model: ModelSettings, target: Target, folder: Path) -> SampleSet:
+    """Write the training and held-out samples to `folder`, which is `samples/<fingerprint>`."""
     run_dir = folder.parents[1]
     chat = load_chat(model, target)
+    converter = data_converter(data, chat)
     weights = [entry.weight for entry in data.mix]
     if data.max_samples is None and len(set(weights)) > 1:
         log.warning("Without data.max_samples every row of data.mix is used, whatever its weight.")
-    streams = []
-    for index, source in enumerate(data.sources):
-        stream = read_source(source, pinned_commit(source, run_dir, DATA_PATH), DATA_PATH)
-        if data.shuffle and data.max_samples is not None:
-            label = f"shuffle source {index}" if data.mix else "shuffle"
-            stream = shuffled(stream, data.max_samples, run_dir, label)
-        streams.append(stream)
-    rows = interleave(streams, weights)
-    hold_out = _HoldOut(data)
-    with _new_set(folder, "prepare", _name(data), data.max_samples, data, chat) as collector:
-        results = row_results(data_converter(data, chat), rows, run_dir, collector.lacking, data.max_rejected)
-        collector.collect(results, hold_out)
-        _add_general(collector.writer, hold_out, data, chat, run_dir)
-        confirm()
+    with new_set(folder, "prepare", _name(data), data.max_samples, data, chat) as collector:
+        locations = [collector.locate(source, DATA_PATH) for source in data.sources]
+        streams = [
+            _rows_of(data, index, location, converter, run_dir) for index, location in enumerate(locations)
+        ]
+        rows = interleave(streams, weights)
+        results = row_results(converter, rows, run_dir, collector.lacking, data.max_rejected)
+        is_local = any(location.files for location in locations)
+        collector.collect(results, _HoldOut(data.held_out, data.most_held_out(is_local)))
+        collector.writer.fill_both_sides()
+        _add_general(collector, data, chat, run_dir)
     samples = SampleSet(folder)
     check_rejections(samples, data)
     log.info("Prepared %s.", describe(samples))
@@ -145,16 +158,29 @@ def prepare_samples(
     return samples
 
 
-def _add_general(
-    writer: SampleWriter, hold_out: _HoldOut, data: DataSettings, chat: Chat, run_dir: Path
-) -> None:
+def _rows_of(
+    data: DataSettings, index: int, location: Location, converter: Converter, scratch: Path
+) -> Iterator[Row]:
+    """Return the rows of one source, in the order in which they are to be taken."""
+    rows = read_source(data.sources[index], location, DATA_PATH)
+    may_grow = bool(location.names)
+    shuffle = may_grow if data.shuffle is None else data.shuffle
+    if data.max_samples is None or not shuffle:
+        return rows
+    label = f"shuffle source {index}" if data.mix else "shuffle"
+    if may_grow:
+        return drawn_by_session(rows, converter, index, data.max_samples, scratch, label)
+    return shuffled(rows, data.max_samples, scratch, label)
+
+
+def _add_general(collector: Collector, data: DataSettings, chat: Chat, run_dir: Path) -> None:
     """Add general prompts to the user's samples, so that a fine-tuned draft forgets less.
 
     They come after those and on top of them. So the user's samples, the held-out ones among them, are the
     same with any share, and their answers and shards are used again.
     """
     source = data.general
-    counts = writer.counts
+    counts = collector.writer.counts
     before = dict(counts)
     wanted = data.general_samples(counts["samples"] - counts["held_out"])
     if source is None or not wanted:
@@ -163,9 +189,10 @@ def _add_general(
     def lacking() -> int:
         return before["samples"] + wanted - counts["samples"]
 
-    stream = read_source(source, pinned_commit(source, run_dir, GENERAL_PATH), GENERAL_PATH)
+    stream = read_source(source, collector.locate(source, GENERAL_PATH), GENERAL_PATH)
     rows = interleave([shuffled(stream, wanted, run_dir, "shuffle general")])
     results = row_results(prompt_converter(source, data, chat), rows, run_dir, lacking, 1, "read general")
+    held_out = collector.writer.held_out_openings()
     first_rejection = ""
     is_usable = False
     with closing(results):
@@ -174,8 +201,8 @@ def _add_general(
                 first_rejection = f" {result.file}:{result.line}: {result.rejection.detail}."
             for packed in result.samples:  # a prompt to be answered is one sample
                 is_usable = True
-                if packed.prompt not in hold_out.prompts:
-                    writer.add(packed, result.file, result.line, False)
+                if result.origin and result.origin.opening not in held_out:
+                    collector.add(packed, result, held_out=False)
             if not lacking():
                 break
     name = f"{GENERAL_PATH}={source.path}" if source.path else "The bundled set"
@@ -194,63 +221,6 @@ def _add_general(
         )
 
 
-def prepare_evaluation(
-    evaluate: EvaluateSettings,
-    data: DataSettings,
-    model: ModelSettings,
-    target: Target,
-    samples: SampleSet | None,
-    folder: Path,
-    confirm: Callable[[], None] = lambda: None,
-) -> SampleSet:
-    """Write the prompts to evaluate on: those of `evaluate.path`, else the held-out `samples`."""
-    run_dir = folder.parents[1]
-    chat = load_chat(model, target)
-    if evaluate.path is None:
-        assert samples is not None
-        with _new_set(folder, "prompts", None, evaluate.max_samples, data, chat) as collector:
-            collector.collect(_held_out_prompts(samples), None)
-            confirm()
-        return SampleSet(folder)
-    name = f"{EVALUATE_PATH}={evaluate.path}"
-    source = prompt_source(evaluate, data)
-    converter = prompt_converter(source, data, chat)
-    rows = interleave([read_in_turns(source, pinned_commit(source, run_dir, EVALUATE_PATH), EVALUATE_PATH)])
-    with _new_set(folder, "prompts", name, evaluate.max_samples, data, chat) as collector:
-        results = row_results(converter, rows, run_dir, collector.lacking, data.max_rejected, "read prompts")
-        collector.collect(results, None)
-        confirm()
-    prompts = SampleSet(folder)
-    if prompts.summary["rejected"]:
-        log.warning("%s gave %s; see %s.", name, describe(prompts), prompts.rejected_path)
-    warn_of_losses(prompts, name)
-    trained = sum(samples.trains_on(prompt.input_ids) for prompt in prompts) if samples else 0
-    if trained:
-        log.warning(
-            f"The training samples also hold {trained} of the {counted(len(prompts), 'prompt')} of {name}, "
-            "so the acceptance length will be too high. Evaluate on other prompts."
-        )
-    return prompts
-
-
-def _held_out_prompts(samples: SampleSet) -> Generator[RowResult, None, None]:
-    """Yield a prompt from each held-out sample.
-
-    A logged session gives one of its requests at random, since the first ones would all be short.
-    """
-    labels = samples.labels()
-    served = samples.served()
-    for sample in map(samples.get, samples.ids(held_out=True)):
-        ids = sample.input_ids
-        if sample.id in served:
-            spans = supervised_spans(sample.loss_mask)
-            ids = ids[: spans[int(sample.id, 16) % len(spans)][0]]
-        elif not sample.generate:
-            ids = first_prompt(Tokens(ids, sample.loss_mask))
-        packed = pack(ids, None, prompt_digest(ids), sample.conversation)
-        yield RowResult(sample.source, sample.row, [replace(packed, label=labels.get(sample.id))])
-
-
 @dataclass(frozen=True)
 class Preview:
     rows: int  # that were read
@@ -259,10 +229,16 @@ class Preview:
     mean_prompt_tokens: float  # unsupervised ones; with `generate`, those of the first prompt
     mean_supervised_tokens: float  # 0 with `generate`
     estimated_rows: int | None  # in the whole source, whatever data.max_samples says
+    is_local: bool
 
 
 def preview(
-    data: DataSettings, model: ModelSettings, target: Target, rows: int, prompts: Source | None = None
+    data: DataSettings,
+    model: ModelSettings,
+    target: Target,
+    run_dir: Path,
+    rows: int,
+    prompts: Source | None = None,
 ) -> Preview:
     """Return what the first rows give: of the data, or else of these evaluation `prompts`. Writes nothing."""
     chat = load_chat(model, target)
@@ -270,7 +246,9 @@ def preview(
     setting = EVALUATE_PATH if prompts else DATA_PATH
     sources = [options.source for options in converter.options]
     weights = [] if prompts else [entry.weight for entry in data.mix]
-    first = islice(interleave([read_source(source, None, setting) for source in sources], weights), rows)
+    located = [(source, Snapshot(run_dir).locate(source, setting)) for source in sources]
+    streams = [read_source(source, location, setting) for source, location in located]
+    first = islice(interleave(streams, weights), rows)
     max_samples = None if prompts else data.max_samples
     tally = Tally(data.max_rejected)
     found: dict[str, Sample] = {}
@@ -289,10 +267,13 @@ def preview(
     samples = list(found.values())
     supervised = sum(sum(sample.loss_mask) for sample in samples)
     unsupervised = sum(len(sample.input_ids) for sample in samples) - supervised
-    estimates = [estimate_rows(source, setting) for source in sources]
+    estimates = [estimate_rows(source, setting, location) for source, location in located]
     total = None if None in estimates else sum(filter(None, estimates))
     count = max(len(samples), 1)
-    return Preview(tally.limit.rows, samples, tally, unsupervised / count, supervised / count, total)
+    is_local = any(location.files for _, location in located)
+    return Preview(
+        tally.limit.rows, samples, tally, unsupervised / count, supervised / count, total, is_local
+    )
 
 
 def check_rejections(samples: SampleSet, data: DataSettings) -> None:

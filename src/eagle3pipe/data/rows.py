@@ -1,6 +1,7 @@
 """A row as it was read, the limits on one, and how one is rejected."""
 
 import json
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -38,8 +39,12 @@ class Row:
     @property
     def digest(self) -> str:
         """Of its content alone, so it is the same after its file is renamed or compressed."""
-        text = self.content if isinstance(self.content, str) else repr(self.content)
+        text = self.content if isinstance(self.content, str) else json.dumps(self.content, default=_in_short)
         return xxhash.xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
+
+
+def _in_short(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(value) if isinstance(value, array) else repr(value)
 
 
 def text_row(file: str, number: int, text: str) -> Row:

@@ -10,17 +10,18 @@ A request that is logged with token ids is matched by those, once they prove to 
 import json
 import re
 from array import array
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from eagle3pipe.data.chat.encoding import NEEDS_ANSWERS, REASONING_LEFT_OUT, Chat
-from eagle3pipe.data.convert import Converter, ServedRequest, Task
+from eagle3pipe.data.convert import Converter, Provenance, ServedRequest, Task
 from eagle3pipe.data.parsing.messages import CONTEXT, CUT, Message
 from eagle3pipe.data.parsing.shapes import Conversation, ParsedRow, parse_row
 from eagle3pipe.data.rows import BadRow, quoted
+from eagle3pipe.data.sides import Clues, clues_in_text, clues_in_tokens, digest
 from eagle3pipe.replies import ServedAnswer
 from eagle3pipe.samples import Tokens
 
@@ -38,7 +39,7 @@ class AnswerKey(NamedTuple):
 class Scan:
     answers: list[AnswerKey]  # none for a row of tokens
     ends_with_answer: bool
-    session: list[int]  # digests that it shares with the other requests of its session
+    provenance: Provenance
     losses: list[str]
 
 
@@ -46,28 +47,44 @@ def scan_row(converter: Converter, task: Task) -> Scan | list[ServedRequest] | B
     options = converter.options[task.source]
     try:
         row = parse_row(task.row, options)
-        if isinstance(row.content, Tokens):
-            return Scan([], False, [], [])
+        provenance = Provenance(_clues(row, converter.chat), task.row.digest, row.day, row.sampling)
+        if isinstance(row.content, Conversation):
+            conversation = converter.adapted(row.content, options)
+            return _scan_text(conversation, row, provenance, options.answers, converter.chat)
         if isinstance(row.content, list):
-            requests = [_served_request(served, row, converter) for served in row.content]
-            return requests if options.answers else Scan([], False, requests[0].session, [])
-        return _scan_text(converter.adapted(row.content, options), row, options.answers, converter.chat)
+            requests = [_served_request(served, row, provenance, converter) for served in row.content]
+            if options.answers:
+                return requests
+        return Scan([], False, provenance, [])
     except BadRow as error:
         return error.detached()
 
 
-def _scan_text(conversation: Conversation, row: ParsedRow, kept: bool, chat: Chat) -> Scan:
+def clues_of_row(converter: Converter, task: Task) -> Clues | None:
+    """A part of `scan_row`, for drawing rows. None for a row that will be rejected."""
+    with suppress(BadRow):
+        return _clues(parse_row(task.row, converter.options[task.source], checked=False), converter.chat)
+    return None
+
+
+def _clues(row: ParsedRow, chat: Chat) -> Clues:
+    if isinstance(row.content, Conversation):
+        return clues_in_text(row.content.messages, row.session)
+    ids = row.content.input_ids if isinstance(row.content, Tokens) else chat.served_prompt(row.content[0])
+    chat.check_vocabulary(ids)
+    return clues_in_tokens(ids, chat, row.session)
+
+
+def _scan_text(
+    conversation: Conversation, row: ParsedRow, provenance: Provenance, kept: bool, chat: Chat
+) -> Scan:
     messages = conversation.messages
     reasons = bool(chat.template_of(conversation).reasoning_form)
     if kept and reasons and row.hides_reasoning:
         raise BadRow("reasoning withheld", "with include_reasoning=false the answer lacks its reasoning")
-    session = []
-    if row.logged or row.session or row.has_call_ids:
-        before = messages[: min(conversation.answers, default=None)]
-        session = _session_digests(
-            row, [each["content"].strip() for each in before if each["role"] == "user"]
-        )
-    answers = _answer_keys(conversation, row, session[0] if session else 0, kept, reasons)
+    before = messages[: min(conversation.answers, default=None)]
+    opening = [message["content"].strip() for message in before if message["role"] == "user"]
+    answers = _answer_keys(conversation, row, provenance.clues.session_id or digest(*opening), kept, reasons)
     if not answers:
         raise BadRow("no answer", f"{NEEDS_ANSWERS}, or name their column with +data.columns.answer=NAME")
     if not any(answer.supervised for answer in answers):
@@ -78,18 +95,7 @@ def _scan_text(conversation: Conversation, row: ParsedRow, kept: bool, chat: Cha
         losses.append("a response, which the log lacks" if row.logged else "messages after the last answer")
     if kept and not reasons and any(each.get("reasoning_content", "").strip() for each in messages):
         losses.append(REASONING_LEFT_OUT)
-    return Scan(answers, ends_with_answer, session, losses)
-
-
-def _digest(*values: object) -> int:
-    """Return a hash of the values, as an integer that SQLite can hold."""
-    return xxhash.xxh3_64_intdigest(repr(values).encode()) >> 1
-
-
-def _session_digests(row: ParsedRow, opening: list[str]) -> list[int]:
-    """Return digests of the session's id and of the user's `opening` messages, as far as it has them."""
-    digests = [_digest(None, row.session)] if row.session else []
-    return [*digests, _digest(*opening)] if opening else digests
+    return Scan(answers, ends_with_answer, provenance, losses)
 
 
 def _answer_keys(
@@ -102,7 +108,7 @@ def _answer_keys(
     A dataset's rows may differ only in reasoning. A real client may also change the system text or the tools,
     and shorten the history, so there an answer is known by its session and its own words.
     """
-    exact = plain = _digest(kept, conversation.tools, conversation.thinking)
+    exact = plain = digest(kept, conversation.tools, conversation.thinking)
     said_so_far = session
     answers = set(conversation.answers)
     call_places: dict[str, int] = {}  # ids are arbitrary, so a result counts by the place of its call
@@ -116,13 +122,13 @@ def _answer_keys(
         reasoning = message.get("reasoning_content", "") if reasons else ""
         spacing = len(message["content"]), len(message["content"].lstrip())
         call = call_places.get(message.get("tool_call_id", ""))
-        exact = _digest(exact, said, spacing, message.get("name"), call, reasoning, CUT in message)
-        plain = _digest(plain, said)
+        exact = digest(exact, said, spacing, message.get("name"), call, reasoning, CUT in message)
+        plain = digest(plain, said)
         if index in answers and kept:
-            said_so_far = _digest(said_so_far, said)
+            said_so_far = digest(said_so_far, said)
             is_served = row.logged or row.session or (row.has_call_ids and "tool_calls" in message)
-            loose = _digest(session, said) if is_served else plain
-            in_history = _digest(said_so_far if is_served else plain, reasoning)
+            loose = digest(session, said) if is_served else plain
+            in_history = digest(said_so_far if is_served else plain, reasoning)
             keys.append(AnswerKey(exact, loose, in_history, CONTEXT not in message))
     return keys
 
@@ -131,15 +137,16 @@ def _digest_of(message: Message) -> int:
     """Keys are sorted, because a table may reorder the arguments of a call."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     calls_as_text = json.dumps(calls, sort_keys=True, default=str) if calls else ""
-    return _digest(message["role"], message["content"].strip(), calls_as_text)
+    return digest(message["role"], message["content"].strip(), calls_as_text)
 
 
-def _served_request(served: ServedAnswer, row: ParsedRow, converter: Converter) -> ServedRequest:
+def _served_request(
+    served: ServedAnswer, row: ParsedRow, provenance: Provenance, converter: Converter
+) -> ServedRequest:
     prompt = converter.chat.served_prompt(served)
     _check_ids(prompt, served, converter.chat)
     tokens = (prompt + served.answer)[: converter.max_length]
-    session = _session_digests(row, _opening_messages(tokens, converter.chat))
-    return ServedRequest(tokens, len(prompt), len(prompt) + len(served.answer), session, row.label)
+    return ServedRequest(tokens, len(prompt), len(prompt) + len(served.answer), provenance, row.label)
 
 
 def _check_ids(prompt: "array[int]", served: ServedAnswer, chat: Chat) -> None:
@@ -155,26 +162,10 @@ def _check_ids(prompt: "array[int]", served: ServedAnswer, chat: Chat) -> None:
         found = [word for word in words if word in decoded]
         if 2 * len("".join(found)) < len("".join(words)):
             raise _other_tokenizer(f"the logged answer {quoted(served.excerpt)} decodes to {quoted(decoded)}")
-    elif _WORD.search(decoded) and _find(prompt, chat.around_user_text[1]) is None:
+    elif _WORD.search(decoded) and array("I", chat.around_user_text[1]).tobytes() not in prompt.tobytes():
         raise _other_tokenizer("the prompt lacks the target's chat markers, and the row has no answer text")
 
 
 def _other_tokenizer(finding: str) -> BadRow:
     fix = "set model.path to the model that served this log, or record the target's own traffic"
     return BadRow("ids of another tokenizer", f"{finding}; {fix}")
-
-
-def _opening_messages(prompt: "array[int]", chat: Chat) -> list[str]:
-    """Return the user's messages before the first answer. A prompt that is not a chat has none."""
-    before, after = chat.around_user_text
-    start = _find(prompt, before)
-    if start is None:
-        return []
-    rest = prompt[start + len(before) :]
-    messages = chat.decode(rest[: _find(rest, after)].tolist()).split(chat.decode(before))
-    return [message.strip().removesuffix(chat.template.end_of_turn).strip() for message in messages]
-
-
-def _find(ids: "array[int]", part: list[int]) -> int | None:
-    place = ids.tobytes().find(array("I", part).tobytes())
-    return None if place < 0 else place // ids.itemsize

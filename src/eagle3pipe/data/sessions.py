@@ -19,11 +19,13 @@ from typing import Any
 
 import xxhash
 
-from eagle3pipe.data.convert import Converted, Converter, ServedRequest, Task
+from eagle3pipe.data.convert import Converted, Converter, Provenance, ServedRequest, Task
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.scan import AnswerKey, Scan, scan_row
+from eagle3pipe.data.sides import Sessions
 from eagle3pipe.data.tally import RejectionLimit, RowResult
 from eagle3pipe.data.workers import Workers
+from eagle3pipe.store.samples import Origin
 from eagle3pipe.system.progress import track
 
 # An answer is `written` if a row ends with it, and `joined` if several rows hold it and part there.
@@ -38,7 +40,6 @@ CREATE TABLE sequences (number INTEGER PRIMARY KEY, tokens UNIQUE);
 CREATE TABLE requests (sequence, number, entry, PRIMARY KEY (sequence, number)) WITHOUT ROWID;
 CREATE TABLE seen_requests (digest PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE rejected (number INTEGER PRIMARY KEY, entry);
-CREATE TABLE split_keys (session INTEGER PRIMARY KEY, prompt);
 """
 _NEXT = "SELECT number, tokens FROM sequences WHERE tokens >= ? ORDER BY tokens LIMIT 1"
 _PREVIOUS = "SELECT number, tokens FROM sequences WHERE tokens < ? ORDER BY tokens DESC LIMIT 1"
@@ -100,17 +101,21 @@ class _Batch:
                 self._database = sqlite3.connect(file.name)
         self._database.executescript(_SCHEMA)
         self._converter = converter
+        self._sessions = Sessions()
         self._batch = self._last_number = 0
         self.size = 0  # rows and sequences that will be converted
 
     def close(self) -> None:
         self._database.close()
+        self._sessions.close()
 
     def add(self, task: Task, scan: Scan | list[ServedRequest] | BadRow) -> None:
         if isinstance(scan, list):
+            self._sessions.add(scan[0].provenance.clues)
             for request in scan:
                 self._add_ids(task.row, request)
         elif isinstance(scan, Scan):
+            self._sessions.add(scan.provenance.clues)
             self._add_text(task, scan)
         else:  # it waits only to keep the input order
             result = RowResult(task.row.file, task.row.number, rejection=scan)
@@ -229,7 +234,7 @@ class _Batch:
                 else:
                     yield RowResult(file, line, losses=losses, duplicates=len(samples) or 1)
         if samples:
-            yield self._with_samples(own, converted, scan.session, altered)
+            yield self._with_samples(own, converted, scan.provenance, altered)
         elif not fault:
             yield replace(own, duplicates=1)
 
@@ -278,25 +283,20 @@ class _Batch:
             return
         for result, request in entries[:-1]:
             yield replace(result, merged=True, saved_tokens=min(request.stop, len(ids)))
-        session = [digest for _, request in entries for digest in request.session]
-        yield self._with_samples(entries[-1][0], converted, session, altered=False)
+        result, longest = entries[-1]
+        yield self._with_samples(result, converted, longest.provenance, altered=False)
 
     def _with_samples(
-        self, row: RowResult, converted: Converted, session: list[int], altered: bool
+        self, row: RowResult, converted: Converted, provenance: Provenance, altered: bool
     ) -> RowResult:
-        """Return a row's result with its samples, whose split key is their session's first prompt.
-
-        The session's other samples may differ in tools or system text, and must not land on the other side.
-        """
-        known = (self._one("SELECT prompt FROM split_keys WHERE session = ?", digest) for digest in session)
-        (key,) = next(filter(None, known), [converted.samples[0].prompt])
-        for digest in session:
-            self._run("INSERT OR IGNORE INTO split_keys VALUES (?, ?)", digest, key)
+        session = self._sessions.find(provenance.clues)
+        origin = Origin(session.key, session.opening, session.openings, provenance.row_digest, provenance.day)
         return RowResult(
             row.file,
             row.line,
             converted.samples,
-            key,
+            origin,
+            provenance.sampling,
             rejection=row.rejection,
             losses=sorted({*converted.losses, *row.losses}),
             fitting_length=converted.fitting_length,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.rows import TOO_LARGE, BadRow
-from eagle3pipe.store.samples import Packed, SampleSet
+from eagle3pipe.store.samples import Origin, Packed, SampleSet
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.units import counted
 
@@ -30,7 +30,8 @@ class RowResult:
     file: str
     line: int
     samples: Sequence[Packed] = ()
-    split_key: str = ""  # the digest that decides whether they are held out
+    origin: Origin | None = None  # of those
+    sampling: tuple[float | None, float | None] = (None, None)  # the temperature and top_p that it asked for
     rejection: BadRow | None = None
     losses: Sequence[str] = ()  # what of it is in no sample
     fitting_length: int = 0  # a data.max_length that would cut nothing off, if this one did
@@ -72,6 +73,8 @@ class Tally:
         self.losses: Counter[str] = Counter()  # rows, by what they lose
         self.first: dict[str, str] = {}  # where each reason or loss was first met, with a reason's detail
         self.fitting: Counter[int] = Counter()  # rows that lack room, by the data.max_length that has it
+        self.samplings: Counter[tuple[float | None, float | None]] = Counter()
+        self.days: set[str] = set()
         self.duplicates = self.merged = self.saved_tokens = self.altered = 0
 
     def add(self, result: RowResult) -> None:
@@ -86,6 +89,9 @@ class Tally:
             self.first.setdefault(loss, place)
         if length := (rejection or result).fitting_length:
             self.fitting[length] += 1
+        if result.origin:
+            self.samplings[result.sampling] += 1
+            self.days.update(filter(None, [result.origin.day]))
         if result.merged:
             self.merged += 1
         if result.altered:
@@ -93,6 +99,10 @@ class Tally:
             self.first.setdefault("altered", place)
         self.duplicates += result.duplicates
         self.saved_tokens += result.saved_tokens
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self.samplings)
 
     def _kind_of(self, loss: str) -> str:
         is_new_field = "`" in loss and loss not in self.losses
@@ -110,6 +120,8 @@ class Tally:
             "rejected": dict(self.rejected.most_common()),
             "losses": dict(self.losses.most_common()),
             "fitting": sorted(self.fitting.items()),
+            "days": [min(self.days), max(self.days)] if self.days else None,
+            "sampling": max(self.samplings, key=self.samplings.__getitem__, default=None),
         }
 
     def refusal(self, name: str, listing: Path) -> Refusal:
@@ -139,6 +151,7 @@ def describe(samples: SampleSet) -> str:
         "held out": summary["held_out"],
         f"earlier {sessions} (saving {counted(summary.get('saved_tokens', 0), 'token')})": merged,
         "general prompt added" if general == 1 else "general prompts added": general,
+        "left out because a draft has seen their sessions": summary.get("seen", 0),
         "truncated": summary["truncated"],
         "duplicate removed" if summary["duplicates"] == 1 else "duplicates removed": summary["duplicates"],
         **{f"rejected ({reason})": count for reason, count in summary["rejected"].items()},

@@ -15,7 +15,6 @@ from typing import Any
 from eagle3pipe.drafts.acceptance import before_loop
 from eagle3pipe.evaluation.figures import AcceptedBySample, Figures, Replayed, accepted_by_sample, lead
 from eagle3pipe.samples import Turn
-from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.system.files import fingerprint
 
 PROBE_TOKENS = 16
@@ -121,7 +120,11 @@ def _interval(hits: int, count: int) -> tuple[float, float]:
 
 
 def compare(
-    drafted: dict[str, Any], plain: dict[str, Any], replayed: list[Replayed], evaluate: EvaluateSettings
+    drafted: dict[str, Any],
+    plain: dict[str, Any],
+    replayed: list[Replayed],
+    draft_tokens: int,
+    temperature: float,
 ) -> Figures:
     """`served` of evaluation.json, from the trials with the draft and without it."""
     replies = drafted["replies"]
@@ -133,12 +136,12 @@ def compare(
     runs = list(chain(*by_sample.values()))
     starts = zip(probe_starts(replayed), drafted["probes"], strict=True)
     probes = [Probe(*start, **reply) for start, reply in starts]
-    agreement = judge(probes, replayed, evaluate.draft_tokens)
+    agreement = judge(probes, replayed, draft_tokens)
     pairs = zip(replies, plain["replies"], strict=True)
     identical = sum(ours["digest"] == theirs["digest"] for ours, theirs in pairs)
-    warnings = _probe_warnings(agreement) or _length_warnings(by_sample, replayed, evaluate.draft_tokens)
+    warnings = _probe_warnings(agreement) or _length_warnings(by_sample, replayed, draft_tokens)
     agrees = not warnings
-    if identical < len(replayed) and not evaluate.temperature:
+    if identical < len(replayed) and not temperature:
         warnings.append(
             f"{len(replayed) - identical} of {len(replayed)} answers differ from those without the draft. In "
             "16 bits that is expected, since rounding depends on the batch; in float32 it is a fault."
@@ -147,7 +150,7 @@ def compare(
         streams: {"tokens_per_second": rate, "tokens_per_second_without_draft": plain["rates"][streams]}
         for streams, rate in drafted["rates"].items()
     }
-    positions = range(evaluate.draft_tokens)
+    positions = range(draft_tokens)
     return {
         "acceptance_length": 1 + sum(runs) / len(runs),
         "acceptance_by_position": [sum(run > position for run in runs) / len(runs) for position in positions],

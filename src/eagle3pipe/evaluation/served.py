@@ -80,7 +80,7 @@ def measure_served(
     drafted = measured("with the draft", serving_launch(settings, target, draft), trial, folders[0])
     unprobed = replace(trial, probes=[])
     plain = measured("without the draft", serving_launch(settings, target, None), unprobed, folders[1])
-    served = compare(drafted, plain, replayed, settings.evaluate)
+    served = compare(drafted, plain, replayed, settings.evaluate.draft_tokens, split.sampling.temperature)
     for warning in served["warnings"]:
         log.log(logging.ERROR if served["agreement"]["verdict"] == "disagrees" else logging.WARNING, warning)
     return served

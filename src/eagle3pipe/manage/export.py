@@ -6,7 +6,7 @@ from eagle3pipe.drafts.eagle3.draft import WEIGHTS_FILE
 from eagle3pipe.drafts.eagle3.window import length_warning
 from eagle3pipe.drafts.io.card import model_card, public_name, shape_facts
 from eagle3pipe.drafts.io.copies import write_copy
-from eagle3pipe.drafts.io.given import GivenDraft, still_holds
+from eagle3pipe.drafts.io.given import SEEN_FILE, GivenDraft, still_holds
 from eagle3pipe.engine.serve_commands import served_length
 from eagle3pipe.manage.export_formats import EXPORT_FORMATS, ExportFormat
 from eagle3pipe.report.ranking import RankedDraft, Ranking
@@ -35,7 +35,7 @@ def export_to_folder(run_dir: Path, destination: Path, name: str | None, format_
     settings, target = _serving_settings(chosen, ranking), stored_target(folder)
     export = EXPORT_FORMATS[format_name](_as_measured(chosen, ranking.title(chosen)), target)
     command = export.command(settings, destination)  # first, since it may refuse
-    contents = export.contents() | {path.name: path for path in chosen.folder.glob("trained_on.json")}
+    contents = export.contents() | {path.name: path for path in chosen.folder.glob(SEEN_FILE)}
     write_copy(destination, contents | {_CARD: _card(export, chosen, ranking, settings).encode()})
     said = [f"Exported {ranking.title(chosen)} to {destination}.", *served_doubts(chosen)]
     if slow := too_slow(chosen, ranking):

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from eagle3pipe.data.inputs import evaluation_inputs, prompt_reading_inputs, sample_inputs
+from eagle3pipe.data.readers.locations import DATA_PATH, EVALUATE_PATH, GENERAL_PATH
+from eagle3pipe.data.snapshot import NamedSource
 from eagle3pipe.drafts.io.given import BASELINE, GivenDraft, find_draft, find_warm_start
 from eagle3pipe.extraction.packer import Work
 from eagle3pipe.extraction.session import Engines
@@ -29,6 +31,7 @@ from eagle3pipe.store.checkpoints import read_position
 from eagle3pipe.store.ids import Mask
 from eagle3pipe.store.lost_answers import recover_answers
 from eagle3pipe.store.manifest import contents_in
+from eagle3pipe.store.migrate import earlier_inputs
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.split import Sampling, Split, lack_answers
@@ -42,6 +45,7 @@ log = logging.getLogger(__name__)
 Inputs = dict[str, Any]
 
 _GREEDY: Inputs = {"temperature": 0.0, "top_p": 1.0, "seed": 0}
+_BY_SESSION: Inputs = {"the split": "by session"}  # it sets samples apart from those of earlier releases
 
 
 def training_inputs(train: TrainSettings, draft: DraftSettings, run_dir: Path) -> Inputs:
@@ -104,7 +108,8 @@ class Artifacts:
 
     @cached_property
     def sample_inputs(self) -> Inputs:
-        return sample_inputs(self.settings.data, self.settings.model, self.target, self.root)
+        inputs = sample_inputs(self.settings.data, self.settings.model, self.target, self.root)
+        return earlier_inputs(inputs, self.root) or inputs | _BY_SESSION
 
     @cached_property
     def prompt_inputs(self) -> Inputs:
@@ -113,7 +118,32 @@ class Artifacts:
             reading = self.sample_inputs
         else:
             reading = prompt_reading_inputs(evaluate, data, model, self.target)
-        return reading | evaluation_inputs(evaluate, self.root) | {"for": "evaluation"}
+        inputs = reading | evaluation_inputs(evaluate, self.root) | {"for": "evaluation"}
+        drafts = {"the drafts to measure": sorted({draft.digest for draft in self.drafts_with_sessions})}
+        return earlier_inputs(inputs, self.root) or inputs | _BY_SESSION | drafts
+
+    @property
+    def drafts_with_sessions(self) -> list[GivenDraft]:
+        """The measured drafts and the start, as far as they can tell which sessions they have seen."""
+        start = self.settings.train.init_from if self.trains else None
+        drafts = self.given_drafts + ([find_warm_start(start, self.root)] if start else [])
+        return [draft for draft in drafts if draft.is_ours]
+
+    @property
+    def sources(self) -> list[NamedSource]:
+        """Those that the command reads."""
+        return self.data_sources + self.prompt_sources
+
+    @property
+    def data_sources(self) -> list[NamedSource]:
+        data = self.settings.data
+        general = [(data.general, GENERAL_PATH)] if data.general else []
+        return [*((source, DATA_PATH) for source in data.sources), *general] if self.reads_data else []
+
+    @property
+    def prompt_sources(self) -> list[NamedSource]:
+        evaluate = self.settings.evaluate
+        return [(evaluate.source, EVALUATE_PATH)] if evaluate.path else []
 
     def contents(self) -> dict[str, str]:
         """Return a digest of what each of the user's paths holds, by its setting."""
@@ -139,7 +169,7 @@ class Artifacts:
         return all(map(SampleSet.exists, self.sample_sets.values()))
 
     def hash_again(self) -> None:
-        """Forget all that depends on the user's files, so that they are hashed again."""
+        """Forget all that depends on the user's files, since those have been copied or let go of."""
         hashed = (
             "sample_inputs",
             "prompt_inputs",
@@ -211,11 +241,21 @@ class Artifacts:
         return inputs | {"model.layer_ids": self.target.layout(layer_ids).draft_layers}
 
     def _answering(self, purpose: str) -> DataSettings:
-        data, evaluate = self.settings.data, self.settings.evaluate
+        data = self.settings.data
         if purpose == "evaluation":
-            sampling = {"temperature": evaluate.temperature, "top_p": evaluate.top_p, "seed": 0}
-            data = data.model_copy(update=sampling)
+            data = data.model_copy(update=self._evaluation_sampling() | {"seed": 0})
         return data if data.temperature else data.model_copy(update=_GREEDY)  # no nucleus, no seed
+
+    def _evaluation_sampling(self) -> Inputs:
+        """As the user has set it, or else as the prompts' rows say, or else as the model is served."""
+        logged = None
+        if SampleSet.exists(self.prompts_folder):
+            logged = SampleSet(self.prompts_folder).summary.get("sampling")
+        sampling = {}
+        for name, in_rows in zip(("temperature", "top_p"), logged or (None, None), strict=True):
+            choices = getattr(self.settings.evaluate, name), in_rows, getattr(self.settings.model, name)
+            sampling[name] = next(choice for choice in choices if choice is not None)
+        return sampling
 
     def _split(self, purpose: str, samples: Path, layer_ids: list[int] | None) -> Split:
         target, data = self.target, self._answering(purpose)
@@ -249,7 +289,7 @@ class Artifacts:
             raise Refusal(
                 "The data holds only one prompt or session, and two are needed: one to train on and one to "
                 "hold out.",
-                "Add rows, or raise data.max_samples. Rows with the same session id count as one session.",
+                "Add rows, or raise data.max_samples. Rows that open with the same question are one session.",
             )
 
     def repair(self, thorough: bool = False) -> None:

@@ -23,6 +23,7 @@ _EARLIER_RESULTS = {
     "the evaluation prompts": "the evaluation samples changed",
     "the shards": "the extracted states changed",
     "the training": "the trained weights changed",
+    "the drafts to measure": "other drafts are measured, whose sessions are left out",
     "the draft": "there is another draft to measure",
 }
 

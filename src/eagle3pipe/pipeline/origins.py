@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from eagle3pipe.data.snapshot import Snapshot
 from eagle3pipe.drafts.eagle3.layer_ids import read_layer_ids
 from eagle3pipe.drafts.io.card import Facts, training_facts
 from eagle3pipe.drafts.io.given import RECORD_FILE, GivenDraft
@@ -11,9 +12,11 @@ from eagle3pipe.pipeline.changes import OF_DRAFT
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.effects import NEUTRAL, settings_affecting
 from eagle3pipe.settings.train import WARM_SHAPE, TrainSettings
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import ShardStore
 from eagle3pipe.store.training import trained_length
 from eagle3pipe.system.files import read_if_whole, read_json, write_json
+from eagle3pipe.system.units import counted
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.resolve import stored_target
 
@@ -72,25 +75,53 @@ def origin_of_given(draft: GivenDraft, target: Target) -> DraftOrigin:
     )
 
 
-def origin_of_trained(training: Path, config: dict[str, Any]) -> DraftOrigin:
+def origin_of_trained(
+    training: Path, config: dict[str, Any], samples: SampleSet | None = None
+) -> DraftOrigin:
+    """The `samples` that it was trained on are not known of a draft of an earlier release."""
     run_dir = training.parents[1]
     job = read_json(training / "job.json")
     target = stored_target(training / job["target"])
     settings = _deciding_settings(training, job, target)
     settings["model.layer_ids"] = read_layer_ids(config, target)  # also where they are the default
     facts = training_facts(training, target)
-    facts["data"] = _describe_data(DataSettings(**job["settings"]["data"]), run_dir)
+    requests = days = None
+    if samples:
+        requests = samples.summary["rows"] - sum(samples.summary["rejected"].values())
+        days = samples.summary.get("days")
+    own_data = describe_requests(requests, days) or "the owner's data"
+    facts["data"] = _describe_data(DataSettings(**job["settings"]["data"]), own_data, run_dir)
     if start := job["train"]["init_from"]:
         named = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
         if commit := named.get(start, {}).get("commit"):
             facts["started from"] = f"`{start}`, revision `{commit}`"
+        elif (earlier := read_origin(run_dir, own_name(start, run_dir) or "")) and earlier.date:
+            facts["started from"] = f"the draft of {earlier.date}"
         settings["train.init_from"] = own_name(start, run_dir) or start
     chosen_on = job["validation_ids"]
     if not job.get("validation_prompts"):  # an earlier release exported its last weights, unmeasured
         del facts["made with"]
         chosen_on = []
     started_from, length = settings["train.init_from"], trained_length(training)
-    return DraftOrigin(config, target.folder.name, settings, started_from, chosen_on, facts, length)
+    return DraftOrigin(
+        config,
+        target.folder.name,
+        settings,
+        started_from,
+        chosen_on,
+        facts,
+        length,
+        facts["date"],
+        requests,
+        days,
+    )
+
+
+def describe_requests(requests: int | None, days: list[str] | None) -> str:
+    if not requests:
+        return ""
+    period = f" of {' to '.join(dict.fromkeys(days))}" if days else ""
+    return counted(requests, "request") + period
 
 
 def _deciding_settings(training: Path, job: dict[str, Any], target: Target) -> dict[str, Any]:
@@ -112,14 +143,14 @@ def _deciding_settings(training: Path, job: dict[str, Any], target: Target) -> d
     return settings
 
 
-def _describe_data(data: DataSettings, run_dir: Path) -> str:
+def _describe_data(data: DataSettings, own_data: str, run_dir: Path) -> str:
     """For a card that may be published, so only a dataset on the hub is named."""
-    on_hub = (read_if_whole(run_dir / "samples" / "sources.json") or {}).get("commits", {})
+    on_hub = Snapshot(run_dir).hub_datasets
 
     def name_of(path: str | None) -> str:
         if path in on_hub:
             return f"`{path}`"
-        return "local files" if path else "eagle3pipe's model-written prompts"
+        return own_data if path else "eagle3pipe's model-written prompts"
 
     names = dict.fromkeys(name_of(source.path) for source in (*data.sources, data.general) if source)
     answers = describe_answers(data)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from eagle3pipe.data.snapshot import Snapshot
 from eagle3pipe.drafts.io.given import INIT_FROM, find_warm_start
 from eagle3pipe.extraction.answering import answer_first, answer_from_urls
 from eagle3pipe.pipeline.abandoned_work import find_abandoned_work
@@ -70,9 +71,15 @@ class Step:
 
 
 class Run:
-    """With `named` drafts, it measures those and trains nothing."""
+    """With `named` drafts, it measures those and trains nothing.
 
-    def __init__(self, settings: Settings, record: RunRecord, named: Sequence[str] = ()) -> None:
+    From extraction on, it holds its snapshot of the data for any command that follows. It lets go of that
+    when it has finished, unless its `sweep_goes_on`.
+    """
+
+    def __init__(
+        self, settings: Settings, record: RunRecord, named: Sequence[str] = (), sweep_goes_on: bool = False
+    ) -> None:
         stages = _stages_of(settings, trains=not named)
         self.stage_names = stages[: stages.index(settings.until) + 1]
         self.record = record
@@ -80,6 +87,11 @@ class Run:
         folder.store_missing_records()
         store_missing_verdict(folder)
         store_missing_starts(record.folder)
+        self._snapshot = Snapshot(record.folder)
+        self._snapshot.release()
+        if self._snapshot.is_held and settings.redo != "prepare":
+            log.info("An unfinished run keeps the data as it was then. For today's, add redo=prepare.")
+        self._sweep_goes_on = sweep_goes_on
         self._asked = settings
         retries = settings.retries.get("preflight", 0)
         self.settings = with_retries(partial(with_drafts, settings, named), retries, settings.retry_delay)
@@ -158,6 +170,8 @@ class Run:
                 write_json(
                     self.record.folder / "settings.json", self.settings.public() | {KEEPS_DEFAULTS: True}
                 )
+                if name == "evaluate" and not self._sweep_goes_on:
+                    self._snapshot.release(["train", "evaluate"] if self.artifacts.trains else ["evaluate"])
         except BaseException as error:
             stage_record.status = "pending" if isinstance(error, GpusTaken) else "failed"
             if isinstance(error, StatesInDoubt):
@@ -175,6 +189,8 @@ class Run:
             if step.stage == name:
                 worked |= self._run_step(step)
         with self._watched(name):
+            if name == "prepare":  # a log may have grown before it was copied
+                self._note_inputs(name)
             self._stages[name].publish()
             self._write_manifests(name)
         return worked
@@ -207,11 +223,16 @@ class Run:
             log.info("%s runs again, since %s.", name, " and ".join(reasons))
         if now.inputs != stage_record.inputs:
             stage_record.seconds = 0.0
-        stage_record.inputs = now.inputs
-        stage_record.command = now.command
-        self.note_artifacts(name)
+        self._note_inputs(name)
+        if name == "extract":
+            self._snapshot.hold("train" if self.artifacts.trains else "evaluate", self.artifacts.sources)
         if name in ("extract", "train"):  # their results exist long before they are finished
             self._write_manifests(name)
+
+    def _note_inputs(self, name: StageName) -> None:
+        self.stage_records[name].inputs = self._stages[name].inputs()
+        self.stage_records[name].command = self._command(self.artifacts)
+        self.note_artifacts(name)
 
     def _reset_if_due(self, name: StageName) -> None:
         if self._redo_is_due(name):

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from eagle3pipe.data.inputs import file_stamps
-from eagle3pipe.data.readers.locations import GENERAL_PATH
+from eagle3pipe.data.snapshot import NamedSource, Snapshot
 from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, DRAFT_FILES
 from eagle3pipe.drafts.io.export import export_draft
+from eagle3pipe.drafts.io.given import SEEN_FILE
 from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.extraction.authorship import discards_refuted, forget_refuted
 from eagle3pipe.extraction.packer import Work
@@ -29,7 +29,6 @@ from eagle3pipe.store.manifest import read_manifest, result_name, write_manifest
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import REDO_ASKED
-from eagle3pipe.system.errors import Refusal, StageFailure
 from eagle3pipe.system.files import discard, has_content, link, size_of
 from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
@@ -83,7 +82,6 @@ class Stage(ABC):
 
 class Prepare(Stage):
     effects = (*OF_SAMPLES, Affects.PROMPTS)
-    _stamps: dict[str, list[int]] | None = None  # of the user's files, from just before they were hashed
 
     def inputs(self) -> Inputs:
         return self.artifacts.prompt_inputs
@@ -91,50 +89,34 @@ class Prepare(Stage):
     def outputs(self) -> dict[str, Path]:
         return self.artifacts.sample_sets | {"target": self.artifacts.target.folder}
 
-    def repair(self) -> None:
-        self._stamps = self._stamps_now()
-        if not self.artifacts.is_prepared:  # preflight has hashed the files, and may have taken minutes since
-            self.artifacts.hash_again()
-
     def done(self) -> bool:
         return self.artifacts.is_prepared
 
     def work(self) -> None:
-        from eagle3pipe.data.prepare import prepare_evaluation, prepare_samples
+        from eagle3pipe.data.prepare import prepare_samples
+        from eagle3pipe.data.prompts import prepare_evaluation
+        from eagle3pipe.data.seen import load_seen
 
         artifacts, data, model = self.artifacts, self.settings.data, self.settings.model
-        if self._stamps is None:
-            self.repair()
-        try:
-            if artifacts.reads_data and not SampleSet.exists(artifacts.samples_folder):
-                prepare_samples(data, model, artifacts.target, artifacts.samples_folder, self._confirm)
-            if not SampleSet.exists(artifacts.prompts_folder):
-                samples = SampleSet(artifacts.samples_folder) if artifacts.reads_data else None
-                evaluate = self.settings.evaluate
-                prepare_evaluation(
-                    evaluate, data, model, artifacts.target, samples, artifacts.prompts_folder, self._confirm
-                )
-        except Refusal:
-            self._confirm()  # a file that is being written looks damaged
-            raise
-
-    def _stamps_now(self) -> dict[str, list[int]]:
-        data, evaluate = self.settings.data, self.settings.evaluate
-        stamps = file_stamps([evaluate.source], "evaluate.path") if evaluate.path else {}
-        if self.artifacts.reads_data:
-            stamps |= file_stamps(data.sources, "data.path")
-        if self.artifacts.reads_data and data.general:
-            stamps |= file_stamps([data.general], GENERAL_PATH)
-        return stamps
-
-    def _confirm(self) -> None:
-        """Fail if a file changed between being hashed and being read."""
-        before, now = self._stamps or {}, self._stamps_now()
-        if changed := [name for name in before | now if before.get(name) != now.get(name)]:
-            raise StageFailure(
-                f"{changed[0]} changed while it was read, so nothing of it was kept.",
-                "If it is still being written to, train on a copy.",
+        if artifacts.reads_data and not SampleSet.exists(artifacts.samples_folder):
+            self._copy(artifacts.data_sources)
+            prepare_samples(data, model, artifacts.target, artifacts.samples_folder)
+        if not SampleSet.exists(artifacts.prompts_folder):
+            self._copy(artifacts.prompt_sources)
+            samples = SampleSet(artifacts.samples_folder) if artifacts.reads_data else None
+            seen: set[int] = set()
+            for draft in artifacts.drafts_with_sessions:
+                seen |= load_seen(draft.path(SEEN_FILE), model, artifacts.target)
+            evaluate = self.settings.evaluate
+            prepare_evaluation(
+                evaluate, data, model, artifacts.target, samples, artifacts.prompts_folder, seen
             )
+
+    def _copy(self, sources: list[NamedSource]) -> None:
+        """A log may have grown since it was hashed, and the samples are named after what is read."""
+        for source, setting in sources:
+            Snapshot(self.artifacts.root).take(source, setting)
+        self.artifacts.hash_again()
 
     def publish(self) -> None:
         from eagle3pipe.data.prepare import check_rejections
@@ -143,8 +125,12 @@ class Prepare(Stage):
             check_rejections(SampleSet(self.artifacts.samples_folder), self.settings.data)
 
     def reset(self, record: RunRecord) -> None:
+        for source, setting in self.artifacts.sources:
+            Snapshot(self.artifacts.root).renew(source, setting)
+        self.artifacts.hash_again()
         for folder in self.artifacts.sample_sets.values():
             discard(folder)
+        self.artifacts.hash_again()
 
 
 class Fetch(Stage):
@@ -332,7 +318,7 @@ class Export(Stage):
             write_origin(
                 artifacts.root,
                 artifacts.draft_folder.name,
-                origin_of_trained(artifacts.training_folder, config),
+                origin_of_trained(artifacts.training_folder, config, artifacts.training_split.samples),
             )
         link(artifacts.root / "draft", artifacts.draft_folder)
 

@@ -3,6 +3,7 @@
 import secrets
 from pathlib import Path
 
+from eagle3pipe.drafts.io.given import SEEN_FILE
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
 from eagle3pipe.pipeline.rounds import Rounds
@@ -48,6 +49,8 @@ class Train(Stage):
         return read_position(self.artifacts.training_folder).finished
 
     def work(self) -> None:
+        if not read_if_whole(self.artifacts.training_folder / SEEN_FILE):
+            record_sessions(self.artifacts)
         train_in_rounds(self.artifacts)
 
     def progress_counters(self) -> tuple[int, ...]:
@@ -61,6 +64,21 @@ class Train(Stage):
 
     def reset(self, record: RunRecord) -> None:
         set_training_aside(self.artifacts.training_folder)
+
+
+def record_sessions(artifacts: Artifacts) -> None:
+    """Write which sessions the draft sees: in training, in choosing its weights, or through its start."""
+    from eagle3pipe.data.seen import load_seen, save_seen
+
+    samples, prompts = artifacts.training_split.samples, artifacts.evaluation_split.samples
+    if samples.local_sources is None:  # `load_seen` reads such a set itself
+        return
+    origins = prompts.held_out_origins()
+    seen = samples.trained_openings().union(*(origins[id].openings for id in prompts.choosing()))
+    for draft in artifacts.drafts_with_sessions:
+        if draft.source == artifacts.settings.train.init_from:
+            seen |= load_seen(draft.path(SEEN_FILE), artifacts.settings.model, artifacts.target)
+    save_seen(artifacts.training_folder / SEEN_FILE, seen)
 
 
 def train_in_rounds(artifacts: Artifacts) -> None:

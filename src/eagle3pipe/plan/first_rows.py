@@ -29,9 +29,11 @@ class FirstRows:
     outlines: list[Outline]  # of the first few
     prompt_tokens: float  # their mean, up to the first answer
     assumed: str = ""  # if the tokenizer or the data is missing: a sentence on what took its place
+    is_local: bool = False
 
     def held_out(self, data: DataSettings) -> int:
-        return min(max(round(self.samples * data.held_out), 1), data.max_held_out, self.samples - 1)
+        share = max(round(self.samples * data.held_out), 1)
+        return int(min(share, data.most_held_out(self.is_local), self.samples - 1))
 
     def training_size(self, data: DataSettings) -> SplitSize:
         own = self.samples - self.held_out(data)
@@ -57,7 +59,8 @@ def from_samples(first: list[Sample], total: int, settings: Settings, target: Ta
 
 
 def from_preview(seen: Preview, settings: Settings, target: Target, prompts: Source | None) -> FirstRows:
-    return from_samples(seen.samples, _total(seen, settings.data, prompts), settings, target)
+    rows = from_samples(seen.samples, _total(seen, settings.data, prompts), settings, target)
+    return replace(rows, is_local=seen.is_local)
 
 
 def from_limits(

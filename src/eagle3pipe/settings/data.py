@@ -1,3 +1,4 @@
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -7,6 +8,7 @@ from eagle3pipe.settings.fields import RESOLVED, Affects, Neutral, Section
 RowPart = Literal["messages", "prompt", "context", "answer", "system", "reasoning", "tools"]
 Responses = Literal["generate", "keep"]
 Role = Literal["system", "user", "assistant", "tool", "function_call"]
+_MOST_HELD_OUT_OF_HUB = 512
 
 
 class Source(Section):
@@ -42,8 +44,8 @@ class DataSettings(Source):
     `responses`, `config`, `split`, `columns` and `roles`."""
     max_samples: Annotated[PositiveInt | None, Affects.SAMPLES] = None
     """Most samples to use, the held-out split included."""
-    shuffle: Annotated[bool, Affects.SAMPLES] = False
-    """Draw those from the whole dataset instead of taking its first rows."""
+    shuffle: Annotated[bool | None, Affects.SAMPLES] = None
+    """Draw those from all the data instead of taking its first rows. Default: yes for your own files."""
     general_share: Annotated[float, Affects.GENERAL_SAMPLES, Affects.STATES, Neutral(0.0)] = Field(
         0.0, ge=0, lt=1
     )
@@ -56,9 +58,10 @@ class DataSettings(Source):
     responses: Annotated[Responses, Affects.SAMPLES, Affects.STATES] = "generate"
     """`generate`: the target writes the answers (better drafts). `keep`: use the dataset's."""
     held_out: Annotated[float, Affects.SAMPLES] = Field(0.1, gt=0, lt=1)
-    """Share of the prompts that is kept out of training."""
-    max_held_out: Annotated[PositiveInt, Affects.SAMPLES] = 512
-    """Most samples to hold out. Once there are that many, every new prompt is used for training."""
+    """Share of the sessions that is kept out of training."""
+    max_held_out: Annotated[PositiveInt | None, Affects.SAMPLES] = None
+    """Most samples to hold out; later sessions all train. Default: 512 of a hub dataset, and no limit for
+    files, since a session's side would then depend on their order."""
     max_rejected: float = Field(0.2, ge=0, le=1)
     """Share of rejected rows above which the run stops."""
     max_new_tokens: Annotated[PositiveInt, Affects.ANSWERS] = 512
@@ -100,6 +103,9 @@ class DataSettings(Source):
     def keeps(self) -> bool:
         """Whether any of the data's own answers are used."""
         return "keep" in map(self.responses_of, self.sources)
+
+    def most_held_out(self, is_local: bool) -> float:
+        return self.max_held_out or (math.inf if is_local else _MOST_HELD_OUT_OF_HUB)
 
     def general_samples(self, own: int) -> int:
         """How many of them go with `own` training samples."""

@@ -5,6 +5,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, PrivateAttr, model_va
 from eagle3pipe.settings.data import Source
 from eagle3pipe.settings.fields import RESOLVED, Affects, Neutral, Section
 
+CHOOSING_SHARE = 1 / 3  # of the held-out sessions; the others give the verdict
+
 
 class EvaluateSettings(Section):
     path: Annotated[str | None, Affects.PROMPTS, RESOLVED] = None
@@ -14,11 +16,12 @@ class EvaluateSettings(Section):
     split: Annotated[str | None, Affects.PROMPTS, Neutral(None)] = None
     """Its split. Default: `test`, `validation` or the only one."""
     max_samples: Annotated[PositiveInt, Affects.PROMPTS] = 256
-    """Most prompts to measure on."""
-    temperature: Annotated[NonNegativeFloat, Affects.EVALUATION_ANSWERS] = 0.0
-    """Sampling temperature of their answers; 0 is greedy. Use the one that you serve at."""
-    top_p: Annotated[float, Affects.EVALUATION_ANSWERS] = Field(1.0, gt=0, le=1)
-    """Nucleus of that sampling."""
+    """Most prompts to measure on. Up to half as many more choose among weights and drafts."""
+    temperature: Annotated[NonNegativeFloat | None, Affects.EVALUATION_ANSWERS] = None
+    """Sampling temperature of their answers; 0 is greedy. Default: what most of their rows say, or else
+    `model.temperature`."""
+    top_p: Annotated[float | None, Affects.EVALUATION_ANSWERS] = Field(None, gt=0, le=1)
+    """Nucleus of that sampling. Default: likewise."""
     draft_tokens: Annotated[PositiveInt, Affects.SCORES] = 3
     """Tokens that the draft proposes at a time."""
     baseline: Annotated[str | None, Affects.SCORES] = None
@@ -34,6 +37,10 @@ class EvaluateSettings(Section):
                 "evaluate.config and evaluate.split choose a part of evaluate.path; set that too"
             )
         return self
+
+    @property
+    def max_choosing(self) -> int:
+        return (self.max_samples + 1) // 2
 
     @property
     def source(self) -> Source:

@@ -1,8 +1,8 @@
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PrivateAttr
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PrivateAttr
 
-from eagle3pipe.settings.fields import RESOLVED, Affects, Section
+from eagle3pipe.settings.fields import RESOLVED, Affects, Neutral, Section
 
 
 class ModelSettings(Section):
@@ -23,6 +23,10 @@ class ModelSettings(Section):
     """Run the Python code that comes with the model."""
     thinking: Annotated[bool | None, Affects.SAMPLES] = None
     """Turn the chat template's reasoning on or off. Default: the template's own choice."""
+    temperature: Annotated[NonNegativeFloat, Affects.EVALUATION_ANSWERS, Neutral(0.0)] = 0.0
+    """The temperature that you serve at, for evaluation prompts whose rows name none."""
+    top_p: Annotated[float, Affects.EVALUATION_ANSWERS, Neutral(1.0)] = Field(1.0, gt=0, le=1)
+    """The nucleus, likewise."""
     _more_layer_ids: list[int] = PrivateAttr(default_factory=list)
 
     @property

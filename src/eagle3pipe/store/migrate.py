@@ -13,10 +13,18 @@ from typing import Any
 
 from eagle3pipe.store.manifest import Command, Manifest, contents_in, data_digests, result_name
 from eagle3pipe.store.record import RunRecord
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.files import file_digest, fingerprint, read_if_whole, read_json
 
 KEEPS_DEFAULTS = "keeps_defaults"  # a key of every settings.json after format 1
 _FORMAT_1_DEFAULTS = Path(__file__).with_name("defaults_of_format_1.json")  # never write it anew
+# These defaults of formats 1 and 2 gave wrong verdicts on logs, so no run folder keeps them.
+WITHDRAWN_DEFAULTS = {
+    "data.shuffle": False,
+    "data.max_held_out": 512,
+    "evaluate.temperature": 0.0,
+    "evaluate.top_p": 1.0,
+}
 # What each kind of result may have been made from. All of those count, so that `clean` keeps enough.
 _MADE_FROM = {
     "answers": ("samples",),
@@ -31,6 +39,28 @@ def unrecorded_defaults(run_dir: Path) -> dict[str, Any] | None:
     """Return the defaults.json that a folder of format 1 would have."""
     settings = read_if_whole(run_dir / "settings.json")
     return read_json(_FORMAT_1_DEFAULTS) if settings and KEEPS_DEFAULTS not in settings else None
+
+
+def earlier_inputs(inputs: dict[str, Any], run_dir: Path) -> dict[str, Any] | None:
+    """Return the inputs by which formats 1 and 2 named these samples, if the folder has those.
+
+    They are split by other rules, and stay in use until the data changes, since work was done on them.
+    """
+    withdrawn = {name: value for name, value in WITHDRAWN_DEFAULTS.items() if inputs.get(name, value) is None}
+    earlier = inputs | withdrawn
+    return earlier if SampleSet.exists(run_dir / "samples" / fingerprint(earlier)) else None
+
+
+def earlier_sample_sets(run_dir: Path) -> list[SampleSet]:
+    folders = filter(SampleSet.is_readable, run_dir.glob(f"samples/{'?' * 16}"))
+    return [samples for samples in map(SampleSet, folders) if samples.local_sources is None]
+
+
+def unrecorded_holds(record: RunRecord, sources: dict[str, Any]) -> dict[str, list[str]]:
+    """Return what samples/sources.json would say of a training that is under way."""
+    has_begun = record.stages["extract"].status != "pending" and bool(record.stages["extract"].inputs)
+    is_unfinished = has_begun and record.stages["evaluate"].status != "done"
+    return {"train": list(sources["sources"])} if is_unfinished else {}
 
 
 def unrecorded_manifest(result: Path, record: RunRecord) -> Manifest:

@@ -28,16 +28,23 @@ class Packed:
     """A sample's content as it is stored."""
 
     id: str
-    prompt: str  # digest of the first prompt of its row, which decides its side of the split
     input_ids: bytes  # uint32
     loss_mask: bytes
     generate: bool
     conversation: str | None
     truncated: bool
     label: str | None = None  # from its row's `source` or `category` column
-    served: bool = False  # its answers are those to logged requests
-    row_digest: str | None = None  # of the row in the user's files that it comes from
-    day: str | None = None  # of its request, as YYYY-MM-DD
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The session and the row that a sample comes from. `data/sides.py` makes the digests."""
+
+    session: int
+    opening: int
+    openings: list[int]
+    row_digest: str | None = None  # unless the row is of the hub or bundled
+    day: str | None = None  # as YYYY-MM-DD
 
 
 def prompt_digest(ids: list[int]) -> str:
@@ -47,7 +54,6 @@ def prompt_digest(ids: list[int]) -> str:
 def pack(
     ids: list[int],
     mask: list[int] | None,
-    prompt: str,
     conversation: str | None = None,
     truncated: bool = False,
 ) -> Packed:
@@ -56,7 +62,7 @@ def pack(
     flags = bytes(len(ids) if mask is None else mask)
     head = f"{len(ids)} {mask is None} {conversation or ''}".encode()
     identifier = xxhash.xxh3_128_hexdigest(head + tokens + flags)
-    return Packed(identifier, prompt, tokens, flags, mask is None, conversation, truncated)
+    return Packed(identifier, tokens, flags, mask is None, conversation, truncated)
 
 
 def unpack(packed: Packed, source: str, row: int, held_out: bool) -> Sample:
@@ -81,40 +87,65 @@ class SampleWriter:
         self._database = sqlite3.connect(folder / _TABLE)
         self._database.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536;"
-            f"CREATE TABLE samples (prompt, {_COLUMNS}, UNIQUE (id));"
+            f"CREATE TABLE samples (session, {_COLUMNS}, UNIQUE (id));"
             "CREATE TABLE labels (id PRIMARY KEY, label);"
-            "CREATE TABLE served (id PRIMARY KEY);"
             "CREATE TABLE choosing (id PRIMARY KEY);"
-            "CREATE TABLE origins (id, row_digest, day);"
+            "CREATE TABLE origins (id, session, opening, openings, row_digest, day);"
         )
         self.counts = dict.fromkeys(
             ("samples", "held_out", "duplicates", "tokens", "supervised_tokens", "truncated"), 0
         )
 
-    def add(self, packed: Packed, source: str, row: int, held_out: bool) -> None:
+    def add(
+        self, packed: Packed, source: str, row: int, held_out: bool, origin: Origin | None = None
+    ) -> bool:
+        """Returns whether it is new."""
         content = (packed.input_ids, packed.loss_mask, packed.generate, packed.conversation)
         added = self._database.execute(
             "INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (packed.prompt, packed.id, source, row, held_out, *content),
+            (origin and origin.session, packed.id, source, row, held_out, *content),
         ).rowcount
-        self._database.execute(
-            "INSERT INTO origins VALUES (?, ?, ?)", (packed.id, packed.row_digest, packed.day)
-        )
+        if origin:
+            digests = origin.session, origin.opening, array("Q", origin.openings).tobytes()
+            self._database.execute(
+                "INSERT INTO origins VALUES (?, ?, ?, ?, ?, ?)",
+                (packed.id, *digests, origin.row_digest, origin.day),
+            )
         if not added:
             self.counts["duplicates"] += 1
-            return
-        if held_out and packed.label:
+            return False
+        if packed.label:
             self._database.execute("INSERT INTO labels VALUES (?, ?)", (packed.id, packed.label))
-        if held_out and packed.served:
-            self._database.execute("INSERT INTO served VALUES (?)", (packed.id,))
         self.counts["samples"] += 1
         self.counts["held_out"] += held_out
         self.counts["tokens"] += len(packed.loss_mask)
         self.counts["supervised_tokens"] += packed.loss_mask.count(1)
         self.counts["truncated"] += packed.truncated
+        return True
+
+    def add_choosing(self, prompt: Packed, source: str, row: int, origin: Origin | None) -> None:
+        if self.add(prompt, source, row, True, origin):
+            self._database.execute("INSERT INTO choosing VALUES (?)", [prompt.id])
+
+    def fill_both_sides(self) -> None:
+        """If all of several sessions are on one side, move the one whose key is nearest to the other."""
+        if 0 < self.counts["held_out"] < self.counts["samples"]:
+            return
+        lowest, highest = self._database.execute("SELECT min(session), max(session) FROM samples").fetchone()
+        if self.counts["held_out"]:
+            self._database.execute("UPDATE samples SET held_out = 0 WHERE session = ?", [highest])
+        elif lowest != highest:
+            self._database.execute("UPDATE samples SET held_out = 1 WHERE session = ?", [lowest])
+        query = "SELECT count(*) FROM samples WHERE held_out"
+        (self.counts["held_out"],) = self._database.execute(query).fetchone()
+
+    def held_out_openings(self) -> set[int]:
+        query = "SELECT opening FROM origins JOIN samples USING (id) WHERE held_out"
+        return {opening for (opening,) in self._database.execute(query)}
 
     def finish(self, facts: dict[str, Any]) -> None:
-        self._database.execute("CREATE INDEX sides ON samples (held_out, prompt, id)")
+        self._database.execute("CREATE INDEX sides ON samples (held_out, id)")
+        self._database.execute("DELETE FROM labels WHERE id NOT IN (SELECT id FROM samples WHERE held_out)")
         self._database.commit()
         write_json(self._folder / _SUMMARY, facts)
 
@@ -193,17 +224,32 @@ class SampleSet:
         """The label of each held-out sample that has one."""
         return dict(self._table("labels"))
 
-    def served(self) -> set[str]:
-        """The held-out samples whose answers are those to logged requests."""
-        return {id for (id,) in self._table("served")}
-
     def choosing(self) -> set[str]:
         """The prompts that choose among weights and drafts. The others give the verdict."""
         return {id for (id,) in self._table("choosing")}
 
     def days(self) -> dict[str, str]:
-        """The day of each sample whose row has a time."""
-        return {id: day for id, _, day in self._table("origins") if day}
+        """The day of each held-out sample whose row has a time."""
+        return {id: origin.day for id, origin in self.held_out_origins().items() if origin.day}
+
+    def held_out_origins(self) -> dict[str, Origin]:
+        """Empty for a set of an earlier release."""
+        if self.local_sources is None:
+            return {}
+        query = "SELECT * FROM origins WHERE id IN (SELECT id FROM samples WHERE held_out = 1)"
+        return {
+            id: Origin(session, opening, array("Q", openings).tolist(), row_digest, day)
+            for id, session, opening, openings, row_digest, day in self._select(
+                f"{query} ORDER BY rowid DESC"
+            )
+        }
+
+    def trained_openings(self) -> set[int]:
+        """Those of the training samples' sessions. Empty for a set of an earlier release."""
+        if self.local_sources is None:
+            return set()
+        query = "SELECT openings FROM origins WHERE id NOT IN (SELECT id FROM samples WHERE held_out = 1)"
+        return set(array("Q", b"".join(openings for (openings,) in self._select(query))))
 
     def origins(self) -> list[tuple[str, str | None]]:
         """Each sample's id with the digest of each row that gave it. Rows of the hub have none."""
@@ -250,8 +296,3 @@ class SampleSet:
         """Changes when the samples are prepared again."""
         status = (self.folder / _TABLE).stat()
         return status.st_size, status.st_mtime_ns
-
-    def trains_on(self, prompt: list[int]) -> bool:
-        """Whether a training sample comes from a row with this first prompt."""
-        query = "SELECT 1 FROM samples WHERE held_out = 0 AND prompt = ? LIMIT 1"
-        return bool(self._select(query, prompt_digest(prompt)))

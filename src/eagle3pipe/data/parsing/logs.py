@@ -5,9 +5,12 @@ their own keys, in a row's objects and in objects that it holds as JSON text. `_
 know those keys, and `replies.py` knows where a reply has its token ids.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, date, datetime
 from itertools import chain
 from typing import Any
 
@@ -36,7 +39,12 @@ _UNFINISHED = {
     *("length", "max_tokens", "model_context_window_exceeded", "incomplete", "stop_sequence"),
     *("abort", "error", "content_filter", "safety", "recitation"),
 }
-_OPTIONS = ("extra_body", "model_parameters", "optional_params", "config", "generation_config")
+_OPTIONS = (
+    *("extra_body", "model_parameters", "optional_params", "config", "generation_config"),
+    *("sampling", "sampling_params"),
+)
+_TOP_P = ("top_p", "topp")
+_TIMES = ("began", "timestamp", "ts", "time", "start_time", "created_at", "created", "date")
 _SWITCHES = {  # of thinking: where each API has it, and the values that turn it off
     "chat_template_kwargs.thinking": (False,),
     "chat_template_kwargs.enable_thinking": (False,),
@@ -48,7 +56,8 @@ _SWITCHES = {  # of thinking: where each API has it, and the values that turn it
     "reasoning_effort": ("none",),
     "thinking_config.thinking_budget": (0,),
 }
-_AMONG_OPTIONS = {"tools", "system_instruction", *(path.partition(".")[0] for path in _SWITCHES)}
+_AMONG_OPTIONS = {"tools", "system_instruction", "temperature", *_TOP_P}
+_AMONG_OPTIONS |= {path.partition(".")[0] for path in _SWITCHES}
 _LISTS_OF_REPLY = ("choices", "prompt_token_ids", "token_ids")  # which a table holds as JSON text
 # At SGLang's log level 2, this mark stands between the first and the last 1,024 items of a long value.
 _CUT_MARK = "..."
@@ -177,11 +186,38 @@ def thinking_of(fields: Fields) -> bool | None:
 
 
 def session_of(fields: Fields) -> str | None:
-    for holder in filter(None, [fields, _as_object(fields.get("metadata"))]):
+    holders = [fields, _as_object(fields.get("metadata"))]
+    if "run_type" in fields:  # LangSmith's own `session_id` names the whole project
+        holders = [*holders[1:], _as_object((_as_object(fields.get("extra")) or {}).get("metadata"))]
+    for holder in filter(None, holders):
         name = first_of(holder, SESSION_FIELDS)
         if isinstance(name, str | int) and not is_blank(name):
             return str(name)
     return None
+
+
+def sampling_of(fields: Fields) -> tuple[float | None, float | None]:
+    """Return the request's temperature and top_p, as far as it has valid ones."""
+    temperature, top_p = _number(fields.get("temperature")), _number(first_of(fields, _TOP_P))
+    return temperature if 0 <= temperature <= 2 else None, top_p if 0 < top_p <= 1 else None
+
+
+def day_of(exchange: Exchange) -> str | None:
+    """Return the request's day, from a date or from seconds or milliseconds since 1970."""
+    for holder in (exchange.columns.fields, exchange.response.whole if exchange.response else {}):
+        value = first_of(holder, _TIMES)
+        for seconds in (_number(value), _number(value) / 1000):
+            if 10**9 < seconds < 10**10:
+                return datetime.fromtimestamp(seconds, UTC).date().isoformat()
+        with suppress(ValueError):
+            return date.fromisoformat(str(value)[:10]).isoformat()
+    return None
+
+
+def _number(value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(value)
+    return math.nan
 
 
 def _in_usual_columns(fields: Fields, logged: bool) -> Fields:
@@ -292,6 +328,8 @@ def sglang_reply(event: Fields) -> Fields | None:
         "token_ids": answer,
         "text": result.get("text"),
         "session_id": request.get("session_id"),
+        "sampling": request.get("sampling_params"),
+        "timestamp": event.get("timestamp"),
     }
 
 

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from eagle3pipe.data.parsing.columns import Columns, as_list, as_text, is_blank, parse_if_json, unread_fields
-from eagle3pipe.data.parsing.logs import Exchange, logged_ids, read_exchange, session_of, thinking_of
+from eagle3pipe.data.parsing.logs import (
+    Exchange,
+    day_of,
+    logged_ids,
+    read_exchange,
+    sampling_of,
+    session_of,
+    thinking_of,
+)
 from eagle3pipe.data.parsing.messages import (
     CUT,
     MEDIA,
@@ -68,6 +76,8 @@ class ParsedRow(NamedTuple):
     has_call_ids: bool  # its tool calls have ids of their own, as served ones do
     unread: list[str]  # fields with text that is not in the content
     hides_reasoning: bool  # the client had the server leave it out of the response
+    day: str | None
+    sampling: tuple[float | None, float | None]  # temperature and top_p
 
 
 def parse_row(row: Row, options: ParseOptions, checked: bool = True) -> ParsedRow:
@@ -82,8 +92,17 @@ def parse_row(row: Row, options: ParseOptions, checked: bool = True) -> ParsedRo
         unread = unread_fields(value, _read_parts(content, exchange, options))
     logged = exchange.logged or isinstance(content, list)
     hides_reasoning = fields.get("include_reasoning") is False
-    session = session_of(fields)
-    return ParsedRow(content, _label(fields), session, logged, has_call_ids, unread, hides_reasoning)
+    return ParsedRow(
+        content,
+        _label(fields),
+        session_of(fields),
+        logged,
+        has_call_ids,
+        unread,
+        hides_reasoning,
+        day_of(exchange),
+        sampling_of(fields),
+    )
 
 
 def _as_object(row: Row) -> dict[str, Any]:

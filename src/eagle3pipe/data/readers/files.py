@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,15 +26,22 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".parquet", ".arrow")
 DATA_SUFFIXES = (*_JSON, ".csv", ".tsv", *_TABLES, RECORDING_SUFFIX)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_ROTATED = re.compile(r"(.+\.[a-zA-Z]+)[-._](\d[\d._:TZ-]*)")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _UNREADABLE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
 
 
-def suffix_of(path: Path) -> str:
-    """Return the suffix that names the format: `.jsonl` for `chat.JSONL.gz`."""
+def split_rotation(path: Path) -> tuple[Path, str]:
+    """Return a file's name from before it was rotated and compressed, and the number or date that it got."""
     if path.suffix.lower() in _COMPRESSED:
         path = path.with_suffix("")
-    return path.suffix.lower()
+    rotated = _ROTATED.fullmatch(path.name)
+    return (path.with_name(rotated[1]), re.sub(r"\D", "", rotated[2])) if rotated else (path, "")
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix that names the format: `.jsonl` for `chat.JSONL.gz` and for `chat.jsonl.1`."""
+    return split_rotation(path)[0].suffix.lower()
 
 
 def is_data_file(path: Path) -> bool:
@@ -46,19 +54,19 @@ def is_data_file(path: Path) -> bool:
     return False
 
 
-def read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
-    """Yield each row, and how many bytes of a text file have been read."""
-    name = BUNDLED_NAME if path == BUNDLED else str(path)
+def read_file(path: Path, source: Source, name: str | None = None) -> Iterator[tuple[Row, int]]:
+    """Yield each row, and how many bytes of a text file have been read. A copy has its original's `name`."""
+    name = BUNDLED_NAME if path == BUNDLED else name or str(path)
     suffix = suffix_of(path)
     if suffix in _TABLES:
-        yield from ((row, 0) for row in numbered(name, table_records(path)))
+        yield from ((row, 0) for row in numbered(name, table_records(path, name)))
         return
     if suffix in (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz"):
         raise Refusal(f"{name} is a workbook or an archive.", "Save it as CSV, or unpack it, and give that.")
     try:
         with path.open("rb") as raw, io.BufferedReader(_decompressed(raw, path), 2**16) as data:
             if suffix == RECORDING_SUFFIX:
-                rows = _recorded_rows(data, path)
+                rows = _recorded_rows(data, Path(name))
             else:
                 rows = _text_rows(data, name, suffix, source)
             yield from ((row, raw.tell()) for row in rows)
@@ -69,7 +77,7 @@ def read_file(path: Path, source: Source) -> Iterator[tuple[Row, int]]:
 def count_first_rows(path: Path, source: Source, max_bytes: int) -> tuple[int, int]:
     """Return how many rows a file has in about its first `max_bytes`, and the bytes that they take."""
     if suffix_of(path) in _TABLES:
-        return sum(batch.num_rows for batch in _batches(path, counting=True)), path.stat().st_size
+        return sum(batch.num_rows for batch in _batches(path, str(path), counting=True)), path.stat().st_size
     rows = 0
     for _, position in read_file(path, source):
         rows += 1
@@ -128,11 +136,11 @@ def _unreadable(name: str, error: Exception) -> Refusal:
     return Refusal(f"Cannot read {name} ({error}).", "Check that it is whole and what its name says.")
 
 
-def table_records(path: Path) -> Iterator[dict[str, Any] | BadRow]:
+def table_records(path: Path, name: str | None = None) -> Iterator[dict[str, Any] | BadRow]:
     """Yield the records of a Parquet or Arrow file."""
     kind = None
     has_json = False
-    for batch in _batches(path):
+    for batch in _batches(path, name or str(path)):
         if kind is None:
             kind = batch.to_struct_array().type
             has_json = "arrow.json" in str(kind)
@@ -144,7 +152,7 @@ def table_records(path: Path) -> Iterator[dict[str, Any] | BadRow]:
             yield _with_json_parsed(record, kind) if has_json else record
 
 
-def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
+def _batches(path: Path, name: str, counting: bool = False) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
@@ -164,11 +172,11 @@ def _batches(path: Path, counting: bool = False) -> Iterator[Any]:
                 yield from pyarrow.ipc.open_stream(file)
     except MemoryError as error:
         raise Refusal(
-            f"{path} unpacks to more than the free memory ({error}).",
+            f"{name} unpacks to more than the free memory ({error}).",
             "Remove its largest rows, or write it in smaller pages or batches.",
         ) from error
     except (OSError, pyarrow.ArrowException) as error:
-        raise _unreadable(str(path), error) from error
+        raise _unreadable(name, error) from error
 
 
 def _with_json_parsed(value: Any, kind: Any) -> Any:

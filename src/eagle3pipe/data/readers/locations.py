@@ -3,11 +3,11 @@
 import glob
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from eagle3pipe.data.readers.files import BUNDLED, DATA_SUFFIXES, is_data_file, suffix_of
+from eagle3pipe.data.readers.files import BUNDLED, DATA_SUFFIXES, is_data_file, split_rotation, suffix_of
 from eagle3pipe.settings.data import Source
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.hub import hub_errors
@@ -26,6 +26,9 @@ class Location:
     # repository: a hub dataset or a local copy of one, where `datasets` finds configuration and split.
     kind: Literal["files", "saved", "repository"]
     files: list[Path]  # all that decide the content; none for the hub
+    commit: str | None = None  # on the hub; by default the latest
+    names: dict[Path, str] = field(default_factory=dict)  # of the originals, if the files are copies
+    passed_over: list[Path] = field(default_factory=list)  # files beside them that may have been meant too
 
 
 def latest_commit(name: str, setting: str) -> str:
@@ -64,7 +67,8 @@ def _locate(source: Source, name: str, setting: str) -> Location:
         raise Refusal(f"{setting} is empty.", "Give a file, a folder, a glob or a hub dataset.")
     path = Path(name).expanduser()
     if path.is_file():
-        return Location("files", [path])
+        beside = path.parent.glob(f"{glob.escape(path.name)}?*")
+        return Location("files", [path], passed_over=sorted(filter(is_data_file, beside)))
     if path.is_dir():
         return _in_folder(path, source, setting)
     if path.exists():
@@ -72,10 +76,12 @@ def _locate(source: Source, name: str, setting: str) -> Location:
         raise Refusal(finding, "Save it as a file.")
     if re.search(r"[*?\[]", name):
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        found = {file for match in matches for file in (_data_files(match) if match.is_dir() else [match])}
-        data = [file for file in found if is_data_file(file)]
-        if found:
-            return Location("files", sorted(data or found, key=_natural_order))
+        found = {file for match in matches for file in (_files_in(match) if match.is_dir() else [match])}
+        location = _data_among(found)
+        if location.files:
+            return location
+        if named := found.intersection(matches):  # whatever they are called
+            return Location("files", sorted(named, key=_natural_order))
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and suffix_of(path) not in (*DATA_SUFFIXES, ".txt"):
         return Location("repository", [])
     raise NotFound(
@@ -96,28 +102,36 @@ def _in_folder(folder: Path, source: Source, setting: str) -> Location:
     except (ValueError, KeyError, TypeError) as error:
         finding = f"{folder} is a damaged `save_to_disk` folder ({error!r})."
         raise Refusal(finding, "Save it again.") from error
-    files = _data_files(folder)
-    if not files:
+    location = _data_among(_files_in(folder))
+    if not location.files:
         raise NotFound(f"{setting}={folder} holds no {', '.join(DATA_SUFFIXES)} file.", "Check the path.")
     if source.config or source.split:
-        return Location("repository", [*files, *folder.glob("README.md")])
-    return Location("files", files)
+        return Location("repository", [*location.files, *folder.glob("README.md")])
+    return location
 
 
-def _data_files(folder: Path) -> list[Path]:
+def _files_in(folder: Path) -> set[Path]:
     """Run folders and hidden files are left out."""
     runs = [marker.parents[1] for marker in folder.rglob("target/pins.json")]
-    files = [
+    return {
         file
         for file in folder.rglob("*")
-        if is_data_file(file)
-        and not file.is_dir()
+        if not file.is_dir()
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
         and not any(run in file.parents for run in runs if run != folder)
-    ]
-    return sorted(files, key=_natural_order)
+    }
 
 
-def _natural_order(path: Path) -> list[int | str]:
-    """part10 comes after part9, so that a new part is appended."""
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", str(path)))]
+def _data_among(files: set[Path]) -> Location:
+    data = set(filter(is_data_file, files))
+    return Location("files", sorted(data, key=_natural_order), passed_over=sorted(files - data))
+
+
+def _natural_order(path: Path) -> tuple[list[int | str], int, str]:
+    """Older files first: part9 before part10, and log.2 or log-20270101 before log.1 and log."""
+    original, rotation = split_rotation(path)
+    pieces = re.split(r"(\d+)", str(original))
+    name = [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+    is_date = len(rotation) >= len("YYMMDD")
+    generation = 10**6 if is_date else int(rotation or 0)
+    return name, -generation, str(path)

@@ -1,28 +1,22 @@
-"""The rows of a source, local or on the hub: in order, mixed with others, or shuffled."""
+"""The rows of a source, local or on the hub: in order, or mixed with others."""
 
 import atexit
 import gc
 import logging
 import os
-import pickle
 import re
-import tempfile
 import time
-from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from eagle3pipe.data.readers.files import count_first_rows, numbered, read_file, table_records
-from eagle3pipe.data.readers.locations import DATA_PATH, choose_split, locate
+from eagle3pipe.data.readers.locations import DATA_PATH, Location, choose_split, locate
 from eagle3pipe.data.rows import Row
 from eagle3pipe.settings.data import Source
 from eagle3pipe.system.errors import one_line
 from eagle3pipe.system.hub import HubTrouble, hub_errors
-from eagle3pipe.system.progress import track
 
 log = logging.getLogger(__name__)
 
@@ -31,31 +25,34 @@ _ESTIMATE_BYTES = 2**22
 _OPEN_FILES = 64
 
 
-def read_source(source: Source, commit: str | None, setting: str) -> Iterator[Row]:
-    """Yield its rows, in bounded memory. `setting` names the source, and decides its default split."""
-    location = locate(source, setting)
+def read_source(source: Source, location: Location | None, setting: str) -> Iterator[Row]:
+    """Yield its rows, in bounded memory: from that `location`, or else as they are now.
+
+    `setting` names the source, and decides its default split.
+    """
+    location = location or locate(source, setting)
     if location.kind == "repository":
-        yield from numbered(str(source.path), _stream(source, commit, setting))
+        yield from numbered(str(source.path), _stream(source, location.commit, setting))
     elif location.kind == "files":
         if setting == DATA_PATH:
-            _warn_of_test_files(location.files, source)
-        yield from _read_files(location.files, source)
+            _warn_of_test_files([Path(location.names.get(file, file)) for file in location.files], source)
+        yield from _read_files(location.files, location, source)
     elif location.files:
         records = chain.from_iterable(map(table_records, location.files))
         yield from numbered(str(location.files[0].parent), records)
 
 
-def read_in_turns(source: Source, commit: str | None, setting: str) -> Iterator[Row]:
+def read_in_turns(source: Source, location: Location, setting: str) -> Iterator[Row]:
     """Return a row of each file in turn, so that the first rows of a folder come from all of its files."""
-    location = locate(source, setting)
     if location.kind != "files":
-        return read_source(source, commit, setting)
-    streams = [_read_files(location.files[start::_OPEN_FILES], source) for start in range(_OPEN_FILES)]
+        return read_source(source, location, setting)
+    groups = (location.files[start::_OPEN_FILES] for start in range(_OPEN_FILES))
+    streams = [_read_files(group, location, source) for group in groups]
     return (row for _, row in interleave(streams))
 
 
-def _read_files(paths: list[Path], source: Source) -> Iterator[Row]:
-    return (row for path in paths for row, _ in read_file(path, source))
+def _read_files(paths: list[Path], location: Location, source: Source) -> Iterator[Row]:
+    return (row for path in paths for row, _ in read_file(path, source, location.names.get(path)))
 
 
 def _warn_of_test_files(files: list[Path], source: Source) -> None:
@@ -69,9 +66,9 @@ def _warn_of_test_files(files: list[Path], source: Source) -> None:
         )
 
 
-def estimate_rows(source: Source, setting: str) -> int | None:
+def estimate_rows(source: Source, setting: str, location: Location | None = None) -> int | None:
     """Return its number of rows: from a dataset's card, or else scaled up from the first megabytes."""
-    location = locate(source, setting)
+    location = location or locate(source, setting)
     if location.kind == "repository":
         dataset = _open_split(source, None, setting)
         split = (dataset.info.splits or {}).get(str(dataset.split))
@@ -128,21 +125,3 @@ def interleave(streams: list[Iterator[Row]], weights: Sequence[float] = ()) -> I
         else:
             taken[index] += 1
             yield index, row
-
-
-def shuffled(rows: Iterator[Row], wanted: int, scratch: Path, label: str) -> Iterator[Row]:
-    """Yield the rows, shuffled if there are more than `wanted`. A larger draw continues the same order."""
-    with tempfile.TemporaryFile(dir=scratch) as spool:
-        starts = array("Q")
-        with track(label, None, "rows") as progress:
-            for row in rows:
-                starts.append(spool.tell())
-                pickle.dump(row, spool)
-                if len(starts) % 1024 == 0:
-                    progress.update(len(starts))
-            progress.update(len(starts))
-        # Unlike a permutation, sorted keys keep the order of the old rows when new ones are appended.
-        keys = np.random.PCG64(0).random_raw(len(starts))
-        for index in keys.argsort() if len(starts) > wanted else range(len(starts)):
-            spool.seek(starts[index])
-            yield pickle.load(spool)

@@ -1,5 +1,6 @@
 """A draft's README.md. Its facts hold no local path and nothing of the data, so that it can be published."""
 
+from datetime import date
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -42,12 +43,12 @@ def training_facts(training: Path, target: Target) -> Facts:
     metrics = read_metrics(training, sample_ids=False)
     tokens = max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0)
     facts = {
-        "started from": f"the draft with the digest `{job.start_digest}`" if train.init_from else "scratch",
+        "date": date.fromtimestamp((training / "job.json").stat().st_mtime).isoformat(),
+        "started from": f"`{Path(train.init_from).name}`" if train.init_from else "scratch",
         "training": f"{counted(steps, 'step')} over {tokens:,} tokens; "
         f"these are the weights of step {chosen:,}",
         "recipe": f"{train.optimizer} at {train.peak_lr(target.hidden_size):.3g}, "
         f"{train.loss} loss on {counted(train.ttt_steps, 'position')}, seed {train.seed}",
-        "fingerprint": f"`{training.name}`",
         "made with": versions(),
     }
     for line in metrics:

@@ -1,6 +1,7 @@
 """From a finished training to a folder that vLLM loads, read back before it counts."""
 
 import logging
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +12,7 @@ from eagle3pipe.drafts.eagle3.layer_ids import read_layer_ids
 from eagle3pipe.drafts.eagle3.shape import EMBEDDING
 from eagle3pipe.drafts.eagle3.window import length_warning
 from eagle3pipe.drafts.io.card import model_card, shape_facts, training_facts
+from eagle3pipe.drafts.io.given import SEEN_FILE
 from eagle3pipe.store.checkpoints import best_weights, discard_best_weights, verified_checkpoint
 from eagle3pipe.store.training import trained_length
 from eagle3pipe.system.errors import StageFailure, UpstreamDamaged
@@ -46,6 +48,8 @@ def export_draft(
         warning = length_warning(spec.shape, trained_length(training), target.max_positions)
         card = model_card(target, spec.shape.library, command, facts, warning)
         (temporary / "README.md").write_text(card, encoding="utf-8")
+        if (training / SEEN_FILE).exists():
+            shutil.copyfile(training / SEEN_FILE, temporary / SEEN_FILE)
         check_export(temporary, target, spec)
         temporary.chmod(0o755)
         for path in temporary.iterdir():

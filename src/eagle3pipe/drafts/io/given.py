@@ -9,7 +9,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RECORD_FILE = "init_from.json"  # in the run folder, for every draft that was named there
+SEEN_FILE = "trained_on.json"  # in a draft's folder
 INIT_FROM, BASELINE = "train.init_from", "evaluate.baseline"
 _OF_A_TRAINING = ("optimizer", "scheduler", "training")  # files that a checkpoint has beside the weights
 _IDLE_NORM = "input_norm.weight"  # vLLM drops it unless the config asks for that norm
@@ -44,6 +45,7 @@ class GivenDraft:
     config: dict[str, Any]
     files: dict[str, list[int]]  # weight files; for local ones, the size and time when they were hashed
     title: str = field(compare=False)  # for messages, with the setting that names it
+    is_ours: bool = False  # it can tell which sessions it has seen
 
     def _refusal(self, problem: str, fix: str = "Choose a draft that was made for this target.") -> Refusal:
         return Refusal(f"{self.title} cannot be used: {problem}.", fix)
@@ -186,9 +188,10 @@ def _from_folder(source: str, title: str, folder: Path, earlier: GivenDraft | No
     for path in paths:
         read_header(path)
     files = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in paths}
+    is_ours = (folder / SEEN_FILE).exists() or (folder.resolve().parent.parent / "run.json").exists()
     if earlier is not None and (earlier.config, earlier.files) == (config, files):
-        return earlier
-    return GivenDraft(source, None, digest_of(config, paths), config, files, title)
+        return replace(earlier, is_ours=is_ours)
+    return GivenDraft(source, None, digest_of(config, paths), config, files, title, is_ours)
 
 
 def digest_of(config: dict[str, Any], weights: list[Path]) -> str:
@@ -211,7 +214,13 @@ def _from_hub(source: str, title: str) -> GivenDraft:
     weights = _weight_files(title, names, lambda name: download(source, name, commit))
     files: dict[str, list[int]] = {name: [] for name in weights}
     return GivenDraft(
-        source, commit, fingerprint([source, commit]), _read_config(title, config), files, title
+        source,
+        commit,
+        fingerprint([source, commit]),
+        _read_config(title, config),
+        files,
+        title,
+        SEEN_FILE in names,
     )
 
 

@@ -7,14 +7,15 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, lru_cache
 
 from eagle3pipe.data.chat.encoding import Chat, load_chat
-from eagle3pipe.data.inputs import GENERAL_PATH, prompt_source
+from eagle3pipe.data.inputs import prompt_source
 from eagle3pipe.data.prepare import Preview, preview
-from eagle3pipe.data.readers.locations import latest_commit, locate
+from eagle3pipe.data.readers.locations import GENERAL_PATH, latest_commit
 from eagle3pipe.data.readers.sources import estimate_rows, read_source
+from eagle3pipe.data.snapshot import Snapshot
 from eagle3pipe.data.tally import length_advice, list_reasons, rejection_fix
 from eagle3pipe.plan.first_rows import PREVIEW_ROWS, FirstRows, from_limits, from_preview
 from eagle3pipe.preflight.cache import CacheEntry, remembered, stamp
@@ -22,6 +23,7 @@ from eagle3pipe.preflight.context import PreflightContext
 from eagle3pipe.preflight.findings import CannotRun, Finding, Status, refused, short_list, worst
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import Source
+from eagle3pipe.settings.evaluate import CHOOSING_SHARE
 from eagle3pipe.system.errors import Explained, Refusal
 from eagle3pipe.system.hub import HubTrouble
 from eagle3pipe.system.units import counted
@@ -67,6 +69,7 @@ class Sources:
 
     def __init__(self, context: PreflightContext) -> None:
         self.context = context
+        self._snapshot = Snapshot(context.settings.run_dir)
         evaluate = context.settings.evaluate
         self.prompts = prompt_source(evaluate, context.settings.data) if evaluate.path else None
         self.only_prompts = None if context.trains else self.prompts  # if the command reads no other data
@@ -94,12 +97,12 @@ class Sources:
 
     def _reach(self, source: Source, setting: str) -> str:
         """Returns the source's commit on the hub, or a stamp of its files."""
-        origin = locate(source, setting)
+        origin = self._snapshot.locate(source, setting)
         on_hub = origin.kind == "repository" and not origin.files
         # Asking the hub for a commit gives up much sooner than its retrying reader does.
         commit = latest_commit(str(source.path), setting) if on_hub else None
         previewed = self.has_tokenizer and setting == "data.path"
-        if not previewed and next(read_source(source, commit, setting), None) is None:
+        if not previewed and next(read_source(source, replace(origin, commit=commit), setting), None) is None:
             raise Refusal(f"{setting}={source.path} holds no rows.", "Check that it is the file you meant.")
         return commit or stamp(origin.files)
 
@@ -113,7 +116,14 @@ class Sources:
     @cached_property
     def preview(self) -> Preview:
         settings = self.context.settings
-        return preview(settings.data, settings.model, self.context.target, PREVIEW_ROWS, self.only_prompts)
+        return preview(
+            settings.data,
+            settings.model,
+            self.context.target,
+            settings.run_dir,
+            PREVIEW_ROWS,
+            self.only_prompts,
+        )
 
     def first_rows(self) -> FirstRows:
         """The samples to come, judged by the first rows if they can be tokenized, or else by the settings."""
@@ -134,12 +144,15 @@ class Sources:
 
     def count_prompts(self, held_out: int) -> int:
         """The evaluation prompts to come, if so many samples are held out."""
-        most = self.context.settings.evaluate.max_samples
-        if self.prompts is None:
-            return min(most, held_out)
-        if "evaluate.path" in self.faults:
-            return most
-        return min(most, estimate_rows(self.prompts, "evaluate.path") or most)
+        evaluate = self.context.settings.evaluate
+        choosing = 0 if self.only_prompts else int(held_out * CHOOSING_SHARE)
+        available = held_out - choosing
+        if self.prompts:
+            available = evaluate.max_samples
+        if self.prompts and "evaluate.path" not in self.faults:
+            location = self._snapshot.locate(self.prompts, "evaluate.path")
+            available = estimate_rows(self.prompts, "evaluate.path", location) or available
+        return min(available, evaluate.max_samples) + min(choosing, evaluate.max_choosing)
 
 
 @lru_cache(maxsize=1)  # the plan asks too, and must not wait for a silent hub again
