@@ -170,7 +170,6 @@ def show_checks(checks: "list[CheckResult]") -> None:
 
 
 def show_drafts(ranking: "Ranking") -> None:
-    from eagle3pipe.report.ranking import describe_requests
     from eagle3pipe.report.verdict import caveats, describe_measurement, verdict
 
     if ranking.drafts:
@@ -182,7 +181,7 @@ def show_drafts(ranking: "Ranking") -> None:
             interval = "{:.2f} to {:.2f}".format(*each.score.figures["confidence_interval"])
         marks = ranking.marks(each)
         what = [
-            describe_requests(each.origin),
+            each.origin.data,
             each.origin.source or ranking.overrides(each),
             *(f"[{mark}]" for mark in marks),
         ]

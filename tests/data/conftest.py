@@ -10,6 +10,7 @@ import pytest
 
 from eagle3pipe.data.chat.encoding import load_chat
 from eagle3pipe.data.prepare import prepare_samples
+from eagle3pipe.data.snapshot import Snapshot
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.model import ModelSettings
 from eagle3pipe.target.resolve import resolve_target
@@ -45,6 +46,7 @@ class Preparer:
         """`source` is a path or a list of rows. Unless told otherwise, answers are kept."""
         path = self.write(source) if isinstance(source, list) else source
         data = DataSettings(path=path and str(path), **{"responses": "keep", "max_rejected": 1} | settings)
+        Snapshot(self.run_dir).release()
         return prepare_samples(data, self.model, self.target, self.folder())
 
     def supervised(self, sample):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from eagle3pipe.data.inputs import evaluation_inputs, sample_inputs
+from eagle3pipe.data.snapshot import Snapshot
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.system.errors import Refusal
@@ -14,6 +15,7 @@ from eagle3pipe.system.errors import Refusal
 def inputs(chatml, tmp_path):
     def of(path, **settings):
         data = DataSettings(path=str(path), **settings)
+        Snapshot(tmp_path / "run").release()
         return sample_inputs(data, chatml.model, chatml.target, tmp_path / "run")
 
     return of

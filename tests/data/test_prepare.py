@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from eagle3pipe.data import workers
-from eagle3pipe.data.prepare import check_rejections, prepare_evaluation, preview
+from eagle3pipe.data.prepare import check_rejections, preview
+from eagle3pipe.data.prompts import prepare_evaluation
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.system import progress
@@ -237,7 +238,9 @@ def test_no_later_work_replaces_the_bars_of_the_training_data(chatml, monkeypatc
 def test_a_preview_reads_the_first_rows_and_writes_nothing(chatml):
     path = chatml.write([turns("Q"), *(turns("Q", letter) for letter in "ABCDEFG")])
     before = sorted(chatml.run_dir.rglob("*"))
-    seen = preview(DataSettings(path=str(path), responses="keep"), chatml.model, chatml.target, 4)
+    seen = preview(
+        DataSettings(path=str(path), responses="keep"), chatml.model, chatml.target, chatml.run_dir, 4
+    )
     assert sorted(chatml.run_dir.rglob("*")) == before
     assert (seen.rows, seen.tally.rejected, seen.estimated_rows) == (4, {"no answer": 1}, 8)
     assert (seen.mean_prompt_tokens, seen.mean_supervised_tokens) == (PROMPT_TOKENS, 2)

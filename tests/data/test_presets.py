@@ -5,7 +5,8 @@ import json
 import pytest
 
 from eagle3pipe.data.inputs import evaluation_inputs
-from eagle3pipe.data.prepare import prepare_evaluation, prepare_samples
+from eagle3pipe.data.prepare import prepare_samples
+from eagle3pipe.data.prompts import prepare_evaluation
 from flows.config import load_settings
 from flows.presets import presets
 

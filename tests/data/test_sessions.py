@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eagle3pipe.data.prepare import prepare_evaluation
+from eagle3pipe.data.prompts import prepare_evaluation
 from eagle3pipe.data.tally import describe
 from eagle3pipe.settings.data import DataSettings
 from eagle3pipe.settings.evaluate import EvaluateSettings

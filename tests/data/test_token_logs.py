@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3pipe.data.prepare import prepare_evaluation
+from eagle3pipe.data.prompts import prepare_evaluation
 from eagle3pipe.recorder.rows import CHAT
 from eagle3pipe.samples import Tokens, turns_of
 from eagle3pipe.settings.data import DataSettings

@@ -43,6 +43,10 @@ class DraftOrigin:
     files: dict[str, list[int]] = field(default_factory=dict)  # as in GivenDraft
     copy_of: str | None = None  # the name of a draft with the same weights, which was here first
 
+    @property
+    def data(self) -> str:
+        return _describe_requests(self.requests, self.days)
+
 
 def read_origin(run_dir: Path, name: str) -> DraftOrigin | None:
     stored = read_if_whole(run_dir / "origins" / f"{name}.json")
@@ -89,7 +93,7 @@ def origin_of_trained(
     if samples:
         requests = samples.summary["rows"] - sum(samples.summary["rejected"].values())
         days = samples.summary.get("days")
-    own_data = describe_requests(requests, days) or "the owner's data"
+    own_data = _describe_requests(requests, days) or "the owner's data"
     facts["data"] = _describe_data(DataSettings(**job["settings"]["data"]), own_data, run_dir)
     if start := job["train"]["init_from"]:
         named = (read_if_whole(run_dir / RECORD_FILE) or {}).get("drafts", {})
@@ -117,7 +121,7 @@ def origin_of_trained(
     )
 
 
-def describe_requests(requests: int | None, days: list[str] | None) -> str:
+def _describe_requests(requests: int | None, days: list[str] | None) -> str:
     if not requests:
         return ""
     period = f" of {' to '.join(dict.fromkeys(days))}" if days else ""

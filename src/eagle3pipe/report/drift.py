@@ -6,7 +6,7 @@ from datetime import date, timedelta
 from eagle3pipe.evaluation.figures import Figures, Replayed, acceptance_length, load_replayed, paired
 from eagle3pipe.pipeline.run_folder import RunFolder
 from eagle3pipe.pipeline.verdicts import Verdict, history, is_clear, reversed_lead
-from eagle3pipe.report.ranking import Ranking, describe_requests
+from eagle3pipe.report.ranking import Ranking
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def refreshes(folder: RunFolder) -> list[Comparison]:
         if verdict.contest.samples is None:
             continue
         new, old = _new_and_old(verdict)
-        labels = verdict.date, describe_requests(folder.origins[new]) if new in folder.origins else ""
+        labels = verdict.date, folder.origins[new].data if new in folder.origins else ""
         if old is None:
             rows.append(Comparison(labels, verdict.lengths[new]))
         else:

@@ -13,7 +13,7 @@ from eagle3pipe.pipeline.run import Run
 from eagle3pipe.preflight.findings import CheckResult, by_importance
 from eagle3pipe.report.charts import training_charts
 from eagle3pipe.report.drift import refreshes, weeks
-from eagle3pipe.report.ranking import RankedDraft, describe_requests
+from eagle3pipe.report.ranking import RankedDraft
 from eagle3pipe.report.summary import UNKNOWN_SPEED, EvaluationSummary, describe_extraction
 from eagle3pipe.report.verdict import (
     FROM_STEP_COSTS,
@@ -112,7 +112,7 @@ def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
     return {
         "name": draft.origin.source or draft.name,
         "date": draft.date or "",
-        "data": describe_requests(draft.origin),
+        "data": draft.origin.data,
         "settings": found.ranking.overrides(draft),
         "figures": draft.score and draft.score.figures,
         "lead": found.ranking.lead(draft, found.ranking.ranked[0]),

@@ -54,13 +54,6 @@ class RankedDraft:
         return self.score is not None and not self.score.prompts.isdisjoint(self.origin.chosen_on)
 
 
-def describe_requests(origin: DraftOrigin) -> str:
-    if not origin.requests:
-        return ""
-    requests = counted(origin.requests, "request")
-    return f"{requests} of {' to '.join(dict.fromkeys(origin.days))}" if origin.days else requests
-
-
 class Ranking:
     """The drafts by one verdict: the standing one, unless another is given."""
 

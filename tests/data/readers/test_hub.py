@@ -85,7 +85,7 @@ CLIENT = """
 import sys
 from pathlib import Path
 import datasets
-from eagle3pipe.data import inputs
+from eagle3pipe.data import snapshot
 from eagle3pipe.data.readers import sources
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.settings.data import Source
@@ -95,8 +95,8 @@ datasets.config.USE_PARQUET_EXPORT = False  # another host serves that
 def first_prompt(setting="data.path", path="owner/chats", **settings):
     source = Source(path=path, **settings)
     try:
-        commit = inputs.pinned_commit(source, Path(sys.argv[1]), setting)
-        rows = sources.read_source(source, commit, setting)
+        location = snapshot.Snapshot(Path(sys.argv[1])).take(source, setting)
+        rows = sources.read_source(source, location, setting)
         print(next(rows).content["prompt"])
     except Refusal as refusal:
         print(refusal)

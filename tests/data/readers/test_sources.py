@@ -259,7 +259,7 @@ def test_evaluation_prompts_need_no_train_split(chatml, tmp_path, datasets_offli
     save(tmp_path / "quiz" / "test.jsonl", LINES)
     save(tmp_path / "quiz" / "validation.jsonl", json.dumps(ROWS[0]))
     prompts = Source(path=str(tmp_path / "quiz"), config="default")
-    assert preview(DataSettings(), chatml.model, chatml.target, 10, prompts).rows == len(ROWS)
+    assert preview(DataSettings(), chatml.model, chatml.target, chatml.run_dir, 10, prompts).rows == len(ROWS)
 
 
 def test_a_mix_is_in_proportion_until_a_source_runs_out(chatml):

@@ -44,7 +44,7 @@ def training_facts(training: Path, target: Target) -> Facts:
     tokens = max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0)
     facts = {
         "date": date.fromtimestamp((training / "job.json").stat().st_mtime).isoformat(),
-        "started from": f"`{Path(train.init_from).name}`" if train.init_from else "scratch",
+        "started from": "an earlier draft" if train.init_from else "scratch",
         "training": f"{counted(steps, 'step')} over {tokens:,} tokens; "
         f"these are the weights of step {chosen:,}",
         "recipe": f"{train.optimizer} at {train.peak_lr(target.hidden_size):.3g}, "
