@@ -38,31 +38,27 @@ def test_the_bundled_prompts_are_distinct_and_short(chatml):
     assert len(samples) == 400 and all(sample.generate for sample in samples)
 
 
-@pytest.mark.parametrize("max_held_out", [3, 512])
-def test_more_rows_leave_earlier_samples_and_their_sides_alone(chatml, max_held_out):
-    whole = sides(chatml(numbered(300), max_held_out=max_held_out))
-    assert sum(held for _, held in whole) in (range(3, 4) if max_held_out == 3 else range(18, 43))
-    for count in (1, 2, 3, 50):
-        fewer = sides(chatml(numbered(count), max_held_out=max_held_out))
-        assert (
-            fewer
-            == sides(chatml(numbered(300), max_samples=count, max_held_out=max_held_out))
-            == whole[:count]
-        )
-        assert {held for _, held in fewer} == ({False, True} if count > 1 else {False})
+def test_a_limit_on_the_held_out_samples_leaves_earlier_ones_alone(chatml):
+    whole = sides(chatml(numbered(300), max_held_out=3))
+    assert sum(held for _, held in whole) == 3
+    assert sides(chatml(numbered(300), max_samples=50, shuffle=False, max_held_out=3)) == whole[:50]
 
 
-def test_a_shuffled_draw_spans_the_file_and_a_larger_one_continues_it(chatml):
+@pytest.mark.parametrize("share", [0.001, 0.999])
+def test_the_smallest_data_has_both_sides(chatml, share):
+    assert sorted(held for _, held in sides(chatml(numbered(2), held_out=share))) == [False, True]
+    assert [held for _, held in sides(chatml(numbered(1), held_out=share))] == [False]
+
+
+@pytest.mark.parametrize("settings", [{}, {"path": None, "responses": "generate", "shuffle": True}])
+def test_a_draw_spans_the_data_and_a_larger_one_continues_it(chatml, settings):
+    source = settings.pop("path", numbered(400))
+
     def rows(count):
-        return [sample.row for sample in chatml(numbered(300), max_samples=count, shuffle=True)]
+        return [sample.row for sample in chatml(source, max_samples=count, **settings)]
 
-    assert {row // 100 for row in rows(20)} >= {0, 1, 2} and rows(50)[:20] == rows(20)
-    assert rows(300) == list(range(1, 301))
-
-
-def test_rows_put_in_front_move_only_the_first_two_prompts(chatml):
-    before = sides(chatml(numbered(200)))
-    assert sides(chatml(numbered(20, start=500) + numbered(200)))[22:] == before[2:]
+    assert {row // 100 for row in rows(30)} >= {0, 1, 2, 3} and rows(50)[:30] == rows(30)
+    assert rows(400) == list(range(1, 401))
 
 
 def test_rows_with_one_first_prompt_share_a_side_and_duplicates_are_removed(chatml):
@@ -144,7 +140,7 @@ def test_with_a_limit_later_rows_do_not_matter(chatml, early_pool, tmp_path):
     rows = [turns(f"Question {number}", "A") | {"pad": "x" * 1000} for number in range(300)]
     path = tmp_path / "cut.jsonl.gz"
     path.write_bytes(gzip.compress(chatml.write(rows).read_bytes())[:-10])
-    assert chatml(path, max_samples=20).summary["rows"] == 20
+    assert chatml(path, max_samples=20, shuffle=False).summary["rows"] == 20
     with pytest.raises(Refusal, match="is whole"):
         chatml(path)
     assert not list(chatml.run_dir.rglob("*.partial")) and not multiprocessing.active_children()
@@ -204,23 +200,27 @@ def test_generated_held_out_samples_are_evaluated_under_their_own_ids(chatml):
     samples = chatml(
         [{"turns": [f"Question {number}", "Why?"]} for number in range(60)], responses="generate"
     )
-    assert list(evaluation(chatml, samples, max_samples=3)) == list(map(samples.get, samples.ids(True)[:3]))
+    assert {prompt.id: prompt for prompt in evaluation(chatml, samples)} == {
+        id: samples.get(id) for id in samples.ids(True)
+    }
 
 
 def test_kept_answers_are_left_out_of_the_evaluation_prompts(chatml):
     (prompt,) = evaluation(chatml, chatml(numbered(2)))
     assert prompt.generate and prompt.held_out and not any(prompt.loss_mask)
-    assert chatml.text(prompt) == "<|im_start|>user\nQuestion 1<|im_end|>\n<|im_start|>assistant\n"
+    assert chatml.text(prompt) == "<|im_start|>user\nQuestion 0<|im_end|>\n<|im_start|>assistant\n"
     assert len(evaluation(chatml, chatml(numbered(1)))) == 0
 
 
-def test_evaluation_prompts_that_were_trained_on_get_a_warning(chatml, caplog):
+def test_evaluation_prompts_that_are_trained_on_are_left_out(chatml, caplog):
     samples = chatml(numbered(2))
     data = DataSettings(columns={"prompt": "ask"})  # for the training data; these rows may lack it
-    path = chatml.write([{"question": "Question 1"}, {"ask": "New"}])
+    path = chatml.write([{"question": "Question 0"}, {"ask": "New"}])
     assert len(evaluation(chatml, samples, data, path=str(path))) == 2 and not caplog.text
-    evaluation(chatml, samples, path=str(chatml.write(numbered(3))))
-    assert "1 of the 3 prompts" in caplog.text
+    assert [each.row for each in evaluation(chatml, samples, path=str(chatml.write(numbered(3))))] == [1, 3]
+    assert "1 left out because a draft has seen" in caplog.text
+    with pytest.raises(Refusal, match="Give new prompts"):
+        evaluation(chatml, samples, path=str(chatml.write([{"prompt": "QUESTION  1"}])))
 
 
 @pytest.mark.parametrize("own_prompts", [False, True])

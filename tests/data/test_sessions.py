@@ -129,9 +129,9 @@ def test_a_fault_costs_only_the_requests_that_have_it(chatml):
 
 def test_the_limit_counts_samples_and_no_answer_comes_twice_when_more_rows_are_needed(thinker):
     rows = [row for name in "abc" for row in requests(name, 3)]
-    assert thoughts(thinker, thinker(rows, max_samples=3)) == once(a=3, b=3, c=1)
+    assert thoughts(thinker, thinker(rows, max_samples=3, shuffle=False)) == once(a=3, b=3, c=1)
     faulty = turns("Q", f"A{END}B")  # found only once the first batch is converted
-    samples = thinker([*rows[:2], faulty, rows[0], rows[2]], max_samples=2)
+    samples = thinker([*rows[:2], faulty, rows[0], rows[2]], max_samples=2, shuffle=False)
     assert thoughts(thinker, samples) == once(a=3) and samples.summary["rows"] == 5
 
 
