@@ -93,8 +93,11 @@ def build_parser() -> argparse.ArgumentParser:
     status = takes_run(command("status", "show how far a run is"))
     inspect = takes_run(command("inspect", "show the samples, with the supervised text highlighted"))
     takes_run(command("verify", "check every shard"))
-    clean = takes_run(command("clean", "list superseded artifacts, and remove them when confirmed"))
+    clean = takes_run(
+        command("clean", "remove what is superseded or comes from deleted logs, once confirmed")
+    )
     clean.add_argument("names", nargs="*", metavar="NAME", help="remove these instead, such as drafts/ID")
+    clean.add_argument("--assume-deleted", action="store_true", help="also of logs that it cannot check")
     clean.add_argument("--yes", action="store_true", help="remove them without asking")
     take_in = takes_run(
         command("import", "take in hidden states that speculators extracted", run="import_states")

@@ -5,7 +5,7 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from eagle3pipe.system.errors import Refusal
+from eagle3pipe.system.errors import Refusal, explaining
 from eagle3pipe.system.units import counted, show_bytes
 from flows.console import console, say, show_drafts, showing
 
@@ -138,11 +138,14 @@ def verify(options: Namespace) -> int:
 
 def clean(options: Namespace) -> int:
     from eagle3pipe.manage.clean import Cleaning
+    from eagle3pipe.manage.deleted_logs import Deleted, find_deleted
+    from eagle3pipe.manage.erase import bytes_of_states
     from eagle3pipe.store.record import RunRecord, hold
     from eagle3pipe.system.files import size_of
 
     def show(title: str, results: list[Path]) -> int:
-        say(title, "bold")
+        if results:
+            say(title, "bold")
         sizes = [size_of(result) for result in results]
         for result, size in zip(results, sizes, strict=True):
             what, notes = cleaning.describe(result)
@@ -150,21 +153,34 @@ def clean(options: Namespace) -> int:
         return sum(sizes)
 
     RunRecord.load(options.run_dir)
-    with hold(options.run_dir) as record:
+    with hold(options.run_dir) as record, explaining(options.run_dir):
         cleaning = Cleaning(record)
-        chosen = cleaning.named(options.names) if options.names else cleaning.superseded
-        if cleaning.kept and not options.names:
+        if options.names:
+            chosen, deleted = cleaning.named(options.names), Deleted()
+        else:
+            with showing():
+                chosen, deleted = cleaning.superseded, find_deleted(cleaning.folder, options.assume_deleted)
             folder = shlex.quote(str(options.run_dir))
             show(f"Kept. These go only when named, as in: eagle3pipe clean {folder} NAME", cleaning.kept)
-        if not chosen:
+        total = show("Named:" if options.names else "Superseded:", chosen)
+        if deleted.sets:
+            stores = [store for store in cleaning.folder.results("shards") if store not in chosen]
+            size = bytes_of_states(stores, deleted.sample_ids)
+            total += size
+            say("Of deleted logs:", "bold")
+            count = counted(len(deleted.sample_ids), "sample")
+            say(f"{show_bytes(size):>10}  {count} with answers and states, and all quotes of rejected rows")
+        for note in deleted.notes:
+            say(note, "yellow")
+        if not (chosen or deleted.sets):
             say("Nothing is superseded.")
             return 0
-        total = show_bytes(show("Named:" if options.names else "Superseded:", chosen))
-        if not (options.yes or _confirmed(f"Remove these {total}? [y/N] ")):
+        if not (options.yes or _confirmed(f"Remove these {show_bytes(total)}? [y/N] ")):
             say("Nothing was removed. Add --yes to remove them without being asked.")
             return 0
-        cleaning.remove(chosen)
-    say(f"Removed {total}.")
+        with showing():
+            cleaning.remove(chosen, deleted)
+    say(f"Removed {show_bytes(total)}.")
     return 0
 
 

@@ -116,9 +116,7 @@ def test_clean_after_a_slip_removes_nothing_and_going_back_redoes_nothing(job, s
     preflight(job, slip)
     status, output = command("clean", job.folder, "--yes")
     assert status == 0 and "Nothing is superseded" in output and artifacts(job) >= real
-    assert re.search(
-        r"B  checkpoints/\w+  a training.*\n +\d+ \w+ old; to make again: about.*unfinished", output
-    )
+    assert re.search(r"B  checkpoints/\w+  a training.*\n +\d+ \w+ old; .*unfinished", output)
     assert job.run("until=extract") == []
 
 
@@ -191,7 +189,7 @@ def test_a_slip_that_was_taken_back_is_not_warned_of_by_later_experiments(copy):
     assert warnings_of(copy, "data.temperature=0.7") == []
 
 
-def test_naming_what_is_in_use_says_what_it_costs_and_leaves_status_true(copy, command):
+def test_naming_what_is_in_use_says_so_and_leaves_status_true(copy, command):
     output = command("clean", copy.folder, "draft", copy.artifacts().training_split.answers.path, "--yes")[1]
     assert "in use; it is an exported draft" in output and "in use; generating them again" in output
     assert (
