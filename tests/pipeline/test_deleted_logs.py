@@ -14,6 +14,7 @@ from itertools import count
 import pytest
 from tokenizers import Tokenizer
 
+from eagle3pipe.data.snapshot import Snapshot
 from eagle3pipe.manage.status import run_status
 from eagle3pipe.store.answers import WrittenTurn
 from eagle3pipe.store.lost_answers import loss_mark
@@ -64,6 +65,13 @@ def traces(secret_ids):
         return {str(path.relative_to(folder)) for path in files if pattern.search(path.read_bytes())}
 
     return search
+
+
+def extract(job):
+    """Leave the data as a finished run would, without the time of a training."""
+    worked = job.run("until=extract")
+    Snapshot(job.folder).release(["train"])
+    return worked
 
 
 def splits_of(job):
@@ -130,7 +138,7 @@ def test_nothing_of_a_deleted_log_stays_and_a_compressed_one_keeps_its_work(
 
     shards = job.shard_files()
     write_log(logs / "week3.jsonl", "Friday")
-    job.run("until=extract")
+    extract(job)
     job.assert_each_sample_is_stored_once()
     assert job.shard_files().items() > shards.items()
 
@@ -154,22 +162,44 @@ def test_week_after_week_only_the_logs_that_are_there_take_room(job, logs, comma
 
 
 def test_a_sample_lives_while_any_of_its_rows_does(job, logs, command):
-    job.run("until=extract")
+    extract(job)
     rows = (logs / "week1.jsonl").read_text().splitlines()[:-1]
     (logs / "week1.jsonl").unlink()
     (logs / "week3.jsonl").write_text("".join(row.replace("{", '{"id": 7, ') + "\n" for row in rows))
-    job.run("until=extract")
+    extract(job)
     shards = job.shard_files()
     command("clean", job.folder, "--yes")
-    assert job.shard_files() == shards and job.run("until=extract") == []
+    assert job.shard_files() == shards and extract(job) == []
+
+
+@pytest.mark.parametrize("responses", ["generate", "keep"])
+def test_a_sample_lives_in_a_row_that_repeated_it(job, logs, responses, command):
+    job = job.but(f"data.responses={responses}")
+    rows = (logs / "week1.jsonl").read_text().splitlines()[:-1]
+    (logs / "week2.jsonl").write_text("".join(row.replace("{", '{"id": 7, ') + "\n" for row in rows))
+    extract(job)
+    shards = job.shard_files()
+    (logs / "week1.jsonl").unlink()
+    command("clean", job.folder, "--yes")
+    assert job.shard_files() == shards
+
+
+def test_an_unfinished_run_keeps_its_own_samples_only(job, logs, command, traces):
+    extract(job)
+    (logs / "week1.jsonl").unlink()
+    job.run("until=extract")
+    (logs / "week2.jsonl").unlink()
+    assert "An unfinished run keeps" in command("clean", job.folder, "--yes")[1]
+    assert traces(job.folder) == set()
+    assert job.run("until=extract") == [] and len(inspected(command, job.folder)) == 20
 
 
 def test_a_log_that_is_restored_is_read_again(job, logs, command):
-    job.run("until=extract")
+    extract(job)
     (logs / "week1.jsonl").unlink()
     command("clean", job.folder, "--yes")
     write_log(logs / "week1.jsonl", SECRET)
-    assert job.run("until=extract") == ["prepare", "extract"]
+    assert extract(job) == ["prepare", "extract"]
     assert len(inspected(command, job.folder)) == 40
     job.assert_each_sample_is_stored_once()
 
@@ -177,7 +207,7 @@ def test_a_log_that_is_restored_is_read_again(job, logs, command):
 def test_retired_and_damaged_shards_and_every_other_copy_of_an_answer_are_reached(
     job, logs, command, traces, secret_ids
 ):
-    job.run("until=extract")
+    extract(job)
     budget = f"shards.disk_budget={size_of(job.folder / 'shards') * 3 // 4}"
     job = Job(job.folder.with_name("budget"), *job.overrides, budget)
     job.run()
@@ -220,9 +250,9 @@ def clean_until_killed(folder, changes):
 def test_a_kill_at_any_point_loses_nothing_and_the_next_clean_finishes(job, logs, command, traces):
     write_log(logs / "week1.jsonl", SECRET, rows=4)
     write_log(logs / "week2.jsonl", "Tuesday", rows=4)
-    job.run("until=extract")
+    extract(job)
     (logs / "week1.jsonl").unlink()
-    job.run("until=extract")
+    extract(job)
     surviving = ids_from(splits_of(job), "week2")
     work = stored_work(splits_of(job), surviving)
     original = job.folder.rename(job.folder.with_name("original"))
@@ -253,7 +283,7 @@ def test_a_kill_at_any_point_loses_nothing_and_the_next_clean_finishes(job, logs
 def test_samples_stay_if_their_logs_cannot_be_checked_unless_the_user_knows_better(
     job, logs, trouble, command, traces
 ):
-    job.run("until=extract")
+    extract(job)
     shards = job.shard_files()
     week1 = (logs / "week1.jsonl").read_bytes()
     shutil.rmtree(logs)

@@ -135,7 +135,7 @@ class _Batch:
 
     def _add_text(self, task: Task, scan: Scan) -> None:
         number = self._new_number()
-        place = pickle.dumps((task.row.file, task.row.number, scan.losses))
+        place = pickle.dumps((task.row.file, task.row.number, scan.losses, scan.provenance.row_digest))
         if self._add_answers(scan, number):
             self._run("INSERT INTO joined VALUES (?, ?, ?)", scan.answers[-1].exact, number, place)
         else:
@@ -219,10 +219,11 @@ class _Batch:
         own = RowResult(task.row.file, task.row.number, rejection=fault, losses=[] if fault else scan.losses)
         if fault and not samples:
             yield own
+        repeats = []
         for number in task.joined:
             query = "SELECT place FROM joined WHERE exact = ? ORDER BY number"
             for (place,) in self._run(query, scan.answers[number].exact):
-                file, line, losses = pickle.loads(place)
+                file, line, losses, row_digest = pickle.loads(place)
                 if number >= held:
                     yield RowResult(file, line, rejection=fault)
                 elif number < held - 1:
@@ -233,8 +234,10 @@ class _Batch:
                     own = RowResult(file, line, losses=losses)
                 else:
                     yield RowResult(file, line, losses=losses, duplicates=len(samples) or 1)
+                    if scan.ends_with_answer:  # so that row holds all of this one
+                        repeats.append(row_digest)
         if samples:
-            yield self._with_samples(own, converted, scan.provenance, altered)
+            yield self._with_samples(own, converted, scan.provenance, repeats, altered)
         elif not fault:
             yield replace(own, duplicates=1)
 
@@ -246,7 +249,7 @@ class _Batch:
             self._run("INSERT INTO sequences VALUES (?, ?)", number, tokens)
             self.size += 1
         is_new = self._is_new("seen_requests", xxhash.xxh3_128_digest(tokens, seed=request.start))
-        entry = (row.file, row.number, replace(request, tokens=array("I")) if is_new else None)
+        entry = (row.file, row.number, replace(request, tokens=array("I")), is_new)
         self._run("INSERT INTO requests VALUES (?, ?, ?)", sequence or number, number, pickle.dumps(entry))
 
     def _join_sequence(self, tokens: bytes) -> int | None:
@@ -267,12 +270,14 @@ class _Batch:
     def _id_results(self, sequence: int, ids: list[int]) -> Iterator[RowResult]:
         """Yield the results of a sequence's requests. The longest gets the sample, and so comes last."""
         entries = []
+        duplicates = []
         for (entry,) in self._run("SELECT entry FROM requests WHERE sequence = ? ORDER BY number", sequence):
-            file, line, request = pickle.loads(entry)
-            if request is None:
-                yield RowResult(file, line, duplicates=1)
-            else:
+            file, line, request, is_new = pickle.loads(entry)
+            if is_new:
                 entries.append((RowResult(file, line), request))
+            else:
+                duplicates.append(request)
+                yield RowResult(file, line, duplicates=1)
         if not entries:
             return
         entries.sort(key=lambda entry: entry[1].stop)
@@ -284,13 +289,15 @@ class _Batch:
         for result, request in entries[:-1]:
             yield replace(result, merged=True, saved_tokens=min(request.stop, len(ids)))
         result, longest = entries[-1]
-        yield self._with_samples(result, converted, longest.provenance, altered=False)
+        repeats = [each.provenance.row_digest for each in duplicates if each.stop == longest.stop]
+        yield self._with_samples(result, converted, longest.provenance, repeats, altered=False)
 
     def _with_samples(
-        self, row: RowResult, converted: Converted, provenance: Provenance, altered: bool
+        self, row: RowResult, converted: Converted, provenance: Provenance, repeats: list[str], altered: bool
     ) -> RowResult:
         session = self._sessions.find(provenance.clues)
-        origin = Origin(session.key, session.opening, session.openings, provenance.row_digest, provenance.day)
+        digests = session.key, session.opening, session.openings
+        origin = Origin(*digests, provenance.row_digest, provenance.day, tuple(repeats))
         return RowResult(
             row.file,
             row.line,

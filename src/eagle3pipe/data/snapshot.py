@@ -64,6 +64,17 @@ class Snapshot:
     def is_held(self) -> bool:
         return any(self._read()["held"].values())
 
+    @property
+    def held_digests(self) -> set[str]:
+        state = self._read()
+        return {state["sources"][key] for keys in state["held"].values() for key in keys}
+
+    @property
+    def spare_copies(self) -> set[Path]:
+        """The folders of copies that no unfinished run holds."""
+        held = {self._copies(key) for keys in self._read()["held"].values() for key in keys}
+        return set(self._run_dir.glob("snapshot/*")) - held
+
     def digest(self, source: Source, setting: str) -> str:
         """Return a digest of the source's files, or its commit on the hub."""
         state, key = self._read(), _key(source, setting)
@@ -165,7 +176,7 @@ class Snapshot:
             key: state["pinned"].get(key, []) for keys in state["held"].values() for key in keys
         }
         write_json(self._path, state)
-        for folder in set(self._run_dir.glob("snapshot/*")) - set(map(self._copies, state["pinned"])):
+        for folder in self.spare_copies:
             discard(folder)
 
 

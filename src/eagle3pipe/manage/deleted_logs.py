@@ -96,7 +96,6 @@ def find_deleted(folder: RunFolder, assume_deleted: bool = False) -> Deleted:
     snapshot = Snapshot(folder.root)
     sets = [SampleSet(path) for path in folder.results("samples") if SampleSet.is_readable(path)]
     traced = [each for each in sets if each.local_sources is not None]
-    untraced = [each for each in sets if each.local_sources is None]
     held = _held_sets(sets, folder, snapshot)
     entries = {_key(entry): entry for each in traced for entry in each.local_sources or []}
     logs = {key: _Log(entry, snapshot) for key, entry in entries.items()}
@@ -112,13 +111,15 @@ def find_deleted(folder: RunFolder, assume_deleted: bool = False) -> Deleted:
             log.cross_off(missing_rows)
     changed = list(filter(has_changed, traced))  # reading may have shown more trouble
 
-    dead, doubtful = _of_earlier_releases(untraced, logs.values())
+    dead, doubtful = _of_earlier_releases(sets, logs.values())
     dead |= {id for each in changed for id, row in each.origins() if row in missing_rows}
     for each in {*traced, *held} if dead or doubtful else []:
         if each in changed:
             alive = {id for id, row in each.origins() if row not in missing_rows}
         else:
             alive = set(each.all_ids())
+        if each not in held:
+            alive.difference_update(id for id, _ in each.untraced())
         dead -= alive
         doubtful -= alive
 
@@ -149,8 +150,8 @@ def _key(entry: dict[str, Any]) -> str:
 
 
 def _of_earlier_releases(sets: list[SampleSet], logs: Iterable[_Log]) -> tuple[set[str], set[str]]:
-    """Such sets know only the name of a sample's file. Return the samples whose file is gone from a folder
-    that has been read anew; and those for which only one of the two holds, as for a rotated log.
+    """Of their samples only the file's name is known. Return those whose file is gone from a folder that
+    has been read anew; and those for which only one of the two holds, as for a rotated log.
     """
     read_anew = {
         folder
@@ -160,7 +161,7 @@ def _of_earlier_releases(sets: list[SampleSet], logs: Iterable[_Log]) -> tuple[s
     }
     by_file: dict[str, set[str]] = {}
     for each in sets:
-        for id, name in each.files():
+        for id, name in each.untraced():
             by_file.setdefault(name, set()).add(id)
     replaced: set[str] = set()
     doubtful: set[str] = set()

@@ -5,7 +5,7 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,7 @@ class Origin:
     openings: list[int]
     row_digest: str | None = None  # unless the row is of the hub or bundled
     day: str | None = None  # as YYYY-MM-DD
+    repeated_in: tuple[str, ...] = ()  # the digests of other rows that give the same sample
 
 
 def prompt_digest(ids: list[int]) -> str:
@@ -107,10 +108,9 @@ class SampleWriter:
         ).rowcount
         if origin:
             digests = origin.session, origin.opening, array("Q", origin.openings).tobytes()
-            self._database.execute(
-                "INSERT INTO origins VALUES (?, ?, ?, ?, ?, ?)",
-                (packed.id, *digests, origin.row_digest, origin.day),
-            )
+            rows = [origin.row_digest, *origin.repeated_in] if origin.row_digest else [None]
+            lines = [(packed.id, *digests, row, origin.day) for row in rows]
+            self._database.executemany("INSERT INTO origins VALUES (?, ?, ?, ?, ?, ?)", lines)
         if not added:
             self.counts["duplicates"] += 1
             return False
@@ -237,12 +237,13 @@ class SampleSet:
         if self.local_sources is None:
             return {}
         query = "SELECT * FROM origins WHERE id IN (SELECT id FROM samples WHERE held_out = 1)"
-        return {
-            id: Origin(session, opening, array("Q", openings).tolist(), row_digest, day)
-            for id, session, opening, openings, row_digest, day in self._select(
-                f"{query} ORDER BY rowid DESC"
-            )
-        }
+        origins: dict[str, Origin] = {}
+        for id, session, opening, openings, row_digest, day in self._select(f"{query} ORDER BY rowid"):
+            if id in origins:
+                origins[id] = replace(origins[id], repeated_in=(*origins[id].repeated_in, row_digest))
+            else:
+                origins[id] = Origin(session, opening, array("Q", openings).tolist(), row_digest, day)
+        return origins
 
     def trained_openings(self) -> set[int]:
         """Those of the training samples' sessions. Empty for a set of an earlier release."""
@@ -258,9 +259,15 @@ class SampleSet:
     def all_ids(self) -> list[str]:
         return [id for (id,) in self._select("SELECT id FROM samples")]
 
-    def files(self) -> list[tuple[str, str]]:
-        """Each sample's id with the name that its file or dataset had when it was read."""
-        return self._select("SELECT id, source FROM samples")
+    def untraced(self) -> list[tuple[str, str]]:
+        """The id and the file's name of each sample whose row an earlier release did not record.
+
+        Prompts that were made of such samples count too, and cannot be told from those of the hub.
+        """
+        query = "SELECT id, source FROM samples"
+        if self.local_sources is not None:
+            query += " WHERE held_out = 1 AND id IN (SELECT id FROM origins WHERE row_digest IS NULL)"
+        return self._select(query)
 
     def _table(self, name: str) -> list[Any]:
         """All rows of a table. Empty if it is missing, as in a set from the first release."""
