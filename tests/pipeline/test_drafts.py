@@ -110,7 +110,6 @@ def test_a_score_on_the_same_prompts_with_other_answers_is_called_that(two, list
 @pytest.mark.parametrize("server", ["vllm", "sglang"])
 def test_a_draft_and_its_export_are_one_row(copy, listed, command, tmp_path, server):
     before, out = listed(copy), tmp_path / "out"
-    (copy.folder / "draft/trained_on.json").touch()
     command("export", copy.folder, out, "--format", server)
     assert filecmp.cmp(out / "trained_on.json", copy.folder / "draft/trained_on.json")
     assert copy.evaluating(out).run() == ["evaluate"] and listed(copy) == before

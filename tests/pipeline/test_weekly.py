@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sqlite3
 
 import pytest
 
@@ -13,7 +12,7 @@ from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.files import read_json
 from tests import tiny
 from tests.pipeline.runs import RELEASED, Job, once_extracted, unpack
-from tests.training.runs import edit_json, flip_bit, spoilt
+from tests.training.runs import flip_bit, spoilt
 
 pytestmark = pytest.mark.slow
 
@@ -40,12 +39,6 @@ def week_one(inputs, finished, tmp_path_factory):
     job = Job(
         folder / "run", *inputs, *FINETUNE, *LEARNS, f"model.public_draft={public}", f"data.path={logs}"
     )
-    job.run("until=prepare")
-    prompts = job.artifacts().evaluation_split.samples
-    if prompts.local_sources is None:
-        with sqlite3.connect(prompts.folder / "samples.sqlite") as table:
-            table.executemany("INSERT INTO choosing VALUES (?)", [(each,) for each in prompts.ids(True)[::3]])
-        edit_json(prompts.folder / "summary.json", lambda facts: facts.update(local_sources=[]))
     job.run()
     assert "it beats the baseline" in job.summary()["Verdict"]
     return job
