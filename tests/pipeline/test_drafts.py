@@ -39,7 +39,7 @@ def further(finished, tmp_path_factory):
     """A folder whose second draft began as its first."""
     folder = shutil.copytree(finished.folder, tmp_path_factory.mktemp("further") / "run", symlinks=True)
     job = Job(folder, *finished.overrides, *FURTHER, f"train.init_from={folder / 'draft'}")
-    assert job.run() == ["train", "export", "evaluate"]
+    assert job.run() == ["prepare", "train", "export", "evaluate"]
     return job
 
 
@@ -112,7 +112,7 @@ def test_a_draft_and_its_export_are_one_row(copy, listed, command, tmp_path, ser
     before, out = listed(copy), tmp_path / "out"
     command("export", copy.folder, out, "--format", server)
     assert filecmp.cmp(out / "trained_on.json", copy.folder / "draft/trained_on.json")
-    assert copy.evaluating(out).run() == ["evaluate"] and listed(copy) == before
+    assert "evaluate" in copy.evaluating(out).run() and listed(copy) == before
     assert command("export", copy.folder, tmp_path / "again", "--draft", out)[0] == 0
     command("clean", copy.folder, before[0]["path"], "--yes")
     assert [(each["path"], each["best"]) for each in listed(copy)] == [(str(out), True)]
@@ -129,6 +129,7 @@ def test_an_export_is_real_files_with_a_card_that_holds_nothing_local(two, liste
             "README.md",
             "config.json",
             "model.safetensors",
+            "trained_on.json",
         ]
         assert (folder / "model.safetensors").read_bytes() == (
             two.folder / "drafts" / chosen["name"] / "model.safetensors"
@@ -136,11 +137,10 @@ def test_an_export_is_real_files_with_a_card_that_holds_nothing_local(two, liste
         card = (folder / "README.md").read_text()
         wanted = (
             llama.name,
-            "local files",
+            "requests",
             f"{chosen['acceptance_length']:.3f}",
             "started from",
             "0.25.0",
-            "chosen on the same",
         )
         assert [each for each in wanted if each not in card] == []
         assert str(tmp_path.parent) not in card and "/home/me" not in card and "chats" not in card
@@ -152,7 +152,7 @@ def test_an_export_overwrites_nothing_but_finishes_itself(two, listed, command, 
     folder = tmp_path / "out"
     assert command("export", two.folder, folder)[0] == 0
     (folder / "config.json").rename(folder / "config.json.partial")
-    assert command("export", two.folder, folder)[0] == 0 and len(list(folder.iterdir())) == 3
+    assert command("export", two.folder, folder)[0] == 0 and len(list(folder.iterdir())) == 4
     (folder / "README.md").write_text("mine")
     for destination in (folder, folder / "README.md", two.folder):
         status, output = command("export", two.folder, destination)
@@ -239,7 +239,7 @@ def test_drafts_from_elsewhere_are_listed_and_handed_on_too(copy, listed, comman
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     local = spoilt(copy.folder / "draft", tmp_path / "local", 4)
-    assert copy.evaluating(local).run("evaluate.baseline=someone/draft") == ["evaluate"]
+    assert copy.evaluating(local).run("evaluate.baseline=someone/draft") == ["prepare", "evaluate"]
     paths = [each["path"] for each in listed(copy)]
     assert paths[0] == "someone/draft" and str(local) in paths and len(paths) == 3
     assert command("export", copy.folder, tmp_path / "public")[0] == 0

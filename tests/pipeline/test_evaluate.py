@@ -19,7 +19,7 @@ from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_json
 from tests import tiny
 from tests.pipeline.proxy import proxied
-from tests.pipeline.runs import Job, once_extracted
+from tests.pipeline.runs import Job, once_extracted, unpack
 from tests.training.runs import edit_json, flip_bit, spoilt
 
 pytestmark = pytest.mark.slow
@@ -58,10 +58,11 @@ def prompts(tmp_path):
 def test_in_a_new_folder_it_gives_the_trainings_figure_and_a_training_reuses_its_states(finished, job, draft):
     assert job.evaluating(draft).run() == MEASURES
     assert figures(job) == figures(finished) and not (job.folder / "checkpoints").exists()
-    assert run_status(job.folder)["samples"] == figures(job)["samples"]
+    choosing = finished.artifacts().evaluation_split.samples.choosing()
+    assert run_status(job.folder)["samples"] == figures(job)["samples"] + len(choosing)
     assert job.evaluating(draft).run() == []
     before = job.shard_files()
-    assert job.run("until=extract") == ["extract"] and job.shard_files().items() > before.items()
+    assert job.run("until=extract") == ["prepare", "extract"] and job.shard_files().items() > before.items()
     job.assert_each_sample_is_stored_once()
 
 
@@ -146,10 +147,10 @@ def test_a_server_is_timed_with_sampled_requests_that_carry_no_seed(job):
     assert {(each["temperature"], "seed" in each) for each in asked} == {(0.7, False)}
 
 
-def test_a_figure_is_called_flattered_while_any_of_its_prompts_chose_the_weights(copy, prompts):
-    for overrides, flattered in ((["evaluate.max_samples=2"], True), ([f"evaluate.path={prompts}"], False)):
-        copy.run(*overrides)
-        assert ("Note" in copy.but(*overrides).summary()) == flattered
+def test_only_a_figure_of_an_earlier_release_is_called_flattered(copy, tmp_path, command):
+    unpack("format2.tar.xz", tmp_path)
+    assert "chosen on these same prompts" in command("drafts", tmp_path / "run")[1]
+    assert "chosen on" not in command("drafts", copy.folder)[1]
 
 
 def test_servers_of_the_user_are_not_trusted_with_a_draft_of_other_layers(job, draft):
@@ -186,7 +187,7 @@ def test_the_summary_says_which_draft_to_serve_or_that_the_prompts_cannot_tell(l
     assert f'"{own}"' in job.summary()["Serve it"]
     shutil.rmtree(useless)
     assert job.run() == []
-    assert job.run(f"evaluate.baseline={draft}") == ["evaluate"]
+    assert job.run(f"evaluate.baseline={draft}") == ["prepare", "evaluate"]
     assert (
         job.but(f"evaluate.baseline={draft}").summary()["Verdict"].startswith("These 24 prompts cannot tell")
     )
@@ -211,8 +212,8 @@ def test_a_baseline_that_is_better_is_the_one_to_serve(job, learnt, useless, pro
     )
 
 
-def test_a_draft_that_gains_nothing_is_recommended_nowhere(copy, useless, command, tmp_path):
-    job = copy.but("evaluate.max_samples=5").evaluating(useless)
+def test_a_draft_that_gains_nothing_is_recommended_nowhere(job, useless, command, tmp_path):
+    job = job.evaluating(useless)
     job.run()
     summary = job.summary()
     assert figures(job)["acceptance_length"] < 1.1 and "To try it anyway" in summary
@@ -258,7 +259,7 @@ def test_a_damaged_shard_is_prefilled_again_and_a_full_budget_is_refused(job, dr
 
 def test_a_draft_that_changes_during_the_run_is_not_measured_under_its_old_name(copy, draft):
     with copy.but(f"evaluate.baseline={draft}").opened() as run:
-        run.done_by_stage()
+        run.run_stage("prepare")
         flip_bit(draft / "model.safetensors", -4000)
         with pytest.raises(Refusal, match="has changed since the run began"):
             run.run_stage("evaluate")
@@ -301,4 +302,4 @@ def test_a_draft_of_the_first_release_is_compared_prompt_by_prompt_without_an_en
 
 def test_new_kimi_runs_evaluate_at_a_temperature_and_old_ones_stay_greedy(stored, tmp_path):
     new, old = (Job(folder, "+model=kimi_k25").settings() for folder in (tmp_path / "new", stored.folder))
-    assert (new.evaluate.temperature, old.evaluate.temperature) == (1, 0)
+    assert (new.model.temperature, old.model.temperature) == (1, 0)

@@ -34,7 +34,10 @@ def checks(job):
 
 @pytest.fixture
 def draft(finished, tmp_path):
-    return shutil.copytree(finished.folder / "draft", tmp_path / "draft")
+    """As a stranger's, which does not tell what it was trained on."""
+    return shutil.copytree(
+        finished.folder / "draft", tmp_path / "draft", ignore=lambda *_: ["trained_on.json"]
+    )
 
 
 @pytest.fixture

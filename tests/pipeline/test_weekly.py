@@ -20,8 +20,13 @@ FINETUNE = ["+recipe=finetune", "data.general_share=0"]
 LEARNS = ["data.max_samples=null", "train.lr=2e-2", "train.train_head=true", "train.epochs=6"]
 
 
+def resolved(job):
+    with job.opened() as run:
+        return run.settings
+
+
 def start_of(job):
-    return job.artifacts().settings.train.init_from
+    return resolved(job).train.init_from
 
 
 def served(job, command):
@@ -105,10 +110,10 @@ def test_on_new_data_it_goes_on_from_the_winner_and_resumes_from_that(weekly, co
 
     tiny.save_conversations(tmp_path / "logs.jsonl", 60, seed=3)
     link = weekly.folder / "draft"
-    plain = weekly.but("train.finetune=false", f"train.init_from={link}").artifacts().settings
+    plain = resolved(weekly.but("train.finetune=false", f"train.init_from={link}"))
     assert link.resolve() == loser and start_of(weekly) == winner
     assert plain.train.init_from == plain.evaluate.baseline == winner
-    assert weekly.but(f"evaluate.baseline={link}").artifacts().settings.evaluate.baseline == winner
+    assert resolved(weekly.but(f"evaluate.baseline={link}")).evaluate.baseline == winner
 
 
 def test_another_start_begins_anew(weekly, tmp_path):

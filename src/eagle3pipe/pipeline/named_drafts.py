@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from eagle3pipe.drafts.io.given import BASELINE, GivenDraft, find_draft, find_warm_start
+from eagle3pipe.drafts.io.given import BASELINE, SEEN_FILE, GivenDraft, find_draft, find_warm_start
 from eagle3pipe.pipeline.artifacts import find_given_drafts
 from eagle3pipe.pipeline.changes import as_typed
 from eagle3pipe.pipeline.starts import with_starts
@@ -67,6 +67,8 @@ def _require_same_layers(baseline: str, settings: Settings) -> None:
     draft = find_draft(baseline, settings.run_dir, BASELINE)
     target = resolve_target(settings.model, settings.run_dir)
     draft.shape(target)
+    if draft.is_ours:
+        draft.path(SEEN_FILE)  # prepare will need it, and could not go on without
     layers = draft.layer_ids(target)
     extracted = target.layout(settings.model.layer_ids).draft_layers
     if layers != extracted:
