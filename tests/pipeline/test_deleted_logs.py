@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from eagle3pipe.data.snapshot import Snapshot
 from eagle3pipe.manage.status import run_status
+from eagle3pipe.report.page import write_report
 from eagle3pipe.store.answers import WrittenTurn
 from eagle3pipe.store.lost_answers import loss_mark
 from eagle3pipe.store.samples import SampleSet
@@ -112,11 +113,13 @@ def test_nothing_of_a_deleted_log_stays_and_a_compressed_one_keeps_its_work(
 ):
     job = job.but(*overrides)
     job.run()
+    with job.opened() as run:
+        write_report(run)
     splits = splits_of(job)
     surviving = ids_from(splits, "week2")
     work = stored_work(splits, surviving)
     drafts = command("drafts", job.folder, "--json")
-    assert {"samples", "answers", "shards", "rejected.jsonl"} <= {
+    assert {"samples", "answers", "shards", "rejected.jsonl", "examples.html"} <= {
         name.split("/")[0] for name in traces(job.folder)
     }
 
@@ -194,6 +197,17 @@ def test_an_unfinished_run_keeps_its_own_samples_only(job, logs, command, traces
     assert job.run("until=extract") == [] and len(inspected(command, job.folder)) == 20
 
 
+def test_logs_that_a_run_has_found_elsewhere_are_not_deleted(job, logs, command, traces):
+    extract(job)
+    moved = logs.rename(logs.with_name("moved"))
+    logs.mkdir()
+    assert extract(job.but(f"data.path={moved}")) == []
+    assert "Nothing is superseded" in command("clean", job.folder, "--yes")[1]
+    (moved / "week1.jsonl").unlink()
+    command("clean", job.folder, "--yes")
+    assert traces(job.folder) == set() and len(inspected(command, job.folder)) == 20
+
+
 def test_a_log_that_is_restored_is_read_again(job, logs, command):
     extract(job)
     (logs / "week1.jsonl").unlink()
@@ -247,6 +261,7 @@ def clean_until_killed(folder, changes):
     main(["clean", str(folder), "--yes"])
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_loses_nothing_and_the_next_clean_finishes(job, logs, command, traces):
     write_log(logs / "week1.jsonl", SECRET, rows=4)
     write_log(logs / "week2.jsonl", "Tuesday", rows=4)

@@ -65,16 +65,15 @@ def test_a_changed_setting_leaves_exactly_the_dependent_stages_to_do(job, change
 
 
 def test_a_moved_folder_retrains_without_model_data_or_engine(job, llama, tmp_path, caplog, command):
-    model, data = (
-        shutil.copytree(llama, tmp_path / "model"),
-        tiny.save_conversations(tmp_path / "c.jsonl", 120),
-    )
+    model = shutil.copytree(llama, tmp_path / "model")
+    (tmp_path / "data").mkdir()
+    data = tiny.save_conversations(tmp_path / "data/c.jsonl", 120)
     job = job.but(f"model.path={model}", f"data.path={data}")
     assert job.run() == []
     (model / "notes.txt").write_text("Downloaded on Friday.")
     assert job.run() == ["prepare", "fetch"]
     shutil.rmtree(model)
-    data.unlink()
+    shutil.rmtree(data.parent)
     first_draft, loads = (job.folder / "draft").resolve(), loads_of(job.folder)
     assert job.run("train.max_steps=2") == ["train", "export", "evaluate"]
     assert "train runs again, since train.max_steps changed from null to 2." in caplog.text

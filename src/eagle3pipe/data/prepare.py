@@ -6,7 +6,7 @@ import logging
 import math
 import shutil
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -16,12 +16,18 @@ from eagle3pipe.data.chat.encoding import Chat, load_chat
 from eagle3pipe.data.convert import Converter, data_converter, prompt_converter
 from eagle3pipe.data.draw import drawn_by_session, shuffled
 from eagle3pipe.data.readers.files import BUNDLED_NAME
-from eagle3pipe.data.readers.locations import DATA_PATH, EVALUATE_PATH, GENERAL_PATH, Location
+from eagle3pipe.data.readers.locations import (
+    DATA_PATH,
+    EVALUATE_PATH,
+    GENERAL_PATH,
+    Location,
+    locate,
+)
 from eagle3pipe.data.readers.sources import estimate_rows, interleave, read_source
 from eagle3pipe.data.rows import Row
 from eagle3pipe.data.sessions import row_results
 from eagle3pipe.data.sides import KEYS
-from eagle3pipe.data.snapshot import Snapshot
+from eagle3pipe.data.snapshot import NamedSource, Snapshot
 from eagle3pipe.data.tally import RowResult, Tally, describe, list_reasons, rejection_fix, warn_of_losses
 from eagle3pipe.samples import Sample
 from eagle3pipe.settings.data import DataSettings, Source
@@ -69,7 +75,7 @@ class Collector:
         if not location.files:
             self.lasting_files.add(str(source.path))
         elif source.path:
-            absolute = source.model_dump() | {"path": str(Path(source.path).expanduser().absolute())}
+            absolute = source.model_dump() | {"path": _absolute(source.path)}
             digest = self.snapshot.digest(source, setting)
             self.local_sources.append({"setting": setting, "source": absolute, "digest": digest})
         return location
@@ -100,6 +106,24 @@ class Collector:
                     break
                 if self.tally.limit.rows % 256 == 0:
                     self.progress.update(counts["samples"])
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def follow_sources(samples: SampleSet, sources: list[NamedSource], snapshot: Snapshot) -> None:
+    """Note where a set's files are now. `clean` would take files that were moved for deleted."""
+    paths = {}
+    for source, setting in sources:
+        with suppress(Refusal):
+            if source.path and locate(source, setting).files:
+                paths[setting, snapshot.digest(source, setting)] = _absolute(source.path)
+    for entry in samples.local_sources or []:
+        path = paths.get((entry["setting"], entry["digest"]))
+        if path and path != entry["source"]["path"]:
+            entry["source"]["path"] = path
+            samples.update_facts(local_sources=samples.local_sources)
 
 
 @contextmanager

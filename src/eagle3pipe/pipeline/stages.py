@@ -119,8 +119,10 @@ class Prepare(Stage):
         self.artifacts.hash_again()
 
     def publish(self) -> None:
-        from eagle3pipe.data.prepare import check_rejections
+        from eagle3pipe.data.prepare import check_rejections, follow_sources
 
+        for folder in self.artifacts.sample_sets.values():
+            follow_sources(SampleSet(folder), self.artifacts.sources, Snapshot(self.artifacts.root))
         if self.artifacts.reads_data:
             check_rejections(SampleSet(self.artifacts.samples_folder), self.settings.data)
 

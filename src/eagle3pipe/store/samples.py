@@ -178,10 +178,12 @@ class SampleSet:
     def is_readable(folder: Path) -> bool:
         return has_content(folder / _TABLE) and read_if_whole(folder / _SUMMARY) is not None
 
+    def update_facts(self, **facts: Any) -> None:
+        write_json(self.folder / _SUMMARY, read_json(self.folder / _SUMMARY) | facts)
+
     def erase(self, sample_ids: Collection[str]) -> None:
         """Take out these samples, and all quotes of rejected rows."""
-        facts = read_json(self.folder / _SUMMARY)
-        write_json(self.folder / _SUMMARY, facts | {"pruned": True, "first_rejections": {}})
+        self.update_facts(pruned=True, first_rejections={})
         self.rejected_path.write_bytes(b"")
         with atomic(self.folder / _TABLE) as temporary:
             copy_without(self.folder / _TABLE, temporary, "id", sample_ids)
