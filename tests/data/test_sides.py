@@ -180,8 +180,8 @@ class Logs:
             history += [f"Question {number}", f"Answer {len(history)}"]
             if number % 3:
                 rows.append(turns(*history))
-            else:  # its client keeps only the last turns
-                shortened = [f"Summary {len(history)}", "Fine.", *history[-2:]]
+            else:  # its client sums up the history
+                shortened = [f"In short, {len(history)} turns. {history[-2]}", history[-1]]
                 rows.append(turns(*shortened) | {"session_id": f"s{number}"})
         write(self.folder / "log.jsonl", rows)
 

@@ -22,7 +22,7 @@ import xxhash
 from eagle3pipe.data.convert import Converted, Converter, Provenance, ServedRequest, Task
 from eagle3pipe.data.rows import BadRow, Row
 from eagle3pipe.data.scan import AnswerKey, Scan, scan_row
-from eagle3pipe.data.sides import Sessions
+from eagle3pipe.data.sides import Sessions, digest
 from eagle3pipe.data.tally import RejectionLimit, RowResult
 from eagle3pipe.data.workers import Workers
 from eagle3pipe.store.samples import Origin
@@ -187,24 +187,29 @@ class _Batch:
         """Return the task with the answers that fall to it, and whether its client altered the history."""
         supervised, joined = [], []
         altered = False
+        clues = scan.provenance.clues
+        session = self._sessions.find(clues)
+        # Among sessions only the examples of a few-shot prompt count as shared. Otherwise a sample's mask,
+        # and so its id, would change when another session's log is deleted.
+        scope = session.key if session.opening == clues.openings[0] else None
         # An agent may repeat itself, so this row's own last answer does not count.
         elsewhere = "SELECT 1 FROM written_loosely WHERE loose = ? AND exact != ?"
         for number, answer in enumerate(scan.answers):
             query = "SELECT written, joined FROM answers WHERE exact = ?"
             written, is_joined = self._one(query, answer.exact)
             is_copy = not written and bool(self._one(elsewhere, answer.loose, scan.answers[-1].exact))
-            supervised.append(not is_copy and self._claim(answer, written))
+            supervised.append(not is_copy and self._claim(answer, written, scope))
             altered = altered or is_copy
             if is_joined:
                 joined.append(number)
                 self._run("UPDATE answers SET joined = 0 WHERE exact = ?", answer.exact)
         return replace(task, supervised=tuple(supervised), joined=tuple(joined)), altered
 
-    def _claim(self, answer: AnswerKey, written: bool) -> bool:
-        """Return whether to supervise the answer here. That is so at most once."""
+    def _claim(self, answer: AnswerKey, written: bool, scope: int | None) -> bool:
+        """Return whether to supervise the answer here. That is so at most once in a `scope`."""
         if not written and not answer.supervised:
             return False
-        return self._is_new("supervised", answer.exact if written else answer.in_history)
+        return self._is_new("supervised", digest(scope, answer.exact if written else answer.in_history))
 
     def _text_results(
         self, task: Task, scan: Scan, converted: Converted, altered: bool
