@@ -9,7 +9,6 @@ from eagle3pipe.evaluation.agreement import PROBE_TOKENS, compare, probe_starts,
 from eagle3pipe.evaluation.figures import Replayed, summarise
 from eagle3pipe.evaluation.served import Trial, measure_served, rate_of_a_stream, require_drafts
 from eagle3pipe.settings import Settings
-from eagle3pipe.settings.evaluate import EvaluateSettings
 from eagle3pipe.store.evaluations import StoredEvaluation
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import write_json
@@ -55,10 +54,9 @@ def served(prompts=32, wrong=0.0, noise=0.0, strays=0.0, depths=(0, 0, 1, 2, 5),
         "probes": [],
         "rates": {"1": 20, "8": 100, "12": 140},
     }
-    evaluate = EvaluateSettings(temperature=temperature)
     trials = [without_tokens(each, [([1], stored)] * prompts, replayed) for each in (drafted, plain)]
     assert "answer" not in str(trials)
-    return compare(*trials, replayed, evaluate), summarise(replayed, 3)
+    return compare(*trials, replayed, 3, temperature), summarise(replayed, 3)
 
 
 def test_a_server_that_drafts_as_the_replay_has_its_figures():

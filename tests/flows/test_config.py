@@ -88,7 +88,7 @@ def test_a_data_preset_replaces_the_dataset_and_keeps_the_models_limits():
             "train",
             20000,
         )
-        assert (evaluate.config, evaluate.split, evaluate.temperature) == ("main", "test", 1)
+        assert (evaluate.config, evaluate.split, settings.model.temperature) == ("main", "test", 1)
     assert load_settings(["+model=kimi_k25", "data=bundled"]).data.path is None
     assert load_settings([QUICK, "data.split=test", "data=gsm8k"]).data.split == "test"
     assert load_settings([QUICK, "data={max_samples:4}"]).data.max_samples == 4

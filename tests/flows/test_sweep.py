@@ -1,6 +1,7 @@
 """`--multirun` and `evaluate` under real Prefect."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -56,3 +57,20 @@ def test_a_sweep_neither_redoes_nor_repeats_a_failure_that_all_its_runs_share(ll
     with Command(job, *sweeping, "timeouts.extract=0.01", "retries.extract=0") as command:
         output = command.ends_with(1)
     assert "The sweep ends here" in output and "Run 2 of 2" not in output
+
+
+def test_a_sweep_keeps_its_snapshot_although_a_file_arrives_and_the_logs_go(llama, prefect, tmp_path):
+    (tmp_path / "logs").mkdir()
+    tiny.save_conversations(tmp_path / "logs/a.jsonl", 30)
+    job = Job(tmp_path / "run", f"model.path={llama}", f"data.path={tmp_path}/logs", "engine.keep=true")
+    job.overrides.remove("data.max_length=128")
+    sweeping = ["--multirun", "data.max_length=128,120,112"]
+    with Command(job, *sweeping) as command:
+        command.until(lambda: "prepare: done" in command.output)
+        tiny.save_conversations(tmp_path / "logs/b.jsonl", 30, seed=2)
+        command.until(lambda: "Run 3 of 3" in command.output)
+    shutil.rmtree(tmp_path / "logs")
+    with Command(job, *sweeping) as command:
+        output = command.ends_with(0)
+    assert output.count("samples from 30 rows") >= 3 and "60 rows" not in output
+    assert output.count("train: reused") == 2 and not list(job.folder.glob("snapshot/*"))

@@ -17,7 +17,8 @@ def _own_home(caplog):
 @pytest.fixture(scope="session")
 def inputs(llama, tmp_path_factory):
     data = tiny.save_conversations(tmp_path_factory.mktemp("data") / "chats.jsonl", 120)
-    return [f"model.path={llama}", f"data.path={data}", "data.max_samples=40", "engine.keep=true"]
+    first_rows = ["data.max_samples=40", "data.shuffle=false"]
+    return [f"model.path={llama}", f"data.path={data}", *first_rows, "engine.keep=true"]
 
 
 @pytest.fixture

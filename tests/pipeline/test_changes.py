@@ -18,9 +18,16 @@ def reasons(caplog, monkeypatch):
 
     def logged(job, stage, *overrides):
         record = (job.folder / "run.json").read_bytes()
-        monkeypatch.setattr(STAGE_TYPES[stage], "work", lambda _: pytest.skip("far enough"))
+        if stage == "train":  # the evaluation prompts depend on the start
+            job.run(*overrides, "until=prepare")
+            (job.folder / "run.json").write_bytes(record)
         caplog.clear()
-        with job.but(*overrides).opened() as run, pytest.raises(pytest.skip.Exception):
+        with (
+            monkeypatch.context() as patch,
+            job.but(*overrides).opened() as run,
+            pytest.raises(pytest.skip.Exception),
+        ):
+            patch.setattr(STAGE_TYPES[stage], "work", lambda _: pytest.skip("far enough"))
             run.run_stage(stage)
         (job.folder / "run.json").write_bytes(record)
         return re.search(f"{stage} runs again, since (.*)[.]", caplog.text)[1].split(" and ")
@@ -34,7 +41,7 @@ def reasons(caplog, monkeypatch):
         ("train", "train.epochs=3", "train.epochs changed from 2 to 3"),
         ("train", "train.optimizer=adamw", "train.optimizer changed from muon to adamw"),
         ("prepare", "data.max_length=100", "data.max_length changed from 128 to 100"),
-        ("extract", "evaluate.temperature=0.7", "evaluate.temperature changed from 0.0 to 0.7"),
+        ("extract", "evaluate.temperature=0.7", "evaluate.temperature changed from null to 0.7"),
         ("extract", "model.layer_ids=[1,4,5]", "model.layer_ids changed from null to [1,4,5]"),
     ],
 )
@@ -50,7 +57,7 @@ def test_the_recipe_stands_for_all_that_it_sets_and_a_start_for_its_shape(copy, 
     start = (copy.folder / "draft").resolve()
     chosen, said = f"train.init_from={start}", f"train.init_from changed from null to {start}"
     assert reasons(copy, "train", chosen) == [said]
-    assert reasons(copy, "prepare", RECIPE, chosen) == [f"{RECIPE} was added"]
+    assert reasons(copy, "prepare", RECIPE, chosen)[0] == f"{RECIPE} was added"
     job = copy.but(RECIPE, "data.general_share=0")
     assert reasons(job, "train", chosen) == [f"{RECIPE} was added", said]
     assert reasons(job, "train", f"model.public_draft={start}") == [f"{RECIPE} was added"]

@@ -96,6 +96,7 @@ def test_asking_what_is_done_creates_reads_through_and_deletes_nothing(copy, mon
     shutil.rmtree(copy.folder / "index")
     monkeypatch.setattr(ShardStore, "reader", lambda *_: pytest.fail("a shard was opened"))
     with copy.but(change).opened() as run:
+        assert run.artifacts.is_prepared  # which pins the data for this command
         before = tree(copy.folder)
         assert ("extract" in run.remaining_stages(run.done_by_stage())) == change.startswith("data.")
         run_status(copy.folder)

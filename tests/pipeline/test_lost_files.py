@@ -14,7 +14,7 @@ from eagle3pipe.report.page import write_report
 from eagle3pipe.store.checkpoints import newest_checkpoint, read_position
 from eagle3pipe.store.rounds import read_round, round_path
 from eagle3pipe.store.samples import SampleSet
-from eagle3pipe.system.errors import Refusal, StageFailure
+from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.progress import watchers
 from eagle3pipe.training.group import Group
 from eagle3pipe.training.loop import TrainingLoop
@@ -256,15 +256,15 @@ def test_data_that_changes_after_its_hashing_is_stored_under_its_new_hash(rows):
     assert_each_size_has_its_own_samples(job, data)
 
 
-@pytest.mark.parametrize("to", [30, 0])
-def test_data_that_changes_while_it_is_read_is_not_kept(rows, to):
+def test_data_that_changes_while_it_is_read_is_read_as_it_was_copied(rows):
     job, data = rows
-    watchers.append(lambda work: work.label == "prepare" and tiny.save_conversations(data, to))
+    watchers.append(lambda work: work.label == "read" and tiny.save_conversations(data, 30))
     try:
-        with pytest.raises(StageFailure, match=r"rows.jsonl changed while it was read"):
-            job.run()
+        with job.opened() as run:
+            run.run_stage("prepare")
     finally:
         watchers.pop()
+    assert len(SampleSet(run.artifacts.samples_folder)) == 300
     assert_each_size_has_its_own_samples(job, data)
 
 

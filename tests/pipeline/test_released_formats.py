@@ -247,3 +247,10 @@ def test_a_run_that_was_killed_in_a_later_round_redoes_no_shard_and_no_step(
     assert all(new.startswith("loads/") for new in result_names(job.folder) - names)
     job.assert_each_sample_is_stored_once()
     job.assert_each_sample_was_trained_on_once_an_epoch()
+
+
+def test_a_killed_run_resumes_although_its_log_has_grown(released):
+    job = released("format2_killed/killed")
+    with Path("chats.jsonl").open("a") as log:
+        log.write(json.dumps({"prompt": "One more."}) + "\n")
+    assert job.run("until=prepare") == []

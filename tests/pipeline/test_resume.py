@@ -232,7 +232,7 @@ def test_a_stage_is_running_only_while_its_process_lives(job):
 def test_inspect_shows_the_targets_answers_in_input_order(job, command):
     rows = [json.loads(line) for line in command("inspect", job.folder, "--json")[1].splitlines()]
     assert [row["row"] for row in rows] == list(range(1, 41)) and len({row["id"] for row in rows}) == 40
-    assert all(list(row) == ["id", "source", "row", "input_ids", "loss_mask"] for row in rows)
+    assert all(list(row) == ["id", "source", "row", "held_out", "input_ids", "loss_mask"] for row in rows)
     assert all(1 <= sum(row["loss_mask"]) <= 8 for row in rows)
     assert "<|im_start|>assistant" in command("inspect", job.folder)[1]
 

@@ -101,7 +101,7 @@ def test_without_the_data_the_plan_goes_by_the_limits(job):
     assert [id for id, check in checks.items() if check.status == "fail"] == ["data"]
     assert "assumes data.max_samples=50 samples of data.max_length=128 tokens" in checks["plan"].message
     assert "45 training samples: about 5,760 tokens" in checks["plan"].message
-    assert "\n7 evaluation prompts" in checks["plan"].message
+    assert "\n8 evaluation prompts" in checks["plan"].message
 
 
 def test_the_weights_size_is_worked_out_from_the_config(job):
@@ -147,7 +147,7 @@ def test_prepared_samples_are_counted_without_reading_the_data_again(job):
 def test_a_few_prompts_of_ones_own_do_not_count_as_the_most_allowed(job):
     prompts = tiny.save_conversations(job.folder / "prompts.jsonl", 5, seed=1)
     checks = job.set(evaluate__path=str(prompts), shards__disk_budget="1MB").run()
-    assert "\n5 evaluation prompts" in checks["plan"].message
+    assert "\n8 evaluation prompts" in checks["plan"].message  # with three that choose
     assert checks["disk"].status == "pass"
 
 

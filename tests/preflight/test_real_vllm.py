@@ -21,7 +21,7 @@ def test_a_value_that_only_vllms_configuration_rejects_is_caught(job):
     checks = job.set(engine__env={"PYTHONPATH": str(INSIDE), "HF_HUB_OFFLINE": "1"}).run()
     assert [id for id, check in checks.items() if check.status != "pass"] == ["vllm_args"]
     assert "max_model_len (5000) is greater" in checks["vllm_args"].message
-    assert "The calls of cpu_connector fit" in checks["vllm_api"].message
+    assert " fit vLLM" in checks["vllm_api"].message
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 from eagle3pipe.settings.effects import NEUTRAL, settings_affecting
 from eagle3pipe.settings.fields import Affects
 from eagle3pipe.store.manifest import Command
+from eagle3pipe.store.migrate import WITHDRAWN_DEFAULTS
 from eagle3pipe.store.record import StageRecord
 
 # All that decides a store of training shards, and all else that decides a training.
@@ -23,7 +24,7 @@ _EARLIER_RESULTS = {
     "the evaluation prompts": "the evaluation samples changed",
     "the shards": "the extracted states changed",
     "the training": "the trained weights changed",
-    "the drafts to measure": "other drafts are measured, whose sessions are left out",
+    "the drafts to measure": "the evaluation prompts must be new to other drafts",
     "the draft": "there is another draft to measure",
 }
 
@@ -99,12 +100,20 @@ def diff(then: Command, now: Command, effects: Collection[Affects]) -> Changes:
 
 def reasons_to_rerun(then: StageRecord, now: StageRecord, effects: Collection[Affects]) -> list[str]:
     """Return a clause for each reason why a stage's last result does not serve."""
-    differing = [name for name, value in now.inputs.items() if then.inputs.get(name, value) != value]
+    differing = [
+        name for name, value in now.inputs.items() if _differ(name, then.inputs.get(name, value), value)
+    ]
     reasons = diff(then.command, now.command, effects).clauses() if then.command and now.command else []
     if not reasons:  # a named draft decided them, or the last command is not known
         own = [name for name in differing if name not in _EARLIER_RESULTS]
         reasons = [_changed(name, then.inputs[name], now.inputs[name]) for name in own]
     return reasons + [_EARLIER_RESULTS[name] for name in differing if name in _EARLIER_RESULTS]
+
+
+def _differ(name: str, old: Any, new: Any) -> bool:
+    """A default that an upgrade has withdrawn is no change of the user's."""
+    is_upgrade = None in (old, new) and WITHDRAWN_DEFAULTS.get(name, ()) in (old, new)
+    return old != new and not is_upgrade
 
 
 def _values(command: Command) -> dict[str, Any]:
@@ -121,7 +130,7 @@ def _differences(name: str, old: Any, new: Any) -> Iterator[tuple[str, tuple[Any
         for index, (before, after) in enumerate(zip(old, new, strict=True)):
             for key in before | after:
                 yield from _differences(f"{name}.{index}.{key}", before.get(key), after.get(key))
-    elif old != new:
+    elif _differ(name, old, new):
         yield name, (old, new)
 
 

@@ -40,6 +40,7 @@ class SplitSize:
     reused: float = 0.0  # the share of the new samples' answers that is already stored
     token_bytes: int = 0  # in the shards that are yet to be written
     long_sequence: int = 0  # tokens that few sequences exceed, if unknown answers use half their room
+    choosing: int = 0  # of the evaluation prompts, those that are not for the verdict
 
     @property
     def sample_tokens(self) -> float:

@@ -142,8 +142,8 @@ class Sources:
         except (Refusal, HubTrouble):  # for `data` to report
             return from_limits(settings, self.only_prompts, missing="data")
 
-    def count_prompts(self, held_out: int) -> int:
-        """The evaluation prompts to come, if so many samples are held out."""
+    def count_prompts(self, held_out: int) -> tuple[int, int]:
+        """The evaluation prompts to come from so many held-out samples, and how many of them choose."""
         evaluate = self.context.settings.evaluate
         choosing = 0 if self.only_prompts else int(held_out * CHOOSING_SHARE)
         available = held_out - choosing
@@ -152,7 +152,8 @@ class Sources:
         if self.prompts and "evaluate.path" not in self.faults:
             location = self._snapshot.locate(self.prompts, "evaluate.path")
             available = estimate_rows(self.prompts, "evaluate.path", location) or available
-        return min(available, evaluate.max_samples) + min(choosing, evaluate.max_choosing)
+        choosing = min(choosing, evaluate.max_choosing)
+        return min(available, evaluate.max_samples) + choosing, choosing
 
 
 @lru_cache(maxsize=1)  # the plan asks too, and must not wait for a silent hub again

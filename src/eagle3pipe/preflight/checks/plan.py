@@ -78,7 +78,8 @@ def _split_sizes(context: PreflightContext) -> tuple[SplitSize, SplitSize, str]:
         own, *copies = (size_of_split(each, settings, target) for each in prepared.evaluations)
         lost = own.lost + sum(copy.new + copy.lost for copy in copies)
         training = size_of_split(split, settings, target) if split else SplitSize()
-        return training, replace(own, lost=lost, copies=1 + len(copies)), ""
+        choosing = int(prepared.evaluations[0].choosing.sum())
+        return training, replace(own, lost=lost, copies=1 + len(copies), choosing=choosing), ""
 
     sources = sources_of(context)
     if split and has_samples:
@@ -92,13 +93,13 @@ def _split_sizes(context: PreflightContext) -> tuple[SplitSize, SplitSize, str]:
         if earlier := prepared.earlier_training:
             training = with_stored_answers(training, earlier, earlier.ids)
 
-    count = sources.count_prompts(held_out)
+    count, choosing = sources.count_prompts(held_out)
     evaluation = rows.evaluation_size(settings.data, count, training.guessed or sources.prompts is not None)
     if earlier := prepared.earlier_evaluation:
         evaluation = with_stored_answers(evaluation, earlier, earlier.ids)
     layers = {tuple(draft.layer_ids(target)) for draft in context.find_drafts()}
     layers.add(tuple(target.layout(settings.model.layer_ids).draft_layers))
-    evaluation = replace(evaluation, lost=(len(layers) - 1) * count, copies=len(layers))
+    evaluation = replace(evaluation, lost=(len(layers) - 1) * count, copies=len(layers), choosing=choosing)
     return training if context.trains else SplitSize(), evaluation, rows.assumed
 
 
@@ -160,7 +161,7 @@ def _describe_samples(context: PreflightContext, workload: Workload, plan: Estim
         for other in stored - {dtype}:
             yield f"Shards that are stored in {other} stay so; redo=extract prefills them anew in {dtype}."
     yield _describe_split(evaluation, "evaluation prompt")
-    if context.will("evaluate") and evaluation.samples < FEWEST_PROMPTS:
+    if context.will("evaluate") and evaluation.samples - evaluation.choosing < FEWEST_PROMPTS:
         yield "That is too few to tell two drafts apart. Give more in evaluate.path."
     only_prompts = evaluation.new and not training.new and plan.forecast.rounds == 1
     if plan.extracts and context.trains and only_prompts:
