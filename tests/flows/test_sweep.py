@@ -27,7 +27,7 @@ def test_a_sweep_is_every_combination_and_leaves_lists_and_paths_alone():
 
 
 def test_a_sweep_makes_one_load_outlives_a_diverged_run_and_shows_its_scores(llama, prefect, tmp_path):
-    data = tiny.save_conversations(tmp_path / "chats.jsonl", 30)
+    data = tiny.save_conversations(tmp_path / "chats.jsonl", 90)
     job = Job(tmp_path / "run", f"model.path={llama}", f"data.path={data}", "retries.train=0")
     job.overrides.remove("train.lr=3e-3")
     with Command(job, "--multirun", "train.lr=1e-2,-1") as typo:

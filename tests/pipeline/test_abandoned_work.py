@@ -85,7 +85,7 @@ def test_a_recipe_is_one_slip_and_not_a_list_of_its_settings(job, finished):
     assert warning.endswith("repeat the earlier command without +recipe=finetune.")
 
 
-def test_a_changed_file_is_a_slip_and_what_decides_nothing_is_none(job, tmp_path):
+def test_neither_a_changed_file_nor_what_decides_nothing_is_a_slip(job, tmp_path):
     data = tiny.save_conversations(tmp_path / "moved.jsonl", 120)
     assert warnings_of(job, f"data.path={data}", "engine.concurrency=3", "evaluate.max_samples=2") == []
     [original] = [each.removeprefix("data.path=") for each in job.overrides if each.startswith("data.path=")]
@@ -97,9 +97,7 @@ def test_a_changed_file_is_a_slip_and_what_decides_nothing_is_none(job, tmp_path
         patch.setattr(Train, "work", lambda _: signal.raise_signal(signal.SIGINT))
         job.run()
     tiny.save_conversations(data, 120, seed=1)
-    assert re.search(
-        f"the contents of {data} changed.*restore {data}, and repeat the command.$", warnings_of(job)[0]
-    )
+    assert warnings_of(job) == []
 
 
 def test_extraction_alone_is_work_too_and_finished_work_is_not_left_behind(job, copy):

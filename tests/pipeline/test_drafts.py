@@ -324,8 +324,8 @@ def test_a_draft_without_a_window_is_handed_on_with_the_length_that_it_was_reall
     assert words in " ".join(said.split()) and "draft.window=auto" in said
     assert all(words in (each / "README.md").read_text() for each in (at.draft_folder, tmp_path / "out"))
     assert "Warning" not in (copy.artifacts().draft_folder / "README.md").read_text()
-    job.run("evaluate.max_samples=3")  # so that it alone is ranked
-    with job.but("evaluate.max_samples=3").opened() as run:
+    job.run("evaluate.draft_tokens=2")  # so that it alone is ranked
+    with job.but("evaluate.draft_tokens=2").opened() as run:
         (label, warning), _ = summary_lines(run)[-2:]
         assert label == "WARNING" and words in warning
         assert words in check_window(context_of(run.artifacts, ["train"])).message
