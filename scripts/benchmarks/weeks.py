@@ -1,8 +1,8 @@
 """Three weeks of one unchanged command: python -m scripts.benchmarks.weeks WORK_DIR --draft DIR …
 
-The log has Alpaca's prompts for two weeks and then GSM8K's. It is rotated each week, and written to throughout.
-The second run is killed. Each verdict is held against fresh prompts of the same mix. Last, the first week's log
-is deleted, and the run folder and the home folder are searched for its text and tokens.
+The log has Alpaca's prompts for two weeks and then GSM8K's. It is rotated each week, and written to
+throughout. The second run is killed. Each verdict is held against fresh prompts of the same mix. Last, the
+first week's log is deleted, and the run folder and the home folder are searched for its text and tokens.
 """
 
 import argparse

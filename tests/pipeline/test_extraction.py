@@ -171,7 +171,7 @@ def test_a_sample_that_always_fails_is_set_aside_with_its_reason_up_to_a_cap(job
 
 
 def test_many_bad_samples_in_a_row_are_told_apart_from_a_broken_engine(job):
-    job = job.but("engine.max_set_aside=1")
+    job = job.but("engine.max_set_aside=1", "data.held_out=0.5", "data.max_held_out=2")
     job.run("data.max_samples=10")
     job.run("until=prepare")
     broken = []
@@ -237,6 +237,7 @@ def test_the_work_of_a_killed_replica_moves_to_the_other(job, llama, monkeypatch
 
 
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_space(job):
+    job = job.but("data.held_out=0.5", "data.max_held_out=2")
     job.run("data.max_samples=10")
     job.run("until=prepare")
     before, store = job.shard_files(), job.artifacts().training_split.store
