@@ -47,7 +47,6 @@ class StoredEvaluation:
         figures = read_if_whole(self.replayed)
         if figures is None:
             return None
-        figures.pop("examples", None)
         if served := read_if_whole(self.served):
             figures["served"] = served
         return with_later_figures(figures)

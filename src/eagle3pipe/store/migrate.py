@@ -137,7 +137,8 @@ def drop_noted_settings(record: RunRecord) -> None:
 
 
 def with_later_figures(figures: dict[str, Any]) -> dict[str, Any]:
-    """Return an evaluation's figures with the keys that format 1 lacks."""
+    """Return an evaluation's figures with the keys that format 1 lacks, and without quoted answers."""
+    figures.pop("examples", None)
     if served := figures.get("served"):
         # It recorded an inconclusive comparison as agreement.
         served["agrees"] &= not any("inconclusive" in warning for warning in served["warnings"])

@@ -21,6 +21,11 @@ _TABLE = "samples.sqlite"
 _SUMMARY = "summary.json"
 REJECTED = "rejected.jsonl"
 _COLUMNS = "id, source, row, held_out, input_ids, loss_mask, generate, conversation"
+_LATER_TABLES = (  # which the sets of earlier releases may lack
+    "CREATE TABLE {0}.labels (id PRIMARY KEY, label);"
+    "CREATE TABLE {0}.choosing (id PRIMARY KEY);"
+    "CREATE TABLE {0}.origins (id, session, opening, openings, row_digest, day);"
+)
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,7 @@ def prompt_digest(ids: list[int]) -> str:
 
 
 def pack(
-    ids: list[int],
-    mask: list[int] | None,
-    conversation: str | None = None,
-    truncated: bool = False,
+    ids: list[int], mask: list[int] | None, conversation: str | None = None, truncated: bool = False
 ) -> Packed:
     """Without a mask, `ids` is a prompt that the target is still to answer."""
     tokens = array("I", ids).tobytes()
@@ -89,10 +91,8 @@ class SampleWriter:
         self._database.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536;"
             f"CREATE TABLE samples (session, {_COLUMNS}, UNIQUE (id));"
-            "CREATE TABLE labels (id PRIMARY KEY, label);"
-            "CREATE TABLE choosing (id PRIMARY KEY);"
-            "CREATE TABLE origins (id, session, opening, openings, row_digest, day);"
         )
+        self._database.executescript(_LATER_TABLES.format("main"))
         self.counts = dict.fromkeys(
             ("samples", "held_out", "duplicates", "tokens", "supervised_tokens", "truncated"), 0
         )
@@ -195,6 +195,10 @@ class SampleSet:
                 if self._database is None:  # immutable: no file locks, which fail on some network drives
                     address = f"{path.as_uri()}?mode=ro&immutable=1"
                     self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
+                    # SQLite looks there for a table that the file lacks.
+                    self._database.executescript(
+                        "ATTACH ':memory:' AS empty;" + _LATER_TABLES.format("empty")
+                    )
                 return self._database.execute(query, values).fetchall()
             except sqlite3.DatabaseError as error:
                 raise Refusal(f"{path} is damaged ({error}).", "Make it again with redo=prepare.") from error
@@ -224,11 +228,11 @@ class SampleSet:
 
     def labels(self) -> dict[str, str]:
         """The label of each held-out sample that has one."""
-        return dict(self._table("labels"))
+        return dict(self._select("SELECT id, label FROM labels"))
 
     def choosing(self) -> set[str]:
         """The prompts that choose among weights and drafts. The others give the verdict."""
-        return {id for (id,) in self._table("choosing")}
+        return {id for (id,) in self._select("SELECT id FROM choosing")}
 
     def days(self) -> dict[str, str]:
         """The day of each held-out sample whose row has a time."""
@@ -236,8 +240,6 @@ class SampleSet:
 
     def held_out_origins(self) -> dict[str, Origin]:
         """Empty for a set of an earlier release."""
-        if self.local_sources is None:
-            return {}
         query = "SELECT * FROM origins WHERE id IN (SELECT id FROM samples WHERE held_out = 1)"
         origins: dict[str, Origin] = {}
         for id, session, opening, openings, row_digest, day in self._select(f"{query} ORDER BY rowid"):
@@ -249,8 +251,6 @@ class SampleSet:
 
     def trained_openings(self) -> set[int]:
         """Those of the training samples' sessions. Empty for a set of an earlier release."""
-        if self.local_sources is None:
-            return set()
         query = "SELECT openings FROM origins WHERE id NOT IN (SELECT id FROM samples WHERE held_out = 1)"
         return set(array("Q", b"".join(openings for (openings,) in self._select(query))))
 
@@ -270,11 +270,6 @@ class SampleSet:
         if self.local_sources is not None:
             query += " WHERE held_out = 1 AND id IN (SELECT id FROM origins WHERE row_digest IS NULL)"
         return self._select(query)
-
-    def _table(self, name: str) -> list[Any]:
-        """All rows of a table. Empty if it is missing, as in a set from the first release."""
-        stored = self._select("SELECT 1 FROM sqlite_master WHERE name = ?", name)
-        return self._select(f"SELECT * FROM {name}") if stored else []
 
     def sources(self) -> dict[str, str]:
         """A source for each held-out sample: its label, else its file's name, or its path if names clash."""
