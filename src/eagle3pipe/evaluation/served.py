@@ -65,7 +65,7 @@ def measure_served(
     if find_vllm(settings.engine) is None:
         raise Refusal(f"evaluate.serve=true, and {engine_python(settings.engine)} has no vLLM.", INSTALL_FIX)
     download_weights(target)
-    turns = list(split.turns(split.verdict_ids()))
+    turns = list(split.turns())
     trial = _trial(split, turns, replayed, settings.engine.fixed_concurrency)
 
     def measured(name: str, launch: Launch, trial: Trial, folder: Path) -> dict[str, Any]:

@@ -247,8 +247,7 @@ class Evaluate(Stage):
         artifacts = self.artifacts
         split = measurement.split
         answers = load_replayed(measurement.stored.depths) or []
-        digests = [fingerprint(answer) for _, answer in split.turns(split.verdict_ids())]
-        if [each.digest for each in answers] != digests:
+        if [each.digest for each in answers] != [fingerprint(answer) for _, answer in split.turns()]:
             answers = self._replay(measurement)  # the answers were lost, and have been generated again
         folder = artifacts.draft_folder
         if measurement.given:  # as it would be exported, so that vLLM feeds it the layers that were replayed

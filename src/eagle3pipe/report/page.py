@@ -27,7 +27,7 @@ from eagle3pipe.system.files import atomic, fingerprint, read_if_whole, read_jso
 from eagle3pipe.system.redaction import hide, printable
 from eagle3pipe.system.units import show_duration
 
-_EXAMPLES = 6  # prompts
+_EXAMPLES = 6  # answers
 
 
 def write_report(run: Run) -> None:
@@ -90,7 +90,7 @@ def _examples(run: Run) -> list[dict[str, Any]]:
     decode = load_chat(run.settings.model, run.artifacts.target).decode
     return [
         readable_example(turn, answer, draft_tokens, decode)
-        for turn, answer in zip(split.turns(split.verdict_ids()[:_EXAMPLES]), answers, strict=False)
+        for turn, answer in zip(split.turns(), answers[:_EXAMPLES], strict=False)
         if answer.digest == fingerprint(turn[1])  # a lost answer is generated anew
     ]
 

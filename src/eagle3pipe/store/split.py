@@ -136,12 +136,9 @@ class Split:
         """The prompts that choose among weights and drafts. The others give the verdict."""
         return self.ids.among(self.samples.choosing())
 
-    def verdict_ids(self) -> SampleIds:
-        return self.ids[self.usable() & ~self.choosing]
-
-    def turns(self, ids: SampleIds | None = None) -> Iterator[Turn]:
-        """Every prompt with its answer, in the order of the samples, from the shards. No state is read."""
-        ids = self.usable_ids() if ids is None else ids
+    def turns(self) -> Iterator[Turn]:
+        """Each prompt but the choosing ones with its answer, in order, from the shards. No state is read."""
+        ids = self.ids[self.usable() & ~self.choosing]
         located = self.store.locate(ids)
         tokens: dict[str, list[Tokens]] = {}  # of the shard that was read last
         for sample_id in filter(located.get, ids):
