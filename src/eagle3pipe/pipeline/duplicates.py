@@ -17,10 +17,9 @@ def original_of(draft: GivenDraft, folder: RunFolder, target: Target) -> str | N
         files = origin.files or {WEIGHTS_FILE: []}
         other = GivenDraft(str(folder.folder_of(name)), None, name, origin.config, files, name)
         with suppress(Refusal):  # it is for another target, or its weights are lost
-            is_alike = other.shape(target) == draft.shape(target) and other.layer_ids(
-                target
-            ) == draft.layer_ids(target)
-            if is_alike and not folder.is_gone(name) and _have_same_weights(draft, other):
+            same_shape = other.shape(target) == draft.shape(target)
+            same_layers = other.layer_ids(target) == draft.layer_ids(target)
+            if same_shape and same_layers and not folder.is_gone(name) and _have_same_weights(draft, other):
                 return name
     return None
 

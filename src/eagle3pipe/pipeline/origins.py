@@ -106,15 +106,14 @@ def origin_of_trained(
     if not job.get("validation_prompts"):  # an earlier release exported its last weights, unmeasured
         del facts["made with"]
         chosen_on = []
-    started_from, length = settings["train.init_from"], trained_length(training)
     return DraftOrigin(
         config,
         target.folder.name,
         settings,
-        started_from,
+        settings["train.init_from"],
         chosen_on,
         facts,
-        length,
+        trained_length(training),
         facts["date"],
         requests,
         days,

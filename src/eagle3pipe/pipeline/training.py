@@ -3,6 +3,8 @@
 import secrets
 from pathlib import Path
 
+import numpy as np
+
 from eagle3pipe.drafts.io.given import SEEN_FILE
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.pipeline.artifacts import Artifacts, Inputs, answers_id
@@ -136,10 +138,9 @@ def _beside(trainer: TrainerProcess, rounds: Rounds, engines: Engines) -> Ending
 
 def job_of(artifacts: Artifacts) -> Job:
     settings, held_out = artifacts.settings, artifacts.evaluation_split
-    # Earlier releases set no prompts apart, and chose the weights on all of them.
-    choosing = (
-        held_out.ids.among(held_out.ids) if held_out.samples.local_sources is None else held_out.choosing
-    )
+    choosing = held_out.choosing
+    if held_out.samples.local_sources is None:  # earlier releases chose the weights on all prompts
+        choosing = np.ones_like(choosing)
     return Job(
         name=f"{settings.model_name}-{artifacts.training_folder.name[:6]}",
         target=artifacts.target.folder,
