@@ -58,6 +58,15 @@ def test_an_unfinished_run_keeps_its_snapshot_and_a_finished_one_takes_the_new_l
     live.assert_each_sample_is_stored_once()
 
 
+def test_a_run_on_samples_that_were_prepared_before_has_its_snapshot_too(live, log):
+    live.run("until=prepare")
+    live.run("until=extract")
+    append(log, 40, 10)
+    other = live.but("data.held_out=0.4")  # as the next run of a sweep, or a slip
+    other.run("until=prepare")
+    assert rows_of(other) == 40 and live.run("until=extract") == []
+
+
 def test_redo_prepare_takes_the_logs_as_they_are_and_so_does_a_run_before_extraction(live, log):
     live.run("until=prepare")
     append(log, 40, 5)

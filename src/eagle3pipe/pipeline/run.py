@@ -20,7 +20,7 @@ from eagle3pipe.pipeline.preflight import Preflight, repair_for_the_plan
 from eagle3pipe.pipeline.retention import superseded
 from eagle3pipe.pipeline.rounds import OverBudget
 from eagle3pipe.pipeline.run_folder import RunFolder
-from eagle3pipe.pipeline.stages import Export, Extract, Fetch, Prepare, Stage
+from eagle3pipe.pipeline.stages import Export, Extract, Fetch, Prepare, Stage, copy_sources
 from eagle3pipe.pipeline.starts import named_start, record_starts, store_missing_starts
 from eagle3pipe.pipeline.training import Train
 from eagle3pipe.pipeline.verdicts import store_missing_verdict
@@ -210,6 +210,8 @@ class Run:
     def _begin(self, name: StageName) -> None:
         stage_record, stage = self.stage_records[name], self._stages[name]
         self._reset_if_due(name)
+        if name == "prepare" and self._will_hold_prepared_data():
+            copy_sources(self.artifacts, self.artifacts.sources)
         if name == "extract" and self.artifacts.trains:
             record_starts(self._asked, self.artifacts)
         if name == "extract" and "train" in self.stage_names:  # it makes the training's first round
@@ -228,6 +230,12 @@ class Run:
             self._snapshot.hold("train" if self.artifacts.trains else "evaluate", self.artifacts.sources)
         if name in ("extract", "train"):  # their results exist long before they are finished
             self._write_manifests(name)
+
+    def _will_hold_prepared_data(self) -> bool:
+        """Then it needs copies although it reads none: the next command may prepare them otherwise."""
+        if self._snapshot.is_held or "extract" not in self.stage_names or not self.artifacts.is_prepared:
+            return False
+        return self._sweep_goes_on or not all(self.done_by_stage().values())
 
     def _note_inputs(self, name: StageName) -> None:
         self.stage_records[name].inputs = self._stages[name].inputs()

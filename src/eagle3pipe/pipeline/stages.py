@@ -4,11 +4,13 @@ import json
 import logging
 import secrets
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
+from eagle3pipe.data.readers.locations import NotFound
 from eagle3pipe.data.snapshot import NamedSource, Snapshot
 from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, DRAFT_FILES
 from eagle3pipe.drafts.io.export import export_draft
@@ -80,6 +82,16 @@ class Stage(ABC):
         """Make the fixed names in the run folder show this result, whether it is new or reused."""
 
 
+def copy_sources(artifacts: Artifacts, sources: list[NamedSource]) -> None:
+    """A log may have grown since it was hashed, and the samples are named after what is read."""
+    snapshot = Snapshot(artifacts.root)
+    for source, setting in sources:
+        with suppress(NotFound):  # whoever needs to read it says so
+            if snapshot.locate(source, setting).files:
+                snapshot.take(source, setting)
+    artifacts.hash_again()
+
+
 class Prepare(Stage):
     effects = (*OF_SAMPLES, Affects.PROMPTS)
 
@@ -99,10 +111,10 @@ class Prepare(Stage):
 
         artifacts, data, model = self.artifacts, self.settings.data, self.settings.model
         if artifacts.reads_data and not SampleSet.exists(artifacts.samples_folder):
-            self._copy(artifacts.data_sources)
+            copy_sources(artifacts, artifacts.data_sources)
             prepare_samples(data, model, artifacts.target, artifacts.samples_folder)
         if not SampleSet.exists(artifacts.prompts_folder):
-            self._copy(artifacts.prompt_sources)
+            copy_sources(artifacts, artifacts.prompt_sources)
             samples = SampleSet(artifacts.samples_folder) if artifacts.reads_data else None
             seen: set[int] = set()
             for draft in artifacts.drafts_with_sessions:
@@ -111,12 +123,6 @@ class Prepare(Stage):
             prepare_evaluation(
                 evaluate, data, model, artifacts.target, samples, artifacts.prompts_folder, seen
             )
-
-    def _copy(self, sources: list[NamedSource]) -> None:
-        """A log may have grown since it was hashed, and the samples are named after what is read."""
-        for source, setting in sources:
-            Snapshot(self.artifacts.root).take(source, setting)
-        self.artifacts.hash_again()
 
     def publish(self) -> None:
         from eagle3pipe.data.prepare import check_rejections, follow_sources
