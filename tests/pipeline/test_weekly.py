@@ -1,6 +1,7 @@
 """The verdict that stands, and one command that is repeated as its data changes."""
 
 import json
+import logging
 import shutil
 
 import pytest
@@ -86,6 +87,7 @@ def test_on_new_data_it_goes_on_from_the_winner_and_resumes_from_that(weekly, co
     public, winner = weekly.settings().model.public_draft, str(weekly.artifacts().draft_folder)
     assert weekly.run() == [] and start_of(weekly) == public
     command("clean", weekly.folder, "--yes")
+    logging.getLogger("eagle3pipe").propagate = True  # to caplog; the command has turned that off
     tiny.save_conversations(tmp_path / "logs.jsonl", 60, seed=2)
     weekly = weekly.but("train.lr=10", "train.epochs=1", "train.max_steps=2")  # which ruins the draft
     with pytest.raises(KeyboardInterrupt), once_extracted(1, fail):
