@@ -169,7 +169,8 @@ def clean(options: Namespace) -> int:
             total += size
             say("Of deleted logs:", "bold")
             count = counted(len(deleted.sample_ids), "sample")
-            say(f"{show_bytes(size):>10}  {count} with answers and states, and all quotes of rejected rows")
+            samples = f"{count} with answers and states, and " if deleted.sample_ids else ""
+            say(f"{show_bytes(size):>10}  {samples}all quotes of rejected rows")
         for note in deleted.notes:
             say(note, "yellow")
         if not (chosen or deleted.sets):

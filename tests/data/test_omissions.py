@@ -69,11 +69,11 @@ def test_each_text_is_in_a_sample_or_its_row_is_rejected_or_counted(imitation, c
 @pytest.mark.parametrize(
     ("row", "loss"),
     [
-        (turns("Q", "A") | {"hint": "Think of trees."}, "the field `hint`"),
-        ({"messages": [user("Q"), assistant("A", critique="Too short.")]}, "the field `messages.critique`"),
+        (turns("Q", "A") | {"hint": "Think of trees."}, "the field «hint»"),
+        ({"messages": [user("Q"), assistant("A", critique="Too short.")]}, "the field «messages.critique»"),
         (
             {"prompt": "Q", "choices": [{"message": assistant(each)} for each in "AB"]},
-            "`choices.message.content`",
+            "«choices.message.content»",
         ),
         (turns("Q", "A", "Bye"), "messages after the last answer"),
         ({"messages": [user("Q"), assistant("A", reasoning="Hm.")]}, "reasoning"),

@@ -218,7 +218,7 @@ def test_evaluation_prompts_that_are_trained_on_are_left_out(chatml, caplog):
     path = chatml.write([{"question": "Question 0"}, {"ask": "New"}])
     assert len(evaluation(chatml, samples, data, path=str(path))) == 2 and not caplog.text
     assert [each.row for each in evaluation(chatml, samples, path=str(chatml.write(numbered(3))))] == [1, 3]
-    assert "1 left out because a draft has seen" in caplog.text
+    assert "1 left out because training or a draft has seen" in caplog.text
     with pytest.raises(Refusal, match="Give new prompts"):
         evaluation(chatml, samples, path=str(chatml.write([{"prompt": "QUESTION  1"}])))
 

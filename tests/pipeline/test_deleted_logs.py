@@ -29,8 +29,9 @@ SECRET = "Zanzibar"
 
 
 def write_log(path, word, rows=20):
-    """Each prompt and answer has the word, and so has a row that is rejected."""
-    lines = [{"prompt": f"{number} {word}?", "answer": f"{word} {number}"} for number in range(rows)]
+    """The word is in each prompt, answer and label, in a field's name, and in a row that is rejected."""
+    extras = {"source": word, word: "This field is not read."}
+    lines = [{"prompt": f"{number} {word}?", "answer": f"{word} {number}"} | extras for number in range(rows)]
     lines.append({"messages": [{"role": word, "content": "?"}]})
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 

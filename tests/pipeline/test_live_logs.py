@@ -1,11 +1,12 @@
 """Runs on logs that change meanwhile, and what their drafts know of the sessions that they have seen."""
 
 import json
+import shutil
 
 import pytest
 
-from eagle3pipe.data.seen import load_seen
 from eagle3pipe.store.checkpoints import read_position
+from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_json
 from tests import tiny
@@ -49,6 +50,7 @@ def test_an_unfinished_run_keeps_its_snapshot_and_a_finished_one_takes_the_new_l
     live.evaluating(finished.folder / "draft").run()
     log.rename(log.with_name("log.jsonl.1"))
     append(log, 50, 10)
+    assert "kept the data as it was" in live.but("until=train").summary()["Note"]
     assert live.run() == ["export", "evaluate"] and read_position(training).finished
     assert not list(live.folder.glob("snapshot/*"))
 
@@ -110,16 +112,43 @@ def test_a_copy_of_a_draft_is_measured_only_on_sessions_that_it_and_its_start_ha
         elsewhere.run(f"evaluate.path={tmp_path}/trained.jsonl")
 
 
-def test_a_draft_of_an_earlier_release_is_not_measured_on_what_it_was_trained_on(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("id", "is_known"), [("session-{:04}", True), ("{}", False)])
+def test_a_trained_session_is_known_by_its_id_after_a_summary_unless_that_is_a_counter(
+    live, log, tmp_path, id, is_known
+):
+    log.unlink()
+    for number in range(1, 41):
+        append(log, number, 1, session_id=id.format(number))
+        append(tmp_path / "later.jsonl", 100 + number, 1, session_id=id.format(number))
+    live.run("train.max_steps=1")
+    verdict = read_json(live.folder / "evaluation.json")["samples"]
+    later = Job(tmp_path / "other", *live.overrides, f"evaluate.path={tmp_path}/later.jsonl")
+    later = later.but("evaluate.max_samples=40").evaluating(live.folder / "draft")
+    later.run("until=prepare")
+    assert len(later.artifacts().evaluation_split.ids) == (verdict if is_known else 40)
+
+
+@pytest.mark.parametrize("way", ["in place", "exported", "exported by its own release"])
+def test_a_draft_of_an_earlier_release_is_not_measured_on_what_it_was_trained_on(
+    tmp_path, monkeypatch, command, way
+):
     unpack("format2.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
     job = Job(tmp_path / "run", *RELEASED, "shards.dtype=fp8")
-    at = job.artifacts()
-    seen = load_seen((job.folder / "draft/trained_on.json").resolve(), at.settings.model, at.target)
+    old = job.artifacts().samples_folder
+    trained = SampleSet(old).ids(held_out=False)
+    draft = (job.folder / "draft").resolve()
+    if way == "exported by its own release":
+        draft = shutil.copytree(draft, tmp_path / "out")
+    shutil.copy("chats.jsonl", "old.jsonl")
     with (tmp_path / "chats.jsonl").open("a") as file:
-        file.write(tiny.save_conversations(tmp_path / "more.jsonl", 60, seed=2).read_text())
-    job = job.but("evaluate.baseline=run/draft", "data.held_out=0.6")
+        file.write(tiny.save_conversations(tmp_path / "more.jsonl", 10, seed=2).read_text())
+    job.run("until=prepare", "redo=prepare")
+    assert command("clean", job.folder, old, "--yes")[0] == 0
+    if way == "exported":
+        assert command("export", job.folder, tmp_path / "out", "--draft", draft)[0] == 0
+        draft = tmp_path / "out"
+        job = Job(tmp_path / "elsewhere", *job.overrides)
+    job = job.but("evaluate.path=old.jsonl", "evaluate.max_samples=100").evaluating(draft)
     job.run("until=prepare")
-    prompts = job.artifacts().evaluation_split.samples
-    verdict = [each for id, each in prompts.held_out_origins().items() if id not in prompts.choosing()]
-    assert prompts.summary["seen"] and verdict and seen.isdisjoint(each.opening for each in verdict)
+    assert job.artifacts().evaluation_split.samples.summary["seen"] == len(trained)

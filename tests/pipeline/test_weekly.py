@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 
 import pytest
@@ -74,7 +75,12 @@ def test_measuring_the_loser_on_other_prompts_leaves_the_winner_to_be_exported(w
     alone = weekly.but(f"evaluate.path={prompts}").evaluating(public)
     alone.run()
     summary = alone.summary()
-    assert f"The best is {public}" in summary["Verdict"] and "stays the draft to serve" in summary["Verdict"]
+    assert "stays the draft to serve" in summary["Verdict"].partition(f"comparison is {public}")[0]
+    with alone.opened() as run:
+        write_report(run)
+    assert re.findall(
+        r'class="best">\s*<td class="text">(\S+)', (weekly.folder / "report.html").read_text()
+    ) == [winner.name]
     assert str(winner) in summary["Serve it"] and served(weekly, command) == str(winner)
     assert command("export", weekly.folder, tmp_path / "out")[0] == 0
     assert (tmp_path / "out/model.safetensors").read_bytes() == (winner / "model.safetensors").read_bytes()

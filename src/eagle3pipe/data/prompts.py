@@ -91,7 +91,8 @@ def _unseen(
     counts = collector.writer.counts
     with closing(results):
         for result in results:
-            is_seen = result.origin is not None and result.origin.opening in seen
+            origin = result.origin
+            is_seen = origin is not None and (origin.opening in seen or origin.session in seen)
             if is_seen:
                 counts["seen"] = counts.get("seen", 0) + len(result.samples)
             yield replace(result, samples=()) if is_seen else result

@@ -24,6 +24,7 @@ from eagle3pipe.data.rows import BadRow, quoted
 from eagle3pipe.data.sides import Clues, clues_in_text, clues_in_tokens, digest
 from eagle3pipe.replies import ServedAnswer
 from eagle3pipe.samples import Tokens
+from eagle3pipe.system.redaction import as_quote
 
 _WORD = re.compile(r"\w+|[^\s\ufffd]")  # the last is what a token with half a character decodes to
 
@@ -89,7 +90,7 @@ def _scan_text(
         raise BadRow("no answer", f"{NEEDS_ANSWERS}, or name their column with +data.columns.answer=NAME")
     if not any(answer.supervised for answer in answers):
         raise BadRow("no answer", NEEDS_ANSWERS)
-    losses = [f"the field `{name}`, which is not read" for name in row.unread]
+    losses = [f"the field {as_quote(name)}, which is not read" for name in row.unread]
     ends_with_answer = answers[-1].supervised and conversation.answers[-1] == len(messages) - 1
     if not ends_with_answer:
         losses.append("a response, which the log lacks" if row.logged else "messages after the last answer")

@@ -24,6 +24,7 @@ _GREETINGS = ("hi", "hello", "hey", "hi there", "hello there", "good morning", "
 _MAX_TURNS = 32
 _MAX_CONTINUATIONS = 32  # of an opening that still names one session
 _MAX_OPENINGS = 200  # under an id that still does: an agent summarises its history, and asks side questions
+_SHORTEST_UNIQUE_ID = 8  # characters; a shorter one is a counter, which other data has too
 _SHORTEST_RAW_PREFIX = 16  # tokens
 
 
@@ -37,6 +38,7 @@ class Clues:
     """What one request tells of its session."""
 
     session_id: int | None
+    is_id_unique: bool
     openings: list[int]  # digests up to each of the user's turns; then with the system text, and the id
 
 
@@ -52,7 +54,9 @@ def _clues(turns: list[str], system: str, session_id: str | None) -> Clues:
     while len(turns) > 1 and turns[0].strip(string.punctuation + "!。") in _GREETINGS:
         del turns[0]
     _, *openings = accumulate([*turns, system, session_id], digest, initial=0)
-    return Clues(digest(None, session_id) if session_id else None, openings)
+    if not session_id:
+        return Clues(None, False, openings)
+    return Clues(digest(None, session_id), len(session_id) >= _SHORTEST_UNIQUE_ID, openings)
 
 
 def clues_in_text(messages: list[Message], session_id: str | None) -> Clues:
@@ -117,7 +121,7 @@ class Sessions:
         is_on_every_row = len(self._first_ids) == 1
         if session_id is None or is_on_every_row or self._has_more_followers(session_id, _MAX_OPENINGS):
             return Session(opening, opening, openings)
-        return Session(session_id, opening, openings)
+        return Session(session_id, opening, [*openings, session_id] if clues.is_id_unique else openings)
 
     def _has_more_followers(self, earlier: int, most: int) -> bool:
         query = "SELECT 1 FROM follows WHERE earlier = ? LIMIT 1 OFFSET ?"

@@ -96,6 +96,14 @@ class Snapshot:
         write_json(self._path, state)
         return str(state["sources"][key])
 
+    def is_behind(self, source: Source, setting: str) -> bool:
+        """Whether it is pinned, and its files have changed since."""
+        state, key = self._read(), _key(source, setting)
+        with suppress(Refusal):
+            if key in state["pinned"] and (files := locate(source, setting).files):
+                return bool(self.digest_of_files(files) != state["sources"][key])
+        return False
+
     def digest_of_files(self, files: list[Path]) -> str:
         """Return what `digest` would give for a source of these files, as they are now."""
         return _digest_of_all(files, self._read()["files"])

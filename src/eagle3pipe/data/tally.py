@@ -105,7 +105,7 @@ class Tally:
         return bool(self.samplings)
 
     def _kind_of(self, loss: str) -> str:
-        is_new_field = "`" in loss and loss not in self.losses
+        is_new_field = "the field" in loss and loss not in self.losses
         return _OTHER_FIELDS if is_new_field and len(self.losses) >= _MAX_KINDS else loss
 
     def summary(self, counts: Mapping[str, int]) -> dict[str, Any]:
@@ -146,19 +146,21 @@ def describe(samples: SampleSet) -> str:
     summary = samples.summary
     merged = summary.get("merged", 0)
     general = summary.get("general", 0)
+    choosing = summary.get("choosing", 0)
     sessions = "request merged into its session" if merged == 1 else "requests merged into their sessions"
     counts = {
-        "held out": summary["held_out"],
+        "held out": summary["held_out"] - choosing,
+        "more to choose weights and drafts on": choosing,
         f"earlier {sessions} (saving {counted(summary.get('saved_tokens', 0), 'token')})": merged,
         "general prompt added" if general == 1 else "general prompts added": general,
-        "left out because a draft has seen their sessions": summary.get("seen", 0),
+        "left out because training or a draft has seen their sessions": summary.get("seen", 0),
         "truncated": summary["truncated"],
         "duplicate removed" if summary["duplicates"] == 1 else "duplicates removed": summary["duplicates"],
         **{f"rejected ({reason})": count for reason, count in summary["rejected"].items()},
         **{f"used without {loss}": count for loss, count in summary.get("losses", {}).items()},
     }
     details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-    return f"{counted(len(samples), 'sample')} from {counted(summary['rows'], 'row')}{details}"
+    return f"{counted(len(samples) - choosing, 'sample')} from {counted(summary['rows'], 'row')}{details}"
 
 
 def warn_of_losses(samples: SampleSet, name: str) -> None:

@@ -109,5 +109,7 @@ def _erase_measured_answers(folder: RunFolder, dead: set[str]) -> None:
             written = replayed.stat()
             write_json(replayed, figures | {"examples": []})
             os.utime(replayed, ns=(written.st_atime_ns, written.st_mtime_ns))  # which orders the scores
+    if shown := read_if_whole(folder.root / "evaluation.json"):  # its labels come from the data
+        write_json(folder.root / "evaluation.json", shown | {"by_source": {}})
     for page in [folder.root / "examples.html", *migrate.quoting_reports(folder.root)]:
         page.unlink(missing_ok=True)

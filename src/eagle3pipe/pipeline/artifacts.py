@@ -14,7 +14,7 @@ from typing import Any
 from eagle3pipe.data.inputs import evaluation_inputs, prompt_reading_inputs, sample_inputs
 from eagle3pipe.data.readers.locations import DATA_PATH, EVALUATE_PATH, GENERAL_PATH
 from eagle3pipe.data.snapshot import NamedSource
-from eagle3pipe.drafts.io.given import BASELINE, GivenDraft, find_draft, find_warm_start
+from eagle3pipe.drafts.io.given import BASELINE, SEEN_FILE, GivenDraft, find_draft, find_warm_start
 from eagle3pipe.extraction.packer import Work
 from eagle3pipe.extraction.session import Engines
 from eagle3pipe.pipeline.origins import own_name
@@ -127,7 +127,9 @@ class Artifacts:
         """The measured drafts and the start, as far as they can tell which sessions they have seen."""
         start = self.settings.train.init_from if self.trains else None
         drafts = self.given_drafts + ([find_warm_start(start, self.root)] if start else [])
-        return [draft for draft in drafts if draft.is_ours]
+        # Any local draft may be the export of one that an earlier release trained here.
+        has_earlier = any(not (each / SEEN_FILE).exists() for each in self.root.glob(f"drafts/{'?' * 16}/"))
+        return [draft for draft in drafts if draft.is_ours or (has_earlier and not draft.commit)]
 
     @property
     def sources(self) -> list[NamedSource]:

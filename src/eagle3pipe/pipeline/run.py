@@ -89,13 +89,16 @@ class Run:
         store_missing_starts(record.folder)
         self._snapshot = Snapshot(record.folder)
         self._snapshot.release()
-        if self._snapshot.is_held and settings.redo != "prepare":
-            log.info("An unfinished run keeps the data as it was then. For today's, add redo=prepare.")
         self._sweep_goes_on = sweep_goes_on
         self._asked = settings
         retries = settings.retries.get("preflight", 0)
         self.settings = with_retries(partial(with_drafts, settings, named), retries, settings.retry_delay)
         self.artifacts = Artifacts(self.settings, named)
+        self.is_behind_its_data = settings.redo != "prepare" and any(
+            self._snapshot.is_behind(source, setting) for source, setting in self.artifacts.sources
+        )
+        if self.is_behind_its_data:
+            log.info("An unfinished run keeps the data as it was then. For today's, add redo=prepare.")
         self.on_stall: Callable[[Stalled], None] = lambda _: None
         self._stages = {name: STAGE_TYPES[name](self.artifacts) for name in stages[1:]}
         self._preflight = Preflight(self.artifacts)

@@ -14,7 +14,6 @@ from eagle3pipe.data.readers.locations import NotFound
 from eagle3pipe.data.snapshot import NamedSource, Snapshot
 from eagle3pipe.drafts.eagle3.draft import CONFIG_FILE, DRAFT_FILES
 from eagle3pipe.drafts.io.export import export_draft
-from eagle3pipe.drafts.io.given import SEEN_FILE
 from eagle3pipe.engine.serve_commands import serve_command
 from eagle3pipe.extraction.authorship import discards_refuted, forget_refuted
 from eagle3pipe.extraction.packer import Work
@@ -107,9 +106,10 @@ class Prepare(Stage):
     def work(self) -> None:
         from eagle3pipe.data.prepare import prepare_samples
         from eagle3pipe.data.prompts import prepare_evaluation
-        from eagle3pipe.data.seen import load_seen
+        from eagle3pipe.data.seen import load_seen, store_earlier_seen
 
         artifacts, data, model = self.artifacts, self.settings.data, self.settings.model
+        store_earlier_seen(artifacts.root, model, artifacts.target)
         if artifacts.reads_data and not SampleSet.exists(artifacts.samples_folder):
             copy_sources(artifacts, artifacts.data_sources)
             prepare_samples(data, model, artifacts.target, artifacts.samples_folder)
@@ -118,7 +118,7 @@ class Prepare(Stage):
             samples = SampleSet(artifacts.samples_folder) if artifacts.reads_data else None
             seen: set[int] = set()
             for draft in artifacts.drafts_with_sessions:
-                seen |= load_seen(draft.path(SEEN_FILE), model, artifacts.target)
+                seen |= load_seen(draft, artifacts.root, model, artifacts.target)
             evaluate = self.settings.evaluate
             prepare_evaluation(
                 evaluate, data, model, artifacts.target, samples, artifacts.prompts_folder, seen

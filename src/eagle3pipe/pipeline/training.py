@@ -70,7 +70,7 @@ class Train(Stage):
 
 def record_sessions(artifacts: Artifacts) -> None:
     """Write which sessions the draft sees: in training, in choosing its weights, or through its start."""
-    from eagle3pipe.data.seen import load_seen, save_seen
+    from eagle3pipe.data.seen import load_seen, seen_as_json
 
     samples, prompts = artifacts.training_split.samples, artifacts.evaluation_split.samples
     if samples.local_sources is None:  # `load_seen` reads such a set itself
@@ -79,8 +79,8 @@ def record_sessions(artifacts: Artifacts) -> None:
     seen = samples.trained_openings().union(*(origins[id].openings for id in prompts.choosing()))
     for draft in artifacts.drafts_with_sessions:
         if draft.source == artifacts.settings.train.init_from:
-            seen |= load_seen(draft.path(SEEN_FILE), artifacts.settings.model, artifacts.target)
-    save_seen(artifacts.training_folder / SEEN_FILE, seen)
+            seen |= load_seen(draft, artifacts.root, artifacts.settings.model, artifacts.target)
+    write_json(artifacts.training_folder / SEEN_FILE, seen_as_json(seen))
 
 
 def train_in_rounds(artifacts: Artifacts) -> None:

@@ -106,7 +106,7 @@ def _samples(run: Run) -> SampleSet:
 
 def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
     """Return what the table of drafts in page.html shows of one."""
-    marks = found.ranking.marks(draft)
+    marks = found.ranking.marks(draft, found.best)
     if draft is found.measured:
         marks.append("this run")
     return {

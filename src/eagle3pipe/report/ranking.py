@@ -158,8 +158,10 @@ class Ranking:
         more = f" and {hidden} more" if hidden > 0 else ""
         return f"{name} ({', '.join(details[:_MOST_IN_TITLE])}{more})" if details else name
 
-    def marks(self, draft: RankedDraft) -> list[str]:
-        marks = ["best"] if draft in self.ranked[:1] else []
+    def marks(self, draft: RankedDraft, best: RankedDraft | None = None) -> list[str]:
+        """`best` is the standing winner, if this ranking may have another."""
+        is_best = draft.name == best.name if best else draft in self.ranked[:1]
+        marks = ["best"] if is_best else []
         if draft.name == self.baseline:
             marks.append("baseline")
         if draft.is_gone:

@@ -30,6 +30,7 @@ from eagle3pipe.store.record import loads_of
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import read_json
+from eagle3pipe.system.redaction import as_quote
 from eagle3pipe.system.units import counted
 
 UNKNOWN_SPEED = "Not known. evaluate.serve=true measures it, and hardware.step_costs gives an estimate."
@@ -127,6 +128,8 @@ def summary_lines(run: Run) -> list[tuple[str, str]]:
                 ),
             )
         )
+    if run.is_behind_its_data:
+        lines.append(("Note", "An unfinished run kept the data as it was then. The next one takes today's."))
     if "extract" in ran:
         lines.append(("Extracted", describe_extraction(run)))
     if "export" in ran:
@@ -157,7 +160,7 @@ def _evaluation_lines(run: Run) -> list[tuple[str, str]]:
     if len(sources) > _SOURCES:
         sources[_SOURCES:] = ["…"]
     if len(sources) > 1:
-        lines.append(("By source", ", ".join(sources)))
+        lines.append(("By source", as_quote(", ".join(sources))))
     lines += [("Note", caveat) for caveat in caveats(found.measured)]
     baseline = run.settings.evaluate.baseline
     if baseline and "baseline" not in figures:

@@ -19,9 +19,9 @@ def verdict(ranking: Ranking, standing: Ranking | None = None) -> str:
     best = ranking.ranked[0]
     stays = _stays(ranking, standing)
     slow = too_slow(best, ranking)
-    said = [f"{'Serve none of these' if stays else 'Serve no draft'}: even the best {slow}."] if slow else []
+    said = [f"Serve no draft: even the best {slow}."] if slow and not stays else []
     said += [*_fruitless(ranking), _comparison(ranking, ranking.verdict, serve=not (slow or stays))]
-    return " ".join([*said, *served_doubts(best), *_also_ran(ranking, ranking.verdict), *stays])
+    return " ".join([*stays, *said, *served_doubts(best), *_also_ran(ranking, ranking.verdict)])
 
 
 def _stays(ranking: Ranking, standing: Ranking | None) -> list[str]:
@@ -74,11 +74,12 @@ def served_doubts(draft: RankedDraft) -> list[str]:
 
 def _comparison(ranking: Ranking, found: Verdict, serve: bool) -> str:
     best, lead = ranking.title(ranking.ranked[0]), found.lead
-    choice = f"Serve {best}" if serve else f"The best is {best}"
+    choice = f"Serve {best}" if serve else f"The best of this comparison is {best}"
     if found.rival is None or lead is None:
         return f"{choice}, the only ranked draft. To compare it with another, set evaluate.baseline."
     rival = ranking.title(ranking.named(found.rival))
-    default = " The serve command and `export` use the first of the two." if serve else ""
+    why = ", which led on the prompts that choose" if lead["difference"] < 0 else ""
+    default = f" The serve command and `export` use the first of the two{why}." if serve else ""
     figures = f"acceptance length {found.lengths[found.best]:.3f} against {found.lengths[found.rival]:.3f}"
     if lead["samples"] < FEWEST_PROMPTS:
         return (

@@ -126,6 +126,7 @@ class SampleWriter:
     def add_choosing(self, prompt: Packed, source: str, row: int, origin: Origin | None) -> None:
         if self.add(prompt, source, row, True, origin):
             self._database.execute("INSERT INTO choosing VALUES (?)", [prompt.id])
+            self.counts["choosing"] = self.counts.get("choosing", 0) + 1
 
     def fill_both_sides(self) -> None:
         """If all of several sessions are on one side, move the one whose key is nearest to the other."""
@@ -182,8 +183,8 @@ class SampleSet:
         write_json(self.folder / _SUMMARY, read_json(self.folder / _SUMMARY) | facts)
 
     def erase(self, sample_ids: Collection[str]) -> None:
-        """Take out these samples, and all quotes of rejected rows."""
-        self.update_facts(pruned=True, first_rejections={})
+        """Take out these samples, and all quotes of rejected rows and unread fields."""
+        self.update_facts(pruned=True, first_rejections={}, summary=self.summary | {"losses": {}})
         self.rejected_path.write_bytes(b"")
         with atomic(self.folder / _TABLE) as temporary:
             copy_without(self.folder / _TABLE, temporary, "id", sample_ids)

@@ -11,6 +11,7 @@ HIDDEN = "***"
 _ADDRESS = re.compile(r"""\b([a-z][a-z\d+]*)://((?:(?!,\w+://)[^\s'"<>«»])*[^\s'"<>«».,;:)\]])""", re.I)
 _SERVER = re.compile(r"(?P<login>[^/]*@)?(?P<host>(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d+)?)(?P<path>[/?#].*)?")
 _SAFE_PATH = re.compile(r"(/v\d|/api)?(/runs(/flow-run/[\w-]+)?|/deployments)?/?")  # OpenAI's and Prefect's
+_PUBLIC_SITES = ("huggingface.co", "hydra.cc", "docs.vllm.ai", "pytorch.org")  # that errors point to
 _QUOTE = re.compile("«[^»]*»?")  # a message that was cut short may lack the closing mark
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -31,8 +32,8 @@ def _public_address(address: re.Match[str]) -> str:
         return f"{scheme}://{HIDDEN}"
     login = f"{HIDDEN}@" if server["login"] else ""
     path = server["path"] or ""
-    is_hub_page = server["host"] == "huggingface.co" and "?" not in path
-    if not (is_hub_page or _SAFE_PATH.fullmatch(path)):
+    is_public_page = server["host"] in _PUBLIC_SITES and "?" not in path
+    if not (is_public_page or _SAFE_PATH.fullmatch(path)):
         path = f"/{HIDDEN}"
     return f"{scheme}://{login}{server['host']}{path}"
 

@@ -69,7 +69,7 @@ def test_a_call_that_hit_the_limit_is_counted_as_lost(thinker):
     row["response"]["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] = '{"port": "Lei'
     samples = thinker([row])
     assert thinker.supervised(*samples) == ["Hm.</think>Wait."]
-    assert "1 used without the field `response.choices.message.tool_calls" in describe(samples)
+    assert "1 used without the field «response.choices.message.tool_calls" in describe(samples)
 
 
 @pytest.mark.parametrize(
