@@ -108,9 +108,8 @@ def test_held_out_prompts_keep_their_category(job, tmp_path):
 def test_drafts_of_other_layers_share_one_load_and_the_same_answers(job, draft, llama, tmp_path):
     other = shutil.copytree(draft, tmp_path / "other")
     edit_json(other / "config.json", lambda config: config.update(eagle_aux_hidden_state_layer_ids=[1, 4, 6]))
-    job = job.but(
-        "evaluate.temperature=0.8", "engine.keep=false", "evaluate.max_samples=6", "data.held_out=0.3"
-    )
+    prompts = tiny.save_conversations(tmp_path / "prompts.jsonl", 6, seed=5)
+    job = job.but("evaluate.temperature=0.8", "engine.keep=false", f"evaluate.path={prompts}")
     job.evaluating(other).but(
         "engine.keep=true", f"evaluate.baseline={draft}", "evaluate.max_samples=5"
     ).run()
