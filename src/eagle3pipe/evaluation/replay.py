@@ -5,6 +5,7 @@ On a GPU this runs in a child process, which frees the GPU when it ends.
 
 import multiprocessing
 import os
+import pickle
 import sys
 import traceback
 from collections.abc import Callable
@@ -135,7 +136,7 @@ def _replay_in_child(
         )
     try:
         with ours, raising(watch):
-            ours.send(arguments)
+            ours.send_bytes(pickle.dumps(arguments))  # torch makes `send` share tensors, which fails here
             message = ours.recv()
             while isinstance(message, int):
                 watch.moved(f"replaying sample {message + 1}")
