@@ -111,9 +111,7 @@ def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
         marks.append("this run")
     return {
         "name": draft.origin.source or draft.name,
-        "date": draft.date or "",
-        "data": draft.origin.data,
-        "settings": found.ranking.overrides(draft),
+        "about": [draft.date, draft.origin.data, found.ranking.overrides(draft)],
         "figures": draft.score and draft.score.figures,
         "lead": found.ranking.lead(draft, found.ranking.ranked[0]),
         "marks": marks,
