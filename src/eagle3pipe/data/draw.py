@@ -48,7 +48,7 @@ def drawn_by_session(
         keys = np.zeros(len(spool), np.int64)
         for index in range(len(spool)):
             clues = pickle.load(clue_file)
-            keys[index] = digest("draw", sessions.find(clues).key if clues else index)
+            keys[index] = digest("draw", sessions.find(clues).session if clues else index)
         workers.close()
         yield from spool.in_order(keys, wanted)
 

@@ -25,7 +25,6 @@ from eagle3pipe.data.scan import AnswerKey, Scan, scan_row
 from eagle3pipe.data.sides import Sessions, digest
 from eagle3pipe.data.tally import RejectionLimit, RowResult
 from eagle3pipe.data.workers import Workers
-from eagle3pipe.store.samples import Origin
 from eagle3pipe.system.progress import track
 
 # An answer is `written` if a row ends with it, and `joined` if several rows hold it and part there.
@@ -188,10 +187,10 @@ class _Batch:
         supervised, joined = [], []
         altered = False
         clues = scan.provenance.clues
-        session = self._sessions.find(clues)
+        origin = self._sessions.find(clues)
         # Among sessions only the examples of a few-shot prompt count as shared. Otherwise a sample's mask,
         # and so its id, would change when another session's log is deleted.
-        scope = session.key if session.opening == clues.openings[0] else None
+        scope = origin.session if origin.opening == clues.openings[0] else None
         # An agent may repeat itself, so this row's own last answer does not count.
         elsewhere = "SELECT 1 FROM written_loosely WHERE loose = ? AND exact != ?"
         for number, answer in enumerate(scan.answers):
@@ -300,9 +299,8 @@ class _Batch:
     def _with_samples(
         self, row: RowResult, converted: Converted, provenance: Provenance, repeats: list[str], altered: bool
     ) -> RowResult:
-        session = self._sessions.find(provenance.clues)
-        digests = session.key, session.opening, session.openings
-        origin = Origin(*digests, provenance.row_digest, provenance.day, tuple(repeats))
+        origin = self._sessions.find(provenance.clues)
+        origin = replace(origin, row_digest=provenance.row_digest, day=provenance.day, repeated_in=repeats)
         return RowResult(
             row.file,
             row.line,

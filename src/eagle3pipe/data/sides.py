@@ -18,6 +18,7 @@ import xxhash
 
 from eagle3pipe.data.chat.encoding import Chat
 from eagle3pipe.data.parsing.messages import Message
+from eagle3pipe.store.samples import Origin
 
 KEYS = 2**63  # keys lie evenly below this
 _GREETINGS = ("hi", "hello", "hey", "hi there", "hello there", "good morning", "test", "warmup", "你好")
@@ -40,13 +41,6 @@ class Clues:
     session_id: int | None
     is_id_unique: bool
     openings: list[int]  # digests up to each of the user's turns; then with the system text, and the id
-
-
-@dataclass(frozen=True)
-class Session:
-    key: int
-    opening: int  # the shortest of its openings that sets it apart
-    openings: list[int]  # all that it may be known by among other requests
 
 
 def _clues(turns: list[str], system: str, session_id: str | None) -> Clues:
@@ -110,7 +104,7 @@ class Sessions:
         if len(self._first_ids) < 2:
             self._first_ids.add(clues.session_id)
 
-    def find(self, clues: Clues) -> Session:
+    def find(self, clues: Clues) -> Origin:
         opening = clues.openings[0]
         for earlier, later in pairwise(clues.openings):
             if self._has_more_followers(earlier, _MAX_CONTINUATIONS):
@@ -120,8 +114,8 @@ class Sessions:
         session_id = clues.session_id
         is_on_every_row = len(self._first_ids) == 1
         if session_id is None or is_on_every_row or self._has_more_followers(session_id, _MAX_OPENINGS):
-            return Session(opening, opening, openings)
-        return Session(session_id, opening, [*openings, session_id] if clues.is_id_unique else openings)
+            return Origin(opening, opening, openings)
+        return Origin(session_id, opening, [*openings, session_id] if clues.is_id_unique else openings)
 
     def _has_more_followers(self, earlier: int, most: int) -> bool:
         query = "SELECT 1 FROM follows WHERE earlier = ? LIMIT 1 OFFSET ?"

@@ -4,7 +4,7 @@ import sqlite3
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,12 +45,12 @@ class Packed:
 class Origin:
     """The session and the row that a sample comes from. `data/sides.py` makes the digests."""
 
-    session: int
-    opening: int
-    openings: list[int]
+    session: int  # its key
+    opening: int  # the shortest of the session's openings that sets it apart
+    openings: list[int]  # all that the session may be known by among other requests
     row_digest: str | None = None  # unless the row is of the hub or bundled
     day: str | None = None  # as YYYY-MM-DD
-    repeated_in: tuple[str, ...] = ()  # the digests of other rows that give the same sample
+    repeated_in: Sequence[str] = ()  # the digests of other rows that give the same sample
 
 
 def prompt_digest(ids: list[int]) -> str:
