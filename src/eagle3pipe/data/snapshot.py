@@ -20,11 +20,9 @@ from eagle3pipe.store.migrate import unrecorded_holds
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.files import atomic, discard, fingerprint, read_if_whole, write_json
-from eagle3pipe.system.units import counted
+from eagle3pipe.system.units import counted, short_list
 
 log = logging.getLogger(__name__)
-
-_SHOWN = 5  # names of files that are passed over
 
 NamedSource = tuple[Source, str]  # with the setting that names it
 
@@ -195,9 +193,8 @@ def _copy_path(folder: Path, index: int, name: str) -> Path:
 
 def _warn_of_other_files(files: list[Path], name: str) -> None:
     if files:
-        more = f" and {len(files) - _SHOWN} more" if len(files) > _SHOWN else ""
         log.warning(
-            f"{name} passes over {counted(len(files), 'file')}: {', '.join(map(str, files[:_SHOWN]))}{more}. "
+            f"{name} passes over {counted(len(files), 'file')}: {short_list(list(map(str, files)))}. "
             "To read such a file, give a folder that holds it under a name like NAME.jsonl."
         )
 

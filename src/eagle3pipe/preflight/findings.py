@@ -59,12 +59,6 @@ def refusals(check: Callable[..., object], *arguments: object) -> list[Finding]:
     return []
 
 
-def short_list(items: list[str], most: int = 5) -> str:
-    """A list for a message, cut short if it is long."""
-    shown = ", ".join(items[:most])
-    return f"{shown} and {len(items) - most} more" if len(items) > most else shown
-
-
 @dataclass(frozen=True)
 class CheckResult:
     """One row of the report."""

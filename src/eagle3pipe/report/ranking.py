@@ -16,16 +16,12 @@ from eagle3pipe.pipeline.verdicts import Contest, Verdict, entrants, first_score
 from eagle3pipe.settings.hardware import HardwareSettings
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.units import counted
+from eagle3pipe.system.units import counted, short_list
 
 _MOST_IN_TITLE = 3  # overrides
 _LONGEST_OVERRIDE = 60  # characters; a longer one is named in a title without its value
-_OF_A_START = (
-    "recipe",
-    "train.finetune",
-    "train.init_from",
-    "model.public_draft",
-)  # a title has these anyway
+# A title has these anyway.
+_OF_A_START = ("recipe", "train.finetune", "train.init_from", "model.public_draft")
 
 
 @dataclass(frozen=True)
@@ -154,9 +150,7 @@ class Ranking:
         for setting, text in self._overrides(draft).items():
             if setting not in _OF_A_START:
                 details.append(text if len(text) <= _LONGEST_OVERRIDE else f"its own {setting}")
-        hidden = len(details) - _MOST_IN_TITLE
-        more = f" and {hidden} more" if hidden > 0 else ""
-        return f"{name} ({', '.join(details[:_MOST_IN_TITLE])}{more})" if details else name
+        return f"{name} ({short_list(details, _MOST_IN_TITLE)})" if details else name
 
     def marks(self, draft: RankedDraft, best: RankedDraft | None = None) -> list[str]:
         """`best` is the standing winner, if this ranking may have another."""

@@ -35,3 +35,9 @@ def show_bytes(count: float) -> str:
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """`1 sample`, `2,000 samples`. Give `plural` where adding an s is wrong, as in `row is`, `rows are`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def short_list(items: list[str], most: int = 5) -> str:
+    """A list for a message, cut short if it is long."""
+    shown = ", ".join(items[:most])
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown

@@ -20,13 +20,13 @@ from eagle3pipe.data.tally import length_advice, list_reasons, rejection_fix
 from eagle3pipe.plan.first_rows import PREVIEW_ROWS, FirstRows, from_limits, from_preview
 from eagle3pipe.preflight.cache import CacheEntry, remembered, stamp
 from eagle3pipe.preflight.context import PreflightContext
-from eagle3pipe.preflight.findings import CannotRun, Finding, Status, refused, short_list, worst
+from eagle3pipe.preflight.findings import CannotRun, Finding, Status, refused, worst
 from eagle3pipe.settings import Settings
 from eagle3pipe.settings.data import Source
 from eagle3pipe.settings.evaluate import CHOOSING_SHARE
 from eagle3pipe.system.errors import Explained, Refusal
 from eagle3pipe.system.hub import HubTrouble
-from eagle3pipe.system.units import counted
+from eagle3pipe.system.units import counted, short_list
 
 
 def check_tokenizer(context: PreflightContext) -> Finding:

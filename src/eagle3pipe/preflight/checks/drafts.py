@@ -16,11 +16,12 @@ from eagle3pipe.drafts.io.given import GivenDraft, find_warm_start
 from eagle3pipe.engine.serve_commands import served_length
 from eagle3pipe.preflight.cache import PACKAGE, remembered, stamp
 from eagle3pipe.preflight.context import PreflightContext
-from eagle3pipe.preflight.findings import Finding, refusals, short_list
+from eagle3pipe.preflight.findings import Finding, refusals
 from eagle3pipe.preflight.hardware import package_folder
 from eagle3pipe.states import DRAFT_LAYERS
 from eagle3pipe.store.training import length_of
 from eagle3pipe.system.errors import Refusal, one_line
+from eagle3pipe.system.units import short_list
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import TargetTensors
 

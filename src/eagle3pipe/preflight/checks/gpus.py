@@ -9,11 +9,11 @@ import psutil
 from eagle3pipe.engine.vllm_args import read_number
 from eagle3pipe.plan.model_size import kv_bytes_per_token, rank_bytes, weight_bytes
 from eagle3pipe.preflight.context import PreflightContext
-from eagle3pipe.preflight.findings import CannotRun, Finding, short_list
+from eagle3pipe.preflight.findings import CannotRun, Finding
 from eagle3pipe.preflight.hardware import Gpu, show_version
 from eagle3pipe.store.record import loads_of
 from eagle3pipe.system.errors import GpusTaken
-from eagle3pipe.system.units import counted, show_bytes
+from eagle3pipe.system.units import counted, short_list, show_bytes
 
 PUT_OFF = "It is put off until the GPUs are free. The answers are written without them."
 

@@ -21,7 +21,7 @@ import zstandard
 from eagle3pipe.engine.installed import engine_path, engine_python
 from eagle3pipe.preflight.cache import remembered, stamp
 from eagle3pipe.preflight.context import PreflightContext
-from eagle3pipe.preflight.findings import CannotRun, Finding, short_list, worst
+from eagle3pipe.preflight.findings import CannotRun, Finding, worst
 from eagle3pipe.preflight.hardware import (
     NATIVE_FP8,
     Gpu,
@@ -32,6 +32,7 @@ from eagle3pipe.preflight.hardware import (
     show_version,
 )
 from eagle3pipe.preflight.probing import locate, run_probe
+from eagle3pipe.system.units import short_list
 
 Library = tuple[Path, Version]  # a file, and a capability that it is needed for
 

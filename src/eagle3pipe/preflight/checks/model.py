@@ -7,10 +7,10 @@ from pathlib import Path
 from eagle3pipe.plan.model_size import kv_heads, weight_bytes
 from eagle3pipe.preflight.cache import gpu_setup, remembered, stamp
 from eagle3pipe.preflight.context import PreflightContext
-from eagle3pipe.preflight.findings import CannotRun, Finding, refusals, short_list
+from eagle3pipe.preflight.findings import CannotRun, Finding, refusals
 from eagle3pipe.system.errors import Refusal
 from eagle3pipe.system.hub import remove_broken_downloads
-from eagle3pipe.system.units import counted, show_bytes
+from eagle3pipe.system.units import counted, short_list, show_bytes
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.head import HeadRule, find_head_rule
 from eagle3pipe.target.weights import (

@@ -16,11 +16,11 @@ from eagle3pipe.engine.vllm_args import fp8_kv_settings, json_object, kv_cache_d
 from eagle3pipe.preflight.cache import gpu_setup, remembered, stamp
 from eagle3pipe.preflight.checks.gpus import waits_for_gpus
 from eagle3pipe.preflight.context import PreflightContext
-from eagle3pipe.preflight.findings import CannotRun, Finding, Status, short_list, worst
+from eagle3pipe.preflight.findings import CannotRun, Finding, Status, worst
 from eagle3pipe.preflight.hardware import NATIVE_FP8, show_version
 from eagle3pipe.preflight.probing import PROBES, failure_with_log, locate, run_probe
 from eagle3pipe.system.files import fingerprint, read_if_whole, write_json
-from eagle3pipe.system.units import counted
+from eagle3pipe.system.units import counted, short_list
 from eagle3pipe.target.facts import Target
 from eagle3pipe.target.weights import weights_folder
 
