@@ -59,10 +59,6 @@ class Snapshot:
         return list(self._read()["commits"])
 
     @property
-    def is_held(self) -> bool:
-        return any(self._read()["held"].values())
-
-    @property
     def held_digests(self) -> set[str]:
         state = self._read()
         return {state["sources"][key] for keys in state["held"].values() for key in keys}
@@ -166,7 +162,11 @@ class Snapshot:
             return
         state = self._read()
         state["held"] = {command: keys for command, keys in state["held"].items() if command not in commands}
-        self._keep_only_held(state)
+        held = [key for keys in state["held"].values() for key in keys]
+        state["pinned"] = {key: state["pinned"].get(key, []) for key in held}
+        write_json(self._path, state)
+        for folder in self.spare_copies:
+            discard(folder)
 
     def renew(self, source: Source, setting: str) -> None:
         """Let go of a source even if it is held, unless the copies are all that is left of it."""
@@ -176,14 +176,6 @@ class Snapshot:
             state["pinned"].pop(key, None)
             state["held"] = {command: sorted(set(keys) - {key}) for command, keys in state["held"].items()}
             write_json(self._path, state)
-
-    def _keep_only_held(self, state: dict[str, Any]) -> None:
-        state["pinned"] = {
-            key: state["pinned"].get(key, []) for keys in state["held"].values() for key in keys
-        }
-        write_json(self._path, state)
-        for folder in self.spare_copies:
-            discard(folder)
 
 
 def _copy_path(folder: Path, index: int, name: str) -> Path:

@@ -123,7 +123,7 @@ def find_deleted(folder: RunFolder, assume_deleted: bool = False) -> Deleted:
         dead -= alive
         doubtful -= alive
 
-    notes = [_HELD] if snapshot.is_held else []
+    notes = [_HELD] if snapshot.held_digests else []
     if assume_deleted:
         dead |= doubtful
     else:

@@ -144,13 +144,9 @@ class Evaluate(Stage):
         inputs = every[0].inputs | {"evaluate.serve": self.settings.evaluate.serve}
         if self.settings.evaluate.baseline:
             inputs["the baseline"] = every[-1].name
-        if self._measures_start:
+        if measures_start(self.settings):
             inputs["the start"] = every[1].name
         return inputs
-
-    @property
-    def _measures_start(self) -> bool:
-        return self.artifacts.trains and measures_start(self.settings)
 
     def outputs(self) -> dict[str, Path]:
         return {"evaluation": measurements(self.artifacts)[0].stored.folder}

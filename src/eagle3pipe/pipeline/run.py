@@ -236,7 +236,7 @@ class Run:
 
     def _will_hold_prepared_data(self) -> bool:
         """Then it needs copies although it reads none: the next command may prepare them otherwise."""
-        if self._snapshot.is_held or "extract" not in self.stage_names or not self.artifacts.is_prepared:
+        if self._snapshot.held_digests or "extract" not in self.stage_names or not self.artifacts.is_prepared:
             return False
         return self._sweep_goes_on or not all(self.done_by_stage().values())
 
