@@ -8,6 +8,7 @@ from eagle3pipe.pipeline.changes import OF_DRAFT, OF_SAMPLES, OF_SHARDS, diff
 from eagle3pipe.pipeline.run_folder import RunFolder, StoredShards, StoredTraining, count_answers
 from eagle3pipe.settings.fields import Affects
 from eagle3pipe.store.manifest import Command
+from eagle3pipe.store.rates import seconds_per_sample
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.files import fingerprint
 from eagle3pipe.system.units import counted, show_duration
@@ -30,7 +31,7 @@ class _Job:
 
     def seconds(self, folder: RunFolder) -> float:
         training = self.training.seconds if self.training else 0
-        return training + folder.engine_seconds(self.samples)
+        return training + self.samples * (seconds_per_sample(folder.root) or 0)
 
 
 def find_abandoned_work(artifacts: Artifacts, folder: RunFolder, command: Command) -> list[str]:

@@ -18,7 +18,6 @@ from eagle3pipe.store.checkpoints import Cursor, newest_checkpoint
 from eagle3pipe.store.evaluations import StoredEvaluation
 from eagle3pipe.store.manifest import Manifest, read_manifest, result_name, write_manifest
 from eagle3pipe.store.metrics import latest_rate
-from eagle3pipe.store.rates import seconds_per_sample
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.rounds import count_published, read_round
 from eagle3pipe.store.shards import Shard, ShardStore, read_about
@@ -201,10 +200,6 @@ class RunFolder:
         if not store.some_shards:
             return bool(finished)
         return any(training.has_used_any(store.some_shards[-1].sample_ids) for training in finished)
-
-    def engine_seconds(self, samples: int) -> float:
-        """Return the time that the engine takes for so many samples, as measured here. 0 if unknown."""
-        return samples * (seconds_per_sample(self.root) or 0)
 
     @cached_property
     def origins(self) -> dict[str, DraftOrigin]:

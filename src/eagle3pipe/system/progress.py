@@ -38,8 +38,8 @@ class Progress:
         for watcher in watchers:
             watcher(self)
 
-    def advance(self, amount: float = 1, note: str | None = None) -> None:
-        self.update(self.done + amount, note=note)
+    def advance(self, amount: float = 1) -> None:
+        self.update(self.done + amount)
 
     @property
     def seconds(self) -> float:

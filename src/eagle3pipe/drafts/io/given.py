@@ -191,11 +191,8 @@ def _from_folder(source: str, title: str, folder: Path, earlier: GivenDraft | No
     is_ours = (folder / SEEN_FILE).exists() or (folder.resolve().parent.parent / "run.json").exists()
     if earlier is not None and (earlier.config, earlier.files) == (config, files):
         return replace(earlier, is_ours=is_ours)
-    return GivenDraft(source, None, digest_of(config, paths), config, files, title, is_ours)
-
-
-def digest_of(config: dict[str, Any], weights: list[Path]) -> str:
-    return fingerprint([config, *map(file_digest, weights)])
+    digest = fingerprint([config, *map(file_digest, paths)])
+    return GivenDraft(source, None, digest, config, files, title, is_ours)
 
 
 def _from_hub(source: str, title: str) -> GivenDraft:
@@ -213,15 +210,8 @@ def _from_hub(source: str, title: str) -> GivenDraft:
             names = [file.rfilename for file in hub.model_info(source, revision=commit).siblings or []]
     weights = _weight_files(title, names, lambda name: download(source, name, commit))
     files: dict[str, list[int]] = {name: [] for name in weights}
-    return GivenDraft(
-        source,
-        commit,
-        fingerprint([source, commit]),
-        _read_config(title, config),
-        files,
-        title,
-        SEEN_FILE in names,
-    )
+    digest = fingerprint([source, commit])
+    return GivenDraft(source, commit, digest, _read_config(title, config), files, title, SEEN_FILE in names)
 
 
 def _weight_files(title: str, names: list[str], path_of: Callable[[str], Path]) -> list[str]:
