@@ -14,15 +14,9 @@ from eagle3pipe.preflight.findings import CheckResult, by_importance
 from eagle3pipe.report.charts import training_charts
 from eagle3pipe.report.drift import refreshes, weeks
 from eagle3pipe.report.ranking import RankedDraft
-from eagle3pipe.report.summary import UNKNOWN_SPEED, EvaluationSummary, describe_extraction
-from eagle3pipe.report.verdict import (
-    FROM_STEP_COSTS,
-    caveats,
-    describe_advice,
-    describe_measurement,
-)
+from eagle3pipe.report.summary import UNKNOWN_SPEED, EvaluationSummary, describe_extraction, samples_of
+from eagle3pipe.report.verdict import FROM_STEP_COSTS, caveats, describe_advice, describe_measurement
 from eagle3pipe.store.metrics import read_metrics
-from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.system.files import atomic, fingerprint, read_if_whole, read_json
 from eagle3pipe.system.redaction import hide, printable
 from eagle3pipe.system.units import show_duration
@@ -57,7 +51,7 @@ def write_report(run: Run) -> None:
         "sglang": found.sglang_command,
         "length_warnings": found.length_warnings,
         "stages": _stages(run, metrics),
-        "data": _samples(run).summary,
+        "data": samples_of(run).summary,
         "extraction": describe_extraction(run),
         "checks": by_importance([CheckResult(**check) for check in checks]),
         "provenance": _provenance(run, found.measured),
@@ -100,10 +94,6 @@ def _shown(value: object) -> object:
     return value if hasattr(value, "__html__") else printable(hide(str(value)))  # a macro's have passed
 
 
-def _samples(run: Run) -> SampleSet:
-    return SampleSet(run.artifacts.samples_folder if run.artifacts.trains else run.artifacts.prompts_folder)
-
-
 def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
     """Return what the table of drafts in page.html shows of one."""
     marks = found.ranking.marks(draft, found.best)
@@ -121,7 +111,7 @@ def _row(draft: RankedDraft, found: EvaluationSummary) -> dict[str, Any]:
 def _stages(run: Run, metrics: list[dict[str, Any]]) -> list[dict[str, str]]:
     artifacts = run.artifacts
     amounts = {
-        "prepare": (_samples(run).summary["rows"], "rows"),
+        "prepare": (samples_of(run).summary["rows"], "rows"),
         "train": (max((line["tokens"] for line in metrics if line["kind"] == "train"), default=0), "tokens"),
         "evaluate": (read_json(artifacts.root / "evaluation.json")["tokens"], "tokens"),
     }

@@ -116,18 +116,15 @@ class EvaluationSummary:
         return [" ".join(found)] if found else []
 
 
+def samples_of(run: Run) -> SampleSet:
+    return SampleSet(run.artifacts.samples_folder if run.artifacts.trains else run.artifacts.prompts_folder)
+
+
 def summary_lines(run: Run) -> list[tuple[str, str]]:
     artifacts, ran = run.artifacts, run.stage_names
     lines = []
     if "prepare" in ran:
-        lines.append(
-            (
-                "Data",
-                describe(
-                    SampleSet(artifacts.samples_folder if artifacts.trains else artifacts.prompts_folder)
-                ),
-            )
-        )
+        lines.append(("Data", describe(samples_of(run))))
     if run.is_behind_its_data:
         lines.append(("Note", "An unfinished run kept the data as it was then. The next one takes today's."))
     if "extract" in ran:
@@ -137,14 +134,8 @@ def summary_lines(run: Run) -> list[tuple[str, str]]:
     if "evaluate" in ran:
         return lines + _evaluation_lines(run)
     if "export" in ran:
-        lines.append(
-            (
-                "Serve it",
-                serve_command(
-                    run.settings, artifacts.target, speculation_of(artifacts.draft_folder, artifacts.target)
-                ),
-            )
-        )
+        speculation = speculation_of(artifacts.draft_folder, artifacts.target)
+        lines.append(("Serve it", serve_command(run.settings, artifacts.target, speculation)))
     return [*lines, ("Stopped after", f"{ran[-1]}; repeat the command without until= to go on")]
 
 
@@ -195,11 +186,8 @@ def describe_extraction(run: Run) -> str:
     artifacts = run.artifacts
     samples = tokens = set_aside = 0
     ended_early = Counter[CutOff]()
-    for split in (
-        [artifacts.training_split, artifacts.evaluation_split]
-        if artifacts.trains
-        else [artifacts.evaluation_split]
-    ):
+    training = [artifacts.training_split] if artifacts.trains else []
+    for split in (*training, artifacts.evaluation_split):
         extracted, their_tokens = split.index.ledger().extracted()
         samples += int(extracted.sum())
         tokens += their_tokens
