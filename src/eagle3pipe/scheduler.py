@@ -184,10 +184,8 @@ class Schedule:
         share = (budget - others) / (2 if self._rules.together else 1)
         if on_disk >= share / 2 and not state.warm:
             return None  # not worth a model load
-        room, order = (
-            min(share - on_disk, budget - state.used) - _slack(budget),
-            state.training.lacking(self._remaining),
-        )
+        room = min(share - on_disk, budget - state.used) - _slack(budget)
+        order = state.training.lacking(self._remaining)
         for number in np.flatnonzero(order.rebuild):
             size = int(ledger.shards["size"][number])
             order.rebuild[number] = size <= room

@@ -96,11 +96,8 @@ def drafts_to_read(artifacts: Artifacts) -> list[GivenDraft]:
     """The given drafts whose weights will be needed."""
     with suppress(Refusal):  # for preflight's `data` to report
         if artifacts.is_prepared and artifacts.settings.redo != "evaluate":
-            served = (
-                artifacts.given_drafts[0]
-                if artifacts.settings.evaluate.serve and not artifacts.trains
-                else None
-            )
+            serves_given = artifacts.settings.evaluate.serve and not artifacts.trains
+            served = artifacts.given_drafts[0] if serves_given else None
             return [
                 each
                 for each in artifacts.given_drafts
@@ -196,19 +193,13 @@ class Evaluate(Stage):
         return partial(given.load, self.artifacts.target)
 
     def _replay(self, measurement: Measurement) -> list[Replayed]:
-        artifacts = self.artifacts
         split = measurement.split
         count = self.settings.evaluate.draft_tokens
         devices = replay_devices(self.settings)
+        load = self._loader(measurement.given)
+        sample_ids = list(split.usable_ids())
         try:
-            replayed = replay_draft(
-                self._loader(measurement.given),
-                artifacts.target,
-                split.store,
-                list(split.usable_ids()),
-                count,
-                devices,
-            )
+            replayed = replay_draft(load, self.artifacts.target, split.store, sample_ids, count, devices)
         except DamagedShard as damaged:
             split.check_shards(thorough=True)
             raise UpstreamDamaged(

@@ -192,19 +192,12 @@ class Extract(Stage):
         }
 
     def outputs(self) -> dict[str, Path]:
-        artifacts = self.artifacts
-        found = (
-            {
-                "shards": artifacts.training_split.store.folder,
-                "answers": artifacts.training_split.answers.path,
-            }
-            if artifacts.trains
-            else {}
-        )
-        return found | {
-            "evaluation_shards": artifacts.evaluation_split.store.folder,
-            "evaluation_answers": artifacts.evaluation_split.answers.path,
-        }
+        found = {}
+        if self.artifacts.trains:
+            training = self.artifacts.training_split
+            found = {"shards": training.store.folder, "answers": training.answers.path}
+        prompts = self.artifacts.evaluation_split
+        return found | {"evaluation_shards": prompts.store.folder, "evaluation_answers": prompts.answers.path}
 
     def parents(self) -> dict[Path, list[Path]]:
         artifacts = self.artifacts
@@ -229,9 +222,8 @@ class Extract(Stage):
 
     def work(self) -> None:
         with self.artifacts.engines() as engines:
-            for (
-                work
-            ) in self.artifacts.unscheduled():  # one by one: the first answers, and the others only prefill
+            # One by one: the first answers, and the others only prefill.
+            for work in self.artifacts.unscheduled():
                 self._within_budget(work, engines)
             if self.artifacts.trains:
                 self.artifacts.rounds.advance(engines)
@@ -272,10 +264,9 @@ class Extract(Stage):
         for evaluation in folder.results("evaluations"):
             if stores & set(folder.manifest(evaluation).parents):
                 discard(evaluation)
-        for training in (
-            folder.trainings_on(self.artifacts.training_split.store.folder) if self.artifacts.trains else []
-        ):
-            set_training_aside(training.folder)
+        if self.artifacts.trains:
+            for training in folder.trainings_on(self.artifacts.training_split.store.folder):
+                set_training_aside(training.folder)
 
 
 def extraction_counters(artifacts: Artifacts) -> tuple[int, int]:
@@ -312,22 +303,15 @@ class Export(Stage):
 
     def work(self) -> None:
         artifacts = self.artifacts
-        export_draft(
-            artifacts.training_folder,
-            artifacts.target,
-            artifacts.draft_folder,
-            partial(serve_command, self.settings, artifacts.target),
-        )
+        command = partial(serve_command, self.settings, artifacts.target)
+        export_draft(artifacts.training_folder, artifacts.target, artifacts.draft_folder, command)
 
     def publish(self) -> None:
         artifacts = self.artifacts
         if read_origin(artifacts.root, artifacts.draft_folder.name) is None:
             config = json.loads((artifacts.draft_folder / CONFIG_FILE).read_bytes())
-            write_origin(
-                artifacts.root,
-                artifacts.draft_folder.name,
-                origin_of_trained(artifacts.training_folder, config, artifacts.training_split.samples),
-            )
+            origin = origin_of_trained(artifacts.training_folder, config, artifacts.training_split.samples)
+            write_origin(artifacts.root, artifacts.draft_folder.name, origin)
         link(artifacts.root / "draft", artifacts.draft_folder)
 
     def reset(self, record: RunRecord) -> None:

@@ -33,12 +33,8 @@ class Train(Stage):
         return {"training": self.artifacts.training_folder}
 
     def parents(self) -> dict[Path, list[Path]]:
-        return {
-            self.artifacts.training_folder: [
-                self.artifacts.training_split.store.folder,
-                self.artifacts.evaluation_split.store.folder,
-            ]
-        }
+        splits = self.artifacts.training_split, self.artifacts.evaluation_split
+        return {self.artifacts.training_folder: [split.store.folder for split in splits]}
 
     def repair(self) -> None:
         folder = self.artifacts.training_folder
@@ -56,13 +52,9 @@ class Train(Stage):
         train_in_rounds(self.artifacts)
 
     def progress_counters(self) -> tuple[int, ...]:
-        position = read_position(self.artifacts.training_folder)
-        return (
-            position.step,
-            position.round,
-            count_published(self.artifacts.training_folder),
-            *extraction_counters(self.artifacts),
-        )
+        folder = self.artifacts.training_folder
+        position = read_position(folder)
+        return position.step, position.round, count_published(folder), *extraction_counters(self.artifacts)
 
     def reset(self, record: RunRecord) -> None:
         set_training_aside(self.artifacts.training_folder)

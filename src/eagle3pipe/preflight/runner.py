@@ -102,10 +102,8 @@ def _run(
     except (CannotRun, CannotEstimate, TyFailed) as reason:
         finding = Finding("skip", str(reason))
     except Exception as error:
-        if skipped := _blocked(
-            entry.after + entry.even_if_failed, results
-        ):  # it has met that check's fault again
-            return skipped
+        if skipped := _blocked(entry.after + entry.even_if_failed, results):
+            return skipped  # it has met that check's fault again
         finding = refused(error) if isinstance(error, Explained) else _crashed(entry, error)
     if finding.status == "fail" and entry.id in context.settings.preflight.waive:
         finding = Finding("warn", f"Failed, and waived by preflight.waive. {finding.message}", finding.fix)

@@ -234,9 +234,8 @@ def unanswered(split: Split) -> SampleIds:
     ledger = split.index.ledger()
     waiting = split.usable() & ~ledger.held_by(ledger.where(READY))
     if waiting.any():  # the next two steps each read a whole table
-        waiting &= ~split.ids.among(split.answers.ids()) & ~split.ids.among(
-            split.answers.left_to_the_engine()
-        )
+        waiting &= ~split.ids.among(split.answers.ids())
+        waiting &= ~split.ids.among(split.answers.left_to_the_engine())
     if waiting.any():
         waiting &= split.generated
     return split.ids[waiting]

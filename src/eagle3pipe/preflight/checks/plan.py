@@ -8,12 +8,7 @@ from itertools import islice
 
 from eagle3pipe.engine.vllm_args import read_number
 from eagle3pipe.evaluation.figures import FEWEST_PROMPTS
-from eagle3pipe.plan.estimate import (
-    Estimate,
-    budget_for_one_round,
-    estimate,
-    generation_mode,
-)
+from eagle3pipe.plan.estimate import Estimate, budget_for_one_round, estimate, generation_mode
 from eagle3pipe.plan.first_rows import PREVIEW_ROWS, from_samples
 from eagle3pipe.plan.model_size import likely_weight_bytes, weight_bytes
 from eagle3pipe.plan.rates import (
