@@ -1,6 +1,5 @@
 """`eagle3pipe export`: a draft as a folder of its own, with a card that can be published."""
 
-import json
 from pathlib import Path
 
 from eagle3pipe.data.seen import load_seen, seen_as_json
@@ -16,7 +15,7 @@ from eagle3pipe.report.verdict import describe_measurement, served_doubts, too_s
 from eagle3pipe.settings import Settings
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.system.errors import Refusal
-from eagle3pipe.system.files import FORMAT
+from eagle3pipe.system.files import stored_json
 from eagle3pipe.system.units import counted
 from eagle3pipe.target.resolve import stored_target
 from eagle3pipe.target.weights import read_header
@@ -40,7 +39,7 @@ def export_to_folder(run_dir: Path, destination: Path, name: str | None, format_
     command = export.command(settings, destination)  # first, since it may refuse
     contents = export.contents() | {_CARD: _card(export, chosen, ranking, settings).encode()}
     if not chosen.origin.commit and (seen := load_seen(export.draft, run_dir, settings.model, target)):
-        contents[SEEN_FILE] = json.dumps({"format": FORMAT, **seen_as_json(seen)}).encode()
+        contents[SEEN_FILE] = stored_json(seen_as_json(seen)).encode()
     write_copy(destination, contents)
     said = [f"Exported {ranking.title(chosen)} to {destination}.", *served_doubts(chosen)]
     if slow := too_slow(chosen, ranking):

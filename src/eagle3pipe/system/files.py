@@ -135,10 +135,14 @@ def link(path: Path, to: Path) -> None:
         temporary.symlink_to(os.path.relpath(to, path.parent))
 
 
+def stored_json(content: Mapping[str, Any]) -> str:
+    """Return an object as it is stored, with the format version."""
+    return json.dumps({"format": FORMAT, **content}, indent=1) + "\n"
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Store an object atomically, with the format version."""
     with atomic(path) as temporary:
-        temporary.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n", encoding="utf-8")
+        temporary.write_text(stored_json(content), encoding="utf-8")
 
 
 def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
