@@ -10,6 +10,7 @@ import signal
 import sys
 from array import array
 from itertools import count
+from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer
@@ -295,16 +296,19 @@ def test_a_kill_at_any_point_loses_nothing_and_the_next_clean_finishes(job, logs
     assert changes > 20
 
 
-@pytest.mark.parametrize("trouble", ["missing", "cut off"])
+@pytest.mark.parametrize("trouble", ["missing", "unmounted", "cut off"])
 def test_samples_stay_if_their_logs_cannot_be_checked_unless_the_user_knows_better(
-    job, logs, trouble, command, traces
+    job, logs, trouble, command, traces, monkeypatch
 ):
-    extract(job)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "is_mount", lambda path: path == logs and trouble == "unmounted")
+        extract(job)
     shards = job.shard_files()
     week1 = (logs / "week1.jsonl").read_bytes()
     shutil.rmtree(logs)
-    if trouble == "cut off":  # as while logrotate compresses it
+    if trouble != "missing":
         logs.mkdir()
+    if trouble == "cut off":  # as while logrotate compresses it
         (logs / "week1.jsonl.gz").write_bytes(gzip.compress(week1)[:30])
     output = command("clean", job.folder, "--yes")[1]
     assert f"The samples of {logs} stay" in output and job.shard_files() == shards

@@ -77,7 +77,9 @@ class Collector:
         elif source.path:
             absolute = source.model_dump() | {"path": _absolute(source.path)}
             digest = self.snapshot.digest(source, setting)
-            self.local_sources.append({"setting": setting, "source": absolute, "digest": digest})
+            mounts = [str(folder) for folder in _folders_of(location) if folder.is_mount()]
+            entry = {"setting": setting, "source": absolute, "digest": digest, "mounts": mounts}
+            self.local_sources.append(entry)
         return location
 
     def lacking(self) -> float:
@@ -112,6 +114,12 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
+def _folders_of(location: Location) -> list[Path]:
+    """Return the folders that hold its original files, at any depth."""
+    files = location.names.values() or location.files
+    return sorted({folder for file in files for folder in Path(file).absolute().parents})
+
+
 def follow_sources(samples: SampleSet, sources: list[NamedSource], snapshot: Snapshot) -> None:
     """Note where a set's files are now. `clean` would take files that were moved for deleted."""
     paths = {}
@@ -123,6 +131,7 @@ def follow_sources(samples: SampleSet, sources: list[NamedSource], snapshot: Sna
         path = paths.get((entry["setting"], entry["digest"]))
         if path and path != entry["source"]["path"]:
             entry["source"]["path"] = path
+            entry["mounts"] = []
             samples.update_facts(local_sources=samples.local_sources)
 
 

@@ -44,6 +44,7 @@ class _Log:
         self._setting = entry["setting"]
         self._source = Source(**{name: entry["source"][name] for name in Source.model_fields})
         self.path = Path(entry["source"]["path"])
+        self._mounts: list[str] = entry["mounts"]  # an unmounted one looks like an emptied folder
         self.trouble: str | None = None  # why it is not known which rows it holds
         self.files: dict[Path, int] = {}
         self.digest: str | None = None
@@ -66,6 +67,9 @@ class _Log:
         for folder in [self.folder, *below]:  # a search would pass over them in silence
             if folder.name != "lost+found" and not os.access(folder, os.R_OK | os.X_OK):
                 raise Refusal(f"{folder} is missing or unreadable.")
+        for mount in self._mounts:
+            if not os.path.ismount(mount) and not any(Path(mount).glob("*")):
+                raise Refusal(f"{mount} is not mounted.")
         try:
             return {file: file.stat().st_ino for file in locate(self._source, self._setting).files}
         except NotFound:

@@ -30,7 +30,7 @@ from eagle3pipe.store.manifest import read_manifest, result_name, write_manifest
 from eagle3pipe.store.record import RunRecord
 from eagle3pipe.store.samples import SampleSet
 from eagle3pipe.store.shards import REDO_ASKED
-from eagle3pipe.system.files import discard, has_content, link, size_of
+from eagle3pipe.system.files import PARTIAL, discard, has_content, link, remove, size_of
 from eagle3pipe.target.resolve import require_unchanged
 from eagle3pipe.target.weights import copy_tensors, download_weights, missing_weights
 
@@ -297,6 +297,10 @@ class Export(Stage):
 
     def parents(self) -> dict[Path, list[Path]]:
         return {self.artifacts.draft_folder: [self.artifacts.target.folder]}  # `eagle3pipe export` reads it
+
+    def repair(self) -> None:
+        for leftover in list(self.artifacts.root.glob(f"drafts/*{PARTIAL}")):
+            remove(leftover)
 
     def done(self) -> bool:
         return all(has_content(self.artifacts.draft_folder / name) for name in (*DRAFT_FILES, "README.md"))

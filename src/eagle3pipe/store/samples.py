@@ -164,7 +164,8 @@ class SampleSet:
         self.first_rejections: dict[str, str] = facts["first_rejections"]  # where, by reason and by loss
         self.stop_token_ids: list[int] = facts["stop_token_ids"]
         self.tokenizer_probe: tuple[str, list[int]] = tuple(facts["tokenizer_probe"])
-        # Each local source that was read: its settings as `source`, with an absolute path, and its `digest`.
+        # Each local source that was read: its settings as `source`, with an absolute path, its `digest`, and
+        # the `mounts` that its files lay on.
         self.local_sources: list[dict[str, Any]] | None = facts.get("local_sources")
         self.rejected_path = folder / REJECTED
         self._lock = threading.Lock()
