@@ -52,6 +52,7 @@ def story(tmp_path_factory, prefect):
     overrides = [
         *SMALL,
         *ON_CPU,
+        "data.held_out=0.4",  # enough proposals for the served check to come to a conclusion
         "evaluate.temperature=0",
         "draft.window=5",  # so short that one token more or less would change the drafts
         f"model.path={folder / 'model'}",
